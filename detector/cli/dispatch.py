@@ -1,0 +1,80 @@
+"""Choosing a command, and turning its outcome into an exit status."""
+
+import argparse
+import errno
+import signal
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+from types import ModuleType
+from typing import NoReturn
+
+from detector import __version__
+from detector.cli.console import print_error, set_up_logging
+from detector.errors import DetectorError, UsageError, did_you_mean
+
+# Each is a module of this package with `add_arguments(parser)` and `run(args)`. Only the chosen one is
+# imported, so that `detector --help` and the data commands do not wait for torch.
+COMMANDS = {
+    "train": "train a model",
+    "eval": "evaluate a checkpoint on a data set",
+    "score": "score a COCO results file against a data set",
+    "check": "describe a data set and say what is wrong with it",
+    "convert": "write a data set in another format",
+    "download": "fetch a public data set or YOLOX's released weights",
+}
+
+_PATH_MISTAKES = {errno.ENOENT, errno.EEXIST, errno.EACCES, errno.EISDIR, errno.ENOTDIR, errno.EROFS}
+
+
+def main(argv: Sequence[str] | None = None) -> NoReturn:
+    try:
+        _run(list(sys.argv[1:] if argv is None else argv))
+    except DetectorError as error:
+        print_error(str(error))
+        sys.exit(error.exit_status)
+    except OSError as error:
+        if error.errno not in _PATH_MISTAKES or error.filename is None:
+            raise
+        print_error(f"{error.filename2 or error.filename}: {error.strerror}.")
+        sys.exit(UsageError.exit_status)
+    except KeyboardInterrupt:
+        sys.exit(128 + signal.SIGINT)
+    sys.exit(0)
+
+
+def _run(argv: list[str]) -> None:
+    name = _top_parser().parse_args(argv[:1]).command
+    if name not in COMMANDS:
+        hint = did_you_mean(name, COMMANDS) or f" The commands are {', '.join(COMMANDS)}."
+        raise UsageError(f"There is no command {name!r}.{hint}")
+    command = _import_command(name)
+    parser = argparse.ArgumentParser(prog=f"detector {name}", description=command.__doc__, allow_abbrev=False)
+    command.add_arguments(parser)
+    args = parser.parse_intermixed_args(argv[1:], argparse.Namespace(argv=argv))
+    set_up_logging()
+    command.run(args)
+
+
+def _top_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="detector",
+        description="Train and evaluate YOLOX object detectors.",
+        epilog="commands:\n" + "\n".join(f"  {name:<10}{summary}" for name, summary in COMMANDS.items()),
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    parser.add_argument("command", help="one of the commands below; each has its own --help")
+    parser.add_argument("--version", action="version", version=f"detector {__version__}")
+    return parser
+
+
+def _import_command(name: str) -> ModuleType:
+    try:
+        return import_module(f"detector.cli.{name}")
+    except ImportError as error:
+        if not any(library in str(error) for library in ("libGL", "libglib", "libgthread", "libxcb")):
+            raise
+        raise UsageError(
+            f"OpenCV needs a system library that is missing ({error}). Use its headless build: "
+            "pip uninstall -y opencv-python && pip install --force-reinstall --no-deps opencv-python-headless"
+        ) from error

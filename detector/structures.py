@@ -1,0 +1,77 @@
+"""The values that pass between layers. Importing them does not import torch."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
+
+import numpy as np
+from numpy.typing import NDArray
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+__all__ = ["Batch", "Detections", "Sample", "Size"]
+
+Size = tuple[int, int]
+"""(height, width) in pixels."""
+
+Image = NDArray[np.uint8]
+"""(height, width, 3), BGR."""
+
+MAX_STRIDE = 32
+"""The coarsest feature map's stride: every input size is a multiple of it."""
+
+
+@dataclass(frozen=True)
+class Sample:
+    """One network input with its labels."""
+
+    image: Image
+    targets: NDArray[np.float32]
+    """(n, 5): class, centre x, centre y, width, height, in the pixels of `image`."""
+    shown: tuple[int, ...] = ()
+    """Indices of the data set's images that appear in it."""
+    unreadable: tuple[str, ...] = ()
+    """What was wrong with each image that had to be replaced."""
+
+
+@dataclass(frozen=True)
+class Batch:
+    """Stacked samples. It unpacks as `images, targets = batch`."""
+
+    images: Tensor
+    """(batch, 3, height, width), channels last; uint8 BGR as it leaves the loader."""
+    targets: Tensor
+    """(batch, most boxes, 5) as in `Sample`, padded with zeros."""
+    counts: Tensor
+    """(batch,): how many rows of `targets` are real."""
+    shown: tuple[int, ...] = ()
+    unreadable: tuple[str, ...] = ()
+
+    def __iter__(self) -> Iterator[Tensor]:
+        return iter((self.images, self.targets))
+
+    def pin_memory(self) -> Batch:
+        """Called by torch's DataLoader."""
+        return replace(
+            self,
+            images=self.images.pin_memory(),
+            targets=self.targets.pin_memory(),
+            counts=self.counts.pin_memory(),
+        )
+
+
+@dataclass(frozen=True)
+class Detections:
+    """What a model found in one image."""
+
+    boxes: NDArray[np.floating]
+    """(n, 4): x1, y1, x2, y2 in the image's own pixels, not clipped."""
+    scores: NDArray[np.floating]
+    labels: NDArray[np.integer]
+    """(n,): class indices."""
+
+    def __len__(self) -> int:
+        return len(self.scores)

@@ -1,0 +1,54 @@
+import os
+import subprocess
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+from loguru import logger
+
+from detector.cli import main
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=50)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_cache(tmp_path_factory):
+    """Keep every test, and every process that it starts, out of the user's cache."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("DETECTOR_CACHE", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
+@pytest.fixture(scope="session")
+def real_data():
+    folder = os.environ.get("DETECTOR_TEST_DATA")
+    if not folder:
+        pytest.skip("set DETECTOR_TEST_DATA to the folder of real data, weights and golden values")
+    return Path(folder).resolve()
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("cuda") and not pytest.importorskip("torch").cuda.is_available():
+        pytest.skip("needs an NVIDIA GPU")
+
+
+@pytest.fixture
+def logs():
+    """The messages logged during the test."""
+    messages = []
+    sink = logger.add(lambda line: messages.append(line.record["message"]))
+    yield messages
+    logger.remove(sink)
+
+
+@pytest.fixture
+def cli(capsys):
+    """Run the `detector` command in this process."""
+
+    def run(*words):
+        with pytest.raises(SystemExit) as stop:
+            main([str(word) for word in words])
+        return subprocess.CompletedProcess(words, stop.value.code, *capsys.readouterr())
+
+    return run
