@@ -1,0 +1,250 @@
+"""Image files to BGR pixels. OpenCV decodes photos, for speed; Pillow reads headers and the odd formats."""
+
+import struct
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from io import BytesIO
+from pathlib import Path
+from typing import IO, Any
+
+import cv2
+import numpy as np
+import PIL.Image
+from numpy.typing import NDArray
+from PIL.ExifTags import Base as Tag
+from PIL.ImageFile import ImageFile
+from PIL.JpegImagePlugin import JpegImageFile
+from PIL.TiffImagePlugin import TiffImageFile
+
+from detector.errors import DataError
+from detector.structures import Image, Size
+
+__all__ = ["IMAGE_SUFFIXES", "Header", "UnreadableImage", "read_header", "read_image"]
+
+IMAGE_SUFFIXES = frozenset(
+    {".jpg", ".jpeg", ".jpe", ".jfif", ".mpo", ".png", ".bmp", ".ppm", ".pgm", ".webp", ".tif", ".tiff"}
+)
+MAX_PIXELS = 150_000_000
+MAX_FILE_BYTES = 2**30
+BACKDROP = 114
+"""What shows through transparency: the grey of the padding, on which black and white are both visible."""
+
+# Content decides the format, not the suffix. Pillow's other plugins stay away from users' files.
+_FORMATS = ("JPEG", "PNG", "BMP", "GIF", "PPM", "WEBP", "TIFF")
+_JPEG_END = b"\xff\xd9"
+_JPEG_SCALES = {
+    1: cv2.IMREAD_COLOR,
+    2: cv2.IMREAD_REDUCED_COLOR_2,
+    4: cv2.IMREAD_REDUCED_COLOR_4,
+    8: cv2.IMREAD_REDUCED_COLOR_8,
+}
+_PARSER_ERRORS = (ValueError, TypeError, LookupError, SyntaxError, EOFError, ArithmeticError, struct.error)
+_TOO_MANY_PIXELS = f"it has more than {MAX_PIXELS:,} pixels. Cut it into tiles or shrink it"
+_CUT_OFF = "the file is cut off. Copy or download it again"
+
+
+class UnreadableImage(DataError):
+    """An image is missing, damaged, too large, or not the one that its labels describe."""
+
+
+@dataclass(frozen=True)
+class Header:
+    """An image's size as stored, and the EXIF orientation (1–8) that turns it the right way up."""
+
+    height: int
+    width: int
+    orientation: int = 1
+
+    @property
+    def turned_size(self) -> Size:
+        return (self.width, self.height) if self.orientation >= 5 else (self.height, self.width)
+
+
+def read_header(path: Path) -> Header:
+    """Look at the two ends of a file, without decoding it."""
+    with _blaming(path):
+        _check_file_size(path)
+        with path.open("rb") as file:
+            return _inspect(file)[1]
+
+
+def read_image(path: Path, *, apply_exif: bool = True, reduction: int = 1) -> Image:
+    """BGR uint8 pixels. `reduction`, a power of two, divides each side, rounding up."""
+    return EncodedImage(path).decode(apply_exif=apply_exif, reduction=reduction)
+
+
+class EncodedImage:
+    """A file read once, for callers that choose how to decode it from its header."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        with _blaming(path):
+            _check_file_size(path)
+            self._data = path.read_bytes()
+            self._picture, self.header = _inspect(BytesIO(self._data))
+
+    def decode(self, *, apply_exif: bool, reduction: int) -> Image:
+        if reduction < 1 or reduction.bit_count() != 1:
+            raise ValueError(f"reduction must be a power of two, not {reduction}.")
+        header = self.header
+        with _blaming(self._path):
+            pixels = self._stored_pixels(reduction)
+        height, width = -(-header.height // reduction), -(-header.width // reduction)
+        if pixels.shape[:2] != (height, width):
+            pixels = cv2.resize(pixels, (width, height), interpolation=cv2.INTER_AREA)
+        return _turn(pixels, header.orientation if apply_exif else 1)
+
+    def _stored_pixels(self, reduction: int) -> NDArray[Any]:
+        """Not turned, and reduced only as far as the decoder can do so for free."""
+        picture = self._picture
+        if isinstance(picture, JpegImageFile) and picture.mode != "CMYK":
+            data = self._data if self._data.endswith(_JPEG_END) else self._data + _JPEG_END
+            return _opencv_decode(data, _JPEG_SCALES[min(reduction, 8)] | cv2.IMREAD_IGNORE_ORIENTATION)
+        if picture.mode in ("RGB", "RGBA") and ";16" in str(picture.tile[:1]):
+            # Pillow would keep each sample's high byte, which is nearly black for 12 bits in 16.
+            pixels = _opencv_decode(self._data, cv2.IMREAD_UNCHANGED)
+        else:
+            pixels = _pillow_decode(picture)
+        pixels = _as_bgr(pixels)
+        if isinstance(picture, TiffImageFile):  # Both libraries turn a TIFF unasked.
+            return _turn(pixels, {6: 8, 8: 6}.get(self.header.orientation, self.header.orientation))
+        return pixels
+
+
+@contextmanager
+def _blaming(path: Path) -> Iterator[None]:
+    """Whatever goes wrong in a decoder becomes one kind of error, which names the file."""
+    try:
+        yield
+    except UnreadableImage as error:
+        cause = str(error)
+    except FileNotFoundError:
+        cause = "there is no such file"
+    except PIL.UnidentifiedImageError:
+        cause = "it is damaged, or not a JPEG, PNG, BMP, PPM, WebP or TIFF image of a kind that can be read"
+    except PIL.Image.DecompressionBombError:
+        cause = _TOO_MANY_PIXELS
+    except (OSError, cv2.error, *_PARSER_ERRORS) as error:
+        cause = getattr(error, "strerror", None) or f"it is damaged or cut off ({error})"
+    else:
+        return
+    raise UnreadableImage(f"{path}: {cause}.") from None
+
+
+def _check_file_size(path: Path) -> None:
+    size = path.stat().st_size
+    if size == 0:
+        raise UnreadableImage("the file is empty")
+    if size > MAX_FILE_BYTES:
+        raise UnreadableImage(f"the file is over {MAX_FILE_BYTES >> 30} GiB. Cut it into tiles or shrink it")
+
+
+def _inspect(file: IO[bytes]) -> tuple[ImageFile, Header]:
+    picture = PIL.Image.open(file, formats=_FORMATS)
+    width, height = picture.size
+    if width * height > MAX_PIXELS:
+        raise UnreadableImage(_TOO_MANY_PIXELS)
+    if not _is_whole(picture, file):
+        raise UnreadableImage(_CUT_OFF)
+    if isinstance(picture, TiffImageFile):  # Whether `size` is turned depends on Pillow's version.
+        width, height = picture.tag_v2[Tag.ImageWidth], picture.tag_v2[Tag.ImageLength]
+    return picture, Header(height, width, _orientation(picture))
+
+
+def _orientation(picture: ImageFile) -> int:
+    orientation = None
+    if isinstance(picture, TiffImageFile):
+        orientation = picture.tag_v2.get(Tag.Orientation)
+    elif "exif" in picture.info:  # Not `getexif`, which decodes a whole PNG to look for it.
+        with suppress(OSError, *_PARSER_ERRORS):
+            exif = PIL.Image.Exif()
+            exif.load(picture.info["exif"])
+            orientation = exif.get(Tag.Orientation)
+    return orientation if isinstance(orientation, int) and 1 <= orientation <= 8 else 1
+
+
+def _is_whole(picture: ImageFile, file: IO[bytes]) -> bool:
+    """Whether the file goes on as far as its format says. WebP is checked as it is opened."""
+    header_end = file.tell()
+    size = file.seek(0, 2)
+
+    def holds(marker: bytes) -> bool:
+        # Usually last, but phones append whole videos. An EXIF thumbnail's marker must not count.
+        for start in (max(size - 64, header_end), header_end):
+            file.seek(start)
+            if marker in file.read():
+                return True
+        return False
+
+    if isinstance(picture, JpegImageFile):
+        return holds(_JPEG_END) or _lacks_only_its_end_marker(file)
+    if isinstance(picture, TiffImageFile):
+        tags = picture.tag_v2
+        offsets = tags.get(Tag.StripOffsets) or tags.get(Tag.TileOffsets, ())
+        lengths = tags.get(Tag.StripByteCounts) or tags.get(Tag.TileByteCounts, ())
+        return all(offset + length <= size for offset, length in zip(offsets, lengths, strict=False))
+    if picture.format == "BMP":
+        decoder, _, offset, arguments = picture.tile[0]
+        return decoder != "raw" or offset + arguments[1] * picture.height <= size  # type: ignore[index]
+    return picture.format != "PNG" or holds(b"IEND")
+
+
+def _lacks_only_its_end_marker(file: IO[bytes]) -> bool:
+    """Some cameras omit it. Every pixel is there if what comes next makes no difference to the picture."""
+    file.seek(0)
+    data = file.read().rstrip(b"\0")  # An interrupted download often ends in zeros.
+    first, second = (
+        PIL.Image.open(BytesIO(data + filler + _JPEG_END), formats=["JPEG"]).tobytes()
+        for filler in (b"", bytes(range(1, 255)))
+    )
+    return first == second
+
+
+def _opencv_decode(data: bytes, flags: int) -> NDArray[Any]:
+    # From memory, because `imread` cannot open non-ASCII paths on Windows.
+    pixels = cv2.imdecode(np.frombuffer(data, np.uint8), flags)
+    if pixels is None:
+        raise UnreadableImage("its pixels are damaged. Copy or download it again")
+    return pixels
+
+
+def _pillow_decode(picture: PIL.Image.Image) -> NDArray[Any]:
+    """Grey, BGR or BGRA, like OpenCV's."""
+    if picture.mode.startswith(("I", "F")):
+        return np.asarray(picture)
+    if picture.has_transparency_data:
+        return cv2.cvtColor(np.asarray(picture.convert("RGBA")), cv2.COLOR_RGBA2BGRA)
+    rgb = picture if picture.mode == "RGB" else picture.convert("RGB")
+    return cv2.cvtColor(np.asarray(rgb), cv2.COLOR_RGB2BGR)
+
+
+def _as_bgr(pixels: NDArray[Any]) -> NDArray[Any]:
+    if pixels.ndim == 2:
+        return cv2.cvtColor(_as_8_bits(pixels), cv2.COLOR_GRAY2BGR)
+    colour, alpha = _as_8_bits(pixels[..., :3]), pixels[..., 3:]
+    # Some programs write an alpha channel that they never fill in.
+    if not alpha.any() or alpha.min() == np.iinfo(alpha.dtype).max:
+        return colour
+    opacity = alpha / np.float32(np.iinfo(alpha.dtype).max)
+    return np.rint(colour * opacity + BACKDROP * (1 - opacity)).astype(np.uint8)
+
+
+def _as_8_bits(samples: NDArray[Any]) -> NDArray[np.uint8]:
+    """Files do not say how much of their range the sensor used, so the brightest sample decides."""
+    if samples.dtype == np.uint8:
+        return samples
+    values = np.nan_to_num(samples.astype(np.float32), copy=False, posinf=0, neginf=0)
+    low, high = float(values.min()), float(values.max())
+    white = next((2**bits - 1 for bits in (1, 8, 10, 12, 14, 16) if high < 2**bits - 0.5), None)
+    # Thermal and medical images use a narrow or signed band, which would come out as one flat tone.
+    if white is None or low < 0 or 0 < high - low < white / 8:
+        values, white = values - low, high - low or 1
+    return np.rint(values * (255 / white)).clip(0, 255).astype(np.uint8)
+
+
+def _turn(pixels: NDArray[Any], orientation: int) -> Image:
+    if orientation >= 5:
+        pixels = cv2.transpose(pixels)
+    axis = (None, 1, -1, 0)[(orientation - 1) % 4]
+    return np.ascontiguousarray(pixels if axis is None else cv2.flip(pixels, axis))
