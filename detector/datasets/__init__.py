@@ -1,0 +1,1 @@
+"""Files on disk, read into one packed and checked index per split."""

@@ -1,0 +1,264 @@
+"""One split's annotations, packed into flat arrays.
+
+A forked worker copies every page on which it touches a Python object, so an index holds none per image.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import json
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import count, pairwise
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from detector.structures import Size
+
+Id = int | str
+
+
+@dataclass(frozen=True, eq=False)
+class Strings:
+    """A list of strings in two arrays."""
+
+    data: NDArray[np.uint8]
+    offsets: NDArray[np.int64]
+
+    @classmethod
+    def pack(cls, strings: Iterable[str]) -> Strings:
+        encoded = [string.encode(errors="surrogatepass") for string in strings]
+        return cls(np.frombuffer(b"".join(encoded), np.uint8), _offsets([len(item) for item in encoded]))
+
+    def __getitem__(self, i: int) -> str:
+        return self.data[_span(self.offsets, i)].tobytes().decode(errors="surrogatepass")
+
+    def __iter__(self) -> Iterator[str]:
+        data = self.data.tobytes()
+        return (data[a:b].decode(errors="surrogatepass") for a, b in pairwise(self.offsets.tolist()))
+
+    def select(self, indices: NDArray[np.int64]) -> Strings:
+        rows, offsets = _gather(self.offsets, indices)
+        return Strings(self.data[rows], offsets)
+
+
+@dataclass(frozen=True)
+class Record:
+    """One image and its boxes, from which to build an `Index`."""
+
+    path: str | Path
+    size: Size
+    boxes: ArrayLike = ()
+    """(n, 4): x1, y1, x2, y2."""
+    labels: ArrayLike = ()
+    image_id: Id | None = None
+    """The image's position when left out."""
+    crowd: ArrayLike = False
+    difficult: ArrayLike = False
+    areas: ArrayLike = np.nan
+    """Width × height when left out."""
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Index:
+    """The images and boxes of one split. Image `i` owns the box rows `offsets[i]:offsets[i + 1]`."""
+
+    classes: tuple[str, ...]
+    category_ids: tuple[Id, ...]
+    """What this split's file calls each class."""
+
+    names: Strings
+    """What the annotations call each image."""
+    files: Strings
+    """Where each image was found."""
+    ids: Strings
+    id_is_number: NDArray[np.bool_]
+    sizes: NDArray[np.int32]
+    """(images, 2): height and width, as the labels see the image."""
+    apply_exif: NDArray[np.bool_]
+    """Whether the decoder must turn the image as its EXIF orientation says."""
+    offsets: NDArray[np.int64]
+
+    boxes: NDArray[np.float64]
+    """(boxes, 4): x1, y1, x2, y2 as written, not clipped."""
+    labels: NDArray[np.int32]
+    areas: NDArray[np.float64]
+    crowd: NDArray[np.bool_]
+    difficult: NDArray[np.bool_]
+
+    @classmethod
+    def from_records(
+        cls, classes: Sequence[str], records: Iterable[Record], category_ids: Sequence[Id] | None = None
+    ) -> Index:
+        """Pack records as they are: nothing is checked or repaired."""
+        records = list(records)
+        boxes = [np.asarray(record.boxes, np.float64).reshape(-1, 4) for record in records]
+        offsets = _offsets([len(rows) for rows in boxes])
+
+        def column(field: str, dtype: type) -> NDArray[Any]:
+            values: NDArray[Any] = np.empty(offsets[-1], dtype)
+            for record, (start, stop) in zip(records, pairwise(offsets.tolist()), strict=True):
+                values[start:stop] = getattr(record, field)
+            return values
+
+        return cls.from_columns(
+            classes,
+            range(len(classes)) if category_ids is None else category_ids,
+            names=[str(record.path) for record in records],
+            ids=[i if record.image_id is None else record.image_id for i, record in enumerate(records)],
+            sizes=[record.size for record in records],
+            owners=_owners(offsets),
+            boxes=np.concatenate([np.empty((0, 4)), *boxes]),
+            labels=column("labels", np.int32),
+            areas=column("areas", np.float64),
+            crowd=column("crowd", np.bool_),
+            difficult=column("difficult", np.bool_),
+        )
+
+    @classmethod
+    def from_columns(
+        cls,
+        classes: Sequence[str],
+        category_ids: Sequence[Id],
+        *,
+        names: Sequence[str],
+        ids: Sequence[Id],
+        sizes: ArrayLike,
+        owners: NDArray[np.int64],
+        boxes: NDArray[np.float64],
+        labels: NDArray[np.int32],
+        areas: NDArray[np.float64],
+        crowd: NDArray[np.bool_],
+        difficult: NDArray[np.bool_],
+    ) -> Index:
+        """Pack boxes given in any order. `owners` holds each one's image, or -1 to leave it out."""
+        order = np.argsort(owners, kind="stable")[np.count_nonzero(owners < 0) :]
+        boxes, areas, packed_names = boxes[order], areas[order], Strings.pack(names)
+        return cls(
+            classes=tuple(classes),
+            category_ids=tuple(category_ids),
+            names=packed_names,
+            files=packed_names,
+            ids=Strings.pack(map(str, ids)),
+            id_is_number=np.array([not isinstance(image_id, str) for image_id in ids], np.bool_),
+            sizes=np.array(sizes, np.int32).reshape(-1, 2),
+            apply_exif=np.ones(len(names), np.bool_),
+            offsets=_offsets(np.bincount(owners[order], minlength=len(names))),
+            boxes=boxes,
+            labels=labels[order],
+            areas=np.where(np.isfinite(areas) & (areas > 0), areas, box_areas(boxes)),
+            crowd=crowd[order],
+            difficult=difficult[order],
+        )
+
+    def __len__(self) -> int:
+        return len(self.sizes)
+
+    def __repr__(self) -> str:
+        return f"Index({len(self):,} images, {len(self.boxes):,} boxes, {len(self.classes):,} classes)"
+
+    def path(self, i: int) -> Path:
+        return Path(self.files[i])
+
+    def image_id(self, i: int) -> Id:
+        return int(self.ids[i]) if self.id_is_number[i] else self.ids[i]
+
+    def rows(self, i: int) -> slice:
+        """Where image `i`'s boxes lie in the box arrays."""
+        return _span(self.offsets, i)
+
+    def owners(self) -> NDArray[np.int64]:
+        """The image of every box."""
+        return _owners(self.offsets)
+
+    def targets(self, i: int) -> tuple[NDArray[np.float32], NDArray[np.int64]]:
+        """What is trained on: corner boxes clipped to the image, and their labels. Crowds are left out."""
+        rows = self.rows(i)
+        single = ~self.crowd[rows]
+        height, width = self.sizes[i]
+        boxes = self.boxes[rows][single].clip(0, (width, height, width, height))
+        return boxes.astype(np.float32), self.labels[rows][single].astype(np.int64)
+
+    def select(self, indices: ArrayLike) -> Index:
+        """The images at `indices` (positions or a mask), in that order."""
+        chosen = np.asarray(indices)
+        images = np.arange(len(self))[chosen if chosen.size else slice(0)]
+        rows, offsets = _gather(self.offsets, images)
+        return replace(
+            self._with_rows(rows, offsets),
+            names=self.names.select(images),
+            files=self.files.select(images),
+            ids=self.ids.select(images),
+            id_is_number=self.id_is_number[images],
+            sizes=self.sizes[images],
+            apply_exif=self.apply_exif[images],
+        )
+
+    def keep_boxes(self, mask: NDArray[np.bool_]) -> Index:
+        """The same images with only the boxes in `mask`."""
+        return self if mask.all() else self._with_rows(np.flatnonzero(mask), _offsets(mask)[self.offsets])
+
+    def with_classes(self, names: Sequence[str]) -> Index:
+        """Relabel by name. Boxes of classes outside `names` are left out; new classes get unused ids."""
+        if tuple(names) == self.classes:
+            return self
+        position = {name: label for label, name in enumerate(names)}
+        labels = np.array([position.get(name, -1) for name in self.classes], np.int32)[self.labels]
+        own_id = dict(zip(self.classes[::-1], self.category_ids[::-1], strict=True))  # the first one wins
+        unused = count(1 + max((int(i) for i in self.category_ids if str(i).isdecimal()), default=-1))
+        category_ids = tuple(own_id[name] if name in own_id else next(unused) for name in names)
+        relabelled = replace(self, classes=tuple(names), category_ids=category_ids, labels=labels)
+        return relabelled.keep_boxes(labels >= 0)
+
+    def fingerprint(self) -> str:
+        """A hash of all that training sees, the same wherever the data set's folder is."""
+        file_names = [base_name(file) for file in self.files]
+        digest = hashlib.sha256(json.dumps([self.classes, file_names]).encode())
+        for array in (self.sizes, self.apply_exif, self.offsets, self.boxes, self.labels, self.crowd):
+            digest.update(array.tobytes())
+        return digest.hexdigest()[:16]
+
+    def _with_rows(self, rows: NDArray[np.int64], offsets: NDArray[np.int64]) -> Index:
+        return replace(
+            self,
+            offsets=offsets,
+            boxes=self.boxes[rows],
+            labels=self.labels[rows],
+            areas=self.areas[rows],
+            crowd=self.crowd[rows],
+            difficult=self.difficult[rows],
+        )
+
+
+def base_name(path: str) -> str:
+    """The last part of a path from any operating system."""
+    return path.replace("\\", "/").rpartition("/")[2]
+
+
+def box_areas(boxes: NDArray[np.float64]) -> NDArray[np.float64]:
+    with np.errstate(invalid="ignore", over="ignore"):  # unchecked boxes may hold anything
+        return (boxes[:, 2] - boxes[:, 0]) * (boxes[:, 3] - boxes[:, 1])
+
+
+def _offsets(lengths: ArrayLike) -> NDArray[np.int64]:
+    return np.concatenate([[0], np.cumsum(lengths, dtype=np.int64)])
+
+
+def _owners(offsets: NDArray[np.int64]) -> NDArray[np.int64]:
+    return np.repeat(np.arange(len(offsets) - 1), np.diff(offsets))
+
+
+def _span(offsets: NDArray[np.int64], i: int) -> slice:
+    return slice(offsets[:-1][i], offsets[1:][i])
+
+
+def _gather(
+    offsets: NDArray[np.int64], indices: NDArray[np.int64]
+) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+    """The rows of the chosen spans, one after another, and their new offsets."""
+    lengths = np.diff(offsets)[indices]
+    packed = _offsets(lengths)
+    return np.arange(packed[-1]) + np.repeat(offsets[indices] - packed[:-1], lengths), packed

@@ -1,0 +1,124 @@
+"""A data set that is drawn, not downloaded: shapes on varied backgrounds, in COCO's layout."""
+
+from pathlib import Path
+
+import cv2
+import numpy as np
+from numpy.typing import NDArray
+
+from detector.files import write_json
+from detector.structures import Image
+
+Outline = NDArray[np.float64]
+"""(corners, 2): x and y."""
+
+_SUBPIXEL_BITS = 4
+_MAX_TURN = np.radians(15)
+_MAX_OVERLAP = 0.1
+_MIN_CONTRAST = 70
+
+
+def _star(points: int, *radii: float, turn: float = 0.0) -> Outline:
+    """Corners evenly spaced around a circle, their distance cycling through `radii`."""
+    angles = np.linspace(0, 2 * np.pi, points * len(radii), endpoint=False) + turn
+    return np.tile(radii, points)[:, None] * np.stack([np.sin(angles), -np.cos(angles)], axis=1)
+
+
+def _cross(arm: float) -> Outline:
+    quarter = np.array([arm - 1j, arm - arm * 1j, 1 - arm * 1j])
+    corners = np.concatenate([quarter * 1j**turns for turns in range(4)])
+    return np.stack([corners.real, corners.imag], axis=1)
+
+
+SHAPES = {
+    "circle": _star(48, 1),
+    "square": _star(4, 1, turn=np.pi / 4),
+    "triangle": _star(3, 1),
+    "cross": _cross(0.28),
+}
+
+
+def draw_shapes(folder: Path, *, train: int = 512, val: int = 64, size: int = 128, seed: int = 0) -> Path:
+    """Draw `train` and `val` images of about `size` pixels a side into `folder`, and return it."""
+    for number, (split, count) in enumerate({"train": train, "val": val}.items()):
+        if count:
+            _draw_split(folder, split, count, size, np.random.default_rng([seed, number]))
+    return folder
+
+
+def _draw_split(folder: Path, split: str, count: int, size: int, rng: np.random.Generator) -> None:
+    (folder / split).mkdir(parents=True, exist_ok=True)
+    images: list[dict[str, object]] = []
+    annotations: list[dict[str, object]] = []
+    for image_id in range(1, count + 1):
+        image, name = _background(size, rng), f"{split}_{image_id:06d}.jpg"
+        for label, (x, y, width, height) in _add_shapes(image, rng):
+            annotations.append(
+                {
+                    "id": len(annotations) + 1,
+                    "image_id": image_id,
+                    "category_id": label + 1,
+                    "bbox": [x, y, width, height],
+                    "area": round(width * height, 2),
+                    "iscrowd": 0,
+                }
+            )
+        (folder / split / name).write_bytes(cv2.imencode(".jpg", image)[1].tobytes())
+        images.append({"id": image_id, "file_name": name, "height": image.shape[0], "width": image.shape[1]})
+    categories = [{"id": label + 1, "name": name} for label, name in enumerate(SHAPES)]
+    document = {"info": {}, "images": images, "annotations": annotations, "categories": categories}
+    write_json(folder / "annotations" / f"instances_{split}.json", document, indent=None)
+
+
+def _background(size: int, rng: np.random.Generator) -> Image:
+    """A gradient or soft blotches, under a few thin lines."""
+    stretch = np.exp(rng.uniform(-0.2, 0.2))
+    height, width = round(size * stretch), round(size / stretch)
+    cells = rng.choice([2, 2, 4, 8])
+    coarse = rng.uniform(20, 235, 3) + rng.normal(0, 18, (cells, cells, 3))
+    smooth = cv2.resize(coarse.astype(np.float32), (width, height), interpolation=cv2.INTER_CUBIC)
+    image = (smooth + rng.normal(0, 3, (height, width, 1))).clip(0, 255).astype(np.uint8)
+    for _ in range(rng.integers(4)):
+        start, stop = rng.integers(0, (width, height), (2, 2)).tolist()
+        cv2.line(image, start, stop, rng.integers(256, size=3).tolist(), 1, cv2.LINE_AA)
+    return image
+
+
+def _add_shapes(image: Image, rng: np.random.Generator) -> list[tuple[int, list[float]]]:
+    """Paint one to five shapes; return each one's label and its box as x, y, width, height."""
+    extent = np.array(image.shape[1::-1])
+    ground = image.mean(axis=(0, 1))
+    placed: list[tuple[int, list[float]]] = []
+    for _ in range(rng.integers(1, 6)):
+        label = int(rng.integers(len(SHAPES)))
+        outline = _pose(list(SHAPES.values())[label], rng.uniform(0.15, 0.45) * extent.min(), rng)
+        span = outline.max(axis=0)
+        spots = (np.concatenate([rng.uniform(0, extent - span), span]) for _ in range(10))
+        box = next((box for box in spots if all(_apart(box, np.array(other)) for _, other in placed)), None)
+        if box is not None:
+            # OpenCV puts a pixel's centre at its index; boxes put its corner there.
+            corners = np.rint((outline + box[:2] - 0.5) * 2**_SUBPIXEL_BITS).astype(np.int32)
+            cv2.fillPoly(image, [corners], _colour_against(ground, rng), cv2.LINE_AA, _SUBPIXEL_BITS)
+            placed.append((label, box.round(2).tolist()))
+    return placed
+
+
+def _pose(outline: Outline, longest: float, rng: np.random.Generator) -> Outline:
+    """The outline stretched, turned and scaled, with its box's corner at the origin."""
+    angle = rng.uniform(-_MAX_TURN, _MAX_TURN)
+    rotation = np.array([[np.cos(angle), np.sin(angle)], [-np.sin(angle), np.cos(angle)]])
+    posed = (outline * rng.uniform(0.85, 1.15, 2)) @ rotation
+    posed -= posed.min(axis=0)
+    return posed * longest / posed.max()
+
+
+def _apart(first: NDArray[np.float64], second: NDArray[np.float64]) -> bool:
+    shared = np.minimum(first[:2] + first[2:], second[:2] + second[2:]) - np.maximum(first[:2], second[:2])
+    return bool(shared.clip(0).prod() <= _MAX_OVERLAP * min(first[2:].prod(), second[2:].prod()))
+
+
+def _colour_against(ground: NDArray[np.float64], rng: np.random.Generator) -> list[float]:
+    while True:
+        colour = rng.uniform(0, 255, 3)
+        if np.abs(colour - ground).mean() >= _MIN_CONTRAST:
+            return colour.tolist()
