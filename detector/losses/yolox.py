@@ -1,0 +1,48 @@
+"""YOLOX's loss."""
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import binary_cross_entropy_with_logits, pad
+
+from detector.boxes import iou, to_corners
+from detector.losses.simota import MOST_ANCHORS_PER_BOX, compact, simota, take
+from detector.models.grid import Grid, decode, encode
+
+BOX_WEIGHT = 5.0
+
+
+class YOLOXLoss(nn.Module):
+    """Gives the terms `iou`, `obj`, `cls` and `l1`, whose sum is the loss. Always computed in fp32."""
+
+    def forward(
+        self, raw: Tensor, targets: Tensor, counts: Tensor, grid: Grid, use_l1: bool = False
+    ) -> dict[str, Tensor]:
+        if targets.shape[1] == 0:
+            targets = pad(targets, (0, 0, 0, 1))
+        matched = simota(raw, targets, counts, grid)
+        positive = matched >= 0
+
+        # Positives are gathered into a fixed number of slots, since a boolean index would ask the host.
+        slots = torch.sym_min(raw.shape[1], MOST_ANCHORS_PER_BOX * targets.shape[1])
+        chosen, real, _ = compact(positive, slots)
+        outputs = take(raw, chosen).float().where(real[..., None], 0)
+        truth, anchors = take(targets, take(matched, chosen).clamp(min=0)), grid.anchors[chosen]
+        labels, boxes = truth[..., :1].long(), truth[..., 1:]
+
+        predicted_corners, true_corners = to_corners(decode(outputs, anchors)), to_corners(boxes)
+        overlap = iou(predicted_corners, true_corners)
+        class_logits = outputs[..., 5:]
+        class_targets = torch.zeros_like(class_logits).scatter_(2, labels, overlap.detach()[..., None])
+
+        box = BOX_WEIGHT * (1 - overlap**2)
+        classes = binary_cross_entropy_with_logits(class_logits, class_targets, reduction="none").sum(2)
+        l1 = (outputs[..., :4] - encode(boxes, anchors)).abs().sum(2) if use_l1 else torch.zeros_like(box)
+        objectness = binary_cross_entropy_with_logits(raw[..., 4].float(), positive.float(), reduction="sum")
+
+        positives = real.sum().clamp(min=1)
+        return {
+            "iou": (box * real).sum() / positives,
+            "obj": objectness / positives,
+            "cls": (classes * real).sum() / positives,
+            "l1": (l1 * real).sum() / positives,
+        }

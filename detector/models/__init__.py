@@ -1,0 +1,17 @@
+"""The networks alone: no loss and no NMS. Attribute names are YOLOX's state-dict keys."""
+
+from detector.models.backbones import CSPDarknet, Darknet53
+from detector.models.head import YOLOXHead
+from detector.models.necks import YOLOFPN, YOLOPAFPN
+from detector.models.yolox import ARCHITECTURES, YOLOX, build_model
+
+__all__ = [
+    "ARCHITECTURES",
+    "YOLOFPN",
+    "YOLOPAFPN",
+    "YOLOX",
+    "CSPDarknet",
+    "Darknet53",
+    "YOLOXHead",
+    "build_model",
+]

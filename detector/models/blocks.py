@@ -1,0 +1,126 @@
+"""The units that the backbones, necks and head are made of."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Literal
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import max_pool2d
+from torch.nn.utils.fusion import fuse_conv_bn_eval
+
+Activation = Literal["silu", "relu", "lrelu"]
+
+_ACTIVATIONS: dict[str, Callable[..., nn.Module]] = {
+    "silu": nn.SiLU,
+    "relu": nn.ReLU,
+    "lrelu": partial(nn.LeakyReLU, 0.1),
+}
+
+
+class ConvUnit(nn.Module):
+    """Convolution, BatchNorm, activation."""
+
+    def __init__(
+        self, inputs: int, outputs: int, kernel: int, stride: int = 1, *, act: Activation, groups: int = 1
+    ) -> None:
+        super().__init__()
+        self.conv = nn.Conv2d(inputs, outputs, kernel, stride, kernel // 2, groups=groups, bias=False)
+        self.bn: nn.Module = nn.BatchNorm2d(outputs, eps=1e-3, momentum=0.03)
+        self.act = _ACTIVATIONS[act](inplace=True)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.act(self.bn(self.conv(x)))
+
+    def fuse(self) -> None:
+        """Fold BatchNorm's running statistics into the convolution, for inference."""
+        if isinstance(self.bn, nn.BatchNorm2d):
+            self.conv, self.bn = fuse_conv_bn_eval(self.conv, self.bn), nn.Identity()
+
+
+class SeparableUnit(nn.Module):
+    """A depthwise 3×3 unit, then a pointwise one."""
+
+    def __init__(self, inputs: int, outputs: int, stride: int, *, act: Activation) -> None:
+        super().__init__()
+        self.dconv = ConvUnit(inputs, inputs, 3, stride, act=act, groups=inputs)
+        self.pconv = ConvUnit(inputs, outputs, 1, act=act)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.pconv(self.dconv(x))
+
+
+def conv3x3(inputs: int, outputs: int, stride: int = 1, *, act: Activation, depthwise: bool) -> nn.Module:
+    if depthwise:
+        return SeparableUnit(inputs, outputs, stride, act=act)
+    return ConvUnit(inputs, outputs, 3, stride, act=act)
+
+
+class Focus(nn.Module):
+    """The stem: each 2×2 patch becomes channels, column by column."""
+
+    def __init__(self, outputs: int, *, act: Activation) -> None:
+        super().__init__()
+        self.conv = ConvUnit(12, outputs, 3, act=act)
+
+    def forward(self, x: Tensor) -> Tensor:
+        batch, channels, height, width = x.shape
+        patches = x.reshape(batch, channels, height // 2, 2, width // 2, 2).permute(0, 2, 4, 5, 3, 1)
+        # One copy, which lands in channels-last order.
+        return self.conv(patches.flatten(3).permute(0, 3, 1, 2))
+
+
+class Bottleneck(nn.Module):
+    def __init__(self, channels: int, *, residual: bool, act: Activation, depthwise: bool) -> None:
+        super().__init__()
+        self.conv1 = ConvUnit(channels, channels, 1, act=act)
+        self.conv2 = conv3x3(channels, channels, act=act, depthwise=depthwise)
+        self.residual = residual
+
+    def forward(self, x: Tensor) -> Tensor:
+        y = self.conv2(self.conv1(x))
+        return x + y if self.residual else y
+
+
+class CSPBlock(nn.Module):
+    """Half of the width passes through bottlenecks, and half goes around them."""
+
+    def __init__(
+        self, inputs: int, outputs: int, repeats: int, *, residual: bool, act: Activation, depthwise: bool
+    ) -> None:
+        super().__init__()
+        half = outputs // 2
+        self.conv1 = ConvUnit(inputs, half, 1, act=act)
+        self.conv2 = ConvUnit(inputs, half, 1, act=act)
+        self.conv3 = ConvUnit(2 * half, outputs, 1, act=act)
+        self.m = nn.Sequential(
+            *(Bottleneck(half, residual=residual, act=act, depthwise=depthwise) for _ in range(repeats))
+        )
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.conv3(torch.cat([self.m(self.conv1(x)), self.conv2(x)], dim=1))
+
+
+class SPP(nn.Module):
+    """Max-pools of 5, 9 and 13, computed as a pool of 5 applied three times."""
+
+    def __init__(self, inputs: int, outputs: int, *, act: Activation) -> None:
+        super().__init__()
+        self.conv1 = ConvUnit(inputs, inputs // 2, 1, act=act)
+        self.conv2 = ConvUnit(4 * (inputs // 2), outputs, 1, act=act)
+
+    def forward(self, x: Tensor) -> Tensor:
+        maps = [self.conv1(x)]
+        for _ in range(3):
+            maps.append(max_pool2d(maps[-1], 5, stride=1, padding=2))
+        return self.conv2(torch.cat(maps, dim=1))
+
+
+class DarknetResidual(nn.Module):
+    def __init__(self, channels: int) -> None:
+        super().__init__()
+        self.layer1 = ConvUnit(channels, channels // 2, 1, act="lrelu")
+        self.layer2 = ConvUnit(channels // 2, channels, 3, act="lrelu")
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x + self.layer2(self.layer1(x))

@@ -1,0 +1,65 @@
+"""The whole network, and its seven published shapes."""
+
+import copy
+from typing import NamedTuple, Self
+
+from torch import Tensor, nn
+
+from detector.models.blocks import Activation, ConvUnit
+from detector.models.grid import Grid
+from detector.models.head import YOLOXHead
+from detector.models.necks import YOLOFPN, YOLOPAFPN
+from detector.pixels import PixelFormat
+
+
+class YOLOX(nn.Module):
+    """Images in the `pixels` format to the head's raw output, in training and evaluation alike."""
+
+    def __init__(self, backbone: nn.Module, head: YOLOXHead, pixels: PixelFormat | None = None) -> None:
+        super().__init__()
+        self.backbone = backbone
+        self.head = head
+        self.pixels = pixels or PixelFormat()
+
+    def forward(self, images: Tensor) -> Tensor:
+        return self.head(self.backbone(images))
+
+    def grid(self, images: Tensor) -> Grid:
+        """The anchors that the output for these images refers to."""
+        return Grid.of(images.shape[-2:], self.head.strides, images.device)
+
+    def fused(self) -> Self:
+        """A copy for inference alone, with BatchNorm folded into the convolutions."""
+        model = copy.deepcopy(self).eval().requires_grad_(False)
+        for unit in [module for module in model.modules() if isinstance(module, ConvUnit)]:
+            unit.fuse()
+        return model
+
+
+class Architecture(NamedTuple):
+    depth: float
+    width: float
+    depthwise: bool = False
+    backbone: str = "cspdarknet"
+
+
+ARCHITECTURES = {
+    "nano": Architecture(0.33, 0.25, depthwise=True),
+    "tiny": Architecture(0.33, 0.375),
+    "s": Architecture(0.33, 0.5),
+    "m": Architecture(0.67, 0.75),
+    "l": Architecture(1.0, 1.0),
+    "x": Architecture(1.33, 1.25),
+    "darknet53": Architecture(1.0, 1.0, backbone="darknet53"),
+}
+
+
+def build_model(architecture: Architecture, num_classes: int = 80, act: Activation = "silu") -> YOLOX:
+    """A freshly initialised network, such as `build_model(ARCHITECTURES["s"])`."""
+    depth, width, depthwise, backbone = architecture
+    neck: YOLOFPN | YOLOPAFPN
+    if backbone == "darknet53":
+        neck, act = YOLOFPN(), "lrelu"
+    else:
+        neck = YOLOPAFPN(depth, width, depthwise=depthwise, act=act)
+    return YOLOX(neck, YOLOXHead(num_classes, neck.out_channels, width, depthwise=depthwise, act=act))

@@ -1,0 +1,64 @@
+import json
+import zlib
+
+import numpy as np
+import pytest
+import torch
+
+from detector.models import ARCHITECTURES, build_model
+from detector.models.grid import Grid, decode, encode
+
+
+def fill_as_golden(model):
+    for key, tensor in model.state_dict().items():
+        if not tensor.is_floating_point():
+            continue
+        u = np.random.RandomState(zlib.crc32(key.encode())).uniform(-1, 1, tuple(tensor.shape))
+        if tensor.ndim == 4:
+            values = u * np.sqrt(3 / tensor[0].numel())
+        else:
+            values = 0.1 * u + key.endswith(("bn.weight", "running_var"))
+        tensor.copy_(torch.from_numpy(values))
+
+
+@pytest.mark.parametrize("name", ARCHITECTURES)
+def test_keys_shapes_and_outputs_match_the_reference(name, real_data):
+    model = build_model(ARCHITECTURES[name]).eval()
+    shapes = json.loads((real_data / "golden/state_dict_shapes.json").read_text())[name]
+    assert {key: list(tensor.shape) for key, tensor in model.state_dict().items()} == shapes
+
+    fill_as_golden(model)
+    images = torch.from_numpy(np.random.RandomState(0).uniform(0, 255, (1, 3, 288, 352))).float()
+    with torch.no_grad():
+        raw = model(images)[:, ::8]
+    found = torch.cat([raw[..., :4], raw[..., 4:].sigmoid()], dim=-1).numpy()
+    expected = np.load(real_data / "golden/forward.npz")[name]
+    assert np.abs(found - expected).max() < 1e-5 * np.abs(expected).max()
+
+
+def test_a_new_model_starts_with_rare_objects_and_the_reference_batchnorm():
+    model = build_model(ARCHITECTURES["nano"])
+    assert sum(parameter.numel() for parameter in model.parameters()) == 912_159
+    for layer in (*model.head.cls_preds, *model.head.obj_preds):
+        assert torch.allclose(layer.bias.sigmoid(), torch.tensor(0.01))
+    norms = {(m.eps, m.momentum) for m in model.modules() if isinstance(m, torch.nn.BatchNorm2d)}
+    assert norms == {(1e-3, 0.03)}
+
+
+def test_a_fused_copy_computes_the_same_and_leaves_the_original_trainable():
+    model = build_model(ARCHITECTURES["nano"], 3)
+    fill_as_golden(model)
+    images = torch.rand(2, 3, 64, 96, generator=torch.Generator().manual_seed(0)) * 255
+    fused = model.fused()
+    assert model.training
+    assert not any(isinstance(module, torch.nn.BatchNorm2d) for module in fused.modules())
+    torch.testing.assert_close(fused(images), model.eval()(images), atol=1e-4, rtol=1e-4)
+
+
+def test_decoding_follows_rows_then_levels_and_inverts_encoding():
+    grid = Grid.of((64, 96), (8, 16, 32), torch.device("cpu"))
+    boxes = decode(torch.zeros(len(grid.anchors), 4), grid.anchors)
+    assert boxes[13].tolist() == [8, 8, 8, 8]
+    assert boxes[-1].tolist() == [64, 32, 32, 32]
+    raw = torch.randn(len(grid.anchors), 4, generator=torch.Generator().manual_seed(0))
+    torch.testing.assert_close(encode(decode(raw, grid.anchors), grid.anchors), raw)
