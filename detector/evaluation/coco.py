@@ -1,0 +1,123 @@
+"""COCO's metrics, from either of two libraries that agree to the last digit."""
+
+from collections.abc import Callable
+from contextlib import redirect_stdout
+from dataclasses import dataclass
+from io import StringIO
+from typing import Any, Literal
+
+import hotcoco
+import numpy as np
+import pycocotools.coco
+import pycocotools.cocoeval
+
+from detector.datasets.index import Index
+from detector.evaluation.columns import Floats, Found, Rows, to_xywh
+
+Scorer = Literal["hotcoco", "pycocotools"]
+
+UNDEFINED = -1.0
+"""COCO's mark for a metric with no true boxes to measure it on."""
+
+_ALL, _SMALL, _MEDIUM, _LARGE = range(4)
+_IOU_50, _IOU_75 = 0, 5
+# A true box outside every range of areas is neither a hit nor a miss. Marking it as a crowd instead
+# would also excuse every false detection that lies within it.
+_IGNORED_AREA = 1e11
+
+
+@dataclass(frozen=True)
+class Curves:
+    """What COCO's evaluation accumulates."""
+
+    precision: Floats
+    """(IoU thresholds, recall levels, classes, areas), with the largest cap on detections."""
+    recall: Floats
+    """(IoU thresholds, classes, areas, caps of 1, 10 and the largest)."""
+
+    def stats(self) -> tuple[float, ...]:
+        """COCO's 12. Not from `summarize`, which prints, and in pycocotools insists on a cap of 100."""
+        overall, sizes = self.precision[..., _ALL], (_SMALL, _MEDIUM, _LARGE)
+        parts = [
+            *(overall, overall[_IOU_50], overall[_IOU_75]),
+            *(self.precision[..., size] for size in sizes),
+            *(self.recall[..., _ALL, cap] for cap in range(3)),
+            *(self.recall[..., size, -1] for size in sizes),
+        ]
+        return tuple(UNDEFINED if (mean := _mean(part)) is None else mean for part in parts)
+
+    def ap(self, label: int) -> float | None:
+        return _mean(self.precision[:, :, label, _ALL])
+
+    def ar(self, label: int) -> float | None:
+        return _mean(self.recall[:, label, _ALL, -1])
+
+
+def accumulate(index: Index, found: Found, scorer: Scorer, max_detections: int) -> Curves:
+    """Ids are replaced by small positive numbers, the only kind that both libraries get right."""
+    numbers = _image_numbers(index)
+    images = [{"id": number, "height": 0, "width": 0} for number in numbers.tolist()]
+    categories = [{"id": label + 1, "name": name} for label, name in enumerate(index.classes)]
+    truth = {
+        "image_id": numbers[index.owners()],
+        "category_id": index.labels.astype(np.int64) + 1,
+        "bbox": to_xywh(index.boxes),
+        "area": np.where(index.difficult, _IGNORED_AREA, index.areas.astype(np.float64)),
+        "iscrowd": index.crowd,
+    }
+    results = np.column_stack([numbers[found.images], to_xywh(found.boxes), found.scores, found.labels + 1])
+    caps = [1, min(10, max_detections), max_detections]
+    distinct_caps = sorted(set(caps))
+    with redirect_stdout(StringIO()):
+        evaluation = _EVALUATIONS[scorer](images, categories, truth, results)
+        evaluation.params.maxDets = distinct_caps
+        evaluation.evaluate()
+        evaluation.accumulate()
+    arrays = evaluation.eval
+    return Curves(arrays["precision"][..., -1], arrays["recall"][..., np.searchsorted(distinct_caps, caps)])
+
+
+def _image_numbers(index: Index) -> Rows:
+    """In the order of the original ids, because that order breaks ties between equal scores."""
+    ids = [index.image_id(i) for i in range(len(index))]
+    order = sorted(range(len(ids)), key=lambda i: (isinstance(ids[i], str), ids[i]))
+    return np.argsort(order) + 1
+
+
+_Records = list[dict[str, Any]]
+
+
+def _hotcoco(images: _Records, categories: _Records, truth: dict[str, Any], results: Floats) -> Any:
+    columns = truth["image_id"], truth["category_id"], truth["bbox"]
+    known = hotcoco.COCO.from_arrays(
+        images, categories, *columns, area=truth["area"], iscrowd=truth["iscrowd"]
+    )
+    return hotcoco.COCOeval(known, known.load_res(results), "bbox")
+
+
+def _pycocotools(images: _Records, categories: _Records, truth: dict[str, Any], results: Floats) -> Any:
+    def data_set(columns: dict[str, Any]) -> Any:
+        rows = zip(*(column.tolist() for column in columns.values()), strict=True)
+        annotations = [dict(zip(columns, row, strict=True), id=id_) for id_, row in enumerate(rows, 1)]
+        coco = pycocotools.coco.COCO()
+        coco.dataset = {"images": images, "categories": categories, "annotations": annotations}
+        coco.createIndex()
+        return coco
+
+    # Not `loadRes`, which fails on an empty list.
+    found = {
+        "image_id": results[:, 0].astype(np.int64),
+        "category_id": results[:, 6].astype(np.int64),
+        "bbox": results[:, 1:5],
+        "area": results[:, 3] * results[:, 4],
+        "score": results[:, 5],
+    }
+    return pycocotools.cocoeval.COCOeval(data_set(truth), data_set(found), "bbox")
+
+
+_EVALUATIONS: dict[Scorer, Callable[..., Any]] = {"hotcoco": _hotcoco, "pycocotools": _pycocotools}
+
+
+def _mean(values: Floats) -> float | None:
+    defined = values[values > UNDEFINED]
+    return float(defined.mean()) if defined.size else None

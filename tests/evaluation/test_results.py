@@ -1,0 +1,120 @@
+import json
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from detector.datasets.index import Index, Record
+from detector.errors import DataError
+from detector.evaluation import read_results, write_results
+from detector.structures import Detections
+
+NOTHING = Detections(np.empty((0, 4)), np.empty(0), np.empty(0, int))
+GOOD = {"image_id": 42, "category_id": 7, "bbox": [10, 20, 30, 40], "score": 0.5}
+
+
+def index_of(*image_ids, category_ids=(0, 7)):
+    records = [Record("a.jpg", (100, 100), image_id=image_id) for image_id in image_ids]
+    return Index.from_records(["cat", "dog"], records, category_ids)
+
+
+@pytest.fixture(scope="module")
+def path(tmp_path_factory):
+    return tmp_path_factory.mktemp("results") / "résultats.json"
+
+
+def test_results_carry_the_original_ids_and_come_back_unchanged(path):
+    index = index_of("straße", 0, 2**70, category_ids=("c", 90))
+    found = Detections(np.float32([[1.1, 2, 4, 8], [0, 0, 1, 1]]), np.float32([0.3, 0.7]), np.array([1, 0]))
+    write_results(path, index, [found, NOTHING, found])
+    records = json.loads(path.read_text())
+    assert [(each["image_id"], each["category_id"]) for each in records] == [
+        *[("straße", 90), ("straße", "c")],
+        *[(2**70, 90), (2**70, "c")],
+    ]
+    assert records[0]["bbox"] == pytest.approx([1.1, 2, 2.9, 6])
+    for read, written in zip(read_results(path, index), [found, NOTHING, found], strict=True):
+        for field in ("boxes", "scores", "labels"):
+            np.testing.assert_array_equal(getattr(read, field), getattr(written, field))
+
+
+def test_no_detections_make_an_empty_list(path):
+    write_results(path, index_of(1, 2), [NOTHING, NOTHING])
+    assert json.loads(path.read_text()) == []
+    assert [len(each) for each in read_results(path, index_of(1, 2))] == [0, 0]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+@pytest.mark.parametrize(
+    "document",
+    [
+        [GOOD | {"note": "é"}],
+        {"annotations": [GOOD]},
+        [GOOD | {"image_id": "000042", "category_id": 7.0}],
+        [GOOD | {"bbox": ["10", "20", "30.0", "4e1"], "score": "0.5"}],
+    ],
+)
+def test_other_spellings_give_the_same_detection(path, document, encoding):
+    path.write_text(json.dumps(document, ensure_ascii=False), encoding)
+    other, found = read_results(path, index_of(1, 42))
+    assert (len(other), found.boxes.tolist(), found.scores, found.labels) == (0, [[10, 20, 40, 60]], 0.5, 1)
+
+
+def test_a_number_finds_a_padded_name_unless_two_fit(path):
+    path.write_text(json.dumps([GOOD]))
+    assert [len(each) for each in read_results(path, index_of("000001", "000042"))] == [0, 1]
+    assert [len(each) for each in read_results(path, index_of("042", 42))] == [0, 1]
+    with pytest.raises(DataError, match="2 entries of the data set share"):
+        read_results(path, index_of("042", "0042"))
+
+
+@pytest.mark.parametrize(
+    ("record", "cause"),
+    [
+        (GOOD | {"image_id": 5}, "image_id 5, but this split has 42"),
+        (GOOD | {"category_id": 1}, "category_id 1, but this split has 0, 7"),
+        (GOOD | {"category_id": False}, "category_id False"),
+        (GOOD | {"image_id": [42]}, r"image_id \[42\]"),
+        (GOOD | {"bbox": [1, 2, 3]}, r"bbox \[1, 2, 3\]"),
+        (GOOD | {"bbox": "1234"}, "bbox '1234'"),
+        (GOOD | {"bbox": [1, 2, -3, 4]}, "no negative size"),
+        (GOOD | {"bbox": [1, 2, 3, 10**400]}, "finite"),
+        (GOOD | {"score": float("nan")}, "score nan"),
+        (GOOD | {"score": "0,5"}, "score '0,5'"),
+        ({key: GOOD[key] for key in list(GOOD)[:3]}, 'no "score"'),
+        ([42, 7], r"is \[42, 7\]"),
+    ],
+)
+def test_a_bad_detection_is_named(path, record, cause):
+    path.write_text(json.dumps([GOOD, record]))
+    with pytest.raises(DataError, match=f"résultats.json: detection 2 of 2 .*{cause}"):
+        read_results(path, index_of(42))
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [("", "not valid JSON"), ("[{", "line 1 column 3"), ("[" * 10**6, "too deeply"), ("{}", "not a COCO")],
+    ids=["empty", "cut off", "deep", "object"],
+)
+def test_a_bad_file_is_named(path, text, cause):
+    path.write_text(text)
+    with pytest.raises(DataError, match=f"résultats.json: .*{cause}"):
+        read_results(path, index_of(42))
+
+
+anything = st.recursive(
+    st.none() | st.booleans() | st.integers() | st.floats() | st.text(), st.lists, max_leaves=6
+)
+
+
+@given(st.binary() | st.dictionaries(st.sampled_from(list(GOOD)), anything, max_size=2))
+def test_any_file_gives_detections_or_our_own_error(path, change):
+    path.write_bytes(change if isinstance(change, bytes) else json.dumps([GOOD | change]).encode())
+    try:
+        (found,) = read_results(path, index_of(42))
+    except DataError as error:
+        outcome_is_sound = path.name in str(error)
+    else:
+        outcome_is_sound = np.isfinite(found.boxes).all()
+    assert outcome_is_sound
