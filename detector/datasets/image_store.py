@@ -1,9 +1,16 @@
 """The pixels of an index's images, no larger than the network needs."""
 
-from typing import Literal
+from typing import get_args
 
+import cv2
+import PIL
+from loguru import logger
+
+from detector import __version__
+from detector.datasets.image_cache import CacheKind, ImageCache, reclaim_memory
 from detector.datasets.images import EncodedImage, UnreadableImage
 from detector.datasets.index import Index
+from detector.errors import SettingError
 from detector.structures import Image, Size
 
 __all__ = ["ImageStore"]
@@ -13,15 +20,33 @@ _SHAPE_TOLERANCE = 0.01
 
 
 class ImageStore:
-    """Reads the images of `index`, each of which will be fitted into an input of at most `largest`."""
+    """Reads the images of `index`, each of which will be fitted into an input of at most `largest`.
 
-    def __init__(self, index: Index, largest: Size, cache: Literal["ram", "disk"] | None = None) -> None:
+    With a `cache` they are decoded once, for all the workers and ranks of a machine, to the same pixels.
+    """
+
+    def __init__(self, index: Index, largest: Size, cache: CacheKind | None = None) -> None:
+        if cache not in (None, *get_args(CacheKind)):
+            raise SettingError(f"cache must be 'ram' or 'disk', not {cache!r}.")
         self.index = index
         self._largest = largest
+        reclaim_memory()
+        self._cache = self._open_cache(cache) if cache else None
 
     def read(self, i: int) -> Image:
-        """Image `i` as its labels see it, perhaps smaller than `index.sizes[i]`: scale by its real shape."""
-        return self._decode(i)
+        """Image `i` as its labels see it. Scale by its shape, not by `index.sizes[i]`; never write to it."""
+        cached = self._cache.get(i) if self._cache else None
+        return self._decode(i) if cached is None else cached
+
+    def _open_cache(self, kind: CacheKind) -> ImageCache | None:
+        index = self.index
+        decoders = f"{__version__} {cv2.__version__} {PIL.__version__} {tuple(self._largest)}"
+        recipe = decoders.encode() + index.sizes.tobytes() + index.apply_exif.tobytes()
+        try:
+            return ImageCache(kind, [index.path(i) for i in range(len(index))], recipe, self._decode)
+        except OSError as error:
+            logger.warning(f"Images are not cached, because the {kind} cache cannot be written: {error}")
+            return None
 
     def _decode(self, i: int) -> Image:
         path, apply_exif = self.index.path(i), bool(self.index.apply_exif[i])
