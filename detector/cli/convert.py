@@ -1,0 +1,38 @@
+"""Write a data set in another format, into a new folder. The source is only read."""
+
+import argparse
+from pathlib import Path
+
+from loguru import logger
+
+from detector.datasets import Dataset, load_dataset
+from detector.datasets.pairing import MissingImages
+from detector.datasets.report import list_problems, overview, printable
+from detector.datasets.writers import FORMATS, write_dataset
+
+_EXAMPLES = 3
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("data", type=Path, help="a data set, or its annotation file or folder")
+    parser.add_argument("out", type=Path, help="a new or empty folder")
+    parser.add_argument("--to", required=True, type=str.lower, choices=FORMATS, help="the format to write")
+    parser.add_argument("--images", type=Path, metavar="DIR", help="where the images are, if elsewhere")
+    parser.add_argument("--labels-only", action="store_true", help="do not copy the images")
+
+
+def run(args: argparse.Namespace) -> None:
+    dataset, has_images = _load(args.data, args.images)
+    losses = write_dataset(dataset, args.out, args.to, copy_images=has_images and not args.labels_only)
+    print(*overview(dataset), *list_problems(dataset.problems, _EXAMPLES), *losses, sep="\n")
+    print(printable(f"Written as {args.to.upper()} to {args.out}"))
+
+
+def _load(data: Path, images: Path | None) -> tuple[Dataset, bool]:
+    """With the images if they are there, since they correct wrong sizes and tell how each is turned."""
+    try:
+        return load_dataset(data, images=images), True
+    except MissingImages as error:
+        dataset = load_dataset(data, images=images, need_images=False)
+        logger.warning("Only the labels are converted, at the sizes that they state. {}", error)
+        return dataset, False

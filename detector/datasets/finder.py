@@ -1,0 +1,132 @@
+"""Matching the names in annotations, written on another machine, to the files that are here."""
+
+# Paths are plain strings here: a hundred thousand `Path` objects would take longer than all the rest.
+# ruff: noqa: PTH113, PTH118
+
+import os
+import unicodedata
+from collections import defaultdict
+from collections.abc import Collection, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import NamedTuple
+
+from detector.datasets.folders import IMAGE_FOLDERS, LABEL_FOLDERS, Folder, split_of, suffix_of
+from detector.datasets.images import IMAGE_SUFFIXES
+from detector.datasets.index import base_name
+
+_KNOWN_SUFFIXES = IMAGE_SUFFIXES | {".txt", ".xml"}
+_ROLES = frozenset(("", ".", "..", *IMAGE_FOLDERS, *LABEL_FOLDERS))
+
+
+def stem(name: str) -> str:
+    """The base name without an image's or a label's suffix; other dots are part of the name."""
+    name = base_name(name)
+    return name.rpartition(".")[0] if suffix_of(name) in _KNOWN_SUFFIXES else name
+
+
+def fold(name: str) -> str:
+    """The same for names that differ only in letter case, or in how macOS spells accents."""
+    return unicodedata.normalize("NFC", name).casefold()
+
+
+class Match(NamedTuple):
+    fits: Sequence[str]
+    """The files that fit best. The name is found when there is exactly one."""
+    exact: bool = False
+
+    @property
+    def file(self) -> str | None:
+        return self.fits[0] if len(self.fits) == 1 else None
+
+
+class Finder:
+    """Files with certain suffixes, at any depth below some folders."""
+
+    def __init__(
+        self, folders: Sequence[Folder], suffixes: Collection[str], anchors: Sequence[Path] = ()
+    ) -> None:
+        """Names may also be exact paths relative to one of `anchors`, or absolute if there is any."""
+        self._anchors = anchors
+        self._relative: dict[str, list[str]] = defaultdict(list)
+        self.listed: list[str] = []
+        self.files: dict[str, str] = {}
+        """Every file, and its path below the folder that was searched."""
+        for top in folders:
+            for folder in top.walk():
+                self.listed.append(str(folder.path))
+                prefix = os.path.join(folder.path, "")
+                below = "".join(f"{part}/" for part in folder.path.relative_to(top.path).parts)
+                for name in folder.file_names(suffixes):
+                    if prefix + name not in self.files:
+                        self.files[prefix + name] = below + name
+                        self._relative[below + name].append(prefix + name)
+
+    def find_all(self, names: Sequence[str]) -> list[Match]:
+        """A match for each name. A missing `b/1.jpg` never takes the file of `a/1.jpg`."""
+        matches = [self._find(name) for name in names]
+        claims = defaultdict(list)
+        for i, match in enumerate(matches):
+            claims[match.file].append(i)
+        for file, rivals in claims.items():
+            if file is not None and len(rivals) > 1:
+                home = set(_places(file))
+                merit = {i: (matches[i].exact, len(home.intersection(_places(names[i])))) for i in rivals}
+                best = max(merit.values())
+                tied = len({_places(names[i]) for i in rivals if merit[i] == best}) > 1
+                for i in rivals:
+                    if not matches[i].exact and (tied or merit[i] < best):
+                        matches[i] = Match(())
+        return matches
+
+    def _find(self, name: str) -> Match:
+        name = name.replace("\\", "/")
+        if len(files := self._relative.get(name, ())) == 1:
+            return Match(files, exact=True)
+        if suffix_of(name) in IMAGE_SUFFIXES:
+            for anchor in self._anchors:
+                if os.path.isfile(file := os.path.join(anchor, name)):
+                    return Match([os.path.normpath(file)], exact=True)
+        files = self._by_stem.get(fold(stem(name)), [])
+        files = [file for file in files if not _in_other_splits(name, self.files[file])]
+        return Match(_closest(name, files) if len(files) > 1 else files)
+
+    @cached_property
+    def _by_stem(self) -> dict[str, list[str]]:
+        table = defaultdict(list)
+        for file in self.files:
+            # Some tools call the labels of a.jpg a.jpg.txt, so either side may carry one suffix more.
+            for key in {base_name(file), stem(file), stem(stem(file))}:
+                table[fold(key)].append(file)
+        return table
+
+
+def _places(path: str) -> tuple[str, ...]:
+    """The folder names that say which file is meant, unlike `images` or `labels`."""
+    return tuple(part for part in fold(path).replace("\\", "/").split("/")[:-1] if part not in _ROLES)
+
+
+def _in_other_splits(name: str, file: str) -> bool:
+    if "/" not in name or "/" not in file:
+        return False
+    return {split_of(*_places(path)[-1:]) for path in (name, file)} >= {"train", "val"}
+
+
+def _closest(name: str, files: list[str]) -> list[str]:
+    """Those that share the most folder names with `name`, and then the most of its spelling."""
+    wanted, base = set(_places(name)), base_name(name)
+    places = [_places(file) for file in files]
+    common = len(os.path.commonprefix(places))  # noqa: RUF071 - compares tuples of parts, not characters
+    is_label = suffix_of(name) not in IMAGE_SUFFIXES
+    merits = [
+        (
+            len(wanted.intersection(place[common:])),
+            # Label files mirror the images' tree, so a folder that the name lacks counts against a file.
+            -len(place) if is_label or suffix_of(file) not in IMAGE_SUFFIXES else 0,
+            fold(base_name(file)) == fold(base),
+            stem(file) == stem(base),
+        )
+        for file, place in zip(files, places, strict=True)
+    ]
+    best = max(merits)
+    return [file for file, merit in zip(files, merits, strict=True) if merit == best]

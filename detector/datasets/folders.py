@@ -1,0 +1,119 @@
+"""Looking around a data set's folders, and what their names mean."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Collection, Iterable, Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+from detector.errors import DataError
+
+SPLITS = ("train", "val", "test")
+IMAGE_FOLDERS = ("images", "jpegimages", "image", "imgs", "img")
+LABEL_FOLDERS = ("annotations", "labels", "annotation", "label")
+MAX_DEPTH = 8
+
+_SPLIT_WORDS = {
+    **dict.fromkeys(("train", "training", "trainval"), "train"),
+    **dict.fromkeys(("val", "valid", "validation"), "val"),
+    **dict.fromkeys(("test", "testing"), "test"),
+}
+_LITTER = ("__MACOSX", "__pycache__", "@eaDir", "Thumbs.db")
+
+
+def split_of(*names: str) -> str | None:
+    """The split that the first telling name stands for: `instances_val2017`, `Valid`, `obj_train_data`."""
+    words = (word for name in names for word in re.findall(r"[^\W\d_]+", name.lower()))
+    return next((_SPLIT_WORDS[word] for word in words if word in _SPLIT_WORDS), None)
+
+
+def has_meaning(name: str) -> bool:
+    """Whether a folder's name says what it holds, as `images`, `val2017` and `VOC2007` do."""
+    return name.lower().rstrip("0123456789_-") in (*_SPLIT_WORDS, *IMAGE_FOLDERS, *LABEL_FOLDERS, "voc")
+
+
+def suffix_of(name: str) -> str:
+    _, dot, suffix = name.rpartition(".")
+    return dot + suffix.lower()
+
+
+@dataclass(frozen=True)
+class Folder:
+    """A folder that is listed at most once, skips litter, and matches names in any letter case."""
+
+    path: Path
+
+    @property
+    def name(self) -> str:
+        return self.path.name
+
+    @property
+    def folders(self) -> list[Folder]:
+        return self._listing[1]
+
+    def file_names(self, suffixes: Collection[str]) -> list[str]:
+        return [name for name in self._listing[0] if suffix_of(name) in suffixes]
+
+    def files(self, *suffixes: str) -> Iterator[Path]:
+        return (self.path / name for name in self.file_names(suffixes))
+
+    def file(self, *names: str) -> Path | None:
+        """The file with the first of these lower-case names that is here."""
+        here = {name.lower(): name for name in self._listing[0]}
+        return next((self.path / here[name] for name in names if name in here), None)
+
+    def child(self, *names: str) -> Folder | None:
+        """The subfolder with the first of these names that is here."""
+        here = {folder.name.lower(): folder for folder in self.folders}
+        here |= {folder.name: folder for folder in self.folders}
+        return next((here[key] for name in names for key in (name, name.lower()) if key in here), None)
+
+    def descend(self, parts: Iterable[str]) -> Folder | None:
+        """The folder at a relative path, in which `val` may be spelled `valid` and the like."""
+        folder: Folder | None = self
+        for part in parts:
+            split = _SPLIT_WORDS.get(part.lower())
+            synonyms = (word for word, meaning in _SPLIT_WORDS.items() if meaning == split)
+            folder = folder.child(part, *synonyms) if folder else None
+        return folder
+
+    def walk(self, depth: int = MAX_DEPTH) -> Iterator[Folder]:
+        """This folder and those below it. Links are followed, but never in a circle."""
+        stack: list[tuple[Folder, tuple[Path, ...]]] = [(self, ())]
+        while stack:
+            folder, ancestors = stack.pop()
+            real = folder.path.resolve()
+            if real not in ancestors:
+                yield folder
+                if len(ancestors) < depth:
+                    stack += [(child, (*ancestors, real)) for child in reversed(folder.folders)]
+
+    def holds(self, suffixes: Collection[str]) -> bool:
+        """Whether there is such a file here or below."""
+        return any(suffix_of(name) in suffixes for folder in self.walk() for name in folder._listing[0])
+
+    def twin(self, swap: Collection[str], for_one_of: Collection[str]) -> Folder | None:
+        """The folder at the same place in a parallel tree, as `images/train` is for `labels/train`."""
+        parts = self.path.parts
+        for at in reversed(range(1, len(parts))):
+            if parts[at].lower() in swap:
+                tree = Folder(Path(*parts[:at])).child(*for_one_of)
+                return tree.descend(parts[at + 1 :]) if tree else None
+        return None
+
+    @cached_property
+    def _listing(self) -> tuple[list[str], list[Folder]]:
+        files: list[str] = []
+        folders: list[str] = []
+        try:
+            with os.scandir(self.path) as entries:
+                for entry in entries:
+                    if not entry.name.startswith(".") and entry.name not in _LITTER:
+                        (folders if entry.is_dir() else files).append(entry.name)
+        except OSError as error:
+            if self.name != "lost+found":
+                raise DataError(f"{self.path} cannot be listed: {error.strerror}.") from None
+        return sorted(files), [Folder(self.path / name) for name in sorted(folders)]

@@ -1,0 +1,40 @@
+"""A reader for each format, and telling from a folder which one applies."""
+
+from dataclasses import replace
+
+from detector.datasets.folders import has_meaning
+from detector.datasets.formats import coco, cvat, voc, yolo
+from detector.datasets.layout import Layout, Request
+from detector.errors import DataError, some_of
+
+# Where a folder holds several formats, files that describe a whole data set come before loose labels.
+_DETECTORS = (coco.detect, cvat.detect, yolo.detect_described, voc.detect, yolo.detect_loose)
+ANNOTATION_SUFFIXES = (".json", ".xml", ".yaml", ".yml", ".data", ".names", ".txt")
+_MAX_WRAPPERS = 3
+
+
+def find_layout(request: Request) -> Layout:
+    request = _unwrapped(request)
+    for detect in _DETECTORS:
+        if layout := detect(request):
+            return layout
+    folders = some_of(folder.name for folder in request.root.folders) or "none"
+    raise DataError(
+        f"No labels found in {request.file or request.root.path} (subfolders: {folders}). Looked for COCO "
+        "JSON, CVAT XML, VOC XML and YOLO text files there, in annotations/, labels/ and each split's "
+        "folder. Give the data set's own folder, or its annotation file."
+    )
+
+
+def _unwrapped(request: Request) -> Request:
+    """Step into the lone folders that unpacking an archive leaves around a data set."""
+    root = request.root
+    for _ in range(_MAX_WRAPPERS):
+        if len(root.folders) != 1 or has_meaning(root.folders[0].name):
+            break
+        if any(
+            not name.lower().startswith(("readme", "licen")) for name in root.file_names(ANNOTATION_SUFFIXES)
+        ):
+            break
+        root = root.folders[0]
+    return replace(request, root=root)

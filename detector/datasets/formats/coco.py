@@ -1,0 +1,292 @@
+"""COCO JSON. Only the fields that matter are decoded, which is what makes large files quick."""
+
+import json
+import re
+from collections import Counter
+from contextlib import suppress
+from dataclasses import dataclass
+from itertools import chain
+from pathlib import Path
+from typing import Any, TypeVar
+
+import msgspec
+import numpy as np
+from msgspec import Struct
+from numpy.typing import NDArray
+
+from detector.datasets.folders import LABEL_FOLDERS, Folder, split_of
+from detector.datasets.index import Id, Index
+from detector.datasets.layout import Draft, Layout, Request, Source
+from detector.datasets.parsing import decode, peek, read_bytes, side
+from detector.datasets.problems import Kind, Problem
+from detector.errors import DataError, some_of
+
+_T = TypeVar("_T")
+_WrittenId = int | float | str
+_NO_BOX = (np.nan,) * 4
+_USUAL_NAME = re.compile(r"^instances|\.coco\.json$", re.IGNORECASE)
+_TELLING_KEY = re.compile(r'"(images|annotations)"\s*:\s*\[')
+
+
+class _Category(Struct):
+    id: _WrittenId
+    name: str | int
+    supercategory: Any = None
+
+
+class _Image(Struct, gc=False):
+    id: _WrittenId
+    file_name: str | None = None
+    coco_url: str | None = None  # All that LVIS says about the file.
+    height: float | str | None = None
+    width: float | str | None = None
+
+
+class _Annotation(Struct, gc=False):
+    image_id: _WrittenId
+    category_id: _WrittenId
+    bbox: tuple[float | None, ...] | None = None
+    area: float | None = None
+    iscrowd: bool | float | None = None
+    difficult: bool | float | None = None
+
+
+class _Declarations(Struct):
+    categories: list[_Category] = []
+
+
+class _Document(Struct):
+    images: list[_Image]
+    categories: list[_Category] = []
+    annotations: list[_Annotation] | None = None
+
+
+class _Outline(Struct):
+    segmentation: list[list[float] | float] | dict[str, Any] | None = None
+
+
+class _Outlines(Struct):
+    annotations: list[_Outline]
+
+
+def detect(request: Request) -> Layout | None:
+    if any(file.suffix.lower() != ".json" for file in (request.file, *request.annotations.values()) if file):
+        return None
+    sources = {}
+    for split, file in request.assign([request.file] if request.file else _candidates(request.root)).items():
+        subset = file.stem if split_of(file.stem) else request.split_of(file) or ""
+        sources[split] = CocoSource(request.search(split, [Folder(file.parent)], subset), file)
+    return Layout("COCO", request.root.path, sources) if sources else None
+
+
+def looks_like_coco(file: Path) -> bool:
+    """A file with one of the usual names counts even if it is broken, so that reading it says how."""
+    start = peek(file, 2**20)
+    return not start.startswith("[") and bool(_USUAL_NAME.search(file.name) or _TELLING_KEY.search(start))
+
+
+def _candidates(root: Folder) -> list[Path]:
+    tops = [root, *(folder for folder in root.folders if split_of(folder.name))]
+
+    def look_in(folders: list[Folder | None]) -> list[Path]:
+        files = [file for folder in folders if folder for file in folder.files(".json")]
+        # Captions and key points sit beside COCO's own instances.
+        instances = [file for file in files if file.name.lower().startswith("instances")]
+        return [file for file in instances or files if looks_like_coco(file)]
+
+    return look_in([root.child(*LABEL_FOLDERS)]) or look_in([*tops, *(t.child(*LABEL_FOLDERS) for t in tops)])
+
+
+@dataclass(frozen=True)
+class CocoSource(Source):
+    file: Path
+
+    @property
+    def location(self) -> str:
+        return str(self.file)
+
+    def read_classes(self) -> Draft:
+        categories = self._ranked(self._parse(_Declarations).categories)
+        if _parents(categories):  # Only the annotations tell whether a parent is used.
+            return self.read()
+        return Draft(
+            Index.from_records([_name(category) for category in categories], []), [], [self.location]
+        )
+
+    def read(self) -> Draft:
+        document, problems = self._parse(_Document), list[Problem]()
+        annotations = document.annotations or []
+        images = self._distinct(document.images)
+        categories, labels = self._classify(document.categories, annotations, problems)
+        owners = _look_up([annotation.image_id for annotation in annotations], [image.id for image in images])
+        for image_id, times in Counter(annotations[i].image_id for i in np.flatnonzero(owners < 0)).items():
+            problems.append(Problem(Kind.ORPHAN_BOX, self.location, f"image_id {image_id!r}", times))
+        boxes = self._boxes(annotations, owners, problems)
+        index = Index.from_columns(
+            [_name(category) for category in categories],
+            [_plain(category.id) for category in categories],
+            names=[_file_name(image) for image in images],
+            ids=[_plain(image.id) for image in images],
+            sizes=[(side(image.height), side(image.width)) for image in images],
+            owners=owners,
+            boxes=boxes,
+            labels=labels,
+            areas=np.array([annotation.area for annotation in annotations], np.float64),
+            crowd=np.array([annotation.iscrowd for annotation in annotations], np.bool_),
+            difficult=np.array([annotation.difficult for annotation in annotations], np.bool_),
+        )
+        self._refuse_corners(index, problems)
+        return Draft(index, [self.location] * len(index), [self.location], problems)
+
+    def _parse(self, schema: type[_T]) -> _T:
+        data = read_bytes(self.file)
+        with suppress(ValueError, RecursionError, msgspec.MsgspecError):
+            return msgspec.json.decode(data, type=schema, strict=False)
+        try:  # The slow way takes other encodings, and the NaN that Python writes.
+            document = json.loads(decode(data, self.file))
+            if isinstance(document, list):
+                raise DataError(
+                    f"{self.file} holds a list, like a results file or Label Studio's own format. "
+                    "COCO annotations are an object with images, annotations and categories."
+                )
+            return msgspec.convert(document, schema, strict=False)
+        except DataError:
+            raise
+        except msgspec.ValidationError as error:
+            raise DataError(f"{self.file} is not COCO annotations: {error}. Correct that record.") from None
+        except RecursionError:
+            raise DataError(f"{self.file} is nested too deeply to be COCO annotations.") from None
+        except ValueError as error:
+            raise DataError(f"{self.file} is not valid JSON: {error}. Mend it or export it again.") from None
+
+    def _distinct(self, images: list[_Image]) -> list[_Image]:
+        first: dict[str, _Image] = {}
+        for image in images:
+            other = first.setdefault(_key(image.id), image)
+            if other is not image and _file_name(other) != _file_name(image):
+                raise DataError(
+                    f"{self.file}: the images {_file_name(other)!r} and {_file_name(image)!r} share the id "
+                    f"{image.id!r}, so its boxes could belong to either. Give each image its own id."
+                )
+        return list(first.values())
+
+    def _ranked(self, categories: list[_Category]) -> list[_Category]:
+        first: dict[str, _Category] = {}
+        for category in categories:
+            other = first.setdefault(_key(category.id), category)
+            if _name(other) != _name(category):
+                raise DataError(
+                    f"{self.file}: the categories {other.name!r} and {category.name!r} share the id "
+                    f"{category.id!r}. Give each its own."
+                )
+        try:
+            return sorted(first.values(), key=lambda category: int(_key(category.id)))
+        except ValueError:
+            return sorted(first.values(), key=lambda category: _key(category.id))
+
+    def _classify(
+        self, declared: list[_Category], annotations: list[_Annotation], problems: list[Problem]
+    ) -> tuple[list[_Category], NDArray[np.int32]]:
+        categories = self._ranked(declared)
+        written = [annotation.category_id for annotation in annotations]
+        used = {_key(category_id) for category_id in set(written)}
+        for parent in _parents(categories):
+            if _key(parent.id) not in used:
+                categories.remove(parent)
+                problems.append(Problem(Kind.PARENT_CLASS, self.location, _name(parent)))
+        labels = _look_up(written, [category.id for category in categories])
+        if (labels < 0).any():
+            known = {_key(category.id): category.name for category in categories}
+            raise DataError(
+                f"{self.file}: annotations[{labels.argmin()}] and others use undeclared category ids "
+                f"({some_of(sorted(used - set(known)))}). The file declares "
+                f"{some_of(f'{key}: {name!r}' for key, name in known.items()) or 'none'}. "
+                "Add them to its categories, or correct the annotations."
+            )
+        return categories, labels.astype(np.int32)
+
+    def _boxes(
+        self, annotations: list[_Annotation], owners: NDArray[np.int64], problems: list[Problem]
+    ) -> NDArray[np.float64]:
+        """Corners. An annotation with neither a box nor a polygon is struck out of `owners`."""
+        rows = [annotation.bbox or _NO_BOX for annotation in annotations]
+        if set(map(len, rows)) - {4}:
+            at = next(i for i, row in enumerate(rows) if len(row) != 4)
+            raise DataError(
+                f"{self.file}: the bbox of annotations[{at}] has {len(rows[at])} numbers. "
+                "It should be x, y, width, height."
+            )
+        boxes = np.fromiter(chain.from_iterable(rows), np.float64, 4 * len(rows)).reshape(-1, 4)
+        with np.errstate(invalid="ignore", over="ignore"):
+            boxes[:, 2:] += boxes[:, :2]
+        boxless = [i for i in np.flatnonzero(np.isnan(boxes[:, 0]) & (owners >= 0)) if rows[i] is _NO_BOX]
+        outlines = self._parse(_Outlines).annotations if boxless else []
+        for i in boxless:
+            polygons = outlines[i].segmentation
+            values = np.hstack([[], *polygons]) if isinstance(polygons, list) else np.empty(0)
+            if len(values) >= 6:
+                boxes[i] = values[::2].min(), values[1::2].min(), values[::2].max(), values[1::2].max()
+            else:
+                owners[i] = -1
+            kind = Kind.BOX_FROM_POLYGON if owners[i] >= 0 else Kind.NOT_A_BOX
+            problems.append(Problem(kind, self.location, f"annotations[{i}]"))
+        return boxes
+
+    def _refuse_corners(self, index: Index, problems: list[Problem]) -> None:
+        """Corners read as width and height overshoot their image, and all fit when read as corners."""
+        limits = index.sizes[index.owners(), ::-1] * 1.02
+        known = np.isfinite(index.boxes).all(axis=1) & (limits > 0).all(axis=1)
+        start, end, limits = index.boxes[known, :2], index.boxes[known, 2:], limits[known]
+        overshoot = (end > limits).any(axis=1)
+        if not overshoot.any() or overshoot.mean() < 0.2:
+            return
+        with np.errstate(over="ignore"):
+            written = end - start
+        if ((written > start) & (written <= limits)).all(axis=1).mean() < 0.98:
+            return
+        example = np.concatenate([start, written], axis=1)[overshoot.argmax()].round(2).tolist()
+        if overshoot.sum() < 3:
+            problems.append(Problem(Kind.SUSPECT_BOXES, self.location, str(example), int(overshoot.sum())))
+            return
+        raise DataError(
+            f"{self.file}: the boxes look like corners (x1, y1, x2, y2). {overshoot.sum():,} of "
+            f"{len(overshoot):,} overshoot their image, such as {example}, yet they fit as corners. "
+            "Write them as COCO's x, y, width, height."
+        )
+
+
+def _parents(categories: list[_Category]) -> list[_Category]:
+    """Roboflow files all classes under a category 0 that is named after the project."""
+    return [
+        parent
+        for parent in categories[:1]
+        if _key(parent.id) == "0"
+        and parent.supercategory != parent.name
+        and any(child.supercategory == parent.name for child in categories[1:])
+    ]
+
+
+def _look_up(written: list[_WrittenId], ids: list[_WrittenId]) -> NDArray[np.int64]:
+    """The position in `ids` of each written id, or -1."""
+    position = {_key(value): i for i, value in enumerate(ids)}
+    found = {value: position.get(_key(value), -1) for value in set(written)}
+    return np.fromiter(map(found.__getitem__, written), np.int64, len(written))
+
+
+def _plain(value: _WrittenId) -> Id:
+    if isinstance(value, float):
+        return int(value) if value.is_integer() else str(value)
+    return value
+
+
+def _key(value: _WrittenId) -> str:
+    """The same for 7, 7.0 and "7", which files mix freely."""
+    return str(_plain(value))
+
+
+def _name(category: _Category) -> str:
+    return str(category.name).strip()
+
+
+def _file_name(image: _Image) -> str:
+    return image.file_name or image.coco_url or _key(image.id)

@@ -1,0 +1,122 @@
+"""CVAT's XML for images."""
+
+import math
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from xml.etree.ElementTree import Element
+
+from detector.datasets.finder import stem
+from detector.datasets.folders import LABEL_FOLDERS, Folder, split_of
+from detector.datasets.index import Index, Record
+from detector.datasets.layout import Draft, Layout, Request, Source
+from detector.datasets.parsing import number, peek, read_text, read_xml, side
+from detector.datasets.problems import Kind, Problem
+from detector.errors import DataError, some_of
+
+_ROOT_TAG = re.compile(r"<annotations[\s>]")
+_SUBSET = re.compile(r"""\ssubset=["']([^"'<]*)""")
+_MAX_FILES = 20
+"""A folder with more XML files than this has one for each image."""
+
+
+def detect(request: Request) -> Layout | None:
+    given = [file for file in (request.file, *request.annotations.values()) if file]
+    if not all(_is_cvat(file) for file in given):
+        return None
+    root = request.root
+    folders = [root, root.child(*LABEL_FOLDERS), *(f for f in root.folders if split_of(f.name))]
+    beside = [file for folder in folders if folder for file in list(folder.files(".xml"))[:_MAX_FILES]]
+    files = request.assign([request.file] if request.file else [file for file in beside if _is_cvat(file)])
+    sources = {}
+    for default, file in files.items():
+        subsets = [] if default in request.annotations else sorted(set(_SUBSET.findall(read_text(file))))
+        named = {split: subset for subset in subsets if (split := split_of(subset))}
+        if not named or not all(map(split_of, subsets)):
+            named[default] = (request.split_of(file) or "") if len(subsets) < 2 else ""
+        for split, subset in named.items():
+            if split == default or split not in files:
+                search = request.search(split, [Folder(file.parent)], subset)
+                sources[split] = CvatSource(search, file, split if subsets else None, default)
+    return Layout("CVAT", root.path, sources) if sources else None
+
+
+def _is_cvat(file: Path) -> bool:
+    return file.suffix.lower() == ".xml" and bool(_ROOT_TAG.search(peek(file)))
+
+
+@dataclass(frozen=True)
+class CvatSource(Source):
+    file: Path
+    split: str | None
+    """Which of a project's subsets to read; None for every image."""
+    default: str
+    """The split of images whose subset names none."""
+
+    @property
+    def location(self) -> str:
+        return str(self.file)
+
+    def read(self) -> Draft:
+        root, problems = read_xml(self.file), list[Problem]()
+        if root.find("track") is not None:
+            raise DataError(f'{self.file} is "CVAT for video". Export it as "CVAT for images".')
+        declared = [(name.text or "").strip() for name in root.iterfind("meta/*/labels/label/name")]
+        used = {shape.get("label", "").strip() for shape in root.iterfind("image/*")}
+        classes = [name for name in dict.fromkeys(declared or sorted(used)) if name]
+        if undeclared := used - {"", *classes}:
+            raise DataError(
+                f"{self.file} uses labels that it does not declare ({some_of(map(repr, sorted(undeclared)))})"
+                f". It declares {some_of(map(repr, classes))}. Add them under <labels>, or correct the shapes."
+            )
+        label_of = {name: label for label, name in enumerate(classes)}
+        records = [
+            self._record(image, label_of, problems)
+            for image in root.iterfind("image")
+            if self.split in (None, split_of(image.get("subset", "")) or self.default)
+        ]
+        index = Index.from_records(classes, records)
+        return Draft(index, [self.location] * len(index), [self.location], problems)
+
+    def _record(self, image: Element, label_of: dict[str, int], problems: list[Problem]) -> Record:
+        name, boxes, labels = image.get("name", ""), [], []
+        for shape in image:
+            box = _corners(shape, f"{self.file}, image {name!r}, <{shape.tag}>")
+            label = label_of.get(shape.get("label", "").strip())
+            if box is None or label is None:
+                kind = Kind.NOT_A_BOX if box is None else Kind.UNNAMED_BOX
+                problems.append(Problem(kind, self.location, f"<{shape.tag}> in {name}"))
+            else:
+                boxes.append(box)
+                labels.append(label)
+        return Record(name, (side(image.get("height")), side(image.get("width"))), boxes, labels, stem(name))
+
+
+def _corners(shape: Element, where: str) -> list[float] | None:
+    """The upright box around a shape, or None for one that has no inside."""
+
+    def numbers(*names: str) -> list[float]:
+        return [number(shape.get(name), f"{where} {name}") for name in names]
+
+    turn = numbers("rotation")[0] if shape.get("rotation") else 0.0
+    cos, sin = (abs(f(math.radians(turn))) if math.isfinite(turn) else math.nan for f in (math.cos, math.sin))
+    match shape.tag:
+        case "box":
+            x1, y1, x2, y2 = numbers("xtl", "ytl", "xbr", "ybr")
+            if not turn:
+                return [x1, y1, x2, y2]
+            x, y, a, b = (x1 + x2) / 2, (y1 + y2) / 2, (x2 - x1) / 2, (y2 - y1) / 2
+            across, down = a * cos + b * sin, a * sin + b * cos
+        case "ellipse":
+            x, y, a, b = numbers("cx", "cy", "rx", "ry")
+            across, down = math.hypot(a * cos, b * sin), math.hypot(a * sin, b * cos)
+        case "mask":
+            x, y, width, height = numbers("left", "top", "width", "height")
+            return [x, y, x + width, y + height]
+        case "polygon":
+            pairs = [point.partition(",") for point in shape.get("points", "").strip("; ").split(";")]
+            xs, ys = ([number(pair[at], f"{where} points") for pair in pairs] for at in (0, 2))
+            return [min(xs), min(ys), max(xs), max(ys)]
+        case _:
+            return None
+    return [x - across, y - down, x + across, y + down]

@@ -1,0 +1,164 @@
+"""What VOC and YOLO share: a label file for each image, split by folders or by lists of names."""
+
+import os
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import NamedTuple
+
+from detector.datasets.finder import Finder, fold, stem
+from detector.datasets.folders import LABEL_FOLDERS, Folder, split_of
+from detector.datasets.layout import ImageSearch, Request
+from detector.datasets.parsing import read_lines, read_text
+from detector.datasets.problems import Kind, Problem
+from detector.errors import DataError, some_of
+
+_SEARCH_DEPTH = 3
+
+
+class Sheet(NamedTuple):
+    name: str
+    """What to find the image by."""
+    file: str | None
+    """None for a listed image that has no labels."""
+
+
+class Gathered(NamedTuple):
+    sheets: list[Sheet]
+    origins: list[str]
+    watched: list[str]
+    problems: list[Problem]
+
+
+@dataclass(frozen=True)
+class Sidecars:
+    """The label files of one split: all those below `folders`, or the ones that `lists` name."""
+
+    root: Path
+    folders: tuple[Folder, ...]
+    lists: tuple[Path, ...] = ()
+    other_lists: tuple[Path, ...] | None = None
+    """The other splits' lists. Given to train alone, which reports the files that no list names."""
+
+    @property
+    def location(self) -> str:
+        return some_of(self.lists or (folder.path for folder in self.folders), 3)
+
+    def gather(self, suffix: str, is_labels: Callable[[str], bool] = bool) -> Gathered:
+        # A list may name files of any split's folder, so those are told apart from the top.
+        inside = all(folder.path.is_relative_to(self.root) for folder in self.folders)
+        tops = (
+            [Folder(Path(os.path.commonpath(f.path for f in self.folders)))] if self.lists and inside else []
+        )
+        finder = Finder(tops or self.folders, [suffix])
+        files = [file for file in finder.files if is_labels(file)]
+        watched = [*finder.listed, *map(str, self.lists + (self.other_lists or ()))]
+        if not self.lists:
+            return Gathered([Sheet(self._relative(file), file) for file in files], files, watched + files, [])
+
+        listed = self._listed()
+        sheets = []
+        for (name, source), match in zip(listed.items(), finder.find_all(list(listed)), strict=True):
+            if len(match.fits) > 1:
+                raise DataError(f"{source}: {name!r} could mean any of {some_of(match.fits)}. Keep only one.")
+            sheets.append(Sheet(name, match.file))
+        origins = [sheet.file or str(listed[sheet.name]) for sheet in sheets]
+        return Gathered(sheets, origins, watched + origins, self._unlisted(set(files) - set(origins)))
+
+    def _relative(self, file: str) -> str:
+        return file.removeprefix(f"{self.root}{os.sep}").replace(os.sep, "/")
+
+    def _listed(self) -> dict[str, Path]:
+        """Each name with its list. Where VOC has `trainval` but no `train`, `val` is taken out of it."""
+        val = {
+            name
+            for file in self.other_lists or ()
+            if split_of(file.stem) == "val"
+            for name in self._names(file)
+        }
+        return {
+            name: file
+            for file in self.lists
+            for name in self._names(file)
+            if not (file.stem.lower() == "trainval" and name in val)
+        }
+
+    def _names(self, file: Path) -> list[str]:
+        # Two years of a VOCdevkit may use the same names.
+        year = self._relative(str(file)).lower().partition("imagesets/")
+        return [(year[0] if year[1] else "") + line.strip('"') for _, line in read_lines(file)]
+
+    def _unlisted(self, files: set[str]) -> list[Problem]:
+        if self.other_lists is None:
+            return []
+        elsewhere = {fold(stem(name)) for file in self.other_lists for name in self._names(file)}
+        return [
+            Problem(Kind.UNREAD_LABELS, file) for file in sorted(files) if fold(stem(file)) not in elsewhere
+        ]
+
+
+def label_folders(root: Folder, holds_labels: Callable[[Folder], bool]) -> list[Folder]:
+    """The folders with label files in them: those under `Annotations` or `labels` if any, else all."""
+    for top in (root.child(*LABEL_FOLDERS), root):
+        if top and (found := [folder for folder in top.walk(_SEARCH_DEPTH) if holds_labels(folder)]):
+            return found
+    return []
+
+
+def by_folder(request: Request, folders: Sequence[Folder]) -> tuple[dict[str, list[Folder]], list[Problem]]:
+    """Folders grouped by the split that their path names. The others are train, unless train is named."""
+    groups: dict[str | None, list[Folder]] = {}
+    for folder in folders:
+        groups.setdefault(request.split_of(folder.path), []).append(folder)
+    splitless = groups.pop(None, [])
+    named = {split: group for split, group in groups.items() if split}
+    # Reading a folder reads those below it, which here belong to splits of their own.
+    stray = [f for f in splitless if "train" in named or any(_is_below(g, f) for g in named.values())]
+    if rest := [folder for folder in splitless if folder not in stray]:
+        named["train"] = rest
+    return named, [Problem(Kind.UNREAD_LABELS, str(folder.path), "the whole folder") for folder in stray]
+
+
+def arrange(
+    request: Request, everywhere: Sequence[Folder], parts: Mapping[str, Sequence[Folder | Path]]
+) -> dict[str, tuple[ImageSearch, Sidecars]]:
+    """Each split's images and labels, from its label folders or its lists. Explicit paths win."""
+    parts = {**parts, **{s: [Folder(p) if p.is_dir() else p] for s, p in request.annotations.items()}}
+    lists = {split: tuple(item for item in part if isinstance(item, Path)) for split, part in parts.items()}
+    arranged = {}
+    for split, part in parts.items():
+        folders = tuple(item for item in part if isinstance(item, Folder))
+        if folders and lists[split]:
+            raise DataError(f"{request.root.path}: {split} mixes folders with lists. Use one or the other.")
+        if folders:
+            search = request.search(split, folders, request.split_of(folders[0].path) or "")
+            arranged[split] = replace(search, whole=True), Sidecars(request.root.path, folders)
+        else:
+            folders = tuple(everywhere) or (request.root,)
+            search = request.search(split, folders)
+            if search.anchors:
+                search = replace(search, anchors=(*search.anchors[-1:], *(f.parent for f in lists[split])))
+            reports = split == "train" and all(lists.values())
+            others = (
+                tuple(file for s, files in lists.items() if s != split for file in files) if reports else None
+            )
+            arranged[split] = search, Sidecars(request.root.path, folders, lists[split], others)
+    for split, (search, sidecars) in arranged.items():
+        theirs = [folder for s, (other, _) in arranged.items() if s != split for folder in other.folders]
+        if any(_is_below(theirs, mine) for mine in search.folders):  # An unlabelled image may be theirs.
+            arranged[split] = replace(search, whole=False), sidecars
+    return arranged
+
+
+def read_class_names(file: Path) -> tuple[str, ...]:
+    """One name a line. A name's line number is its label, so a gap between names is ambiguous."""
+    names = [line.strip() for line in read_text(file).strip().splitlines()]
+    if "" in names:
+        if any(names[1::2]):
+            raise DataError(f"{file} has a blank line among its names. Remove it, or name that class.")
+        names = names[::2]  # Every line end was doubled on the way through Windows.
+    return tuple(names)
+
+
+def _is_below(folders: Iterable[Folder], top: Folder) -> bool:
+    return any(folder.path.is_relative_to(top.path) for folder in folders)

@@ -1,0 +1,34 @@
+"""A validation split for data that comes without one."""
+
+import hashlib
+
+import numpy as np
+
+from detector.datasets.finder import fold, stem
+from detector.datasets.index import Index
+from detector.errors import DataError
+
+DEFAULT_VAL_FRACTION = 0.1
+
+_SEED = b"hold-out 1"  # Changing it would move images between the splits of every existing run.
+
+
+def hold_out(index: Index, fraction: float) -> tuple[Index, Index]:
+    """Train and val. An image's side follows from its name, so adding or moving files changes no other's."""
+    draws = np.array([_draw(name) for name in index.names])
+    labelled = draws[np.unique(index.owners()[~index.crowd])]
+    if len(np.unique(labelled)) < 2:
+        raise DataError(
+            "There is no validation split, and too few labelled images to hold some out. "
+            "Add images, or a validation split."
+        )
+    # However few the images, each side gets one with boxes.
+    held = (draws < min(fraction, labelled.max())) | (draws == labelled.min())
+    return index.select(~held), index.select(held)
+
+
+def _draw(name: str) -> float:
+    """Uniform in [0, 1). Roboflow's augmented copies of a photo, `photo.rf.<hash>`, stay together."""
+    photo = fold(stem(name)).partition(".rf.")[0]
+    digest = hashlib.blake2b(photo.encode(errors="surrogatepass"), digest_size=6, key=_SEED).digest()
+    return int.from_bytes(digest) / 2**48

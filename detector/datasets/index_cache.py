@@ -1,0 +1,106 @@
+"""Checked indexes kept on disk, each for as long as the files that it came from stay the same."""
+
+import hashlib
+import json
+import os
+import stat
+import time
+import zipfile
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack, suppress
+from dataclasses import fields
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from filelock import FileLock
+from loguru import logger
+from numpy.typing import NDArray
+
+from detector.datasets.index import Index, Strings
+from detector.datasets.layout import Draft
+from detector.datasets.problems import Kind, Problem
+from detector.files import atomic_write, cache_folder
+
+WORTH_KEEPING_SECONDS = 0.1
+
+Checked = tuple[Index, list[Problem]]
+
+_DAMAGE = (OSError, ValueError, LookupError, TypeError, EOFError, NotImplementedError, zipfile.BadZipFile)
+
+
+def cached(key: str, build: Callable[[], Draft]) -> Checked:
+    """What `build` gives, from the cache if none of the files that it watches has changed."""
+    path = cache_folder() / "index" / f"{hashlib.sha256(ascii(key).encode()).hexdigest()[:32]}.npz"
+    if entry := _load(path):
+        return entry
+    with ExitStack() as stack:
+        with suppress(OSError):  # Of a machine's ranks, one reads the files and the others wait for it.
+            path.parent.mkdir(parents=True, exist_ok=True)
+            stack.enter_context(FileLock(path.with_name(f"{path.stem[:2]}.lock")))
+        if entry := _load(path):
+            return entry
+        started = time.time_ns()
+        draft = build()
+        if time.time_ns() - started >= WORTH_KEEPING_SECONDS * 1e9:
+            _save(path, draft, started)
+        return draft.index, draft.problems
+
+
+def _stamp(paths: Iterable[str]) -> tuple[str, int]:
+    """A digest of the state of these files and folders, and when the last file was written."""
+    states: list[object] = []
+    latest, now = 0, time.time_ns()
+    for path in paths:
+        try:
+            status = os.stat(path)  # noqa: PTH116 - one for each image, where `Path` would triple the time
+            if stat.S_ISDIR(status.st_mode):  # Not by its time, which some file systems leave alone.
+                states.append(sorted(os.listdir(path)))  # noqa: PTH208
+            else:
+                states.append((status.st_size, status.st_mtime_ns, status.st_ctime_ns))
+                latest = status.st_mtime_ns if latest < status.st_mtime_ns <= now else latest
+        except (OSError, ValueError):
+            states.append(None)
+    return hashlib.sha256(json.dumps(states).encode()).hexdigest(), latest
+
+
+def _save(path: Path, draft: Draft, started: int) -> None:
+    # Another version of the readers may read the same files differently.
+    watched = [*map(str, sorted(Path(__file__).parent.rglob("*.py"))), *dict.fromkeys(draft.watched)]
+    stamp, latest = _stamp(watched)
+    if latest > started:  # A file changed while it was being read.
+        return
+    header = {"stamp": stamp, "problems": [(p.kind.name, *p[1:]) for p in draft.problems]}
+    arrays: dict[str, Any] = {}
+    values = {field.name: getattr(draft.index, field.name) for field in fields(Index)}
+    for name, value in (values | {"watched": Strings.pack(watched)}).items():
+        if isinstance(value, Strings):
+            arrays |= {f"{name}.data": value.data, f"{name}.offsets": value.offsets}
+        elif isinstance(value, tuple):
+            header[name] = value
+        else:
+            arrays[name] = value
+    try:
+        with atomic_write(path) as file:
+            np.savez(file, header=np.frombuffer(json.dumps(header).encode(), np.uint8), **arrays)
+    except OSError as error:
+        logger.warning(
+            "The index cannot be cached in {}: {}. Set DETECTOR_CACHE.", path.parent, error.strerror
+        )
+
+
+def _load(path: Path) -> Checked | None:
+    with suppress(*_DAMAGE), path.open("rb") as file, np.load(file) as arrays:
+        header = json.loads(arrays["header"].tobytes())
+
+        def value(name: str) -> tuple[Any, ...] | NDArray[Any] | Strings:
+            if name in header:
+                return tuple(header[name])
+            return (
+                arrays[name] if name in arrays else Strings(arrays[f"{name}.data"], arrays[f"{name}.offsets"])
+            )
+
+        if _stamp(value("watched"))[0] == header["stamp"]:
+            columns: dict[str, Any] = {field.name: value(field.name) for field in fields(Index)}
+            return Index(**columns), [Problem(Kind[kind], *rest) for kind, *rest in header["problems"]]
+    return None

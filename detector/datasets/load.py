@@ -1,0 +1,195 @@
+"""From a path to checked indexes: find the layout, read each split, pair it with its images, check it."""
+
+import os
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from detector.datasets.checks import check
+from detector.datasets.folders import LABEL_FOLDERS, SPLITS, Folder, has_meaning
+from detector.datasets.formats import ANNOTATION_SUFFIXES, find_layout
+from detector.datasets.holdout import hold_out
+from detector.datasets.images import IMAGE_SUFFIXES
+from detector.datasets.index import Index
+from detector.datasets.index_cache import Checked, cached
+from detector.datasets.layout import Draft, Layout, Request, Source
+from detector.datasets.pairing import pair, with_distinct_ids
+from detector.datasets.problems import Kind, Problem
+from detector.errors import DataError, SettingError, did_you_mean, some_of
+
+
+@dataclass(frozen=True)
+class Dataset:
+    layout: str
+    """COCO, VOC, YOLO or CVAT."""
+    root: Path
+    classes: tuple[str, ...]
+    splits: dict[str, Index]
+    """Those of train, val and test that were asked for. All have the data set's classes."""
+    problems: tuple[Problem, ...] = ()
+    held_out: bool = False
+    """Whether val was taken out of train."""
+
+
+def load_dataset(
+    path: str | Path,
+    *,
+    images: str | Path | None = None,
+    annotations: Mapping[str, str | Path] | None = None,
+    image_dirs: Mapping[str, str | Path] | None = None,
+    splits: Collection[str] | None = None,
+    val_fraction: float = 0.0,
+    need_images: bool = True,
+) -> Dataset:
+    """Read the data set at `path`: its folder, or its annotation file or folder.
+
+    Args:
+        images: Where the images are, if not with the annotations.
+        annotations: A split's own annotation file, list or label folder: absolute, or in `path` or its
+            `annotations` folder.
+        image_dirs: A split's own folder of images.
+        splits: The splits to read, each of which must exist; by default, all there are. The classes and
+            the hold-out do not depend on it.
+        val_fraction: The share of train to hold out when there is no validation split.
+        need_images: If false, an image is opened only where the annotations do not state its size.
+    """
+    if not 0 <= val_fraction < 1:
+        raise SettingError(f"val_fraction must be at least 0 and less than 1, not {val_fraction}.")
+    for split in (*(splits or ()), *(annotations or ()), *(image_dirs or ())):
+        if split not in SPLITS:
+            raise SettingError(f"Splits are train, val and test, not {split!r}.{did_you_mean(split, SPLITS)}")
+    layout = find_layout(
+        _request(path, images, annotations or {}, image_dirs or {}, "test" in (splits or ()))
+    )
+    held_out = val_fraction > 0 and "train" in layout.sources and "val" not in layout.sources
+    available = [split for split in SPLITS if split in layout.sources or (split == "val" and held_out)]
+    wanted = available if splits is None else splits
+    for split in wanted:
+        if split not in available:
+            raise DataError(
+                f"{layout.root} has no {split} split, only {some_of(available)}. "
+                f"Name its annotations with {split}_ann=PATH."
+            )
+
+    needed = {"train" if held_out and split == "val" else split for split in wanted}
+    indexes, classes, problems = _read_splits(layout, needed, need_images, optional_test=splits is None)
+    indexes = {split: _relabelled(index, classes, layout) for split, index in indexes.items()}
+    if held_out and "train" in indexes:
+        indexes["train"], indexes["val"] = hold_out(indexes["train"], val_fraction)
+    chosen = {split: indexes[split] for split in SPLITS if split in wanted and split in indexes}
+    return Dataset(layout.name, layout.root, classes, chosen, (*layout.problems, *problems), held_out)
+
+
+def _read_splits(
+    layout: Layout, needed: Collection[str], need_images: bool, optional_test: bool
+) -> tuple[dict[str, Index], tuple[str, ...], list[Problem]]:
+    """The classes are train's, then any that only val has, then any that only test has."""
+    indexes, names, problems = {}, list[str](), []
+    for split in (split for split in SPLITS if split in layout.sources):
+        source = layout.sources[split]
+        if split not in needed:
+            names += _read_classes(source) if split != "test" else ()
+            continue
+        try:
+            indexes[split], found = _read_split(source, split, need_images)
+        except DataError as error:
+            if split != "test" or not optional_test or not indexes:
+                raise
+            found = [Problem(Kind.UNREAD_SPLIT, source.location, str(error))]
+        names += indexes[split].classes if split in indexes else ()
+        problems += [problem._replace(split=split) for problem in found]
+    return indexes, tuple(dict.fromkeys(names)), problems
+
+
+def _read_split(source: Source, split: str, need_images: bool) -> Checked:
+    def build() -> Draft:
+        draft = source.read()
+        if split != "test" and not len(draft.index.boxes):
+            raise DataError(
+                f"No boxes found for {split} in {source.location} ({len(draft.index):,} images"
+                f"{_dropped(draft)}). Check that the labels are there, and were exported with boxes."
+            )
+        draft = check(pair(draft, source.images, need_images=need_images, scored=split != "train"))
+        if split != "test" and draft.index.crowd.all():
+            raise DataError(
+                f"No usable boxes for {split} in {source.location} ({draft.index.crowd.sum():,} crowds"
+                f"{_dropped(draft)}). Check that the boxes are in this format's units."
+            )
+        return replace(draft, index=with_distinct_ids(draft.index))
+
+    return cached(f"{source!r} {split} {need_images}", build)
+
+
+def _read_classes(source: Source) -> tuple[str, ...]:
+    def build() -> Draft:
+        draft = source.read_classes()
+        return Draft(draft.index.select([]), [], draft.watched)
+
+    return cached(f"{source!r} classes", build)[0].classes
+
+
+def _dropped(draft: Draft) -> str:
+    return "".join(f"; {kind.value}" for kind in dict.fromkeys(problem.kind for problem in draft.problems))
+
+
+def _relabelled(index: Index, classes: tuple[str, ...], layout: Layout) -> Index:
+    """Only COCO has category ids. Elsewhere a class's position serves as one."""
+    index = index.with_classes(classes)
+    return index if layout.name == "COCO" else replace(index, category_ids=tuple(range(len(classes))))
+
+
+def _request(
+    path: str | Path,
+    images: str | Path | None,
+    annotations: Mapping[str, str | Path],
+    image_dirs: Mapping[str, str | Path],
+    needs_test: bool,
+) -> Request:
+    given = _find(path, "The data set", [Path()])
+    file = given if given.is_file() else None
+    if file and file.suffix.lower() not in ANNOTATION_SUFFIXES:
+        raise DataError(
+            f"{file} is not an annotation file ({', '.join(ANNOTATION_SUFFIXES)}). "
+            "Give the data set's folder, unpacking it first if this is an archive."
+        )
+    root = Folder(given.parent if file else given)
+    # Annotations alone are part of the data set around them.
+    only_labels = root.name.lower() in LABEL_FOLDERS and not root.holds(IMAGE_SUFFIXES)
+    if only_labels or (file and file.suffix.lower() in (".json", ".xml") and has_meaning(root.name)):
+        root = Folder(root.path.parent)
+    image_root = _folder(images, "The images' folder", [Path(), root.path]) if images else None
+    label_places = [root, root.child(*LABEL_FOLDERS), root.descend(["imagesets", "main"])]
+    image_places = [image_root, root, root.child("images")]
+    return Request(
+        root,
+        file,
+        image_root,
+        {
+            split: _find(name, f"The {split} annotations", [*(f.path for f in label_places if f), Path()])
+            for split, name in annotations.items()
+        },
+        {
+            split: _folder(
+                name, f"The {split} images' folder", [*(f.path for f in image_places if f), Path()]
+            )
+            for split, name in image_dirs.items()
+        },
+        needs_test,
+    )
+
+
+def _find(name: str | Path, what: str, places: list[Path]) -> Path:
+    # Not `resolve`: a link to a file belongs to the folder that it is in.
+    tried = dict.fromkeys(Path(os.path.abspath(p / Path(name).expanduser())) for p in places)  # noqa: PTH100
+    if found := next((path for path in tried if path.exists()), None):
+        return found
+    beside = (other.name for path in tried if path.parent.is_dir() for other in path.parent.iterdir())
+    hint = did_you_mean(Path(name).name, beside, cutoff=0.75)
+    raise DataError(f"{what} cannot be found: there is no {' or '.join(map(str, tried))}.{hint}")
+
+
+def _folder(name: str | Path, what: str, places: list[Path]) -> Folder:
+    path = _find(name, what, places)
+    if not path.is_dir():
+        raise DataError(f"{what} {path} is a file. Give the folder that holds the images.")
+    return Folder(path)

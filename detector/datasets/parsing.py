@@ -1,0 +1,130 @@
+"""Text, XML, YAML and numbers as other people's programs save them. Every failure is a `DataError`."""
+
+import codecs
+import re
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+from xml.etree import ElementTree
+
+import yaml
+from loguru import logger
+
+from detector.errors import DataError
+
+MAX_BYTES = {".json": 2**32, ".xml": 2**30, ".yaml": 2**20, ".yml": 2**20}
+MAX_OTHER_BYTES = 2**28
+MAX_YAML_DEPTH = 16
+
+_BYTE_ORDER_MARKS = {  # UTF-32 comes first because its mark starts with UTF-16's.
+    "utf-32": (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE),
+    "utf-16": (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE),
+    "utf-8-sig": (codecs.BOM_UTF8,),
+}
+_DECLARED_ENCODING = re.compile(rb"\s*<\?xml[^>]{0,40}encoding=[\"']([\w-]+)")
+_DEFAULT_NAMESPACE = re.compile(r"""\sxmlns=("[^"<]*"|'[^'<]*')""")
+_THOUSANDS_OR_DECIMALS = re.compile(r"[-+]?[1-9]\d{0,2},\d{3}")
+
+
+def read_bytes(path: Path) -> bytes:
+    limit = MAX_BYTES.get(path.suffix.lower(), MAX_OTHER_BYTES)
+    try:
+        if path.stat().st_size > limit:
+            raise DataError(f"{path} is over the limit of {limit >> 20:,} MiB for its kind. Split it up.")
+        return path.read_bytes()
+    except OSError as error:
+        raise DataError(f"{path} cannot be read: {error.strerror}.") from None
+
+
+def peek(path: Path, size: int = 4096) -> str:
+    """The start of a file, decoded well enough to tell its format."""
+    try:
+        with path.open("rb") as file:
+            data = file.read(size)
+    except OSError as error:
+        raise DataError(f"{path} cannot be read: {error.strerror}.") from None
+    return data.decode(_evident_encoding(data), errors="replace").lstrip()
+
+
+def decode(data: bytes, path: Path) -> str:
+    """Text in Unicode, in the encoding that an XML file declares, or else in Windows' Western one."""
+    encoding = _evident_encoding(data)
+    with suppress(UnicodeError):
+        return data.decode(encoding)
+    if encoding == "utf-8":
+        if declared := _DECLARED_ENCODING.match(data):
+            with suppress(UnicodeError, LookupError):
+                return data.decode(declared[1].decode())
+        with suppress(UnicodeError):
+            text = data.decode("cp1252")
+            logger.warning("{} is not UTF-8 and was read as Windows-1252. Check its names.", path)
+            return text
+    raise DataError(f"{path} is not text in a known encoding. Save it as UTF-8.")
+
+
+def read_text(path: Path) -> str:
+    return decode(read_bytes(path), path)
+
+
+def read_lines(path: Path) -> list[tuple[int, str]]:
+    """The numbered and trimmed lines that are neither blank nor `#` comments."""
+    lines = enumerate((line.strip() for line in read_text(path).splitlines()), 1)
+    return [(number, line) for number, line in lines if line and not line.startswith("#")]
+
+
+def read_xml(path: Path) -> ElementTree.Element:
+    text = read_text(path).lstrip()
+    if "<!ENTITY" in text:  # The only way for XML to expand without end or to read another file.
+        raise DataError(f"{path} declares XML entities, which are not accepted. Remove its DOCTYPE.")
+    try:
+        return ElementTree.fromstring(_DEFAULT_NAMESPACE.sub("", text) if "xmlns=" in text else text)
+    except (ElementTree.ParseError, ValueError) as error:
+        raise DataError(f"{path} is not valid XML: {error}. Mend it or export it again.") from None
+
+
+def read_yaml(path: Path) -> dict[str, Any]:
+    """A mapping whose scalars all stay text, so that classes can be called `no` or `007`."""
+    text, depth = read_text(path), 0
+    try:
+        for event in yaml.parse(text, yaml.BaseLoader):
+            depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
+            if depth > MAX_YAML_DEPTH:
+                raise DataError(f"{path} nests more than {MAX_YAML_DEPTH} levels deep. Simplify it.")
+            if tag := getattr(event, "tag", None):
+                raise DataError(f"{path} holds the YAML tag {tag!r}, which is not accepted. Remove it.")
+        document = yaml.load(text, yaml.BaseLoader)
+    except (yaml.YAMLError, ValueError, OverflowError) as error:
+        cause = " ".join(str(error).replace('in "<unicode string>", ', "at ").split())
+        raise DataError(f"{path} is not valid YAML: {cause}") from None
+    if not isinstance(document, dict):
+        raise DataError(f"{path} should hold `key: value` lines, such as `names: [cat, dog]`.")
+    return document
+
+
+def number(text: str | None, where: str) -> float:
+    """A number with a decimal point or a decimal comma. `where` names its file and record."""
+    text = (text or "").strip()
+    if _THOUSANDS_OR_DECIMALS.fullmatch(text):
+        raise DataError(f"{where}: the comma in {text!r} could mark thousands or decimals. Use a point.")
+    try:
+        return float(text.replace(",", ".").replace("−", "-"))
+    except ValueError:
+        found = repr(text[:40]) if text else "nothing"
+        raise DataError(f"{where}: expected a number, found {found}. Correct or remove it.") from None
+
+
+def side(value: str | float | None) -> int:
+    """A stated width or height, or 0 where it is missing or absurd and the image must tell."""
+    with suppress(ValueError, OverflowError):
+        pixels = round(float(value or 0))
+        return pixels if 0 < pixels < 2**31 else 0
+    return 0
+
+
+def _evident_encoding(data: bytes) -> str:
+    for encoding, marks in _BYTE_ORDER_MARKS.items():
+        if data.startswith(marks):
+            return encoding
+    if len(data) > 1 and data[:2].count(0) == 1:
+        return "utf-16-le" if data[0] else "utf-16-be"
+    return "utf-8"
