@@ -3,7 +3,15 @@
 from collections.abc import Iterable
 from difflib import get_close_matches
 
-__all__ = ["CheckpointError", "DataError", "DetectorError", "RunError", "SettingError", "UsageError"]
+__all__ = [
+    "CheckpointError",
+    "DataError",
+    "DetectorError",
+    "RunError",
+    "SettingError",
+    "Stopped",
+    "UsageError",
+]
 
 
 class DetectorError(Exception):
@@ -14,6 +22,14 @@ class DetectorError(Exception):
 
 class RunError(DetectorError):
     """The work could not go on: a full disk, no memory, a diverged loss."""
+
+
+class Stopped(DetectorError):
+    """A signal ended the run, and everything has been saved."""
+
+    def __init__(self, signal_number: int) -> None:
+        super().__init__()
+        self.exit_status = 128 + signal_number
 
 
 class UsageError(DetectorError, ValueError):

@@ -28,14 +28,14 @@ class PixelFormat:
             images = images.flip(-3)
         if self.mean is None or self.std is None:
             return images.to(dtype)
-        return normalize(images, self.mean, self.std).to(dtype)
+        return standardize(images, self.mean, self.std).to(dtype)
 
 
 LEGACY_PIXELS = PixelFormat("rgb", IMAGENET_MEAN, IMAGENET_STD)
 """YOLOX's weights from before August 2021, and ByteTrack's."""
 
 
-def normalize(
+def standardize(
     images: Tensor, mean: tuple[float, ...], std: tuple[float, ...], shape: tuple[int, ...] = (-1, 1, 1)
 ) -> Tensor:
     """0–255 pixels as fp32 standard scores. `shape` says how `mean` and `std` broadcast."""

@@ -23,6 +23,8 @@ Image = NDArray[np.uint8]
 MAX_STRIDE = 32
 """The coarsest feature map's stride: every input size is a multiple of it."""
 
+MIN_SIDE = 2 * MAX_STRIDE
+
 
 @dataclass(frozen=True)
 class Sample:
@@ -31,10 +33,14 @@ class Sample:
     image: Image
     targets: NDArray[np.float32]
     """(n, 5): class, centre x, centre y, width, height, in the pixels of `image`."""
-    shown: tuple[int, ...] = ()
-    """Indices of the data set's images that appear in it."""
+    files: tuple[str, ...] = ()
+    """The images that show in it."""
     unreadable: tuple[str, ...] = ()
     """What was wrong with each image that had to be replaced."""
+    source: int = 0
+    """Which data set of a mix it comes from."""
+    seed: int = 0
+    """For augmentation that is drawn later, on the device."""
 
 
 @dataclass(frozen=True)
@@ -47,8 +53,10 @@ class Batch:
     """(batch, most boxes, 5) as in `Sample`, padded with zeros."""
     counts: Tensor
     """(batch,): how many rows of `targets` are real."""
-    shown: tuple[int, ...] = ()
+    files: tuple[str, ...] = ()
     unreadable: tuple[str, ...] = ()
+    source: int = 0
+    seeds: tuple[int, ...] = ()
 
     def __iter__(self) -> Iterator[Tensor]:
         return iter((self.images, self.targets))
@@ -75,3 +83,8 @@ class Detections:
 
     def __len__(self) -> int:
         return len(self.scores)
+
+
+def snap_to_stride(length: float) -> int:
+    """The nearest length that a network can train at."""
+    return max(round(length / MAX_STRIDE) * MAX_STRIDE, MIN_SIDE)

@@ -107,7 +107,9 @@ def _settle_claims(candidates: Tensor, cost: Tensor, taken: Tensor, anchors: int
     candidates, cost, taken = candidates.flatten(1), cost.flatten(1), taken.flatten(1)
 
     def per_anchor(values: Tensor, reduction: str, start: float) -> Tensor:
-        return values.new_full((len(values), anchors), start).scatter_reduce_(1, candidates, values, reduction)
+        return values.new_full((len(values), anchors), start).scatter_reduce_(
+            1, candidates, values, reduction
+        )
 
     is_cheapest = cost == per_anchor(cost, "amin", torch.inf).gather(1, candidates)
     cheapest = per_anchor(box.where(is_cheapest, nobody - 1), "amin", nobody - 1)

@@ -34,7 +34,7 @@ class ConvUnit(nn.Module):
 
     def fuse(self) -> None:
         """Fold BatchNorm's running statistics into the convolution, for inference."""
-        if isinstance(self.bn, nn.BatchNorm2d):
+        if isinstance(self.bn, nn.BatchNorm2d | nn.SyncBatchNorm):
             self.conv, self.bn = fuse_conv_bn_eval(self.conv, self.bn), nn.Identity()
 
 

@@ -116,7 +116,9 @@ def test_forward_loss_and_backward_never_read_a_value_on_the_host():
     with FakeTensorMode():
         model = build_model(ARCHITECTURES["nano"], 3)
         images, targets = torch.empty(2, 3, 64, 96), torch.empty(2, 9, 5)
-        terms = YOLOXLoss()(model(images), targets, torch.empty(2, dtype=torch.long), model.grid(images), True)
+        terms = YOLOXLoss()(
+            model(images), targets, torch.empty(2, dtype=torch.long), model.grid(images), True
+        )
         loss = sum(terms.values())
         loss.backward()
         assert all(parameter.grad is not None for parameter in model.parameters())

@@ -1,0 +1,30 @@
+"""From an index to batches on the device. A batch is a function of (seed, step)."""
+
+from detector.data.buckets import AspectRatioBatchSampler, BucketBatchSampler, LengthBatchSampler
+from detector.data.dataset import TrainDataset, collate
+from detector.data.fetcher import Fetcher
+from detector.data.iter_loader import IterLoader
+from detector.data.loader import DataLoader
+from detector.data.mixing import MetaLoader, RankGroups
+from detector.data.multiscale import random_resize
+from detector.data.plan import Augmentation
+from detector.data.prefetcher import DataPrefetcher
+from detector.data.samplers import InfiniteSampler, YoloBatchSampler
+
+__all__ = [
+    "AspectRatioBatchSampler",
+    "Augmentation",
+    "BucketBatchSampler",
+    "DataLoader",
+    "DataPrefetcher",
+    "Fetcher",
+    "InfiniteSampler",
+    "IterLoader",
+    "LengthBatchSampler",
+    "MetaLoader",
+    "RankGroups",
+    "TrainDataset",
+    "YoloBatchSampler",
+    "collate",
+    "random_resize",
+]

@@ -1,0 +1,178 @@
+"""Batches of like images, formed from the index before anything is decoded."""
+
+import math
+from collections import defaultdict
+from collections.abc import Hashable, Iterable, Iterator, Sequence
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+from torch.utils.data import Sampler
+
+from detector import distributed
+from detector.data.plan import fitted_size
+from detector.data.samplers import Item, StreamIndex, check_rank
+from detector.data.seeding import keyed_rng
+from detector.errors import SettingError
+from detector.structures import MAX_STRIDE, Size, snap_to_stride
+
+
+class BucketBatchSampler(Sampler[list[int]]):
+    """Lists of indices that share a key; `keys` has one for each image.
+
+    Every image appears in every epoch: a bucket's last batch is filled up with repeats from that bucket.
+    All ranks take `batch_size` images from the same bucket at each step. Call `set_epoch` to reshuffle.
+    """
+
+    def __init__(
+        self,
+        keys: Iterable[Hashable],
+        batch_size: int,
+        *,
+        shuffle: bool = True,
+        seed: int = 0,
+        rank: int | None = None,
+        world_size: int | None = None,
+    ) -> None:
+        members = defaultdict(list)
+        for index, key in enumerate(keys):
+            members[key].append(index)
+        if batch_size < 1 or not members:
+            raise SettingError("Buckets need at least one image, and a batch_size of at least 1.")
+        self.buckets = {key: np.array(indices) for key, indices in members.items()}
+        self.batch_size, self.shuffle, self.seed = batch_size, shuffle, seed
+        self.rank = distributed.rank() if rank is None else rank
+        self.world_size = distributed.world_size() if world_size is None else world_size
+        check_rank(self.rank, self.world_size)
+        self.epoch = self.start_iter = 0
+
+    def __len__(self) -> int:
+        return sum(self._batches_in(indices) for indices in self.buckets.values())
+
+    def __iter__(self) -> Iterator[list[int]]:
+        batches = self._global_batches()
+        first_position = self.epoch * batches.size
+        for step in range(self.start_iter, len(batches)):
+            positions = range(first_position + step * batches.shape[1], first_position + batches.size)
+            yield [
+                self._place(batches[step, slot], positions[slot])
+                for slot in range(self.rank, batches.shape[1], self.world_size)
+            ]
+        self.start_iter = 0
+
+    def set_epoch(self, epoch: int) -> None:
+        self.epoch = epoch
+
+    def set_start_iter(self, batches: int) -> None:
+        """Begin this many batches into the epoch, until a pass has been completed."""
+        self.start_iter = batches
+
+    def _place(self, index: int, position: int) -> StreamIndex:
+        return StreamIndex.at(index, self.seed, position)
+
+    def _batches_in(self, indices: NDArray[np.int64]) -> int:
+        return math.ceil(len(indices) / (self.batch_size * self.world_size))
+
+    def _global_batches(self) -> NDArray[np.int64]:
+        rng = keyed_rng(self.seed, "buckets", self.epoch)
+
+        def mix(array: NDArray[np.int64]) -> NDArray[np.int64]:
+            return rng.permutation(array) if self.shuffle else array
+
+        width = self.batch_size * self.world_size
+        filled = [
+            np.resize(mix(bucket), (self._batches_in(bucket), width)) for bucket in self.buckets.values()
+        ]
+        return mix(np.concatenate(filled))
+
+
+class AspectRatioBatchSampler(BucketBatchSampler):
+    """Buckets each image under the nearest in shape of `sizes`, which are derived if not given.
+
+    Inside a `YoloBatchSampler`, a batch's dim is its bucket's size, scaled as multiscale scales `input_size`.
+    """
+
+    def __init__(
+        self,
+        image_sizes: ArrayLike,
+        batch_size: int,
+        input_size: Size,
+        sizes: Sequence[Size] | None = None,
+        *,
+        shuffle: bool = True,
+        seed: int = 0,
+        rank: int | None = None,
+        world_size: int | None = None,
+    ) -> None:
+        self.input_size = input_size
+        self.sizes = [(h, w) for h, w in sizes or derive_bucket_sizes(image_sizes, input_size)]
+        self._nearest = _nearest_shape(image_sizes, self.sizes)
+        keys = (self.sizes[bucket] for bucket in self._nearest)
+        super().__init__(keys, batch_size, shuffle=shuffle, seed=seed, rank=rank, world_size=world_size)
+
+    def _place(self, index: int, position: int) -> StreamIndex:
+        placed = super()._place(index, position)
+        height, width = self.sizes[self._nearest[index]]
+        placed.stretch = height / self.input_size[0], width / self.input_size[1]
+        return placed
+
+
+class LengthBatchSampler(BucketBatchSampler):
+    """Buckets by a count, such as frames in a clip or boxes in an image.
+
+    Lengths above `max_length` count as `max_length`, and each bucket spans `bucket_width` lengths.
+    """
+
+    def __init__(
+        self,
+        lengths: ArrayLike,
+        batch_size: int,
+        max_length: int | None = None,
+        bucket_width: int = 1,
+        *,
+        shuffle: bool = True,
+        seed: int = 0,
+        rank: int | None = None,
+        world_size: int | None = None,
+    ) -> None:
+        if bucket_width < 1:
+            raise SettingError(f"bucket_width must be at least 1, but is {bucket_width}.")
+        keys = np.ceil(np.clip(np.asarray(lengths), 0, max_length) / bucket_width).astype(int).tolist()
+        super().__init__(keys, batch_size, shuffle=shuffle, seed=seed, rank=rank, world_size=world_size)
+
+
+def derive_bucket_sizes(image_sizes: ArrayLike, input_size: Size, min_share: float = 0.1) -> list[Size]:
+    """The sizes that the images take when fitted into `input_size`, less those that too few would use."""
+    shapes, counts = np.unique(np.asarray(image_sizes), axis=0, return_counts=True)
+    fitted = (fitted_size(shape, input_size) for shape in shapes.tolist())
+    sizes = sorted({(snap_to_stride(height), snap_to_stride(width)) for height, width in fitted})
+    while True:
+        users = np.bincount(_nearest_shape(shapes, sizes), counts, len(sizes))
+        if users.min() >= min_share * counts.sum():
+            return sizes
+        del sizes[users.argmin()]
+
+
+def evaluation_batches(
+    image_sizes: NDArray[np.integer], size: Size, batch_size: int, rectangular: bool
+) -> list[list[Item]]:
+    """Every image once. Rectangular batches hold like shapes, and are padded no more than they need."""
+    order = (
+        np.argsort(_log_aspects(image_sizes), kind="stable") if rectangular else np.arange(len(image_sizes))
+    )
+    batches: list[list[Item]] = []
+    for first in range(0, len(order), batch_size):
+        images, dim = order[first : first + batch_size].tolist(), size
+        if rectangular:
+            needed = np.max([fitted_size(image_sizes[image].tolist(), size) for image in images], axis=0)
+            dim = tuple((-(-needed // MAX_STRIDE) * MAX_STRIDE).tolist())
+        batches.append([(dim, image, False) for image in images])
+    return batches
+
+
+def _log_aspects(sizes: ArrayLike) -> NDArray[np.float64]:
+    heights, widths = np.asarray(sizes, np.float64).T
+    return np.log(widths / heights)
+
+
+def _nearest_shape(image_sizes: ArrayLike, sizes: Sequence[Size]) -> NDArray[np.intp]:
+    return np.abs(_log_aspects(image_sizes)[:, None] - _log_aspects(sizes)).argmin(axis=1)

@@ -1,0 +1,126 @@
+"""From a sampler's items to samples, and from samples to a batch."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import Dataset, default_collate
+
+from detector.data.plan import Augmentation, plan_sample
+from detector.data.render import letterbox, render
+from detector.data.samplers import Item, StreamIndex
+from detector.data.seeding import draw_seed, keyed_rng
+from detector.datasets.image_store import ImageStore
+from detector.datasets.images import UnreadableImage
+from detector.errors import DataError
+from detector.structures import Batch, Image, Sample, Size
+
+_MOST_REPLACEMENTS_PER_SAMPLE = 20
+
+
+class TrainDataset(Dataset[Sample]):
+    """Augmented samples of one data set, or of several that an index's `source` chooses among.
+
+    Takes `(dim, index, mosaic)` items, or bare indices. With an index from one of our samplers, the sample
+    depends on its place in the stream alone; with a plain int, on torch's random state.
+    """
+
+    def __init__(
+        self,
+        images: ImageStore | Sequence[ImageStore],
+        input_size: Size,
+        augmentation: Augmentation | None = None,
+    ) -> None:
+        self.stores = [images] if isinstance(images, ImageStore) else list(images)
+        self.input_size = input_size
+        self.augmentation = augmentation or Augmentation()
+        self._mixup = torch.tensor(True).share_memory_()
+
+    @property
+    def mixup_enabled(self) -> bool:
+        """Held in shared memory, so that setting it reaches running workers."""
+        return bool(self._mixup)
+
+    @mixup_enabled.setter
+    def mixup_enabled(self, enabled: bool) -> None:
+        self._mixup.fill_(enabled)
+
+    def __len__(self) -> int:
+        return sum(len(store.index) for store in self.stores)
+
+    def __getitem__(self, item: Item | int) -> Sample:
+        dim, image, mosaic = item if isinstance(item, tuple) else (None, item, True)
+        if not isinstance(image, StreamIndex):
+            image = StreamIndex.at(image, int(torch.randint(2**62, ())), 0)
+        store = self.stores[image.source]
+        augmentation = self.augmentation if self.mixup_enabled else replace(self.augmentation, mixup_prob=0)
+        damaged: dict[int, str] = {}
+        stand_in = partial(_next_usable, damaged=damaged, count=len(store.index))
+
+        # A damaged image shows only when it is read. The same draws are then made again without it.
+        while len(damaged) < min(len(store.index), _MOST_REPLACEMENTS_PER_SAMPLE):
+            rng = keyed_rng(image.seed, "sample", image.position)
+            seed = draw_seed(rng)
+            plan = plan_sample(
+                store.index, image, dim or self.input_size, mosaic, augmentation, rng, stand_in
+            )
+            try:
+                pixels = render(plan, partial(_read, store, damaged))
+            except UnreadableImage:
+                continue
+            files = tuple(str(store.index.path(tile.index)) for tile in (*plan.tiles, *plan.blended))
+            return Sample(pixels, plan.targets, files, tuple(damaged.values()), image.source, seed)
+        raise DataError(f"{len(damaged)} images in a row cannot be read. The last: {damaged.popitem()[1]}")
+
+
+class EvalDataset(Dataset[Sample]):
+    """Images fitted into `size` and padded to each item's dim. An unreadable one is an error."""
+
+    def __init__(self, store: ImageStore, size: Size) -> None:
+        self.store, self.size = store, size
+
+    def __len__(self) -> int:
+        return len(self.store.index)
+
+    def __getitem__(self, item: Item) -> Sample:
+        dim, image, _ = item
+        image_size = self.store.index.sizes[image].tolist()
+        pixels = letterbox(self.store.read(image), self.size, dim or self.size, image_size)
+        return Sample(pixels, np.empty((0, 5), np.float32))
+
+
+def collate(samples: Sequence[Any]) -> Any:
+    """Stack `Sample`s into a `Batch`. Anything else is collated as torch does."""
+    if not isinstance(samples[0], Sample):
+        return default_collate(list(samples))
+    counts = [len(sample.targets) for sample in samples]
+    targets = np.zeros((len(samples), max(*counts, 1), 5), np.float32)
+    for row, sample in zip(targets, samples, strict=True):
+        row[: len(sample.targets)] = sample.targets
+    return Batch(
+        # In a worker, torch stacks straight into shared memory.
+        images=default_collate([sample.image for sample in samples]).permute(0, 3, 1, 2),
+        targets=torch.from_numpy(targets),
+        counts=torch.tensor(counts),
+        files=tuple(file for sample in samples for file in sample.files),
+        unreadable=tuple(problem for sample in samples for problem in sample.unreadable),
+        source=samples[0].source,
+        seeds=tuple(sample.seed for sample in samples),
+    )
+
+
+def _read(store: ImageStore, damaged: dict[int, str], image: int) -> tuple[Image, Sequence[int]]:
+    try:
+        return store.read(image), store.index.sizes[image].tolist()
+    except UnreadableImage as error:
+        damaged[image] = str(error)
+        raise
+
+
+def _next_usable(image: int, damaged: dict[int, str], count: int) -> int:
+    while image in damaged:
+        image = (image + 1) % count
+    return int(image)

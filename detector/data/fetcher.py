@@ -1,0 +1,152 @@
+"""The last stage of loading, on the device: casting, normalising and erasing."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from importlib import import_module
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.data import get_worker_info
+
+from detector import distributed
+from detector.data.erasing import EraseMode, RandomErasing
+from detector.data.iter_loader import find_part
+from detector.data.prefetcher import DataPrefetcher
+from detector.data.seeding import keyed_seed
+from detector.errors import SettingError
+from detector.pixels import IMAGENET_MEAN, IMAGENET_STD, standardize
+from detector.structures import Batch
+
+
+class Fetcher:
+    """A loader's batches on the device, with their images ready for a network.
+
+    A batch is a `Batch`, or a sequence that starts with images and targets. `mean` and `std` are on a 0–1
+    scale and apply to 0–255 pixels, after `flip_channels` has turned BGR into RGB if it is set.
+    """
+
+    def __init__(
+        self,
+        loader: Any,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype = torch.float32,
+        normalize: bool = True,
+        normalize_shape: Sequence[int] = (1, 3, 1, 1),
+        mean: Sequence[float] = IMAGENET_MEAN,
+        std: Sequence[float] = IMAGENET_STD,
+        re_prob: float = 0.0,
+        re_mode: EraseMode = "const",
+        re_count: int = 1,
+        num_aug_splits: int = 0,
+        *,
+        flip_channels: bool = False,
+        seed: int = 0,
+        use_mp_loader: bool = False,
+    ) -> None:
+        if normalize and not len(mean) == len(std) == torch.Size(normalize_shape).numel():
+            raise SettingError(f"mean {mean} and std {std} do not fit normalize_shape {normalize_shape}.")
+        self.loader, self.dtype, self.flip_channels, self.seed = loader, dtype, flip_channels, seed
+        self._statistics = (tuple(mean), tuple(std), tuple(normalize_shape)) if normalize else None
+        self._erasing = RandomErasing(re_prob, re_mode, re_count, num_aug_splits)
+        self._on_device = _xla_loader(loader, device) if use_mp_loader else _prefetched(loader, device)
+        self._mixup = _MixupSwitch.attach(loader)
+        self._passes = 0
+
+    @property
+    def sampler(self) -> Any:
+        return getattr(find_part(self.loader, "sampler"), "sampler", None)
+
+    @property
+    def dataset(self) -> Any:
+        return getattr(find_part(self.loader, "dataset"), "dataset", None)
+
+    @property
+    def mixup_enabled(self) -> bool:
+        """The switch of the loader's data set or collate function. Setting it reaches running workers."""
+        owner = self._mixup or self.dataset
+        return bool(getattr(owner, "mixup_enabled", False))
+
+    @mixup_enabled.setter
+    def mixup_enabled(self, enabled: bool) -> None:
+        if enabled == self.mixup_enabled:
+            return
+        owner = self._mixup or self.dataset
+        if not hasattr(owner, "mixup_enabled"):
+            raise SettingError("Neither the loader's data set nor its collate_fn has a mixup_enabled switch.")
+        owner.mixup_enabled = enabled
+        if (loader := find_part(self.loader, "discard_prefetched")) is not None:
+            loader.discard_prefetched()
+
+    def __len__(self) -> int:
+        return len(self.loader)
+
+    def __iter__(self) -> Iterator[Any]:
+        # Batches that bring no seeds of their own are told apart by their sampler's epoch and their place in it.
+        epoch = getattr(find_part(self.loader, "set_epoch"), "epoch", self._passes)
+        first = getattr(find_part(self.loader, "set_start_iter"), "start_iter", 0)
+        self._passes += 1
+        for step, batch in enumerate(self._on_device, first):
+            images, targets, *rest = batch
+            images = self._convert(images)
+            if self._erasing.probability:
+                seeds = getattr(batch, "seeds", None) or self._seeds(epoch, step, len(images))
+                boxes = targets if isinstance(targets, Tensor) and targets.shape[2:] == (5,) else None
+                images = self._erasing(images, boxes, seeds, normalized=self._statistics is not None)
+            yield replace(batch, images=images) if isinstance(batch, Batch) else (images, targets, *rest)
+
+    def _convert(self, images: Tensor) -> Tensor:
+        if self.flip_channels:
+            images = images.flip(-3)
+        if self._statistics is not None:
+            images = standardize(images, *self._statistics)
+        return images.to(self.dtype)
+
+    def _seeds(self, epoch: int, step: int, count: int) -> list[int]:
+        return [keyed_seed(self.seed, "fetcher", distributed.rank(), epoch, step, i) for i in range(count)]
+
+
+class _MixupSwitch:
+    """Stands in for a collate function that has a `mixup_enabled` attribute, of which each worker has a copy."""
+
+    def __init__(self, collate: Callable[[Any], Any], enabled: bool) -> None:
+        self._collate: Any = collate
+        self._enabled = torch.tensor(enabled).share_memory_()
+
+    @classmethod
+    def attach(cls, loader: Any) -> "_MixupSwitch | None":
+        owner = find_part(loader, "collate_fn")
+        if owner is None or not hasattr(owner.collate_fn, "mixup_enabled"):
+            return None
+        if not isinstance(owner.collate_fn, cls):
+            owner.collate_fn = cls(owner.collate_fn, bool(owner.collate_fn.mixup_enabled))
+        return owner.collate_fn
+
+    @property
+    def mixup_enabled(self) -> bool:
+        return bool(self._enabled)
+
+    @mixup_enabled.setter
+    def mixup_enabled(self, enabled: bool) -> None:
+        self._enabled.fill_(enabled)
+        self._collate.mixup_enabled = enabled
+
+    def __call__(self, samples: Any) -> Any:
+        if get_worker_info() is not None:
+            self._collate.mixup_enabled = self.mixup_enabled
+        return self._collate(samples)
+
+
+def _prefetched(loader: Any, device: torch.device | str | None) -> DataPrefetcher:
+    return loader if isinstance(loader, DataPrefetcher) else DataPrefetcher(loader, device)
+
+
+def _xla_loader(loader: Any, device: torch.device | str | None) -> Any:
+    try:
+        torch_xla, parallel = (
+            import_module("torch_xla"),
+            import_module("torch_xla.distributed.parallel_loader"),
+        )
+    except ModuleNotFoundError as error:
+        raise SettingError("use_mp_loader needs torch_xla, of the same version as torch.") from error
+    return parallel.MpDeviceLoader(loader, torch_xla.device() if device is None else torch.device(device))

@@ -1,0 +1,129 @@
+"""Training on several sources: one after another by step, or side by side by rank."""
+
+import math
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from detector import distributed
+from detector.data.iter_loader import IterLoader, find_part
+from detector.data.samplers import InfiniteSampler, check_rank
+from detector.data.seeding import keyed_rng, keyed_seed
+from detector.errors import DataError, SettingError
+
+
+class MetaLoader:
+    """Yields `(name, batch)` in a shuffled order of sources, which is rank 0's on every rank.
+
+    In one pass each loader appears as often as it has batches, or in proportion to `weights`, starting again
+    when it runs out. A later pass repeats the order of sources with the batches that come next.
+    `skip_num` leaves out that many batches at the start, as on resuming.
+    """
+
+    def __init__(
+        self,
+        name2loader: Mapping[str, Any],
+        skip_num: int = 0,
+        *,
+        weights: Mapping[str, float] | None = None,
+        seed: int = 0,
+    ) -> None:
+        self.name2loader = dict(name2loader)
+        self.names = list(self.name2loader)
+        self._order = distributed.on_main(lambda: self._draw_order(weights, seed))
+        self._counts = np.bincount(self._order, minlength=len(self.names))
+        # A sampler whose epoch the caller has already set goes on from there.
+        self._streams = [
+            IterLoader(loader, epoch=getattr(find_part(loader, "set_epoch"), "epoch", 0))
+            for loader in self.name2loader.values()
+        ]
+        if skip_num < 0:
+            raise SettingError(f"skip_num cannot be negative, but is {skip_num}.")
+        self.epoch = max(skip_num - 1, 0) // len(self._order)
+        self.start_iter = skip_num - self.epoch * len(self._order)
+
+    def __len__(self) -> int:
+        """The batches of the coming pass."""
+        return len(self._order) - self.start_iter
+
+    def __iter__(self) -> Iterator[tuple[str, Any]]:
+        skipped = np.bincount(self._order[: self.start_iter], minlength=len(self.names))
+        for stream, used in zip(self._streams, self.epoch * self._counts + skipped, strict=True):
+            stream.set_start_iter(int(used))
+        for source in self._order[self.start_iter :]:
+            yield self.names[source], next(self._streams[source])
+        self.epoch, self.start_iter = self.epoch + 1, 0
+
+    def __str__(self) -> str:
+        total = len(self._order)
+        shares = (f"{name}: {n} ({n / total:.0%})" for name, n in zip(self.names, self._counts, strict=True))
+        return f"{len(self.names)} sources, {total} batches a pass; {', '.join(shares)}"
+
+    __repr__ = __str__
+
+    def set_epoch(self, epoch: int) -> None:
+        if epoch != self.epoch:
+            self.epoch, self.start_iter = epoch, 0
+
+    def set_start_iter(self, batches: int) -> None:
+        self.start_iter = batches
+
+    def _draw_order(self, weights: Mapping[str, float] | None, seed: int) -> np.ndarray:
+        counts = [len(loader) for loader in self.name2loader.values()]
+        if sum(counts) == 0:
+            raise DataError("There is nothing to mix: no loader has a batch.")
+        if weights is not None:
+            if set(weights) != set(self.names):
+                raise SettingError(f"The weights are for {list(weights)}, but the loaders are {self.names}.")
+            counts = apportion(sum(counts), [weights[name] for name in self.names])
+        return keyed_rng(seed, "sources").permutation(np.repeat(np.arange(len(counts)), counts))
+
+
+class RankGroups:
+    """Gives each source a share of the ranks, at least one, in the order of `shares`.
+
+    `name` is this rank's source; `rank` and `world_size` are its place in that source's group.
+    """
+
+    def __init__(
+        self, shares: Mapping[str, float], rank: int | None = None, world_size: int | None = None
+    ) -> None:
+        rank = distributed.rank() if rank is None else rank
+        world_size = distributed.world_size() if world_size is None else world_size
+        check_rank(rank, world_size)
+        if len(shares) < 2 or min(shares.values()) <= 0:
+            raise SettingError(f"Rank groups need two sources or more with shares above 0, but got {shares}.")
+        if world_size < len(shares):
+            raise SettingError(
+                f"Rank groups need a rank for each of the {len(shares)} sources, but the world size is "
+                f"{world_size}. Start more ranks, or mix by step."
+            )
+        self.sizes = dict(zip(shares, apportion(world_size, list(shares.values())), strict=True))
+        places = [(name, place) for name, size in self.sizes.items() for place in range(size)]
+        self.name, self.rank = places[rank]
+        self.world_size = self.sizes[self.name]
+
+    def __str__(self) -> str:
+        return "ranks per source: " + ", ".join(f"{name}: {size}" for name, size in self.sizes.items())
+
+    def sampler(self, size: int, shuffle: bool = True, seed: int = 0) -> InfiniteSampler:
+        """This rank's stream of its source's `size` images, sharded over its group alone."""
+        sampler = InfiniteSampler(
+            size, shuffle, keyed_seed(seed, "source", list(self.sizes).index(self.name))
+        )
+        sampler.rank, sampler.world_size = self.rank, self.world_size
+        return sampler
+
+
+def apportion(total: int, weights: list[float]) -> list[int]:
+    """Whole shares of `total` in proportion to the weights, with at least one for each weight above zero."""
+    if not all(0 <= weight < math.inf for weight in weights) or sum(weights) == 0:
+        raise SettingError(f"Weights must be finite, not negative and not all zero, but are {weights}.")
+    exact = total * np.array(weights) / sum(weights)
+    shares = np.maximum(exact.astype(int), exact > 0)
+    while shares.sum() < total:
+        shares[np.argmax(exact - shares)] += 1
+    while shares.sum() > total and shares.max() > 1:
+        shares[np.argmin(np.where(shares > 1, exact - shares, np.inf))] -= 1
+    return shares.tolist()

@@ -1,0 +1,166 @@
+"""The order of the images, and the size and mosaic flag of each batch."""
+
+import itertools
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, Self, cast
+
+import numpy as np
+from numpy.typing import NDArray
+from torch.utils.data import Sampler
+
+from detector import distributed
+from detector.data.seeding import keyed_rng, shared_seed
+from detector.errors import SettingError
+from detector.structures import Size, snap_to_stride
+
+Item = tuple[Size | None, int, bool]
+"""What a data set is asked for: (dim, index, mosaic)."""
+
+
+class StreamIndex(int):
+    """An image's index that also knows its place in the stream. To any other data set it is a plain int."""
+
+    seed: int
+    position: int
+    source: int = 0
+    """Which data set of a mix it indexes."""
+    stretch: tuple[float, float] | None = None
+    """Its bucket's height and width, as multiples of the input size."""
+
+    @classmethod
+    def at(cls, index: int, seed: int, position: int) -> Self:
+        placed = cls(index)
+        placed.seed, placed.position = seed, position
+        return placed
+
+
+class InfiniteSampler(Sampler[int]):
+    """An endless stream of shuffles of `range(size)`, of which this rank takes every `world_size`-th.
+
+    Unless a `world_size` is given, rank and world size come from the process group, if there is one.
+    `seed=None` agrees on a fresh seed across ranks. `start` is a position in the stream that all ranks share.
+    """
+
+    endless = True
+
+    def __init__(
+        self,
+        size: int,
+        shuffle: bool = True,
+        seed: int | None = 0,
+        rank: int = 0,
+        world_size: int = 1,
+        *,
+        start: int = 0,
+    ) -> None:
+        if size < 1 or start < 0:
+            raise SettingError(f"A sampler needs size >= 1 and start >= 0, but got {size} and {start}.")
+        if world_size == 1 and distributed.is_active():
+            rank, world_size = distributed.rank(), distributed.world_size()
+        check_rank(rank, world_size)
+        self.size, self.shuffle, self.start = size, shuffle, start
+        self.rank, self.world_size = rank, world_size
+        self.seed = shared_seed() if seed is None else seed
+
+    def __len__(self) -> int:
+        return self.size // self.world_size
+
+    def __iter__(self) -> Iterator[int]:
+        return self.iter_from(0)
+
+    def iter_from(self, count: int) -> Iterator[int]:
+        """This rank's stream without its first `count` indices, at no cost for those."""
+        position = self.start + (self.rank - self.start) % self.world_size + count * self.world_size
+        while True:
+            lap, offset = divmod(position, self.size)
+            for index in self._order(lap)[offset :: self.world_size]:
+                yield StreamIndex.at(index, self.seed, position)
+                position += self.world_size
+
+    def _order(self, lap: int) -> NDArray[np.int64]:
+        if self.shuffle:
+            return keyed_rng(self.seed, "order", lap).permutation(self.size)
+        return np.arange(self.size)
+
+
+@dataclass(frozen=True)
+class StepPlan:
+    """What was decided ahead of use for every step of a run."""
+
+    sizes: NDArray[np.int16]
+    """(steps, 2). Batches prefetched past the end take the last size."""
+    mosaic_steps: int
+
+    def size_at(self, step: int) -> Size:
+        height, width = self.sizes[min(step, len(self.sizes) - 1)].tolist()
+        return height, width
+
+
+class YoloBatchSampler(Sampler[list[Item]]):
+    """Batches of `(dim, index, mosaic)`, with one dim and one flag a batch.
+
+    They are the current `input_dimension` and `mosaic`, or are looked up by step in a `plan`.
+    With `batch_size=None`, `sampler` already yields lists of indices, as the bucket samplers do.
+    """
+
+    def __init__(
+        self,
+        sampler: Iterable[int] | Iterable[Sequence[int]],
+        batch_size: int | None,
+        drop_last: bool,
+        input_dimension: Size | None = None,
+        mosaic: bool = True,
+        *,
+        plan: StepPlan | None = None,
+    ) -> None:
+        if batch_size is not None and batch_size < 1:
+            raise SettingError(f"batch_size must be at least 1, but is {batch_size}.")
+        self.sampler, self.batch_size, self.drop_last = sampler, batch_size, drop_last
+        self.input_dimension, self.mosaic, self.plan = input_dimension, mosaic, plan
+        self.start_iter = 0
+
+    def __len__(self) -> int:
+        batches = len(cast(Sequence[int], self.sampler)) / (self.batch_size or 1)
+        return math.floor(batches) if self.drop_last else math.ceil(batches)
+
+    def __iter__(self) -> Iterator[list[Item]]:
+        return itertools.starmap(self.items, self.steps())
+
+    def set_start_iter(self, batches: int) -> None:
+        """Begin this many batches in, until a pass has been completed."""
+        self.start_iter = batches
+
+    def steps(self) -> Iterator[tuple[int, Sequence[int]]]:
+        """Each step with its indices."""
+        stream = _skip(self.sampler, self.start_iter * (self.batch_size or 1))
+        yield from enumerate(
+            self._chunks(stream, self.batch_size) if self.batch_size else stream, self.start_iter
+        )
+        self.start_iter = 0
+
+    def items(self, step: int, indices: Sequence[int]) -> list[Item]:
+        """The batch for these indices, as things stand now."""
+        dim, mosaic = self.input_dimension, self.mosaic
+        if self.plan is not None:
+            dim, mosaic = dim or self.plan.size_at(step), mosaic and step < self.plan.mosaic_steps
+        if dim is not None and (stretch := getattr(indices[0], "stretch", None)):
+            dim = snap_to_stride(dim[0] * stretch[0]), snap_to_stride(dim[1] * stretch[1])
+        return [(dim, index, mosaic) for index in indices]
+
+    def _chunks(self, stream: Iterator[int], size: int) -> Iterator[list[int]]:
+        while chunk := list(itertools.islice(stream, size)):
+            if len(chunk) == size or not self.drop_last:
+                yield chunk
+
+
+def check_rank(rank: int, world_size: int) -> None:
+    if not 0 <= rank < world_size:
+        raise SettingError(f"rank must be at least 0 and below world_size ({world_size}), but is {rank}.")
+
+
+def _skip(sampler: Iterable[Any], count: int) -> Iterator[Any]:
+    if hasattr(sampler, "iter_from"):
+        return sampler.iter_from(count)
+    return itertools.islice(sampler, count, None)
