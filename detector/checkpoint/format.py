@@ -1,0 +1,134 @@
+"""What a checkpoint holds, and reading one without running any code from it."""
+
+import io
+import pickle
+import re
+import zipfile
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from detector import __version__
+from detector.errors import CheckpointError
+from detector.files import atomic_write
+from detector.pixels import PixelFormat
+
+FORMAT_VERSION = 1
+
+# YOLOX stores its AP as a NumPy scalar. Rebuilding one runs no code, under NumPy 1's name or NumPy 2's.
+_SCALAR = np.float64(0).__reduce__()[0]
+_NUMPY_SCALARS: list[Any] = [
+    (_SCALAR, "numpy.core.multiarray.scalar"),
+    (_SCALAR, "numpy._core.multiarray.scalar"),
+    np.dtype,
+    *(type(np.dtype(name)) for name in ("float16", "float32", "float64", "int32", "int64", "bool")),
+]
+
+
+class DamagedCheckpoint(CheckpointError):
+    """The file is cut off or corrupted, as opposed to whole but unusable."""
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """A YOLOX checkpoint has only `model`; the rest is what ours add."""
+
+    model: Mapping[str, Tensor]
+    """The weights to deploy, under YOLOX's key names."""
+    classes: tuple[str, ...] | None = None
+    pixels: PixelFormat | None = None
+    settings: Mapping[str, Any] = field(default_factory=dict)
+    custom_model: bool = False
+    """Whether the settings alone cannot rebuild the network."""
+    step: int = 0
+    training: Mapping[str, Any] | None = None
+    """Everything else that resuming needs."""
+    path: Path | None = None
+
+    @property
+    def num_classes(self) -> int | None:
+        if self.classes is not None:
+            return len(self.classes)
+        bias = self.model.get("head.cls_preds.0.bias")
+        return None if bias is None else len(bias)
+
+
+def save_checkpoint(checkpoint: Checkpoint, path: Path) -> None:
+    """Atomically and durably."""
+    content = {
+        "format_version": FORMAT_VERSION,
+        "detector_version": __version__,
+        "model": {key: tensor.cpu().contiguous() for key, tensor in checkpoint.model.items()},
+        "classes": checkpoint.classes and list(checkpoint.classes),
+        "pixels": checkpoint.pixels and asdict(checkpoint.pixels),
+        "settings": dict(checkpoint.settings),
+        "custom_model": checkpoint.custom_model,
+        "step": checkpoint.step,
+        "training": checkpoint.training,
+    }
+    # Through memory, because torch reports a failed write as an obscure error of its own.
+    buffer = io.BytesIO()
+    torch.save(content, buffer)
+    with atomic_write(path) as file:
+        file.write(buffer.getbuffer())
+
+
+def load_checkpoint(path: str | Path) -> Checkpoint:
+    """One of ours, one of YOLOX's, or a bare state dict. Tensors arrive on the CPU."""
+    path = Path(path)
+    content = _read(path)
+    weights = content.get("model", content) if isinstance(content, Mapping) else None
+    if not (
+        weights and isinstance(weights, Mapping) and all(isinstance(v, Tensor) for v in weights.values())
+    ):
+        raise CheckpointError(f"{path} holds no weights: expected a state dict, alone or under 'model'.")
+    weights = {str(key).removeprefix("module."): tensor for key, tensor in weights.items()}
+    if "format_version" not in content:
+        return Checkpoint(weights, path=path)
+    if content["format_version"] not in range(1, FORMAT_VERSION + 1):
+        raise CheckpointError(
+            f"{path} has format {content['format_version']}, but this version of detector reads formats up to "
+            f"{FORMAT_VERSION}. Upgrade detector."
+        )
+    classes, pixels = content.get("classes"), content.get("pixels")
+    return Checkpoint(
+        weights,
+        classes=tuple(classes) if classes else None,
+        pixels=PixelFormat(**pixels) if pixels else None,
+        path=path,
+        **{key: content[key] for key in ("settings", "custom_model", "step", "training") if key in content},
+    )
+
+
+def _read(path: Path) -> Any:
+    if not path.is_file():
+        raise CheckpointError(f"There is no checkpoint file {path}.")
+    with path.open("rb") as file:
+        try:
+            _verify_checksums(file)
+            with torch.serialization.safe_globals(_NUMPY_SCALARS):
+                return torch.load(file, map_location="cpu", weights_only=True)
+        except MemoryError:
+            raise
+        except Exception as error:  # A damaged file can make the unpickler raise anything.
+            needed = re.search(r"GLOBAL (\S+)", str(error))
+            if isinstance(error, pickle.UnpicklingError) and needed:
+                raise CheckpointError(
+                    f"{path} is refused: loading it would run code ({needed[1]}). If you trust the file, load "
+                    "it yourself and save only its state dict."
+                ) from None
+            raise DamagedCheckpoint(f"{path} is damaged, cut off or not a PyTorch checkpoint.") from error
+
+
+def _verify_checksums(file: io.BufferedReader) -> None:
+    """torch writes a checksum for every tensor, but does not read them back."""
+    if zipfile.is_zipfile(file):
+        with zipfile.ZipFile(file) as archive:
+            if any(entry.CRC for entry in archive.infolist()) and (entry := archive.testzip()):
+                raise zipfile.BadZipFile(f"wrong checksum for {entry}")
+    file.seek(0)

@@ -1,0 +1,127 @@
+"""One optimiser step that either happens whole or leaves no trace, decided without asking the host."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from detector import distributed
+from detector.optim.ema import ModelEMA
+
+
+class Updater:
+    """Call `begin`, then `backward` for each part of a batch, then `finish`.
+
+    A step whose loss, gradients or BatchNorm statistics are not finite on any rank changes nothing on any.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        optimizer: torch.optim.Optimizer,
+        ema: ModelEMA[Any] | None = None,
+        *,
+        scale_loss: bool = False,
+        max_grad_norm: float = 0.0,
+    ) -> None:
+        self.optimizer, self.ema, self.max_grad_norm = optimizer, ema, max_grad_norm
+        self._parameters = [p for group in optimizer.param_groups for p in group["params"]]
+        device = self._parameters[0].device
+        self.scaler = torch.amp.GradScaler(device.type, enabled=scale_loss)
+        learning = [
+            buffer for module in model.modules() if module.training for buffer in module.buffers(False)
+        ]
+        self._statistics = _Snapshot([buffer for buffer in learning if buffer.is_floating_point()], device)
+        self._counters = _Snapshot([buffer for buffer in learning if buffer.dtype == torch.long], device)
+        self.skipped = torch.zeros((), dtype=torch.long, device=device)
+        self.streak = torch.zeros_like(self.skipped)
+        """How many of the latest steps were skipped."""
+        _start_momentum_at_zero(optimizer)
+
+    def begin(self) -> None:
+        self.optimizer.zero_grad()
+        self._statistics.take()
+        self._counters.take()
+
+    def backward(self, loss: Tensor) -> None:
+        self.scaler.scale(loss).backward()
+
+    @torch.no_grad()
+    def finish(self, loss: Tensor, lr: float) -> Tensor:
+        """Apply the step, given a loss that all ranks share. Returns whether it was accepted."""
+        self.scaler.unscale_(self.optimizer)
+        norm = nn.utils.get_total_norm([p.grad for p in self._parameters if p.grad is not None], foreach=True)
+        # Averaged at every step, so that any rank's weights can be evaluated or saved at any time.
+        statistics = distributed.average(self._statistics.now())
+        accepted = (loss + norm + statistics.sum()).isfinite()
+
+        if self.max_grad_norm:
+            nn.utils.clip_grads_with_norm_(self._parameters, self.max_grad_norm, norm, foreach=True)
+        self._step(accepted, lr)
+        self._statistics.keep_if(accepted, statistics)
+        self._counters.keep_if(accepted, self._counters.now())
+        if self.ema is not None:
+            self.ema.update(accepted)
+        self.scaler.update()
+        self.skipped += ~accepted
+        self.streak.add_(1).mul_(~accepted)
+        return accepted
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "optimizer": self.optimizer.state_dict()["state"],
+            "scaler": self.scaler.state_dict(),
+            "ema_updates": int(self.ema.updates) if self.ema else 0,
+            "skipped": int(self.skipped),
+            "streak": int(self.streak),
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        # Rates and decays come from the settings, which a resumed run may change.
+        self.optimizer.load_state_dict(self.optimizer.state_dict() | {"state": state["optimizer"]})
+        for parameter, moments in self.optimizer.state.items():
+            for name, moment in moments.items():
+                # Fused kernels walk memory in order, so a moment must be laid out like its parameter.
+                if isinstance(moment, Tensor) and moment.ndim > 1 and moment.shape == parameter.shape:
+                    moments[name] = torch.empty_like(parameter).copy_(moment)
+        if state["scaler"]:
+            self.scaler.load_state_dict(state["scaler"])
+        if self.ema is not None:
+            self.ema.updates.fill_(state["ema_updates"])
+        self.skipped.fill_(state["skipped"])
+        self.streak.fill_(state["streak"])
+
+    def _step(self, accepted: Tensor, lr: float) -> None:
+        for group in self.optimizer.param_groups:
+            group["lr"] = lr * group.get("lr_scale", 1)
+        if all(group.get("fused") for group in self.optimizer.param_groups):
+            # The flag through which GradScaler has a fused optimiser skip a step.
+            vars(self.optimizer).update(found_inf=(~accepted).float(), grad_scale=None)
+            self.optimizer.step()
+        elif accepted:  # Any other optimiser has to ask the host.
+            self.optimizer.step()
+
+
+class _Snapshot:
+    """Many small buffers handled as one vector, so that saving and restoring them takes a few kernels."""
+
+    def __init__(self, buffers: list[Tensor], device: torch.device) -> None:
+        self._buffers = [buffer.view(-1) for buffer in buffers or [torch.zeros(1, device=device)]]
+        self._lengths = [len(buffer) for buffer in self._buffers]
+
+    def now(self) -> Tensor:
+        return torch.cat(self._buffers)
+
+    def take(self) -> None:
+        self._before = self.now()
+
+    def keep_if(self, accepted: Tensor, values: Tensor) -> None:
+        torch._foreach_copy_(self._buffers, values.where(accepted, self._before).split(self._lengths))
+
+
+def _start_momentum_at_zero(optimizer: torch.optim.Optimizer) -> None:
+    """Fused SGD leaves its momentum uninitialised if its very first step is skipped."""
+    if isinstance(optimizer, torch.optim.SGD):
+        for group in optimizer.param_groups:
+            for parameter in group["params"] if group["momentum"] else ():
+                optimizer.state[parameter].setdefault("momentum_buffer", torch.zeros_like(parameter))
