@@ -6,14 +6,18 @@ import sys
 from loguru import logger
 
 
+def launched_rank() -> int:
+    """This process's rank according to its launcher, which holds before and after the process group."""
+    return int(os.environ.get("RANK", 0)) if "LOCAL_RANK" in os.environ else 0
+
+
 def set_up_logging() -> None:
     """Ranks other than 0 would only repeat it, so they show errors alone."""
-    rank = int(os.environ.get("RANK", 0)) if "LOCAL_RANK" in os.environ else 0
     logger.remove()
     logger.add(
         # Looked up for each line, because a progress bar replaces the stream to keep lines above itself.
         lambda line: print(line, end="", file=sys.stderr, flush=True),
-        level="ERROR" if rank else "INFO",
+        level="ERROR" if launched_rank() else "INFO",
         format=lambda record: (
             "<dim>{time:HH:mm:ss}</dim> "
             + ("" if record["level"].name == "INFO" else "<level>{level}</level> ")

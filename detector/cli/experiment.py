@@ -1,0 +1,57 @@
+"""What `train` and `eval` share: choosing the experiment, and the ranks to run it on."""
+
+import argparse
+from importlib import import_module
+from typing import Any
+
+import torch
+
+from detector.engine.processes import is_launched_rank
+from detector.errors import SettingError
+from detector.exp import Exp, get_exp
+from detector.exp.checks import check_settings
+from detector.exp.overrides import parse_overrides
+
+
+def add_experiment_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("-f", "--exp_file", "--exp-file", metavar="EXP.py", help="an experiment file")
+    parser.add_argument("-n", "--name", help="a preset: yolox-nano, -tiny, -s, -m, -l, -x or -darknet53")
+    parser.add_argument("--fp16", action="store_const", const="fp16", dest="precision", help="precision=fp16")
+    parser.add_argument(
+        "--legacy", action="store_const", const=True, help="for weights from before August 2021"
+    )
+    parser.add_argument("settings", nargs="*", metavar="key=value", help="settings; `key value` works too")
+    ranks = parser.add_argument_group("several GPUs and machines")
+    ranks.add_argument(
+        "-d", "--devices", type=int, metavar="N", help="ranks on this machine (default: one a GPU)"
+    )
+    ranks.add_argument("--num_machines", "--num-machines", type=int, default=1, metavar="N")
+    ranks.add_argument("--machine_rank", "--machine-rank", type=int, default=0, metavar="R")
+    ranks.add_argument("--dist-url", metavar="tcp://HOST:PORT", help="where machine 0 listens")
+    ranks.add_argument("--dist-backend", choices=["nccl", "gloo"])
+
+
+def experiment_from(args: argparse.Namespace, *, required: bool, **flags: Any) -> Exp:
+    """`flags` are settings that have flags of their own, and are None where those were not given."""
+    exp = get_exp(args.exp_file, args.name) if required or args.exp_file or args.name else Exp()
+    flags |= {"precision": args.precision, "legacy": args.legacy, "dist_backend": args.dist_backend}
+    given = {name: value for name, value in flags.items() if value is not None}
+    return exp.update(**(parse_overrides(args.settings) | given))
+
+
+def ran_as_ranks(args: argparse.Namespace, exp: Exp, *, shares_batches: bool) -> bool:
+    """If the command asks for several ranks, run it again as each of them, and wait for them."""
+    if is_launched_rank():
+        return False
+    ranks = args.devices
+    if ranks is None:
+        ranks = max(torch.cuda.device_count(), 1) if exp.device in (None, "cuda") else 1
+    if min(ranks, args.num_machines) < 1:
+        raise SettingError("-d and --num_machines must be at least 1.")
+    if ranks * args.num_machines == 1:
+        return False
+    check_settings(exp, ranks * args.num_machines if shares_batches else 1)
+    # The launcher is slow to import, and most commands do without it.
+    launcher = import_module("detector.engine.launch")
+    launcher.launch(args.argv, ranks, args.num_machines, args.machine_rank, args.dist_url)
+    return True

@@ -1,0 +1,105 @@
+"""Evaluating a checkpoint."""
+
+import time
+from pathlib import Path
+
+from loguru import logger
+
+from detector import distributed
+from detector.checkpoint import Checkpoint, load_weights
+from detector.datasets import Dataset
+from detector.engine.faults import explained_faults
+from detector.engine.network import build_network, open_checkpoint
+from detector.engine.processes import fit_to_machine, take_place
+from detector.engine.sources import check_num_classes, join_classes, load_sources
+from detector.engine.validation import Results, Validator
+from detector.engine.watchdog import Watchdog
+from detector.errors import CheckpointError, DataError, SettingError, some_of
+from detector.evaluation import write_results
+from detector.exp import Exp
+from detector.exp.checks import check_settings
+from detector.exp.inheritance import inherit
+from detector.exp.overrides import is_set
+from detector.reporting.progress import progress_bar
+
+_OF_THE_TRAINING_MACHINE = frozenset({"precision", "num_threads", "eval_batch_size"})
+
+
+def evaluate(
+    exp: Exp, ckpt: str | Path, *, split: str = "val", results_file: Path | None = None
+) -> Results | None:
+    """Score a checkpoint, whose saved settings stand in for those that `exp` leaves unset.
+
+    `results_file` receives the detections in COCO's format. A split without labels gives None.
+    """
+    check_settings(exp)
+    watchdog = Watchdog(exp.stall_minutes)
+    with explained_faults(watchdog), take_place(exp) as device:
+        checkpoint = open_checkpoint(ckpt, exp)
+        _describe_from(checkpoint, exp)
+        exp.test_size = exp.test_size or exp.input_size
+        exp.precision = exp.precision or "fp32"
+        fit_to_machine(exp, device)
+        if results_file is not None and len(exp.sources) > 1:
+            raise SettingError("A results file is for one data set. Choose it with data_dir.")
+
+        sources = load_sources(exp, [split])
+        classes = _classes_of(checkpoint, sources)
+        check_num_classes(exp, classes)
+        exp.num_classes = len(classes)
+        labelled = any(len(dataset.splits[split].boxes) for dataset in sources.values())
+        if not labelled and results_file is None:
+            raise DataError(
+                f"The {split} split has no boxes to score against. Write detections with --results."
+            )
+        model = build_network(exp, device, checkpoint)
+        load_weights(model, checkpoint)
+        validator = Validator(exp, sources, classes, device, split=split, precision=exp.precision)
+
+        started = time.perf_counter()
+        with watchdog.watching(), progress_bar(len(validator)) as advance:
+
+            def go_on(images: int) -> bool:
+                watchdog.enter("evaluating")
+                advance(images * distributed.world_size(), "evaluating")
+                return True
+
+            detections = validator.detect(model, go_on) or {}
+        milliseconds = 1000 * (time.perf_counter() - started) / len(validator)
+        logger.info(f"{len(validator):,} images at {exp.test_size} on {device}, {milliseconds:.1f} ms each")
+        if results_file is not None:
+            [(name, found)] = detections.items()
+            distributed.on_main(lambda: write_results(results_file, validator.stores[name].index, found))
+            logger.info(f"Wrote {results_file}")
+        return validator.score(detections) if labelled else None
+
+
+def _describe_from(checkpoint: Checkpoint, exp: Exp) -> None:
+    unnamed = type(exp) is Exp and not any(is_set(exp, name) for name in ("width", "depth", "backbone"))
+    if unnamed and not checkpoint.settings:
+        raise CheckpointError(f"{checkpoint.path} does not say which model it is. Name it, as in -n yolox-s.")
+    if checkpoint.custom_model and type(exp).get_model is Exp.get_model:
+        raise CheckpointError(f"{checkpoint.path} is of a home-made model. Give its experiment file with -f.")
+    inherit(exp, checkpoint.settings, but=_OF_THE_TRAINING_MACHINE)
+
+
+def _classes_of(checkpoint: Checkpoint, sources: dict[str, Dataset]) -> tuple[str, ...]:
+    """The model's classes: by name where the checkpoint has names, else by position."""
+    labelled = tuple(dict.fromkeys(name for dataset in sources.values() for name in dataset.classes))
+    if checkpoint.classes is None:
+        classes = join_classes(sources)
+        if checkpoint.num_classes not in (None, len(classes)):
+            raise CheckpointError(
+                f"{checkpoint.path} has {checkpoint.num_classes} classes, but the data has {len(classes)}: "
+                f"{some_of(classes)}. To fine-tune it on this data, use `detector train -c`."
+            )
+        return classes
+    unknown = [name for name in labelled if name not in checkpoint.classes]
+    if len(unknown) == len(labelled):
+        raise CheckpointError(
+            f"{checkpoint.path} knows {some_of(checkpoint.classes)}, but the data has {some_of(labelled)}. "
+            "Classes are matched by name."
+        )
+    if unknown:
+        logger.warning(f"The model does not know {some_of(unknown)}, which will score 0.")
+    return checkpoint.classes

@@ -1,0 +1,61 @@
+"""The batches of a run, from any step on."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+
+from detector import distributed
+from detector.data import DataLoader, Fetcher, TrainDataset
+from detector.data.samplers import StepPlan
+from detector.data.stream import Bucketing, training_batches
+from detector.datasets import Index
+from detector.datasets.image_store import ImageStore
+from detector.engine.processes import loader_options
+from detector.exp import Exp
+from detector.pixels import PixelFormat
+from detector.structures import MAX_STRIDE, Batch, Size
+
+
+@dataclass
+class Feed:
+    exp: Exp
+    sources: dict[str, Index]
+    device: torch.device
+
+    def __post_init__(self) -> None:
+        stores = [ImageStore(index, self._largest_input(), self.exp.cache) for index in self.sources.values()]
+        self.dataset = TrainDataset(stores, self.exp.input_size, self.exp.get_augmentation())
+
+    def batches(self, plan: StepPlan, start: int, pixels: PixelFormat) -> Iterator[Batch]:
+        """This rank's share of every batch from step `start` on, ready for the network."""
+        exp = self.exp
+        batch_sampler = training_batches(
+            self.sources,
+            dict(zip(self.sources, exp.source_weights, strict=True)) if exp.source_weights else None,
+            batch_size=exp.batch_size // distributed.world_size(),
+            seed=exp.seed,
+            plan=plan,
+            bucketing=Bucketing(exp.buckets, exp.input_size, exp.bucket_sizes),
+            rank_groups=exp.rank_groups,
+        )
+        batch_sampler.set_start_iter(start)
+        fetcher = Fetcher(
+            DataLoader(self.dataset, batch_sampler, **loader_options(exp, self.device)),
+            self.device,
+            normalize=pixels.mean is not None,
+            mean=pixels.mean or (),
+            std=pixels.std or (),
+            flip_channels=pixels.channels == "rgb",
+            re_prob=exp.re_prob,
+            re_mode=exp.re_mode,
+            re_count=exp.re_count,
+        )
+        return iter(fetcher)
+
+    def _largest_input(self) -> Size:
+        """It follows from the settings alone, because it decides how far large photos are reduced."""
+        exp = self.exp
+        growth = max(exp.random_size[1] * MAX_STRIDE / exp.input_size[0], 1)
+        heights, widths = zip(exp.input_size, *exp.bucket_sizes, strict=True)
+        return round(growth * max(heights)), round(growth * max(widths))

@@ -1,0 +1,128 @@
+"""The step loop."""
+
+from collections.abc import Iterator
+from contextlib import nullcontext
+
+import torch
+from loguru import logger
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from detector import distributed
+from detector.data.seeding import keyed_seed
+from detector.devices import autocast
+from detector.engine.feed import Feed
+from detector.engine.journal import Journal
+from detector.engine.network import across_ranks
+from detector.engine.state import RunState
+from detector.engine.stopping import Decision, StopRequests
+from detector.engine.validation import Validator
+from detector.engine.watchdog import Watchdog
+from detector.errors import Stopped
+from detector.structures import Batch
+
+
+class Trainer:
+    def __init__(
+        self, state: RunState, feed: Feed, validator: Validator, journal: Journal, watchdog: Watchdog
+    ) -> None:
+        self.state, self.feed, self.validator, self.journal, self.watchdog = (
+            state,
+            feed,
+            validator,
+            journal,
+            watchdog,
+        )
+        self.exp, self.timeline, self.device = state.exp, state.timeline, state.device
+        self.network = across_ranks(state.model, self.device)
+        self.loss: nn.Module = self.exp.get_loss().to(self.device)
+        self.requests = StopRequests()
+        self._batches: Iterator[Batch] | None = None
+
+    def fit(self) -> None:
+        with self.requests.listening():
+            try:
+                if self.timeline.evaluation_due():  # The run was stopped between a step and its evaluation.
+                    self._evaluate()
+                while not self.timeline.finished:
+                    decision = self.requests.vote(save=self.journal.checkpoint_overdue())
+                    batch = self._next_batch()
+                    self._train_on(batch)
+                    self.journal.log_step(batch)
+                    self._after_step(decision())
+            finally:
+                self._batches = None
+
+    def _next_batch(self) -> Batch:
+        self.watchdog.enter(f"loading the batch of step {self.timeline.step + 1}")
+        with self.journal.speed.waiting():
+            if self._batches is None:
+                self._batches = self.feed.batches(
+                    self.timeline.plan, self.timeline.step, self.state.model.pixels
+                )
+            return next(self._batches)
+
+    def _train_on(self, batch: Batch) -> None:
+        timeline, updater, meter = self.timeline, self.state.updater, self.state.meter
+        self.watchdog.enter(f"computing step {timeline.step + 1}, or waiting for other ranks to")
+        # Dropout in a home-made model then needs no saved state to resume.
+        torch.manual_seed(keyed_seed(self.exp.seed, "step", timeline.step, distributed.rank()))
+        updater.begin()
+        terms = meter.share(self._backward(batch, use_l1=timeline.in_final_phase), batch.source)
+        timeline.step += 1
+        meter.add(terms, accepted=updater.finish(terms.sum(), timeline.lr()))
+
+    def _backward(self, batch: Batch, use_l1: bool) -> dict[str, Tensor]:
+        """Accumulate the batch's gradient part by part, and return the mean of its loss terms."""
+        parts, means = self.exp.accumulate, dict[str, Tensor]()
+        split = (tensor.chunk(parts) for tensor in (batch.images, batch.targets, batch.counts))
+        for part, (images, targets, counts) in enumerate(zip(*split, strict=True), 1):
+            more_to_come = part < parts and isinstance(self.network, DistributedDataParallel)
+            with self.network.no_sync() if more_to_come else nullcontext():  # type: ignore[operator]
+                with autocast(self.device, self.exp.precision):
+                    raw = self.network(images)
+                terms = self.loss(raw, targets, counts, self.state.model.grid(images), use_l1)
+                self.state.updater.backward(sum(terms.values()) / parts)
+            means = {name: means.get(name, 0) + term.detach() / parts for name, term in terms.items()}
+        return means
+
+    def _after_step(self, decision: Decision) -> None:
+        evaluate = self.timeline.evaluation_due()
+        with self.journal.speed.paused():
+            if (
+                decision.signal
+                or decision.save
+                or evaluate
+                or self.timeline.ends_epoch(self.exp.checkpoint_epochs)
+            ):
+                self._save()
+            self._stop_for(decision.signal)
+            if evaluate:
+                self._evaluate()
+
+    def _evaluate(self) -> None:
+        timeline = self.timeline
+
+        def go_on(images: int) -> bool:
+            self.watchdog.enter(f"evaluating epoch {timeline.epoch}")
+            return not self.requests.signal
+
+        detections = self.validator.detect(self.state.deployed_model, go_on)
+        if detections is None:
+            return self._stop_for(self.requests.vote()().signal)
+        results = self.validator.score(detections, steps=timeline.step if timeline.finished else 0)
+        self.journal.log_evaluation(results, is_best=timeline.record(results.ap))
+        if timeline.out_of_patience():
+            logger.info(f"AP has not risen for {self.exp.patience} epochs: going on to the final phase.")
+            timeline.end_after(timeline.epoch + self.exp.no_aug_epochs)
+            self._batches = None  # What was prefetched followed the old plan.
+        return self._save()
+
+    def _save(self) -> None:
+        self.watchdog.enter("writing a checkpoint")
+        self.journal.save_latest()
+
+    def _stop_for(self, signal: int) -> None:
+        if signal:
+            logger.info(f"Stopped and saved at step {self.timeline.step}. Continue with --resume.")
+            raise Stopped(signal)

@@ -1,0 +1,50 @@
+"""Ending a run that has stalled, and saying where."""
+
+import faulthandler
+import os
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from loguru import logger
+
+from detector import distributed
+
+
+class Watchdog:
+    def __init__(self, minutes: float) -> None:
+        self._minutes = minutes
+        self.enter("starting")
+
+    def enter(self, stage: str) -> None:
+        """Note progress. `stage` completes the sentence "stalled while ..."."""
+        self.stage, self._since = stage, time.monotonic()
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        done = threading.Event()
+        self.enter(self.stage)
+        threading.Thread(
+            target=self._watch, args=(done, distributed.rank()), name="watchdog", daemon=True
+        ).start()
+        try:
+            yield
+        finally:
+            done.set()
+
+    def _watch(self, done: threading.Event, rank: int) -> None:
+        limit = 60 * self._minutes
+        tick = min(limit / 10, 5)
+        # Ticks are counted rather than time, so that a job that was suspended is not taken for stalled.
+        since, ticks = self._since, 0
+        while not done.wait(tick):
+            since, ticks = self._since, ticks + 1 if since == self._since else 0
+            if ticks * tick >= limit:
+                logger.error(
+                    f"Rank {rank} stalled for {self._minutes:g} minutes while {self.stage}. If that is expected, "
+                    "raise stall_minutes. Continue with --resume. Its threads were here:"
+                )
+                faulthandler.dump_traceback(2)
+                # The main thread is stuck in native code, where no exception would reach it.
+                os._exit(1)

@@ -1,0 +1,80 @@
+"""Getting an experiment from a preset's name or a Python file."""
+
+import re
+import sys
+import traceback
+import zlib
+from pathlib import Path
+from types import ModuleType
+
+from detector.errors import SettingError, did_you_mean
+from detector.exp.experiment import Exp
+from detector.exp.overrides import normalize, warn_about_misspellings
+from detector.exp.presets import PRESETS
+
+_OTHER_NAMES = {"yolov3": "darknet53", "darknet": "darknet53"}
+
+
+def get_exp(exp_file: str | Path | None = None, name: str | None = None) -> Exp:
+    """The experiment in a file, or the preset with a name such as "yolox-s"."""
+    if exp_file is not None and name is None:
+        return _from_file(Path(exp_file))
+    if name is not None and exp_file is None:
+        return _from_preset(name)
+    raise SettingError("Give either an experiment file (-f exps/finetune.py) or a preset (-n yolox-s).")
+
+
+def _from_preset(name: str) -> Exp:
+    short = re.sub("^yolox[-_]?", "", name.lower())
+    short = _OTHER_NAMES.get(short, short)
+    if short not in PRESETS:
+        names = [f"yolox-{preset}" for preset in PRESETS]
+        raise SettingError(
+            f"There is no preset {name!r}.{did_you_mean(name, names)} All: {', '.join(names)}."
+        )
+    return PRESETS[short]().update(exp_name=f"yolox_{short}")
+
+
+def _from_file(path: Path) -> Exp:
+    if not path.is_file():
+        raise SettingError(f"There is no experiment file {path}.")
+    try:
+        exp = _instantiate(path.resolve())
+        normalize(exp)
+    except SettingError as error:
+        raise SettingError(f"{path}: {error}") from None
+    except Exception as error:
+        raise SettingError(f"{_where(error, path.resolve())}: {type(error).__name__}: {error}") from error
+    warn_about_misspellings(exp, path)
+    exp.exp_name = exp.exp_name or path.stem
+    return exp
+
+
+def _instantiate(path: Path) -> Exp:
+    # The folder stays on the path, for siblings that are imported inside methods or by spawned workers.
+    if str(path.parent) not in sys.path:
+        sys.path.append(str(path.parent))
+    # A name of its own, so that an experiment called `test.py` or `json.py` shadows nothing.
+    module = ModuleType(f"detector_exp_{zlib.crc32(bytes(path)):08x}")
+    module.__file__ = str(path)
+    sys.modules[module.__name__] = module
+    # Compiled afresh: cached bytecode misses an edit that keeps the file's size within the same second.
+    exec(compile(path.read_bytes(), str(path), "exec"), vars(module))
+
+    own = {
+        name: value
+        for name, value in vars(module).items()
+        if isinstance(value, type) and issubclass(value, Exp) and value.__module__ == module.__name__
+    }
+    if "Exp" not in own and len(own) != 1:
+        raise SettingError("it must define one subclass of detector.exp.Exp, or call the one to use `Exp`.")
+    return own.get("Exp", next(iter(own.values())))()
+
+
+def _where(error: Exception, path: Path) -> str:
+    """The innermost line of the user's own files."""
+    if isinstance(error, SyntaxError) and error.filename:
+        return f"{error.filename}:{error.lineno}"
+    frames = traceback.extract_tb(error.__traceback__)
+    own = [f for f in frames if f.filename == str(path) or Path(f.filename).parent == path.parent]
+    return f"{own[-1].filename}:{own[-1].lineno}" if own else str(path)
