@@ -56,11 +56,12 @@ class ImageCache:
         root.mkdir(parents=True, exist_ok=True)
         with _guard(kind):
             self._folder.mkdir(mode=0o700, exist_ok=True)
-            lease = FileLock(self._folder / f"{uuid.uuid4().hex}.lease", thread_local=False)
-            lease.acquire()
+            # An attribute, because a forked worker that dropped the lock would free it for this process too.
+            self._lease = FileLock(self._folder / f"{uuid.uuid4().hex}.lease", thread_local=False)
+            self._lease.acquire()
             _remove_unused(root.glob(f"{name}-*"))  # Built before the files changed.
         # Unlike `weakref.finalize`, this also runs when a spawned rank ends, and never in a forked worker.
-        Finalize(self, _release, (kind, lease), exitpriority=0)
+        Finalize(self, _release, (kind, self._lease), exitpriority=0)
 
         with FileLock(self._folder / "build.lock"):
             self._table = self._load_table(len(paths))
@@ -85,8 +86,8 @@ class ImageCache:
         return np.frombuffer(self._pixels, np.uint8, height * width * 3, offset).reshape(height, width, 3)
 
     def __getstate__(self) -> dict[str, Any]:
-        """A spawned worker maps the file for itself."""
-        return self.__dict__ | {"_pixels": None}
+        """A spawned worker maps the file for itself, under its parent's lease."""
+        return self.__dict__ | {"_pixels": None, "_lease": None}
 
     def _load_table(self, images: int) -> _Table:
         with suppress(OSError, ValueError, EOFError):

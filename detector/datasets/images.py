@@ -185,8 +185,9 @@ def _is_whole(picture: ImageFile, file: IO[bytes]) -> bool:
         lengths = tags.get(Tag.StripByteCounts) or tags.get(Tag.TileByteCounts, ())
         return all(offset + length <= size for offset, length in zip(offsets, lengths, strict=False))
     if picture.format == "BMP":
-        decoder, _, offset, arguments = picture.tile[0]
-        return decoder != "raw" or offset + arguments[1] * picture.height <= size  # type: ignore[index]
+        tile: Any = picture.tile[0]
+        decoder, _, offset, (_, row_bytes, *_) = tile
+        return decoder != "raw" or offset + row_bytes * picture.height <= size
     return picture.format != "PNG" or holds(b"IEND")
 
 
@@ -236,9 +237,9 @@ def _as_8_bits(samples: NDArray[Any]) -> NDArray[np.uint8]:
         return samples
     values = np.nan_to_num(samples.astype(np.float32), copy=False, posinf=0, neginf=0)
     low, high = float(values.min()), float(values.max())
-    white = next((2**bits - 1 for bits in (1, 8, 10, 12, 14, 16) if high < 2**bits - 0.5), None)
+    white = next((2**bits - 1 for bits in (1, 8, 10, 12, 14, 16) if high < 2**bits - 0.5), 0.0)
     # Thermal and medical images use a narrow or signed band, which would come out as one flat tone.
-    if white is None or low < 0 or 0 < high - low < white / 8:
+    if not white or low < 0 or 0 < high - low < white / 8:
         values, white = values - low, high - low or 1
     return np.rint(values * (255 / white)).clip(0, 255).astype(np.uint8)
 

@@ -219,6 +219,7 @@ def test_a_worker_reads_its_parents_cache_and_leaves_it_in_place(index, caches, 
     worker.start()
     pixels, from_cache = results.get(timeout=60)
     worker.join()
+    image_cache.reclaim_memory()
     np.testing.assert_array_equal(pixels, expected)
     assert (len(from_cache), len(caches())) == (6, 1)
 

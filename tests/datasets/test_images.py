@@ -1,3 +1,4 @@
+import struct
 from io import BytesIO
 
 import cv2
@@ -104,6 +105,17 @@ def test_sixteen_bit_files_use_the_sensors_range(saved, suffix, channels, bits):
     deep = np.rint(NOISE[..., :channels] * ((2**bits - 1) / 255)).astype(np.uint16)
     image = read_image(saved(cv2.imencode(suffix, deep)[1].tobytes()))
     assert_looks_like(image, np.broadcast_to(NOISE[..., :channels], NOISE.shape), within=0)
+
+
+@pytest.mark.parametrize("orientation", STORED)
+def test_a_sixteen_bit_colour_tiff_is_turned_like_any_other(saved, orientation):
+    stored = STORED[orientation](QUADRANTS)
+    data = cv2.imencode(".tiff", stored * np.uint16(257))[1].tobytes()
+    # Neither library writes such a file, so the tag takes the place of one that states a default.
+    tag = struct.Struct("<HHII").pack
+    path = saved(data.replace(tag(284, 3, 1, 1), tag(274, 3, 1, orientation)))
+    assert_looks_like(read_image(path), QUADRANTS, within=0)
+    assert_looks_like(read_image(path, apply_exif=False), stored, within=0)
 
 
 @pytest.mark.parametrize(
