@@ -69,7 +69,7 @@ def explain_zero_ap(
         )
     return causes or [
         "The detections are not where the true boxes are, and no change of format or scale puts them there. "
-        "Check that the model has learned this kind of image, and that the labels and ids belong to the images."
+        "Check that the model has learned such images, and that labels and ids belong to their images."
     ]
 
 
@@ -150,7 +150,7 @@ def _suspicions(cases: list[_Case]) -> dict[str, _Repair]:
         f"The boxes are scaled by about {factor:.2g}. Give them in the pixels of the labelled image.": (
             lambda case: case.boxes / factor
         ),
-        f"The boxes are in the pixels of a network input of about {side:.0f}. Scale them back to each image.": (
+        f"The boxes are sized for a network input of about {side:.0f}. Scale them back to each image.": (
             lambda case: case.boxes * case.size.max() / max(side, 1e-9)
         ),
     }

@@ -86,10 +86,10 @@ def _box_and_score(record: Any) -> list[float]:
         numbers = [*map(float, box), float(score)] if isinstance(box, list) else []
     except (TypeError, ValueError, OverflowError):
         numbers = []
-    if len(numbers) != 5 or not math.isfinite(sum(numbers)) or min(numbers[2:4]) < 0:
+    if len(numbers) != 5 or not math.isfinite(sum(numbers)):
         raise ValueError(
             f"has the bbox {reprlib.repr(box)} and the score {reprlib.repr(score)}. "
-            "Expected finite numbers: [x, y, width, height], with no negative size, and one score."
+            "Expected finite numbers: [x, y, width, height] and one score."
         )
     return numbers
 
@@ -113,7 +113,8 @@ class _Ids:
             positions = self._exact.get(id_) or self._loose.get(_as_number(id_))
         if not positions:
             raise ValueError(
-                f"has the {self._key} {reprlib.repr(id_)}, but this split has {some_of(map(repr, self._ids))}. "
+                f"has the {self._key} {reprlib.repr(id_)}, but this split has "
+                f"{some_of(map(repr, self._ids))}. "
                 "Score against the split that the detections were made on, using its own ids."
             )
         if len(positions) > 1:

@@ -9,6 +9,7 @@ from loguru import logger
 from rich.cells import cell_len
 
 from detector.datasets.index import Index
+from detector.datasets.report import printable
 from detector.errors import DataError, SettingError
 from detector.evaluation.coco import UNDEFINED, Scorer, accumulate
 from detector.evaluation.columns import counted, flatten
@@ -17,6 +18,8 @@ from detector.structures import Detections
 
 SCORERS: tuple[Scorer, ...] = get_args(Scorer)
 MAX_DETECTIONS = 100
+NEARLY_ZERO = 0.005
+"""An AP below this deserves `explain_zero_ap`."""
 
 
 @dataclass(frozen=True)
@@ -63,7 +66,7 @@ class Scores:
         columns = [self.per_class, self.per_class_ar, *(each.per_class for each in voc.values())]
         classes = [
             ["Class", "AP", "AR", *(f"VOC {kind}" for kind in voc)],
-            *([_printable(name), *(_cell(column[name]) for column in columns)] for name in self.per_class),
+            *([printable(name), *(_cell(column[name]) for column in columns)] for name in self.per_class),
             ["(mean)", stats[0], stats[8], *(_cell(each.mean) for each in voc.values())],
         ]
         return f"{_align(summary)}\n\n{_align(classes)}"
@@ -110,7 +113,7 @@ def warn_about_cap(index: Index, max_detections: int = MAX_DETECTIONS) -> None:
     if crowded := len(np.unique(pairs[counts > max_detections] // len(index.classes))):
         image, label = divmod(int(pairs[counts.argmax()]), len(index.classes))
         logger.warning(
-            f"Scoring counts only {max_detections:,} detections of a class in an image, so AP will be too low: "
+            f"Scoring counts only {max_detections:,} detections of a class in an image, which lowers AP: "
             f"{crowded:,} of {len(index):,} images have more, up to {counts.max():,} of "
             f"{index.classes[label]!r} in {index.path(image)}. Raise max_detections (--max-detections for "
             f"`detector score`) to {counts.max()} or more."
@@ -119,10 +122,6 @@ def warn_about_cap(index: Index, max_detections: int = MAX_DETECTIONS) -> None:
 
 def _cell(value: float | None) -> str:
     return "-" if value is None or value == UNDEFINED else f"{value:.4f}"
-
-
-def _printable(name: str) -> str:
-    return name if name.isprintable() else repr(name)
 
 
 def _align(rows: list[list[str]]) -> str:

@@ -26,7 +26,7 @@ def path(tmp_path_factory):
 
 def test_results_carry_the_original_ids_and_come_back_unchanged(path):
     index = index_of("straße", 0, 2**70, category_ids=("c", 90))
-    found = Detections(np.float32([[1.1, 2, 4, 8], [0, 0, 1, 1]]), np.float32([0.3, 0.7]), np.array([1, 0]))
+    found = Detections(np.float32([[1.1, 2, 4, 8], [5, 5, 4, 5]]), np.float32([0.3, 0.7]), np.array([1, 0]))
     write_results(path, index, [found, NOTHING, found])
     records = json.loads(path.read_text())
     assert [(each["image_id"], each["category_id"]) for each in records] == [
@@ -78,7 +78,6 @@ def test_a_number_finds_a_padded_name_unless_two_fit(path):
         (GOOD | {"image_id": [42]}, r"image_id \[42\]"),
         (GOOD | {"bbox": [1, 2, 3]}, r"bbox \[1, 2, 3\]"),
         (GOOD | {"bbox": "1234"}, "bbox '1234'"),
-        (GOOD | {"bbox": [1, 2, -3, 4]}, "no negative size"),
         (GOOD | {"bbox": [1, 2, 3, 10**400]}, "finite"),
         (GOOD | {"score": float("nan")}, "score nan"),
         (GOOD | {"score": "0,5"}, "score '0,5'"),

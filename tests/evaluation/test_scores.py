@@ -117,7 +117,7 @@ def test_the_scorers_agree(seed):
     for image_id in random.permutation(12).tolist():
         count = random.integers(0, 8)
         corners = random.uniform(0, 200, (count, 2))
-        boxes = np.hstack([corners, corners + random.uniform(20, 150, (count, 2))])
+        boxes = np.hstack([corners, corners + random.uniform(1, 150, (count, 2))])
         labels, (crowd, difficult) = random.integers(0, 3, count), random.random((2, count)) < 0.15
         records.append(Record("a.jpg", (400, 400), boxes, labels, image_id, crowd, difficult))
         rows = random.integers(0, max(count, 1), 3 * count)
@@ -148,11 +148,11 @@ def test_the_table_and_the_json_show_class_names_as_text():
     index = one_image([A, B], [0, 1], classes=["[red]猫", "a\x1b[2Jb", "unused"])
     scores = score(index, [ranked(A)], voc=True)
     assert scores.table().splitlines()[5:] == [
-        "Class            AP      AR  VOC 11-point  VOC all-point",
-        "[red]猫      1.0000  1.0000        1.0000         1.0000",
-        "'a\\x1b[2Jb'  0.0000  0.0000        0.0000         0.0000",
-        "unused            -       -             -              -",
-        "(mean)       0.5000  0.5000        0.5000         0.5000",
+        "Class          AP      AR  VOC 11-point  VOC all-point",
+        "[red]猫    1.0000  1.0000        1.0000         1.0000",
+        "a\\x1b[2Jb  0.0000  0.0000        0.0000         0.0000",
+        "unused          -       -             -              -",
+        "(mean)     0.5000  0.5000        0.5000         0.5000",
     ]
     document = json.loads(json.dumps(scores.to_json(), allow_nan=False))
     assert document["stats"][0] == pytest.approx(0.5)
