@@ -1,0 +1,78 @@
+import json
+
+import pytest
+
+from detector.datasets import load_dataset, summarize
+from tests.datasets.samples import BOXES, coco, picture, pictures, splitless, voc, vocs, write
+
+
+@pytest.fixture
+def untidy(tmp_path):
+    """VOC with a repeated box, an empty and a tiny one, a repeated image, and one in both splits."""
+    boxes = [*BOXES["b"], *BOXES["b"], ("cat", 5, 5, 5, 9), ("cat", 1, 1, 1.5, 9)]
+    files = vocs("train", "ab") | pictures("train", "ab") | vocs("val", "ac") | pictures("val", "ac")
+    return write(tmp_path / "set", files | {"train/b.xml": voc("b", boxes), "train/copy.jpg": picture("b")})
+
+
+def test_the_report_names_every_problem_with_its_file(cli, untidy, tmp_path):
+    result = cli("check", untidy, "--json", tmp_path / "report.json")
+    report = json.loads((tmp_path / "report.json").read_text())
+    assert (result.returncode, report["classes"]) == (0, ["cat", "dog"])
+    train = report["splits"]["train"]
+    assert (train["images"], train["boxes"], train["background_images"]) == (3, 5, 1)
+    assert (train["per_class"], train["shorter_side"]["0–4 px"]) == ({"cat": 2, "dog": 3}, 1)
+    files = {"empty_box": "train/b.xml", "duplicate_box": "train/b.jpg"}
+    files |= {"duplicate_image": "train/copy.jpg", "leaked_image": "val/a.jpg"}
+    assert {p["kind"]: p["file"] for p in report["problems"]} == {
+        k: str(untidy / f) for k, f in files.items()
+    }
+    assert all(str(untidy / file) in result.stdout for file in files.values())
+
+
+def test_the_short_form_counts_what_matters_before_training(untidy):
+    text = "\n".join(summarize(load_dataset(untidy), (640, 640)))
+    assert "train: 3 images, 5 boxes, 1 background image\n" in text
+    assert "under 4 pixels at 640 × 640: 1 (20.0%)" in text
+    assert "boxes with no width or height: 1, dropped" in text
+    assert "validation images that are also trained on: 1" in text
+    assert "under 4 pixels" not in "\n".join(summarize(load_dataset(untidy), (1280, 1280)))
+
+
+def test_a_hold_out_is_announced(cli, tmp_path):
+    write(tmp_path, splitless("yolo"))
+    assert "training will hold out" in cli("check", tmp_path).stdout
+    assert "held out of train" in summarize(load_dataset(tmp_path, val_fraction=0.1), (64, 64))[2]
+
+
+def test_long_lists_are_cut_unless_all_is_asked_for(cli, tmp_path):
+    write(tmp_path, splitless("voc") | {f"images/{i}.jpg": picture("a") for i in range(12)})
+    assert "and 2 more" in cli("check", tmp_path).stdout
+    assert cli("check", tmp_path, "--all").stdout.count("same as") == 12
+
+
+def test_data_that_cannot_be_trained_on_exits_with_2_and_the_remedy(cli, tmp_path):
+    write(tmp_path, {"set/result.json": coco()} | pictures("photos", "abc"))
+    result = cli("check", tmp_path / "set")
+    assert (result.returncode, result.stderr.count("\n")) == (2, 1)
+    assert "--images" in result.stderr
+    assert cli("check", tmp_path / "set", "--images", tmp_path / "photos").returncode == 0
+
+
+def test_an_archive_is_not_mistaken_for_its_folder(cli, tmp_path):
+    result = cli("check", write(tmp_path, splitless("voc") | {"set.zip": b"PK"}) / "set.zip")
+    assert (result.returncode, "unpacking" in result.stderr) == (2, True)
+
+
+def test_the_report_never_replaces_annotations(cli, tmp_path):
+    write(tmp_path, splitless("coco"))
+    assert cli("check", tmp_path, "--json", tmp_path / "result.json").returncode == 2
+    assert json.loads((tmp_path / "result.json").read_text()) == coco()
+    assert [cli("check", tmp_path, "--json", tmp_path / "report.json").returncode for _ in range(2)] == [0, 0]
+
+
+def test_names_stay_text_on_the_terminal(cli, tmp_path):
+    document = coco(classes=["cat", "dog", "[red]{x}\x1b[2J\n"])
+    document["categories"][2]["name"] += "!"
+    output = cli("check", write(tmp_path, splitless("coco") | {"result.json": document})).stdout
+    assert "[red]{x}\\x1b[2J\\n!" in output
+    assert "\x1b" not in output

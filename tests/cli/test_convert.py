@@ -1,0 +1,147 @@
+import shutil
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import numpy as np
+import PIL.Image
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from pycocotools.coco import COCO
+
+from detector.datasets import Dataset, Index, Record, load_dataset
+from detector.datasets.images import read_image
+from detector.datasets.writers import write_dataset
+from tests.datasets.samples import BOXES, coco, contents, picture, pictures, splitless, voc, write
+
+TARGETS = ["coco", "yolo", "voc"]
+
+
+def snapshot(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+@pytest.mark.parametrize("to", TARGETS)
+@pytest.mark.parametrize("format", [*TARGETS, "cvat"])
+def test_every_format_converts_to_every_other_and_the_source_is_untouched(cli, tmp_path, format, to):
+    before = snapshot(write(tmp_path / "in", splitless(format)))
+    assert cli("convert", tmp_path / "in", tmp_path / "out", "--to", to).returncode == 0
+    dataset = load_dataset(tmp_path / "out")
+    assert (dataset.layout, dataset.problems, contents(dataset.splits["train"])) == (to.upper(), (), BOXES)
+    assert snapshot(tmp_path / "in") == before
+
+
+awkward = st.sampled_from(
+    ["no", "1", "=A1", "<a & 'b'>", "../x", "$HOME", "# x", "a.b", "a.txt", "CON", "A", "a"]
+)
+names = awkward | st.text(min_size=1, max_size=8).filter(lambda s: s.isprintable() and s == s.strip())
+boxes = st.tuples(st.floats(0, 49), st.floats(0, 39), st.floats(51, 100), st.floats(41, 80))
+
+
+@pytest.mark.parametrize("to", TARGETS)
+@settings(max_examples=20)
+@given(classes=st.lists(names, min_size=1, max_size=4, unique=True), data=st.data())
+def test_any_data_set_comes_back_as_it_was_written(to, classes, data):
+    with TemporaryDirectory() as temporary:
+        folder = Path(temporary)
+
+        def split():
+            records = []
+            for name in data.draw(st.lists(names, min_size=1, max_size=3)):
+                rows = data.draw(st.lists(boxes, min_size=not records, max_size=3))
+                labels = [data.draw(st.integers(0, len(classes) - 1)) for _ in rows]
+                records.append(Record(f"{name}.jpg", (80, 100), rows, labels))
+            return Index.from_records(classes, records)
+
+        def rows(index):
+            return sorted([i.tolist() for i in index.targets(n)[::-1]] for n in range(len(index)))
+
+        splits = {"train": split(), "val": split()}
+        write_dataset(Dataset("VOC", folder, tuple(classes), splits), folder / "out", to, copy_images=False)
+        if to == "yolo":
+            for labels in list(folder.glob("out/labels/*/*")):
+                write(folder / "out/images", {f"{labels.parent.name}/{labels.stem}.jpg": picture()})
+        again = load_dataset(folder / "out", need_images=False)
+        assert [entry.name for entry in folder.iterdir()] == ["out"]
+    assert again.classes == tuple(classes)
+    for name, index in splits.items():
+        assert len(again.splits[name]) == len(index)
+        for labels, corners in rows(index):
+            assert any(
+                other == labels and np.allclose(found, corners, atol=1e-4)
+                for other, found in rows(again.splits[name])
+            )
+
+
+def test_coco_output_suits_pycocotools_and_keeps_ids_crowds_and_areas(cli, tmp_path):
+    document = coco(first_id=7)
+    document["annotations"][0] |= {"iscrowd": 1, "area": 12.5}
+    write(tmp_path / "in", {"val.json": document} | pictures("images", "abc"))
+    cli("convert", tmp_path / "in", tmp_path / "out", "--to", "coco")
+    written = COCO(tmp_path / "out/annotations/instances_val.json")
+    assert (list(written.imgs), list(written.cats)) == ([7, 8, 9], [7, 8])
+    assert written.anns[1] == {"id": 1, **document["annotations"][0]}
+
+
+def test_difficult_marks_survive_a_trip_through_coco(cli, tmp_path):
+    write(
+        tmp_path / "0", splitless("voc") | {"Annotations/b.xml": voc("b", extra="<difficult>1</difficult>")}
+    )
+    cli("convert", tmp_path / "0", tmp_path / "1", "--to", "coco")
+    cli("convert", tmp_path / "1", tmp_path / "2", "--to", "voc")
+    assert load_dataset(tmp_path / "2").splits["train"].difficult.tolist() == [False, False, True, False]
+
+
+def test_what_the_format_cannot_hold_is_said(cli, tmp_path):
+    document = coco()
+    document["annotations"][0]["iscrowd"] = document["annotations"][1]["difficult"] = 1
+    write(tmp_path / "in", splitless("coco") | {"result.json": document})
+    output = cli("convert", tmp_path / "in", tmp_path / "out", "--to", "yolo").stdout
+    assert "Crowd boxes left out: 1" in output
+    assert "ordinary ones: 1" in output
+    assert contents(load_dataset(tmp_path / "out").splits["train"]) == BOXES | {"a": BOXES["a"][1:]}
+
+
+@pytest.mark.parametrize("to", TARGETS)
+@pytest.mark.parametrize("orientation", [5, 6, 7, 8])
+def test_boxes_drawn_on_an_unturned_photo_stay_on_their_pixels(cli, tmp_path, orientation, to):
+    photo = PIL.Image.new("RGB", (100, 80))
+    photo.paste("white", BOXES["b"][0][1:])
+    exif = photo.getexif()
+    exif[274] = orientation
+    photo.save(write(tmp_path / "in", {"b.xml": voc("b")}) / "b.jpg", exif=exif)
+    cli("convert", tmp_path / "in", tmp_path / "out", "--to", to)
+    index = load_dataset(tmp_path / "out").splits["train"]
+    ys, xs = np.nonzero(read_image(index.path(0), apply_exif=index.apply_exif[0])[..., 0] > 128)
+    assert index.boxes.round().tolist() == [[xs.min(), ys.min(), xs.max() + 1, ys.max() + 1]]
+
+
+@pytest.mark.parametrize("to", TARGETS)
+def test_labels_without_images_convert_at_their_stated_sizes(cli, tmp_path, to):
+    write(tmp_path, {"in/result.json": coco()} | pictures("photos", "abc"))
+    result = cli("convert", tmp_path / "in", tmp_path / "out", "--to", to)
+    assert (result.returncode, "Only the labels" in result.stderr) == (0, True)
+    assert contents(load_dataset(tmp_path / "out", images=tmp_path / "photos").splits["train"]) == BOXES
+
+
+def test_images_can_be_left_where_they_are(cli, tmp_path):
+    cli(
+        "convert", write(tmp_path / "in", splitless("voc")), tmp_path / "out", "--to", "coco", "--labels-only"
+    )
+    assert [path.name for path in snapshot(tmp_path / "out")] == ["instances_train.json"]
+
+
+@pytest.mark.parametrize("out", [".", "images", "result.json"])
+def test_nothing_is_overwritten(cli, tmp_path, out):
+    before = snapshot(write(tmp_path, splitless("coco")))
+    assert cli("convert", tmp_path, tmp_path / out, "--to", "coco").returncode == 2
+    assert snapshot(tmp_path) == before
+
+
+def test_a_failure_leaves_no_half_written_data_set(cli, tmp_path, monkeypatch):
+    def refuse(source, target):
+        raise PermissionError(13, "Permission denied", source)
+
+    monkeypatch.setattr(shutil, "copyfile", refuse)
+    result = cli("convert", write(tmp_path / "in", splitless("voc")), tmp_path / "out", "--to", "yolo")
+    assert (result.returncode, list((tmp_path / "out").iterdir())) == (2, [])
