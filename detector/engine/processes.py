@@ -21,7 +21,6 @@ from detector.errors import SettingError
 from detector.exp import Exp
 
 LAUNCHER_PID = "DETECTOR_LAUNCHER_PID"
-_PARENT_AT_IMPORT = os.getppid()
 
 
 def is_launched_rank() -> bool:
@@ -35,7 +34,7 @@ def take_place(exp: Exp) -> Iterator[torch.device]:
     device = devices.claim_device(exp.device)
     joins = is_launched_rank() and not distributed.is_active()
     if joins:
-        exit_with_parent(int(os.environ.get(LAUNCHER_PID, _PARENT_AT_IMPORT)))
+        exit_with_parent(int(os.environ.get(LAUNCHER_PID, os.getppid())))
         _join_group(exp, device)
     others = set(multiprocessing.active_children())
     try:

@@ -1,4 +1,6 @@
+import io
 import json
+from contextlib import redirect_stdout
 
 import pytest
 
@@ -76,3 +78,10 @@ def test_names_stay_text_on_the_terminal(cli, tmp_path):
     output = cli("check", write(tmp_path, splitless("coco") | {"result.json": document})).stdout
     assert "[red]{x}\\x1b[2J\\n!" in output
     assert "\x1b" not in output
+
+
+def test_output_in_a_narrow_encoding_escapes_what_it_cannot_hold(cli, tmp_path):
+    write(tmp_path, splitless("coco") | {"result.json": coco(classes=["cat", "dog", "猫"])})
+    with redirect_stdout(io.TextIOWrapper(io.BytesIO(), "cp1252", write_through=True)) as output:
+        assert cli("check", tmp_path).returncode == 0
+    assert b"cat, dog, \\u732b" in output.buffer.getvalue()

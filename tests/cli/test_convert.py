@@ -1,4 +1,5 @@
 import shutil
+import unicodedata
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -34,7 +35,9 @@ def test_every_format_converts_to_every_other_and_the_source_is_untouched(cli, t
 awkward = st.sampled_from(
     ["no", "1", "=A1", "<a & 'b'>", "../x", "$HOME", "# x", "a.b", "a.txt", "CON", "A", "a"]
 )
-names = awkward | st.text(min_size=1, max_size=8).filter(lambda s: s.isprintable() and s == s.strip())
+names = awkward | st.text(min_size=1, max_size=8).filter(
+    lambda s: s.isprintable() and s == unicodedata.normalize("NFC", s.strip())
+)
 boxes = st.tuples(st.floats(0, 49), st.floats(0, 39), st.floats(51, 100), st.floats(41, 80))
 
 

@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 
 import pytest
 
@@ -172,6 +173,13 @@ PART = (
 def test_other_spellings_give_the_same_boxes(load, name, text):
     dataset = load(name, text)
     assert (boxes(dataset), dataset.problems) == (BOXES, ())
+
+
+@pytest.mark.parametrize("name", ["result.json", "Annotations/a.xml", "data.yaml", "annotations.xml"])
+def test_accents_in_class_names_are_spelled_one_way(load, name):
+    content = splitless(FILES[name])[name]
+    text = content if isinstance(content, str) else json.dumps(content)
+    assert "caf\xe9" in load(name, re.sub(r"\bcat\b", "cafe\u0301", text)).classes
 
 
 def test_difficult_boxes_are_marked(load):

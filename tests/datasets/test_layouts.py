@@ -82,6 +82,13 @@ WITH_SPLITS = {
         for folder, stem in zip("xyz", "abc", strict=True)
         for name, content in (pictures(f"{folder}/images", stem) | yolos(f"{folder}/labels", stem)).items()
     },
+    "YOLO with folders named for other splits": YOLO_TREE
+    | {"data.yaml": f"train: [images/train1, images/val2]\nval: images/train2\n{NAMES}"}
+    | {
+        name: content
+        for folder, stem in zip(["train1", "val2", "train2"], "abc", strict=True)
+        for name, content in (pictures(f"images/{folder}", stem) | yolos(f"labels/{folder}", stem)).items()
+    },
     "YOLO with lists": FLAT_YOLO
     | {
         "data.yaml": f"train: 1.txt\nval: 2.txt\n{NAMES}",
@@ -231,7 +238,7 @@ def test_links_in_a_circle_are_not_followed(tmp_path):
         (COCO | {"annotations/instances_train2014.json": coco()}, {}, "several .* train_ann=FILE"),
         (COCO, {"annotations": {"val": "instances_val.json"}}, "Did you mean 'instances_val2017.json'"),
         (COCO, {"splits": ["test"]}, "no test split, only train, val"),
-        (COCO, {"images": "nowhere"}, "images' folder cannot be found"),
+        (COCO, {"images": "nowhere"}, "images cannot be found"),
         (FLAT_YOLO | {"data.yaml": f"train: gone\n{NAMES}"}, {}, "train names 'gone'"),
         (FLAT_YOLO | {"x.yaml": NAMES, "y.yaml": NAMES}, {}, "several descriptions"),
     ],
