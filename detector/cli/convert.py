@@ -5,9 +5,10 @@ from pathlib import Path
 
 from loguru import logger
 
+from detector.cli.check import print_lines
 from detector.datasets import Dataset, load_dataset
 from detector.datasets.pairing import MissingImages
-from detector.datasets.report import list_problems, overview, printable
+from detector.datasets.report import list_problems, overview
 from detector.datasets.writers import FORMATS, write_dataset
 
 _EXAMPLES = 3
@@ -24,8 +25,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     dataset, has_images = _load(args.data, args.images)
     losses = write_dataset(dataset, args.out, args.to, copy_images=has_images and not args.labels_only)
-    print(*overview(dataset), *list_problems(dataset.problems, _EXAMPLES), *losses, sep="\n")
-    print(printable(f"Written as {args.to.upper()} to {args.out}"))
+    done = f"Written as {args.to.upper()} to {args.out}"
+    print_lines([*overview(dataset), *list_problems(dataset.problems, _EXAMPLES), *losses, done])
 
 
 def _load(data: Path, images: Path | None) -> tuple[Dataset, bool]:

@@ -50,7 +50,7 @@ def repeated_images(splits: Mapping[str, Index], *, thorough: bool) -> list[Prob
 
 
 def _refine(groups: Iterable[list[_Entry]], key: Callable[[str], Hashable]) -> list[list[_Entry]]:
-    """Split each group by `key`, and keep what is still alike. A file that cannot be read is like no other."""
+    """Split each group by `key`, and keep what is still alike. An unreadable file is like no other."""
     alike = defaultdict(list)
     for number, group in enumerate(groups):
         for entry in group:

@@ -8,6 +8,7 @@ import unicodedata
 from collections import defaultdict
 from collections.abc import Collection, Sequence
 from functools import cached_property
+from itertools import product
 from pathlib import Path
 from typing import NamedTuple
 
@@ -87,17 +88,22 @@ class Finder:
             for anchor in self._anchors:
                 if os.path.isfile(file := os.path.join(anchor, name)):
                     return Match([os.path.normpath(file)], exact=True)
-        files = self._by_stem.get(fold(stem(name)), [])
+        # The longest end of the path that some file has, so that frame 1 of a clip meets no other frame 1.
+        places, key = _places(name), fold(stem(name))
+        ends = (self._by_end.get((*places[at:], key)) for at in range(len(places) + 1))
+        files = next(filter(None, ends), [])
         files = [file for file in files if not _in_other_splits(name, self.files[file])]
         return Match(_closest(name, files) if len(files) > 1 else files)
 
     @cached_property
-    def _by_stem(self) -> dict[str, list[str]]:
+    def _by_end(self) -> dict[tuple[str, ...], list[str]]:
+        """The files by their stem alone, and by their folders and stem."""
         table = defaultdict(list)
-        for file in self.files:
+        for file, below in self.files.items():
             # Some tools call the labels of a.jpg a.jpg.txt, so either side may carry one suffix more.
-            for key in {base_name(file), stem(file), stem(stem(file))}:
-                table[fold(key)].append(file)
+            keys = {fold(key) for key in (base_name(below), stem(below), stem(stem(below)))}
+            for places, key in product({(), _places(below)}, keys):
+                table[*places, key].append(file)
         return table
 
 

@@ -77,7 +77,7 @@ class Request:
     """The file that was given in place of a folder."""
     images: Folder | None
     annotations: Mapping[str, Path]
-    image_dirs: Mapping[str, Folder]
+    image_dirs: Mapping[str, tuple[Folder, ...]]
     needs_test: bool
 
     def split_of(self, path: Path) -> str | None:
@@ -112,8 +112,8 @@ class Request:
 
         `subset` is the name that tied the annotations to their split, such as `instances_val2017`.
         """
-        if split in self.image_dirs:
-            return ImageSearch((self.image_dirs[split],), (self.image_dirs[split].path,))
+        if given := self.image_dirs.get(split):
+            return ImageSearch(given, tuple(folder.path for folder in given))
         folders = tuple(dict.fromkeys(found for one in near for found in self._image_folders(one, subset)))
         if self.images:
             return ImageSearch(folders)

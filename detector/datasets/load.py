@@ -157,23 +157,18 @@ def _request(
     only_labels = root.name.lower() in LABEL_FOLDERS and not root.holds(IMAGE_SUFFIXES)
     if only_labels or (file and file.suffix.lower() in (".json", ".xml") and has_meaning(root.name)):
         root = Folder(root.path.parent)
-    image_root = _folder(images, "The images' folder", [Path(), root.path]) if images else None
+    image_root = _folder(images, "The images", [Path(), root.path]) if images else None
     label_places = [root, root.child(*LABEL_FOLDERS), root.descend(["imagesets", "main"])]
     image_places = [image_root, root, root.child("images")]
+    label_paths, image_paths = (
+        [*(f.path for f in folders if f), Path()] for folders in (label_places, image_places)
+    )
     return Request(
         root,
         file,
         image_root,
-        {
-            split: _find(name, f"The {split} annotations", [*(f.path for f in label_places if f), Path()])
-            for split, name in annotations.items()
-        },
-        {
-            split: _folder(
-                name, f"The {split} images' folder", [*(f.path for f in image_places if f), Path()]
-            )
-            for split, name in image_dirs.items()
-        },
+        {split: _find(name, f"The {split} annotations", label_paths) for split, name in annotations.items()},
+        {split: (_folder(name, f"The {split} images", image_paths),) for split, name in image_dirs.items()},
         needs_test,
     )
 
@@ -191,5 +186,5 @@ def _find(name: str | Path, what: str, places: list[Path]) -> Path:
 def _folder(name: str | Path, what: str, places: list[Path]) -> Folder:
     path = _find(name, what, places)
     if not path.is_dir():
-        raise DataError(f"{what} {path} is a file. Give the folder that holds the images.")
+        raise DataError(f"{what} should be a folder, but {path} is a file.")
     return Folder(path)

@@ -1,11 +1,11 @@
 """Giving each record of a draft its image: the file, the true size and which way up it was labelled."""
 
 import os
+import time
 from collections import Counter
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from itertools import chain
 from pathlib import Path
 
 import numpy as np
@@ -21,8 +21,9 @@ from detector.errors import DataError, some_of
 MAX_UNREADABLE_SHARE = 0.1
 MAX_UNREADABLE_IN_SMALL_SET = 5
 
-_HEADER_THREADS = 4
-_HEADERS_PER_TASK = 512
+_HEADER_THREADS = 8
+_HEADERS_PER_ROUND = 2048
+_HEADERS_TIMED = 64
 
 
 class MissingImages(DataError):
@@ -34,52 +35,27 @@ def pair(draft: Draft, search: ImageSearch, *, need_images: bool, scored: bool) 
 
     A `scored` split may lose none, since its AP would then be another data set's.
     """
-    presumed = _presumed_files(draft, search)
+    draft = replace(draft, index=replace(draft.index, files=Strings.pack(_presumed_files(draft, search))))
     if not need_images and not search.whole and draft.index.sizes.all():
-        return replace(draft, index=replace(draft.index, files=Strings.pack(presumed)))
-
-    finder = Finder(search.folders, IMAGE_SUFFIXES, search.anchors)
-    matches = _match(draft, finder)
-    background = _unlabelled(finder, matches, search) if search.whole else []
-    names = [*draft.index.names, *(finder.files[file] for file in background)]
-    files = [match.file or guess for match, guess in zip(matches, presumed, strict=True)] + background
-    matches += [Match([file], exact=True) for file in background]
-    origins = draft.origins + background
-    index = replace(_with_background(draft.index, names), files=Strings.pack(files))
-
-    opened = [i for i in range(len(index)) if need_images or not index.sizes[i].all()]
-    found = [i for i in opened if matches[i].file]
-    headers = dict(zip(found, _read_headers([files[i] for i in found]), strict=True))
-    problems, lost = list(draft.problems), {}
-    for i in opened:
-        header = headers.get(i) or _why_not_found(names[i], matches[i])
-        if isinstance(header, str):
-            lost[i] = header
-            problems.append(Problem(Kind.UNREADABLE_IMAGE, origins[i], header))
-            continue
-        if not matches[i].exact and not draft.named_by_labels:
-            problems.append(Problem(Kind.RENAMED_IMAGE, origins[i], f"{names[i]} is {files[i]}"))
-        if finding := _settle_size(index, i, header):
-            problems.append(Problem(finding[0], origins[i], f"{files[i]}: {finding[1]}"))
-
+        return draft
+    draft, matches = _locate(draft, search)
+    opened = np.flatnonzero(need_images | (draft.index.sizes == 0).any(axis=1)).tolist()
+    lost = _inspect(draft, matches, opened)
     # YOLO's split is its folder of images, so a label file left behind there loses the score nothing.
-    strays = [i for i in lost if not matches[i].fits] if draft.fractions and search.whole else []
-    _refuse_losses(lost, len(index), scored and len(lost) > len(strays), search, need_images)
-    kept = [i for i in range(len(index)) if i not in lost]
-    index = index.select(kept) if lost else index
-    if draft.fractions:
-        with np.errstate(over="ignore", invalid="ignore"):
-            scale = index.sizes[index.owners()].astype(np.float64)
-            index = replace(
-                index, boxes=index.boxes * scale[:, [1, 0, 1, 0]], areas=index.areas * scale.prod(1)
-            )
-    watched = [
-        *draft.watched,
-        *finder.listed,
-        *(files[i] for i in found),
-        *_places_to_appear(lost, names, search),
-    ]
-    return Draft(index, [origins[i] for i in kept], watched, problems, fractions=draft.fractions)
+    only_strays = draft.fractions and search.whole and not any(matches[i].fits for i in lost)
+    if len(lost) > _allowance(len(matches), scored and not only_strays):
+        raise MissingImages(
+            f"{len(lost):,} of {len(matches):,} images are missing or unreadable in "
+            f"{some_of((folder.path for folder in search.folders), 3)}: {some_of(lost.values(), 3)}. "
+            + ("" if need_images else "The labels state no sizes, so the images are needed. ")
+            + "Restore them, remove their labels, or name the images' folder (--images DIR)."
+        )
+    if lost:
+        # Outside the folders that are watched already, a missing image may yet turn up at its exact path.
+        draft.watched += [str(anchor / draft.index.names[i]) for i in lost for anchor in search.anchors]
+        kept = [i for i in range(len(matches)) if i not in lost]
+        draft = replace(draft, index=draft.index.select(kept), origins=[draft.origins[i] for i in kept])
+    return replace(draft, index=_in_pixels(draft.index)) if draft.fractions else draft
 
 
 def with_distinct_ids(index: Index) -> Index:
@@ -106,6 +82,23 @@ def _presumed_files(draft: Draft, search: ImageSearch) -> list[str]:
     ]
 
 
+def _locate(draft: Draft, search: ImageSearch) -> tuple[Draft, list[Match]]:
+    """The draft with the files that were found and the images that have no labels, and how each matched."""
+    finder = Finder(search.folders, IMAGE_SUFFIXES, search.anchors)
+    matches = _match(draft, finder)
+    files = [match.file or presumed for match, presumed in zip(matches, draft.index.files, strict=True)]
+    background = _unlabelled(finder, matches, search) if search.whole else []
+    index = _with_background(draft.index, [finder.files[file] for file in background])
+    located = replace(
+        draft,
+        index=replace(index, files=Strings.pack(files + background)),
+        origins=draft.origins + background,
+        watched=draft.watched + finder.listed,
+        problems=list(draft.problems),
+    )
+    return located, matches + [Match([file], exact=True) for file in background]
+
+
 def _match(draft: Draft, finder: Finder) -> list[Match]:
     matches = finder.find_all(list(draft.index.names))
     taken = {match.file for match in matches}
@@ -126,35 +119,61 @@ def _unlabelled(finder: Finder, matches: Sequence[Match], search: ImageSearch) -
 
 
 def _with_background(index: Index, names: Sequence[str]) -> Index:
-    """The index with a record for each name past its own. Its sizes and flags are fresh, to be filled in."""
-    added = len(names) - len(index)
+    """The index with more images, of unknown size and without boxes."""
+    added = len(names)
     return replace(
         index,
-        names=Strings.pack(names),
-        ids=Strings.pack([*index.ids, *map(stem, names[len(index) :])]),
+        names=Strings.pack([*index.names, *names]),
+        ids=Strings.pack([*index.ids, *map(stem, names)]),
         id_is_number=np.pad(index.id_is_number, (0, added)),
         sizes=np.pad(index.sizes, ((0, added), (0, 0))),
-        apply_exif=np.ones(len(names), np.bool_),
+        apply_exif=np.pad(index.apply_exif, (0, added), constant_values=True),
         offsets=np.pad(index.offsets, (0, added), mode="edge"),
     )
 
 
+def _inspect(draft: Draft, matches: Sequence[Match], images: Sequence[int]) -> dict[int, str]:
+    """Bring the draft, in place, in line with these images' headers. Returns what is wrong with the rest."""
+    found = {i: file for i in images if (file := matches[i].file)}
+    headers = dict(zip(found, _read_headers(list(found.values())), strict=True))
+    draft.watched += found.values()
+    names, lost = list(draft.index.names), {}
+    for i in images:
+        origin, header = draft.origins[i], headers.get(i) or _why_not_found(names[i], matches[i])
+        if isinstance(header, str):
+            lost[i] = header
+            draft.problems.append(Problem(Kind.UNREADABLE_IMAGE, origin, header))
+            continue
+        if not matches[i].exact and not draft.named_by_labels:
+            draft.problems.append(Problem(Kind.RENAMED_IMAGE, origin, f"{names[i]} is {found[i]}"))
+        if finding := _settle_size(draft.index, i, header):
+            kind, detail = finding
+            draft.problems.append(Problem(kind, origin, f"{found[i]}: {detail}"))
+    return lost
+
+
 def _read_headers(files: Sequence[str]) -> list[Header | str]:
-    """A header, or why there is none. Threads hide the wait for a cold or remote disk."""
-
-    def attempt(file: str) -> Header | str:
-        try:
-            return read_header(Path(file))
-        except UnreadableImage as error:
-            return str(error).rstrip(".")
-
-    tasks = (files[start : start + _HEADERS_PER_TASK] for start in range(0, len(files), _HEADERS_PER_TASK))
+    """Threads hide the wait for a cold or remote disk, but on a warm one they only fight over the GIL."""
+    headers: list[Header | str] = []
     with ThreadPoolExecutor(_HEADER_THREADS) as pool:
-        return list(chain.from_iterable(pool.map(lambda task: [attempt(file) for file in task], tasks)))
+        for start in range(0, len(files), _HEADERS_PER_ROUND):
+            batch = files[start : start + _HEADERS_PER_ROUND]
+            wall, cpu = time.perf_counter(), time.process_time()
+            headers += map(_header_or_fault, batch[:_HEADERS_TIMED])
+            waited = time.perf_counter() - wall > 3 * (time.process_time() - cpu)
+            headers += (pool.map if waited else map)(_header_or_fault, batch[_HEADERS_TIMED:])
+    return headers
+
+
+def _header_or_fault(file: str) -> Header | str:
+    try:
+        return read_header(Path(file))
+    except UnreadableImage as error:
+        return str(error).rstrip(".")
 
 
 def _settle_size(index: Index, i: int, header: Header) -> tuple[Kind, str] | None:
-    """Pixels follow the labels: a stated size that fits only the stored image means that it stays unturned."""
+    """Pixels follow the labels: an image stays unturned if its stated size fits it only as stored."""
     height, width = stated = tuple(index.sizes[i].tolist())
     if stated == header.turned_size:
         return None
@@ -171,20 +190,16 @@ def _why_not_found(name: str, match: Match) -> str:
     return f"{name!r} could be any of {some_of(match.fits, 3)}" if match.fits else f"no image fits {name!r}"
 
 
-def _places_to_appear(lost: dict[int, str], names: Sequence[str], search: ImageSearch) -> list[str]:
-    """Paths outside the searched folders at which a missing image may yet turn up."""
-    return [str(anchor / names[i]) for i in lost for anchor in search.anchors]
+def _allowance(images: int, scored: bool) -> float:
+    """How many of a split's images may be lost: never all."""
+    if scored or not images:
+        return 0
+    return min(max(MAX_UNREADABLE_SHARE * images, MAX_UNREADABLE_IN_SMALL_SET), images - 1)
 
 
-def _refuse_losses(
-    lost: dict[int, str], total: int, scored: bool, search: ImageSearch, need_images: bool
-) -> None:
-    allowed = 0 if scored else min(max(MAX_UNREADABLE_SHARE * total, MAX_UNREADABLE_IN_SMALL_SET), total - 1)
-    if not lost or len(lost) <= allowed:
-        return
-    why = "" if need_images else " The labels state no sizes, so the images are needed."
-    raise MissingImages(
-        f"{len(lost):,} of {total:,} images are missing or unreadable in "
-        f"{some_of((folder.path for folder in search.folders), 3)}: {some_of(lost.values(), 3)}.{why} "
-        "Restore them, remove their labels, or name the images' folder (--images DIR)."
-    )
+def _in_pixels(index: Index) -> Index:
+    sizes = index.sizes[index.owners()].astype(np.float64)
+    with np.errstate(over="ignore", invalid="ignore"):  # The boxes are not checked yet.
+        return replace(
+            index, boxes=index.boxes * sizes[:, [1, 0, 1, 0]], areas=index.areas * sizes.prod(axis=1)
+        )

@@ -2,6 +2,7 @@
 
 import codecs
 import re
+import unicodedata
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -47,14 +48,16 @@ def peek(path: Path, size: int = 4096) -> str:
 
 
 def decode(data: bytes, path: Path) -> str:
-    """Text in Unicode, in the encoding that an XML file declares, or else in Windows' Western one."""
+    """Text in the encoding that an XML file declares, in Unicode, or else in Windows' Western encoding."""
+    if declared := _DECLARED_ENCODING.match(data):
+        with suppress(UnicodeError, LookupError):
+            # .NET declares UTF-16 whatever it writes.
+            if (text := data.decode(declared[1].decode())).lstrip().startswith("<?xml"):
+                return text
     encoding = _evident_encoding(data)
     with suppress(UnicodeError):
         return data.decode(encoding)
     if encoding == "utf-8":
-        if declared := _DECLARED_ENCODING.match(data):
-            with suppress(UnicodeError, LookupError):
-                return data.decode(declared[1].decode())
         with suppress(UnicodeError):
             text = data.decode("cp1252")
             logger.warning("{} is not UTF-8 and was read as Windows-1252. Check its names.", path)
@@ -111,6 +114,11 @@ def number(text: str | None, where: str) -> float:
     except ValueError:
         found = repr(text[:40]) if text else "nothing"
         raise DataError(f"{where}: expected a number, found {found}. Correct or remove it.") from None
+
+
+def class_name(text: str | None) -> str:
+    """Without surrounding spaces, and with accents spelled one way, so that one class stays one."""
+    return unicodedata.normalize("NFC", (text or "").strip())
 
 
 def side(value: str | float | None) -> int:

@@ -26,13 +26,14 @@ _FileNames = Mapping[str, list[str]]
 
 _DECIMALS = 6
 _MAX_STEM_BYTES = 200
+_NOT_TEXT = r"\x00-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff\ufffe\uffff"
 # What some file system or list of names cannot hold, or would take for something else.
-_UNSAFE = re.compile(r'[<>:"/\\|?*\x00-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff\ufffe\uffff]|^[.#\s]|[.\s]$')
+_UNSAFE = re.compile(rf'[<>:"/\\|?*{_NOT_TEXT}]|^[.#\s]|[.\s]$')
 _WINDOWS_DEVICE = re.compile(r"(con|prn|aux|nul|com\d|lpt\d)(\.|$)", re.IGNORECASE)
 
 
 def write_dataset(dataset: Dataset, out: Path, to: str, *, copy_images: bool) -> list[str]:
-    """Write into `out`, which must be new or empty, all or nothing. Returns what the format could not hold."""
+    """Write into a new or empty folder, all or nothing. Returns notes on what the format cannot hold."""
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise DataError(f"{out} is not an empty folder, and nothing is ever overwritten. Choose a new one.")
     write, image_folder = FORMATS[to]
@@ -151,7 +152,7 @@ def _upright_shares(index: Index, i: int) -> NDArray[np.float64]:
 
 def _write_voc(dataset: Dataset, names: _FileNames, out: Path) -> None:
     for name in dataset.classes:
-        if not name or not name.isprintable():
+        if not name or re.search(f"[{_NOT_TEXT}]", name):
             raise DataError(f"VOC cannot hold the class name {name!r}. Rename it, or convert to COCO.")
     _write(out / "classes.txt", "".join(f"{name}\n" for name in dataset.classes))
     for split, index in dataset.splits.items():

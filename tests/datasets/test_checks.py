@@ -1,11 +1,12 @@
 """The repairs that every format shares: boxes, image files, sizes and classes."""
 
 import math
+import time
 import unicodedata
 
 import pytest
 
-from detector.datasets import load_dataset
+from detector.datasets import load_dataset, pairing
 from detector.datasets.problems import Kind
 from detector.errors import DataError
 from tests.datasets import samples
@@ -88,6 +89,14 @@ def test_a_training_image_that_cannot_be_used_is_named_and_left_out(tmp_path, wr
     assert contents(dataset.splits["train"]) == samples.expected("bc")
     assert counts(dataset) == {Kind.UNREADABLE_IMAGE: 1}
     assert cause in dataset.problems[0].detail
+
+
+def test_a_slow_disk_changes_nothing_but_the_wait(tmp_path, monkeypatch):
+    read_header = pairing.read_header
+    monkeypatch.setattr(pairing, "read_header", lambda path: time.sleep(0.02) or read_header(path))
+    monkeypatch.setattr(pairing, "_HEADERS_TIMED", 1)
+    write(tmp_path, splitless("yolo") | {f"images/d{i}.jpg": picture(size=(i, i)) for i in range(1, 10)})
+    assert load_dataset(tmp_path).splits["train"].sizes[:, 0].tolist() == [80, 80, 80, *range(1, 10)]
 
 
 def test_validation_may_lose_no_image(tmp_path):

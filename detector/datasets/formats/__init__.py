@@ -18,9 +18,12 @@ def find_layout(request: Request) -> Layout:
     for detect in _DETECTORS:
         if layout := detect(request):
             return layout
-    folders = some_of(folder.name for folder in request.root.folders) or "none"
+    root = request.root
+    seen = some_of(
+        [*root.file_names(ANNOTATION_SUFFIXES), *(f"{folder.name}/" for folder in root.folders)], 8
+    )
     raise DataError(
-        f"No labels found in {request.file or request.root.path} (subfolders: {folders}). Looked for COCO "
+        f"No labels found in {request.file or root.path} (seen: {seen or 'nothing'}). Looked for COCO "
         "JSON, CVAT XML, VOC XML and YOLO text files there, in annotations/, labels/ and each split's "
         "folder. Give the data set's own folder, or its annotation file."
     )

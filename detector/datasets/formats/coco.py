@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 from detector.datasets.folders import LABEL_FOLDERS, Folder, split_of
 from detector.datasets.index import Id, Index
 from detector.datasets.layout import Draft, Layout, Request, Source
-from detector.datasets.parsing import decode, peek, read_bytes, side
+from detector.datasets.parsing import class_name, decode, peek, read_bytes, side
 from detector.datasets.problems import Kind, Problem
 from detector.errors import DataError, some_of
 
@@ -250,7 +250,7 @@ class CocoSource(Source):
             return
         raise DataError(
             f"{self.file}: the boxes look like corners (x1, y1, x2, y2). {overshoot.sum():,} of "
-            f"{len(overshoot):,} overshoot their image, such as {example}, yet they fit as corners. "
+            f"{overshoot.size:,} overshoot their image, such as {example}, yet they fit as corners. "
             "Write them as COCO's x, y, width, height."
         )
 
@@ -285,7 +285,7 @@ def _key(value: _WrittenId) -> str:
 
 
 def _name(category: _Category) -> str:
-    return str(category.name).strip()
+    return class_name(str(category.name)) or _key(category.id)
 
 
 def _file_name(image: _Image) -> str:

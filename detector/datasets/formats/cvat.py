@@ -10,7 +10,7 @@ from detector.datasets.finder import stem
 from detector.datasets.folders import LABEL_FOLDERS, Folder, split_of
 from detector.datasets.index import Index, Record
 from detector.datasets.layout import Draft, Layout, Request, Source
-from detector.datasets.parsing import number, peek, read_text, read_xml, side
+from detector.datasets.parsing import class_name, number, peek, read_text, read_xml, side
 from detector.datasets.problems import Kind, Problem
 from detector.errors import DataError, some_of
 
@@ -61,13 +61,13 @@ class CvatSource(Source):
         root, problems = read_xml(self.file), list[Problem]()
         if root.find("track") is not None:
             raise DataError(f'{self.file} is "CVAT for video". Export it as "CVAT for images".')
-        declared = [(name.text or "").strip() for name in root.iterfind("meta/*/labels/label/name")]
-        used = {shape.get("label", "").strip() for shape in root.iterfind("image/*")}
+        declared = [class_name(name.text) for name in root.iterfind("meta/*/labels/label/name")]
+        used = {class_name(shape.get("label")) for shape in root.iterfind("image/*")}
         classes = [name for name in dict.fromkeys(declared or sorted(used)) if name]
         if undeclared := used - {"", *classes}:
             raise DataError(
                 f"{self.file} uses labels that it does not declare ({some_of(map(repr, sorted(undeclared)))})"
-                f". It declares {some_of(map(repr, classes))}. Add them under <labels>, or correct the shapes."
+                f". It declares {some_of(map(repr, classes))}. Add them to <labels>, or correct the shapes."
             )
         label_of = {name: label for label, name in enumerate(classes)}
         records = [
@@ -82,7 +82,7 @@ class CvatSource(Source):
         name, boxes, labels = image.get("name", ""), [], []
         for shape in image:
             box = _corners(shape, f"{self.file}, image {name!r}, <{shape.tag}>")
-            label = label_of.get(shape.get("label", "").strip())
+            label = label_of.get(class_name(shape.get("label")))
             if box is None or label is None:
                 kind = Kind.NOT_A_BOX if box is None else Kind.UNNAMED_BOX
                 problems.append(Problem(kind, self.location, f"<{shape.tag}> in {name}"))

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from detector.datasets.finder import Finder, fold, stem
 from detector.datasets.folders import LABEL_FOLDERS, Folder, split_of
 from detector.datasets.layout import ImageSearch, Request
-from detector.datasets.parsing import read_lines, read_text
+from detector.datasets.parsing import class_name, read_lines, read_text
 from detector.datasets.problems import Kind, Problem
 from detector.errors import DataError, some_of
 
@@ -152,7 +152,7 @@ def arrange(
 
 def read_class_names(file: Path) -> tuple[str, ...]:
     """One name a line. A name's line number is its label, so a gap between names is ambiguous."""
-    names = [line.strip() for line in read_text(file).strip().splitlines()]
+    names = [class_name(line) for line in read_text(file).strip().splitlines()]
     if "" in names:
         if any(names[1::2]):
             raise DataError(f"{file} has a blank line among its names. Remove it, or name that class.")

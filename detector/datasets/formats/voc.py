@@ -19,7 +19,7 @@ from detector.datasets.formats.sidecars import (
 )
 from detector.datasets.index import Index, Record
 from detector.datasets.layout import Draft, Layout, Request, Source
-from detector.datasets.parsing import number, peek, read_xml, side
+from detector.datasets.parsing import class_name, number, peek, read_xml, side
 from detector.datasets.problems import Kind, Problem
 from detector.errors import DataError
 
@@ -112,7 +112,7 @@ def _read_page(sheet: Sheet, problems: list[Problem]) -> _Page:
         raise DataError(f"{sheet.file} starts with <{root.tag}>, not VOC's <annotation>. Move it elsewhere.")
     names, boxes, difficult = [], [], []
     for position, element in enumerate(root.findall("object"), 1):
-        name, box = element.findtext("name", "").strip(), element.find("bndbox")
+        name, box = class_name(element.findtext("name")), element.find("bndbox")
         if box is None or not name:
             kind = Kind.NOT_A_BOX if box is None else Kind.UNNAMED_BOX
             problems.append(Problem(kind, sheet.file, f"object {position}"))

@@ -13,7 +13,7 @@ from detector.datasets.formats.sidecars import Sidecars, arrange, by_folder, lab
 from detector.datasets.formats.yolo_rows import holds_rows, is_label_file, read_rows
 from detector.datasets.index import Index, Record
 from detector.datasets.layout import Draft, Layout, Request, Source
-from detector.datasets.parsing import peek, read_lines, read_yaml
+from detector.datasets.parsing import class_name, peek, read_lines, read_yaml
 from detector.datasets.problems import Kind, Problem
 from detector.errors import DataError, some_of
 
@@ -74,8 +74,7 @@ def detect_described(request: Request) -> Layout | None:
                 f"{file}: {key} names {missing!r}, which is not in {file.parent}. Correct the path."
             )
         parts[split] = [_labels_of(item) if isinstance(item, Folder) else item for item in found if item]
-        if len(found) == 1 and isinstance(found[0], Folder) and found[0] != parts[split][0]:
-            image_dirs[split] = found[0]
+        image_dirs[split] = tuple(item for item in found if isinstance(item, Folder))
     if not request.images:
         request = replace(request, image_dirs={**image_dirs, **request.image_dirs})
     if not parts:
@@ -163,7 +162,7 @@ def _class_names(file: Path, settings: Mapping[str, Any], root: Folder) -> tuple
             raise DataError(f"{file}: names should be numbered from 0 without gaps, not {some_of(names)}.")
         names = [names[str(label)] for label in range(len(names))]
     if isinstance(names, list):
-        classes = tuple(_strings(file, {"names": names}, "names"))
+        classes = tuple(map(class_name, _strings(file, {"names": names}, "names")))
     else:
         named = _locate(root, names) if names else None
         names_file = named if isinstance(named, Path) else _names_file(root)
