@@ -7,6 +7,7 @@ from hypothesis import settings
 from loguru import logger
 
 from detector.cli import main
+from detector.datasets.synthetic import draw_shapes
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=50)
 settings.load_profile("seeded")
@@ -52,3 +53,9 @@ def cli(capsys):
         return subprocess.CompletedProcess(words, stop.value.code, *capsys.readouterr())
 
     return run
+
+
+@pytest.fixture(scope="session")
+def shapes(tmp_path_factory):
+    """A small drawn data set in COCO's layout."""
+    return draw_shapes(tmp_path_factory.mktemp("data") / "shapes", train=22, val=10, size=64, seed=0)

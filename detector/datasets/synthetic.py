@@ -38,9 +38,11 @@ SHAPES = {
 }
 
 
-def draw_shapes(folder: Path, *, train: int = 512, val: int = 64, size: int = 128, seed: int = 0) -> Path:
-    """Draw `train` and `val` images of about `size` pixels a side into `folder`, and return it."""
-    for number, (split, count) in enumerate({"train": train, "val": val}.items()):
+def draw_shapes(
+    folder: Path, *, train: int = 512, val: int = 64, test: int = 0, size: int = 128, seed: int = 0
+) -> Path:
+    """Draw this many images for each split, about `size` pixels a side, into `folder`, and return it."""
+    for number, (split, count) in enumerate({"train": train, "val": val, "test": test}.items()):
         if count:
             _draw_split(folder, split, count, size, np.random.default_rng([seed, number]))
     return folder

@@ -29,7 +29,8 @@ class Journal:
         self._state, self._folder = state, folder
         self._exp, self._timeline = state.exp, state.timeline
         most_unreadable = math.ceil(self._exp.max_unreadable * images)
-        self._troubles = BatchTroubles(most_unreadable, self._exp.max_skipped_steps)
+        longest_streak = min(self._exp.max_skipped_steps, self._timeline.total_steps)
+        self._troubles = BatchTroubles(most_unreadable, longest_streak)
         self._metrics: MetricsLog | None = None
         self._starved_readings = 0
         self._status = ""

@@ -44,7 +44,7 @@ def train(exp: Exp, ckpt: str | Path | None = None, *, resume: bool = False, ove
     exp.exp_name = exp.exp_name or type(exp).__name__.lower()
     check_settings(exp)
     watchdog = Watchdog(exp.stall_minutes)
-    with explained_faults(watchdog), take_place(exp) as device, ExitStack() as stack:
+    with ExitStack() as stack, explained_faults(watchdog), take_place(exp) as device:
         folder = RunFolder(Path(exp.output_dir, exp.exp_name))
         distributed.on_main(lambda: stack.enter_context(folder.claimed()))
         resumed, weights = _starting_point(exp, folder, ckpt, resume, overwrite)
@@ -101,7 +101,7 @@ def _assemble(
     weights: Checkpoint | None,
 ) -> tuple[RunState, Feed, Validator]:
     classes = join_classes(sources)
-    check_num_classes(exp, classes)
+    distributed.on_main(lambda: check_num_classes(exp, classes))
     indexes = {name: dataset.splits["train"].with_classes(classes) for name, dataset in sources.items()}
     images = sum(map(len, indexes.values()))
     data = {
@@ -115,14 +115,14 @@ def _assemble(
     fit_to_machine(exp, device)
     apply_recipe(exp, Situation(images, distributed.world_size(), pretrained=weights is not None))
     check_settings(exp, distributed.world_size())
-    changed = check_same_run(exp, resumed, classes, data) if resumed else []
+    changed = distributed.on_main(lambda: check_same_run(exp, resumed, classes, data) if resumed else [])
     for name, dataset in sources.items():
         logger.info(f"{name}: " + "\n".join(summarize(dataset, exp.input_size)))
 
     torch.manual_seed(exp.seed)
     model = build_network(exp, device, resumed or weights)
     if weights is not None:
-        load_for_fine_tuning(model, weights, classes)
+        distributed.main_first(lambda: load_for_fine_tuning(model, weights, classes))
     if exp.sync_bn and distributed.world_size() > 1:
         if device.type != "cuda":
             raise SettingError("sync_bn needs GPUs: torch has no SyncBatchNorm for CPUs.")

@@ -17,11 +17,10 @@ from detector.engine.network import lay_out
 from detector.engine.processes import loader_options
 from detector.evaluation import Scores, explain_zero_ap, score, warn_about_cap
 from detector.evaluation.evaluator import Evaluator
+from detector.evaluation.scores import NEARLY_ZERO
 from detector.exp import Exp
 from detector.models import YOLOX
 from detector.structures import Detections
-
-_AP_THAT_NEEDS_EXPLAINING = 0.001
 
 
 @dataclass(frozen=True)
@@ -120,7 +119,7 @@ class Validator:
                 max_detections=exp.max_detections,
                 voc=name in self._voc,
             )
-            if result.ap < _AP_THAT_NEEDS_EXPLAINING and steps != 0:
+            if result.ap < NEARLY_ZERO and steps != 0:
                 causes = explain_zero_ap(index, detections[name], confidence=exp.test_conf, steps=steps)
                 logger.warning(f"AP on {name} is about 0. The likeliest causes:\n- " + "\n- ".join(causes))
             return result

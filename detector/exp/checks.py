@@ -42,6 +42,11 @@ def check_settings(exp: Settings, world_size: int = 1) -> None:
             exp.source_weights and len(exp.source_weights) != len(exp.sources),
             f"There are {len(exp.source_weights)} source_weights for {len(exp.sources)} sources.",
         ),
+        (
+            exp.rank_groups and exp.buckets == "aspect",
+            "Rank groups train at one size on all ranks, so they cannot be combined with buckets=aspect.",
+        ),
+        (exp.rank_groups and len(exp.sources) < 2, "rank_groups needs two sources or more."),
         (exp.bucket_sizes and exp.buckets != "aspect", "bucket_sizes needs buckets=aspect."),
         (
             exp.worker_start_method not in (None, *multiprocessing.get_all_start_methods()),

@@ -1,0 +1,30 @@
+PYTHON ?= python3
+BIN := .venv/bin
+READY := .venv/.ready
+
+.PHONY: setup demo test lint
+
+setup: $(READY)
+
+$(READY): pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --no-compile --editable ".[dev,onnx]"
+	@# opencv-python needs libGL, which servers and containers often lack.
+	$(BIN)/python -c "import cv2" 2>/dev/null || { \
+		$(BIN)/pip uninstall --yes opencv-python && \
+		$(BIN)/pip install --force-reinstall --no-deps opencv-python-headless; }
+	touch $@
+
+demo: setup
+	$(BIN)/python tools/draw_demo_data.py datasets/shapes
+	$(BIN)/detector train -f exps/demo.py --overwrite
+	$(BIN)/detector eval -c runs/demo/best_ckpt.pth --test
+
+test: setup
+	$(BIN)/pytest
+
+lint: setup
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports

@@ -1,0 +1,165 @@
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+from tests.engine.runs import FROZEN, in_loss, signal_at
+from tests.processes import Command, all_gone, wait_until
+
+KILL_AND_RESUME = Path(__file__).parents[2] / "tools/kill_and_resume.py"
+
+
+def kill_and_resume(*words):
+    result = subprocess.run(
+        [sys.executable, KILL_AND_RESUME, *words], capture_output=True, text=True, check=False
+    )
+    assert result.returncode == 0, result.stdout + result.stderr
+    return result.stdout
+
+
+def test_killed_runs_end_identical():
+    report = kill_and_resume("--runs=3")
+    assert "3 of 3 runs" in report
+    assert "KILLED while writing a checkpoint" in report
+
+
+def test_killed_runs_end_identical_on_two_ranks_with_mixing_buckets_and_erasing(shapes, renamed_shapes):
+    settings = f"sources={shapes},{renamed_shapes} buckets=aspect re_prob=0.7 re_mode=pixel batch_size=8"
+    assert "2 of 2 runs" in kill_and_resume("--runs=2", "--ranks=2", *settings.split())
+
+
+@pytest.mark.parametrize(
+    ("name", "call", "settings"),
+    [("SIGTERM", 2, "recipe=yolox"), ("SIGINT", 6, "--fp16"), ("SIGUSR1", 7, "ema=false accumulate=2")],
+)
+def test_a_signal_saves_at_the_next_step_and_resuming_is_exact(run, other_run, cli, name, call, settings):
+    settings += " no_aug_epochs=1 print_interval=4 eval_interval=1 --resume"
+    assert "starting from the beginning" in cli(*other_run.words(settings)).stderr
+    assert cli(*run.words(settings, signal_at(call, name))).returncode == 128 + getattr(signal, name)
+    assert run.checkpoint()["step"] == (4 if "accumulate" in settings else call)
+    resumed = cli(*run.words(f"{settings} data_num_workers=1"))
+    assert (resumed.returncode, "changed" in resumed.stderr) == (0, False)
+    run.assert_same_as(other_run)
+
+
+def test_dropout_and_sizes_drawn_by_the_experiment_itself_resume_exactly(run, other_run, cli):
+    body = """
+        def get_model(self):
+            model = super().get_model()
+            model.head.stems[0].act = torch.nn.Dropout()
+            return model
+        def get_random_size(self, epoch, rng):
+            return (random.choice([64, 96]),) * 2
+    """
+    settings = "max_epoch=3 multiscale_interval=1 print_interval=1 --resume"
+    cli(*run.words(settings, body + signal_at(3)))
+    shutil.copytree(run.folder, other_run.folder)
+    cli(*run.words(settings, body + signal_at(4)))
+    for each in (run, other_run):
+        assert cli(*each.words(settings, body)).returncode == 0
+    run.assert_same_as(other_run)
+
+
+def test_early_stopping_jumps_to_the_final_phase_and_resumes_exactly(run, other_run, cli):
+    # At a rate of 0 and with frozen statistics, AP stays what it is, so patience runs out.
+    settings = (
+        "max_epoch=30 no_aug_epochs=2 warmup_epochs=0 patience=2 eval_interval=1 lr=0 test_conf=0 --resume"
+    )
+    cli(*run.words(settings, FROZEN + signal_at(8)))
+    cli(*run.words(settings, FROZEN + signal_at(12)))
+    for each in (run, other_run):
+        assert cli(*each.words(settings, FROZEN)).returncode == 0
+    assert [row["l1_loss"] > 0 for row in run.rows("loss") if row["step"] % 6 == 0] == [False] * 3 + [
+        True
+    ] * 2
+    run.assert_same_as(other_run)
+
+
+def test_a_finished_run_can_be_extended_and_changes_are_named(run, cli, tmp_path):
+    run.data = shutil.copytree(run.data, tmp_path / "data")
+    cli(*run.words("flip_prob=0.1 seed=none"))
+    rows, seed = run.rows(), run.settings()["seed"]
+    assert cli(*run.words("--resume seed=none")).returncode == 0
+    assert run.rows() == rows
+
+    [labels] = run.data.glob("annotations/*train*")
+    content = json.loads(labels.read_text())
+    labels.write_text(json.dumps(content | {"annotations": content["annotations"][1:]}))
+    result = cli(*run.words("--resume max_epoch=3 hsv_prob=0 seed=none"))
+    assert "hsv_prob: 1.0 -> 0.0; max_epoch: 2 -> 3" in result.stderr
+    assert "flip_prob=0.1" in result.stderr
+    assert "data has changed since the checkpoint (data/train" in result.stderr
+    assert (run.rows()[: len(rows)], run.rows("ap")[-1]["step"], run.settings()["seed"]) == (rows, 18, seed)
+
+    for change, named in [
+        ("width=0.125", "width"),
+        ("batch_size=8", "batch_size: 4 -> 8"),
+        ("max_epoch=1", "past"),
+    ]:
+        refused = cli(*run.words(f"--resume max_epoch=4 {change}"))
+        assert (refused.returncode, named in refused.stderr.splitlines()[-1]) == (2, True)
+    assert run.checkpoint()["step"] == 18
+
+
+@pytest.mark.parametrize("damage", ["cut", "flip", "delete"])
+def test_a_damaged_checkpoint_falls_back_to_the_one_before(run, other_run, cli, damage):
+    settings = "checkpoint_minutes=1e-9 keep_checkpoints=3 eval_interval=1 --resume"
+    cli(*other_run.words(settings))
+    shutil.copytree(other_run.folder, run.folder)
+    assert sorted(path.stem for path in run.folder.glob("step*")) == ["step_10_ckpt", "step_11_ckpt"]
+    for path in (run.folder / "latest_ckpt.pth", run.folder / "step_11_ckpt.pth"):
+        content = bytearray(path.read_bytes())
+        content[len(content) // 2 : len(content) // 2 + 300] = bytes([85]) * 300
+        path.unlink() if damage == "delete" else path.write_bytes(
+            content[:-999] if damage == "cut" else content
+        )
+    assert "after step 10" in cli(*run.words(settings)).stderr
+    run.assert_same_as(other_run)
+    board = EventAccumulator(str(run.folder / "tensorboard")).Reload()
+    assert [event.step for event in board.Scalars("train/loss")] == [row["step"] for row in run.rows("loss")]
+
+    for path in run.folder.glob("[ls]*.pth"):
+        path.write_bytes(b"")
+    assert "no whole checkpoint" in cli(*run.words(settings)).stderr
+    assert (run.folder / "best_ckpt.pth").exists()
+
+
+def test_two_runs_cannot_share_a_folder_and_ctrl_c_twice_stops_at_once(run, cli, tmp_path):
+    stuck = in_loss("print('stuck', flush=True); time.sleep(600)")
+    command = Command(run.words("data_num_workers=2", stuck), tmp_path / "log")
+    command.wait_for("stuck")
+    assert "Another run is using" in cli(*run.words("--overwrite")).stderr
+    workers = command.children()
+    assert len(workers) == 2
+    os.killpg(command.process.pid, signal.SIGINT)
+    command.wait_for("Ctrl-C again")
+    assert command.process.is_alive()
+    os.killpg(command.process.pid, signal.SIGINT)
+    assert command.wait() == 130
+    wait_until(lambda: all_gone(workers), seconds=20)
+
+
+def test_a_signal_to_every_process_during_evaluation_loses_nothing(run, other_run, cli, tmp_path):
+    body = """
+        def get_model(self):
+            model, calls = super().get_model(), []
+            def hook(head, inputs):
+                calls.extend([] if head.training else [1])
+                if len(calls) == 2:
+                    os.killpg(0, signal.SIGTERM)
+            model.head.register_forward_pre_hook(hook)
+            return model
+    """
+    command = Command(run.words("eval_interval=1 data_num_workers=1", body), tmp_path / "log")
+    assert command.wait() == 143, command.output
+    assert "Traceback" not in command.output
+    assert (run.checkpoint()["step"], run.rows("ap")) == (6, [])
+    for each in (run, other_run):
+        cli(*each.words("eval_interval=1 --resume"))
+    run.assert_same_as(other_run)

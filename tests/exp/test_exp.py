@@ -1,0 +1,190 @@
+import re
+from pathlib import Path
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from detector.errors import SettingError
+from detector.exp import Exp, Nano, S, get_exp
+from detector.exp.checks import check_settings
+from detector.exp.inheritance import changes, inherit
+from detector.exp.overrides import TYPES, parse_overrides, settings_of
+from detector.exp.presets import PRESETS
+from detector.exp.recipes import Situation, apply_recipe
+from detector.models import ARCHITECTURES
+
+ROOT = Path(__file__).parents[2]
+COCO = Situation(images=118_287)
+
+
+def write(tmp_path, body, name="mine.py"):
+    (tmp_path / name).write_text(f"from detector.exp import Nano\n\nclass Exp(Nano):\n    {body}\n")
+    return tmp_path / name
+
+
+@pytest.mark.parametrize(
+    ("words", "name", "value"),
+    [
+        ("input_size=320", "input_size", (320, 320)),
+        ("input_size (384,640)", "input_size", (384, 640)),
+        ("input_size=384x640", "input_size", (384, 640)),
+        ("ema=false", "ema", False),
+        ("ema False", "ema", False),
+        ("max_epoch=1e2", "max_epoch", 100),
+        ("basic_lr_per_img=0.01/64", "basic_lr_per_img", 0.01 / 64),
+        ("mosaic_scale=[0.5,2]", "mosaic_scale", (0.5, 2.0)),
+        ("bucket_sizes=512,384x640", "bucket_sizes", ((512, 512), (384, 640))),
+        ("bucket_sizes=((384,640),(640,384))", "bucket_sizes", ((384, 640), (640, 384))),
+        ("exp_name=007", "exp_name", "007"),
+        ("data_dir=/a=b/c,d", "data_dir", "/a=b/c,d"),
+        ("seed=None", "seed", None),
+    ],
+)
+def test_overrides_are_parsed_by_type(words, name, value):
+    assert repr(getattr(Exp().update(**parse_overrides(words.split())), name)) == repr(value)
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("max_epochs=3", "Did you mean 'max_epoch'"),
+        ("input_size=500", "multiple of 32. The nearest is 512"),
+        ("input_size=32", "at least 64"),
+        ("input_size=64,64,64", "must be 2 values"),
+        ("max_epoch=2.5", "whole number"),
+        ("max_epoch", "has no value"),
+        ("max_epoch=none", "whole number"),
+        ("lr=nan", "must be a number"),
+        ("ema=maybe", "true or false"),
+        ("flip_prob=50", "at most 1"),
+        ("random_size=20,10", "least, greatest"),
+        ("scheduler=cosine", "Did you mean 'cos'"),
+        ("get_model=1", "no setting"),
+        ("max_epoch=3 no_aug_epochs=4", "more than max_epoch"),
+        ("batch_size=6 accumulate=4", "multiple of 4"),
+        ("exp_name=../up", "inside output_dir"),
+        ("exp_name=/root", "inside output_dir"),
+        ("scheduler=multistep", "needs milestones"),
+        ("sources=a,b source_weights=1", "1 source_weights for 2"),
+    ],
+)
+def test_mistakes_are_refused_with_the_remedy(words, message):
+    with pytest.raises(SettingError, match=message):
+        check_settings(Exp().update(**parse_overrides(words.split())))
+
+
+@given(st.sampled_from(list(TYPES)), st.text("0123456789.,/-ex()[] ~∞²\0", max_size=8))
+def test_any_text_gives_a_value_or_our_own_error(name, text):
+    try:
+        exp = Exp().update(**{name: text})
+    except SettingError as error:
+        assert str(error).startswith(name)  # noqa: PT017
+    else:
+        assert getattr(Exp().update(**{name: getattr(exp, name)}), name) == getattr(exp, name)
+
+
+def test_class_attributes_init_and_invented_attributes_all_work(tmp_path, logs):
+    (tmp_path / "sibling.py").write_text("EPOCHS = 7")
+    body = """max_epochs = 5
+    flavour = 1.5
+    test_size = [320, 320]
+    def __init__(self):
+        import numpy, sibling
+        self.max_epoch, self.lr, self.here = sibling.EPOCHS, numpy.float32(0.5), __file__"""
+    exp = get_exp(write(tmp_path, body, "json.py")).update(flavour="2")
+    assert (exp.max_epoch, exp.test_size, exp.flavour, exp.exp_name, exp.width) == (
+        7,
+        (320, 320),
+        2.0,
+        "json",
+        0.25,
+    )
+    assert type(exp.lr) is float
+    assert len(logs) == 1
+    assert "'max_epochs' is not a setting" in logs[0]
+    assert "Did you mean 'max_epoch'" in logs[0]
+    assert not {"model", "optimizer"} & vars(exp).keys()
+
+
+@pytest.mark.parametrize(
+    ("body", "message"),
+    [
+        ("depth = 1 / 0", r"mine\.py:4: ZeroDivisionError"),
+        ("depth = = 1", r"mine\.py:4: SyntaxError"),
+        ("import missing_module", r"mine\.py:4: ModuleNotFoundError: No module named 'missing_module'"),
+        ("def __init__(self):\n        self.nothing", r"mine\.py:5: AttributeError"),
+        ("input_size = (600, 600)", r"mine\.py: input_size .* 608"),
+        ("pass\ndel Exp", "must define one subclass"),
+    ],
+)
+def test_a_faulty_file_gives_its_own_error_and_line(tmp_path, body, message):
+    with pytest.raises(SettingError, match=message):
+        get_exp(write(tmp_path, body))
+
+
+def test_presets_are_the_published_architectures():
+    for name in ARCHITECTURES:
+        exp = get_exp(name=f"yolox-{name}")
+        assert (exp.depth, exp.width, exp.depthwise, exp.backbone) == ARCHITECTURES[name]
+    assert type(get_exp(name="yolov3")) is PRESETS["darknet53"]
+    with pytest.raises(SettingError, match="Did you mean 'yolox-nano'"):
+        get_exp(name="yolox-nanno")
+
+
+@pytest.mark.parametrize(
+    ("name", "own"),
+    [
+        ("nano", ((416, 416), (10, 20), (0.5, 1.5), 0.5, False)),
+        ("tiny", ((416, 416), (10, 20), (0.5, 1.5), 1, False)),
+        ("s", ((640, 640), (15, 25), (0.1, 2), 1, True)),
+        ("darknet53", ((640, 640), (15, 25), (0.1, 2), 1, True)),
+    ],
+)
+def test_the_yolox_recipe_is_the_published_one(name, own):
+    exp = get_exp(name=name).update(recipe="yolox")
+    apply_recipe(exp, COCO)
+    assert (exp.test_size, exp.random_size, exp.mosaic_scale, exp.mosaic_prob, exp.enable_mixup) == own
+    assert (exp.warmup_epochs, exp.no_aug_epochs, exp.fixed_size_epochs, exp.batch_size) == (5, 15, 10, 64)
+    assert (exp.optimizer_type, exp.lr, exp.weight_decay, exp.mosaic_pivot) == ("sgd", 0.01, 5e-4, "corner")
+    assert (1 - 64 / exp.ema_images, exp.ema_ramp) == pytest.approx((0.9998, 2000))
+    assert exp.get_lr_scheduler(exp.lr, 1849).update_lr(100_000) == pytest.approx(9.29771973e-3)
+
+
+@given(
+    st.sampled_from(["auto", "yolox"]),
+    st.integers(1, 10**6),
+    st.integers(1, 500),
+    st.integers(1, 9),
+    st.booleans(),
+)
+def test_every_recipe_gives_a_valid_run_for_any_situation(recipe, images, epochs, ranks, pretrained):
+    exp = Nano().update(recipe=recipe, max_epoch=epochs)
+    apply_recipe(exp, Situation(images, ranks, pretrained))
+    check_settings(exp, ranks)
+    assert exp.warmup_epochs + exp.no_aug_epochs <= epochs
+    assert exp.lr == pytest.approx(exp.basic_lr_per_img * exp.batch_size)
+    assert np.isfinite(exp.get_lr_scheduler(exp.lr, 3).update_lr(1))
+
+
+def test_a_set_setting_wins_over_the_recipe():
+    given = {"no_aug_epochs": 0, "degrees": 3.0, "enable_mixup": False, "lr": 0.5, "weight_decay": 0.0}
+    exp = S().update(**given)
+    apply_recipe(exp, COCO)
+    assert {name: getattr(exp, name) for name in given} == given
+
+
+def test_saved_settings_fill_the_gaps_unless_what_they_follow_has_changed():
+    before = Nano().update(input_size=128, flip_prob=0.1, batch_size=8, device="cpu")
+    apply_recipe(before, COCO)
+    exp = Nano().update(basic_lr_per_img=0.01)
+    assert inherit(exp, settings_of(before)) == ["input_size", "flip_prob"]
+    apply_recipe(exp, Situation(5))
+    assert list(changes(exp, settings_of(before))) == ["lr", "basic_lr_per_img"]
+    assert (exp.lr, exp.device) == (0.08, None)
+
+
+def test_the_reference_lists_exactly_the_settings():
+    rows = re.findall(r"^\| (`.*?) \|", (ROOT / "docs/settings.md").read_text(), re.MULTILINE)
+    assert sorted(name for row in rows for name in re.findall(r"`(\w+)`", row)) == sorted(TYPES)
