@@ -1,0 +1,151 @@
+"""Loading annotations the size of COCO train: time against pycocotools, memory, and how both scale.
+
+    python tools/benchmarks/index.py [--scale 0.1] [--with-images]
+
+Each load runs in a fresh process. Times are CPU seconds. Linux only, for forked workers and their memory.
+"""
+
+import argparse
+import contextlib
+import json
+import multiprocessing
+import os
+import pickle
+import resource
+import tempfile
+import time
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import PIL.Image
+import psutil
+from pycocotools.coco import COCO
+
+from detector.datasets import load_dataset
+
+IMAGES, BOXES, CLASSES = 118_000, 860_000, 80
+WIDTH, HEIGHT = 640, 480
+POLYGON_POINTS = 24
+MB = 1e6
+
+
+def generate(folder: Path, images: int, boxes: int, polygons: bool) -> Path:
+    rng = np.random.default_rng(0)
+
+    def outline() -> str:
+        return json.dumps(rng.uniform(0, HEIGHT, 2 * POLYGON_POINTS).round(2).tolist(), separators=(",", ":"))
+
+    # Drawn from pools, so that writing ten million records takes seconds.
+    segmentations = [f'"segmentation":[{outline()}],' if polygons else "" for _ in range(1009)]
+    shapes = [
+        f'"bbox":[{x},{y},{w},{h}],"area":{w * h:.2f},"iscrowd":0'
+        for x, y, w, h in rng.uniform(1, HEIGHT / 2, (10_007, 4)).round(2).tolist()
+    ]
+    listed = [
+        {"id": i, "file_name": f"{i:012d}.jpg", "width": WIDTH, "height": HEIGHT} for i in range(images)
+    ]
+    categories = [{"id": i, "name": f"class {i}"} for i in range(CLASSES)]
+    path = folder / "annotations" / "instances_train.json"
+    path.parent.mkdir(parents=True)
+    with path.open("w") as file:
+        file.write(f'{{"images":{json.dumps(listed)},"categories":{json.dumps(categories)},"annotations":[')
+        file.writelines(
+            f"{',' if i else ''}{{{segmentations[i % 1009]}{shapes[i % 10_007]},"
+            f'"image_id":{owner},"category_id":{i % CLASSES},"id":{i}}}'
+            for i, owner in enumerate(rng.integers(images, size=boxes).tolist())
+        )
+        file.write("]}")
+    return path
+
+
+def add_images(folder: Path, images: int) -> None:
+    """Links to a few real JPEG files: every header is parsed, but the disk stays small."""
+    (folder / "train").mkdir()
+    for i in range(images):
+        path = folder / "train" / f"{i:012d}.jpg"
+        if i % 50_000 == 0:  # File systems limit the links to one file.
+            PIL.Image.new("RGB", (WIDTH, HEIGHT)).save(original := path)
+        else:
+            path.hardlink_to(original)
+
+
+def with_pycocotools(path: Path) -> object:
+    with contextlib.redirect_stdout(None):
+        return COCO(path)
+
+
+def annotations_only(path: Path) -> object:
+    return load_dataset(path, need_images=False)
+
+
+def measure(load, path: Path) -> tuple[float, float]:
+    """CPU seconds, and the peak growth of the process in MB."""
+    resident, started = psutil.Process().memory_info().rss, time.process_time()
+    loaded = load(path)
+    seconds = time.process_time() - started
+    del loaded
+    return seconds, (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 - resident) / MB
+
+
+def worker_growth(path: Path) -> list[float]:
+    """In MB: the index, and the memory that a forked worker owns after 0, 1, 2 and 3 epochs."""
+    index = load_dataset(path, need_images=False).splits["train"]
+    context = multiprocessing.get_context("fork")
+    results = context.SimpleQueue()
+
+    def epochs() -> None:
+        for images in (1, *[len(index)] * 3):
+            for i in range(images):
+                index.targets(i), index.path(i), index.image_id(i)
+            results.put(psutil.Process().memory_full_info().uss / MB)
+
+    worker = context.Process(target=epochs)
+    worker.start()
+    worker.join()
+    return [len(pickle.dumps(index)) / MB, *(results.get() for _ in range(4))]
+
+
+def in_fresh_process(function, *arguments):
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(function, *arguments).result()
+
+
+def report(name: str, load, path: Path, baseline: tuple[float, float] | None = None) -> tuple[float, float]:
+    seconds, peak = in_fresh_process(measure, load, path)
+    ratios = f"{seconds / baseline[0]:8.3f}× time {peak / baseline[1]:6.2f}× memory" if baseline else ""
+    print(f"  {name:<36}{seconds:7.2f} s {peak:7.0f} MB{ratios}", flush=True)
+    return seconds, peak
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--scale", type=float, default=1.0, help="share of COCO train's size")
+    parser.add_argument("--with-images", action="store_true", help="also time reading every image's header")
+    args = parser.parse_args()
+    images, boxes = round(IMAGES * args.scale), round(BOXES * args.scale)
+    with tempfile.TemporaryDirectory() as temporary:
+        folder = Path(temporary)
+        os.environ["DETECTOR_CACHE"] = str(folder / "cache")
+
+        path = in_fresh_process(generate, folder / "coco", images, boxes, True)
+        print(f"{images:,} images, {boxes:,} boxes with polygons, {path.stat().st_size / MB:.0f} MB of JSON")
+        baseline = report("pycocotools", with_pycocotools, path)
+        report("first load", annotations_only, path, baseline)
+        report("later load", annotations_only, path, baseline)
+        size, *owned = (f"{value:.1f}" for value in in_fresh_process(worker_growth, path))
+        print(f"  index: {size} MB; a worker's own memory after 0 to 3 epochs: {', '.join(owned)} MB")
+        if args.with_images:
+            add_images(folder / "coco", images)
+            report("first load, checking every image", load_dataset, path, baseline)
+            report("later load, checking every image", load_dataset, path, baseline)
+
+        print("First load without polygons")
+        small = in_fresh_process(generate, folder / "small", images, boxes, False)
+        baseline = report(f"{boxes:,} boxes", annotations_only, small)
+        large = in_fresh_process(generate, folder / "large", 10 * images, 10 * boxes, False)
+        report(f"{10 * boxes:,} boxes, {10 * images:,} images", annotations_only, large, baseline)
+
+
+if __name__ == "__main__":
+    main()
