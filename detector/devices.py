@@ -1,9 +1,12 @@
 """Choosing the device and the precision, and sharing out the CPU's cores."""
 
+import ctypes
 import os
+import platform
 from contextlib import AbstractContextManager, nullcontext
 from typing import Literal
 
+import psutil
 import torch
 
 from detector.errors import SettingError
@@ -74,7 +77,23 @@ def default_threads(device: torch.device) -> int:
     return min(spare, torch.get_num_threads()) if device.type == "cpu" else 1
 
 
-def allow_tf32(device: torch.device) -> None:
-    """Convolutions use TF32 by default; this extends it to matrix products."""
+def free_memory(device: torch.device) -> int:
+    """The bytes that this rank can still use."""
     if device.type == "cuda":
-        torch.set_float32_matmul_precision("high")
+        return torch.cuda.mem_get_info(device)[0]
+    return psutil.virtual_memory().available // local_world_size()
+
+
+def prefer_fast_kernels(device: torch.device) -> None:
+    if device.type == "cuda":
+        torch.set_float32_matmul_precision("high")  # TF32, which convolutions use by default.
+        torch.backends.cudnn.benchmark = True  # Multiscale has few sizes, and each is tuned once.
+
+
+def keep_freed_memory() -> None:
+    """Have glibc reuse freed blocks. By default it returns large ones, and every step pages them in again."""
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_max = -1, -4
+        libc = ctypes.CDLL(None)
+        libc.mallopt(mmap_max, 0)
+        libc.mallopt(trim_threshold, 2**31 - 1)

@@ -1,8 +1,6 @@
 """Describe a data set and say what is wrong with it. Exits with 0 if it can be trained on."""
 
 import argparse
-import sys
-from collections.abc import Iterable
 from pathlib import Path
 
 from detector.datasets import load_dataset
@@ -32,14 +30,8 @@ def run(args: argparse.Namespace) -> None:
     dataset, input_size = audit(load_dataset(args.data, images=args.images)), (args.tsize, args.tsize)
     if args.json:
         write_json(args.json, as_json(dataset, input_size))
-    print_lines(describe(dataset, input_size, None if args.all else _EXAMPLES))
+    print(*describe(dataset, input_size, None if args.all else _EXAMPLES), sep="\n")
     if "train" not in dataset.splits:
         print("There is no training split: this data serves for evaluation.")
     elif "val" not in dataset.splits:
         print("There is no validation split: training will hold out a share of train (val_fraction).")
-
-
-def print_lines(lines: Iterable[str]) -> None:
-    """Redirected output on Windows has a narrow encoding, which a class or file name need not fit."""
-    encoding = sys.stdout.encoding or "utf-8"
-    print("\n".join(lines).encode(encoding, errors="backslashreplace").decode(encoding))

@@ -1,5 +1,6 @@
 """What the terminal shows: log lines and errors, on standard error."""
 
+import io
 import os
 import sys
 
@@ -11,8 +12,11 @@ def launched_rank() -> int:
     return int(os.environ.get("RANK", 0)) if "LOCAL_RANK" in os.environ else 0
 
 
-def set_up_logging() -> None:
+def set_up_console() -> None:
     """Ranks other than 0 would only repeat it, so they show errors alone."""
+    # Redirected output on Windows has a narrow encoding, which a class or file name need not fit.
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     logger.remove()
     logger.add(
         # Looked up for each line, because a progress bar replaces the stream to keep lines above itself.

@@ -5,7 +5,6 @@ from pathlib import Path
 
 from loguru import logger
 
-from detector.cli.check import print_lines
 from detector.datasets import Dataset, load_dataset
 from detector.datasets.pairing import MissingImages
 from detector.datasets.report import list_problems, overview
@@ -26,7 +25,7 @@ def run(args: argparse.Namespace) -> None:
     dataset, has_images = _load(args.data, args.images)
     losses = write_dataset(dataset, args.out, args.to, copy_images=has_images and not args.labels_only)
     done = f"Written as {args.to.upper()} to {args.out}"
-    print_lines([*overview(dataset), *list_problems(dataset.problems, _EXAMPLES), *losses, done])
+    print(*overview(dataset), *list_problems(dataset.problems, _EXAMPLES), *losses, done, sep="\n")
 
 
 def _load(data: Path, images: Path | None) -> tuple[Dataset, bool]:

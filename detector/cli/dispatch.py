@@ -10,7 +10,7 @@ from types import ModuleType
 from typing import NoReturn
 
 from detector import __version__
-from detector.cli.console import print_error, set_up_logging
+from detector.cli.console import print_error, set_up_console
 from detector.errors import DetectorError, UsageError, did_you_mean
 
 # Each is a module of this package with `add_arguments(parser)` and `run(args)`. Only the chosen one is
@@ -52,7 +52,7 @@ def _run(argv: list[str]) -> None:
     parser = argparse.ArgumentParser(prog=f"detector {name}", description=command.__doc__, allow_abbrev=False)
     command.add_arguments(parser)
     args = parser.parse_intermixed_args(argv[1:], argparse.Namespace(argv=argv))
-    set_up_logging()
+    set_up_console()
     command.run(args)
 
 

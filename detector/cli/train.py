@@ -8,7 +8,7 @@ from detector.engine import train
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_experiment_arguments(parser)
-    parser.add_argument("-b", "--batch-size", metavar="N", help="images in a step, over all ranks")
+    parser.add_argument("-b", "--batch-size", metavar="N", help="images in a step over all ranks, or `auto`")
     parser.add_argument("-c", "--ckpt", help="weights to start from: a file, or `pretrained`")
     parser.add_argument("-expn", "--experiment-name", metavar="NAME", help="the run's folder in output_dir")
     parser.add_argument("--resume", action="store_true", help="continue the run, or start it if it is new")
@@ -20,5 +20,6 @@ def run(args: argparse.Namespace) -> None:
     exp = experiment_from(
         args, required=True, batch_size=args.batch_size, exp_name=args.experiment_name, cache=args.cache
     )
+    exp.auto_batch |= args.batch_size == "auto"
     if not ran_as_ranks(args, exp, shares_batches=True):
         train(exp, args.ckpt, resume=args.resume, overwrite=args.overwrite)

@@ -38,41 +38,50 @@ def _blank(size: Size) -> Image:
 
 def _draw(tiles: Sequence[Tile], size: Size, read: Reader) -> Image:
     output = _blank(size)
-    for tile in tiles:
+    for number, tile in enumerate(tiles):
         pixels, (height, width) = read(tile.index)
         x_step, y_step = width / pixels.shape[1], height / pixels.shape[0]
-        x1, y1, x2, y2 = (round(edge) for edge in tile.crop / (x_step, y_step, x_step, y_step))
+        x1, y1, x2, y2 = (round(edge) for edge in (tile.crop / (x_step, y_step, x_step, y_step)).tolist())
         if x2 > x1 and y2 > y1:
-            _paste(pixels[y1:y2, x1:x2], tile.matrix @ scaling(x_step, y_step) @ translation(x1, y1), output)
+            matrix = tile.matrix @ scaling(x_step, y_step) @ translation(x1, y1)
+            _paste(pixels[y1:y2, x1:x2], matrix, output, onto_blank=number == 0)
     return output
 
 
-def _paste(pixels: Image, matrix: Matrix, output: Image) -> None:
-    """Resample into the part of the output that the pixels cover, and leave the rest alone."""
-    hull = hulls(np.array([0.0, 0.0, pixels.shape[1], pixels.shape[0]]), matrix)
-    x1, y1 = (max(math.floor(edge + 1e-6), 0) for edge in hull[:2])
-    x2, y2 = (math.ceil(edge - 1e-6) for edge in hull[2:])
-    window = output[y1 : max(y2, 0), x1 : max(x2, 0)]
+def _paste(pixels: Image, matrix: Matrix, output: Image, onto_blank: bool) -> None:
+    """Resample into the part of the output that the pixels cover."""
+    # Rounded, so that an edge on a whole pixel is recognised as one.
+    hull = hulls(np.array([0.0, 0.0, pixels.shape[1], pixels.shape[0]]), matrix).round(6).tolist()
+    x1, y1 = (max(math.floor(edge), 0) for edge in hull[:2])
+    x2, y2 = (max(math.ceil(edge), 0) for edge in hull[2:])
+    window = output[y1:y2, x1:x2]
+    height, width = window.shape[:2]
     if window.size == 0:
         return
-    window_size = window.shape[1], window.shape[0]
-    if (
-        matrix[0, 1] == matrix[1, 0] == 0
-        and np.abs(hull - (x1, y1, x1 + window_size[0], y1 + window_size[1])).max() < 1e-6
-    ):
+    if matrix[0, 1] == matrix[1, 0] == 0 and hull == [x1, y1, x1 + width, y1 + height]:
         # A whole upright image on whole pixels: resized exactly as evaluation does it.
-        cv2.resize(pixels, window_size, dst=window, interpolation=cv2.INTER_LINEAR)
+        cv2.resize(pixels, (width, height), dst=window, interpolation=cv2.INTER_LINEAR)
         if matrix[0, 0] < 0:
             cv2.flip(window, 1, dst=window)
         return
     # OpenCV puts pixel centres on whole numbers.
-    shifted = translation(-x1 - 0.5, -y1 - 0.5) @ matrix @ translation(0.5, 0.5)
-    cv2.warpAffine(pixels, shifted[:2], window_size, window, cv2.INTER_LINEAR, cv2.BORDER_TRANSPARENT)
+    shifted = (translation(-x1 - 0.5, -y1 - 0.5) @ matrix @ translation(0.5, 0.5))[:2]
+    warped = cv2.warpAffine(
+        pixels, shifted, (width, height), window if onto_blank else None, borderValue=(PADDING,) * 3
+    )
+    if not onto_blank:
+        # Tiles never overlap, so their differences from the padding add up. That blends the seams, and is
+        # twice as fast as OpenCV's transparent border.
+        cv2.addWeighted(window, 1, warped, 1, -PADDING, dst=window)
 
 
 def _shift_hsv(image: Image, hue: int, saturation: int, value: int) -> None:
-    levels = np.arange(256)[:, None] + (hue, saturation, value)
-    levels[:, 0] %= 180
-    cv2.cvtColor(image, cv2.COLOR_BGR2HSV, dst=image)
-    cv2.LUT(image, levels.clip(0, 255).astype(np.uint8)[None], dst=image)
-    cv2.cvtColor(image, cv2.COLOR_HSV2BGR, dst=image)
+    """Saturating additions, several times faster than a look-up table. A hue past 180 wraps by itself."""
+    # Taking the channels in reverse negates the hue, so that it too only ever has to rise.
+    there, back = (
+        (cv2.COLOR_BGR2HSV, cv2.COLOR_HSV2BGR) if hue >= 0 else (cv2.COLOR_RGB2HSV, cv2.COLOR_HSV2RGB)
+    )
+    cv2.cvtColor(image, there, dst=image)
+    cv2.add(image, np.array([abs(hue), max(saturation, 0), max(value, 0), 0.0]), dst=image)
+    cv2.subtract(image, np.array([0, max(-saturation, 0), max(-value, 0), 0.0]), dst=image)
+    cv2.cvtColor(image, back, dst=image)

@@ -24,7 +24,9 @@ class Feed:
     device: torch.device
 
     def __post_init__(self) -> None:
-        stores = [ImageStore(index, self._largest_input(), self.exp.cache) for index in self.sources.values()]
+        stores = [
+            ImageStore(index, largest_input(self.exp), self.exp.cache) for index in self.sources.values()
+        ]
         self.dataset = TrainDataset(stores, self.exp.input_size, self.exp.get_augmentation())
 
     def batches(self, plan: StepPlan, start: int, pixels: PixelFormat) -> Iterator[Batch]:
@@ -53,9 +55,9 @@ class Feed:
         )
         return iter(fetcher)
 
-    def _largest_input(self) -> Size:
-        """It follows from the settings alone, because it decides how far large photos are reduced."""
-        exp = self.exp
-        growth = max(exp.random_size[1] * MAX_STRIDE / exp.input_size[0], 1)
-        heights, widths = zip(exp.input_size, *exp.bucket_sizes, strict=True)
-        return round(growth * max(heights)), round(growth * max(widths))
+
+def largest_input(exp: Exp) -> Size:
+    """It follows from the settings alone, because it decides how far large photos are reduced."""
+    growth = max(exp.random_size[1] * MAX_STRIDE / exp.input_size[0], 1)
+    heights, widths = zip(exp.input_size, *exp.bucket_sizes, strict=True)
+    return round(growth * max(heights)), round(growth * max(widths))

@@ -1,12 +1,9 @@
 """An experiment's network, built and placed for use."""
 
-import inspect
 from pathlib import Path
 
 import torch
 from loguru import logger
-from torch import nn
-from torch.nn.parallel import DistributedDataParallel
 
 from detector import distributed
 from detector.checkpoint import Checkpoint, load_checkpoint
@@ -47,25 +44,6 @@ def lay_out(model: YOLOX, exp: Exp) -> YOLOX:
     if exp.channels_last:
         model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
     return model
-
-
-def across_ranks(model: YOLOX, device: torch.device) -> nn.Module:
-    """The model with its gradients averaged over the ranks."""
-    if distributed.world_size() == 1:
-        return model
-    # The updater keeps the buffers equal. The switch for DDP's own broadcast of them was renamed.
-    renamed = "forward_sync_buffers" in inspect.signature(DistributedDataParallel).parameters
-    no_broadcast = {"forward_sync_buffers" if renamed else "broadcast_buffers": False}
-    parallel = DistributedDataParallel(model, gradient_as_bucket_view=True, **no_broadcast)  # type: ignore[arg-type]
-
-    # DDP regroups its gradients after the first pass, which changes the order of the sums. An idle pass
-    # gets that over with, so that a resumed run's first step is computed like any other step.
-    modes = {module: module.training for module in model.modules()}
-    parallel.eval()(torch.zeros(1, 3, 64, 64, device=device)).sum().backward()
-    for module, training in modes.items():
-        module.training = training
-    parallel.training = True
-    return parallel
 
 
 def _released(exp: Exp) -> Path:

@@ -56,7 +56,8 @@ def fit_to_machine(exp: Exp, device: torch.device) -> None:
         exp.data_num_workers = devices.default_workers(device)
     torch.set_num_threads(exp.num_threads)
     cv2.setNumThreads(0)
-    devices.allow_tf32(device)
+    devices.prefer_fast_kernels(device)
+    devices.keep_freed_memory()
 
 
 def loader_options(exp: Exp, device: torch.device) -> dict[str, Any]:
@@ -88,6 +89,7 @@ def _join_group(exp: Exp, device: torch.device) -> None:
 
 def _start_worker(worker: int) -> None:
     use_one_thread(worker)
+    devices.keep_freed_memory()
     # Terminals and schedulers signal every process. The trainer needs its workers until it has saved.
     for number in STOP_SIGNALS:
         signal.signal(number, signal.SIG_IGN)

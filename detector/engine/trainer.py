@@ -5,15 +5,13 @@ from contextlib import nullcontext
 
 import torch
 from loguru import logger
-from torch import Tensor, nn
-from torch.nn.parallel import DistributedDataParallel
+from torch import Tensor
 
 from detector import distributed
 from detector.data.seeding import keyed_seed
-from detector.devices import autocast
 from detector.engine.feed import Feed
 from detector.engine.journal import Journal
-from detector.engine.network import across_ranks
+from detector.engine.objective import Objective, across_ranks
 from detector.engine.state import RunState
 from detector.engine.stopping import Decision, StopRequests
 from detector.engine.validation import Validator
@@ -34,8 +32,10 @@ class Trainer:
             watchdog,
         )
         self.exp, self.timeline, self.device = state.exp, state.timeline, state.device
-        self.network = across_ranks(state.model, self.device)
-        self.loss: nn.Module = self.exp.get_loss().to(self.device)
+        loss = self.exp.get_loss().to(self.device)
+        self.objective = across_ranks(
+            Objective(state.model, loss, self.exp.precision, self.exp.compile), self.device
+        )
         self.requests = StopRequests()
         self._batches: Iterator[Batch] | None = None
 
@@ -75,13 +75,11 @@ class Trainer:
     def _backward(self, batch: Batch, use_l1: bool) -> dict[str, Tensor]:
         """Accumulate the batch's gradient part by part, and return the mean of its loss terms."""
         parts, means = self.exp.accumulate, dict[str, Tensor]()
+        defer_averaging = getattr(self.objective, "no_sync", nullcontext)
         split = (tensor.chunk(parts) for tensor in (batch.images, batch.targets, batch.counts))
         for part, (images, targets, counts) in enumerate(zip(*split, strict=True), 1):
-            more_to_come = part < parts and isinstance(self.network, DistributedDataParallel)
-            with self.network.no_sync() if more_to_come else nullcontext():  # type: ignore[operator]
-                with autocast(self.device, self.exp.precision):
-                    raw = self.network(images)
-                terms = self.loss(raw, targets, counts, self.state.model.grid(images), use_l1)
+            with defer_averaging() if part < parts else nullcontext():
+                terms = self.objective(images, targets, counts, use_l1)
                 self.state.updater.backward(sum(terms.values()) / parts)
             means = {name: means.get(name, 0) + term.detach() / parts for name, term in terms.items()}
         return means

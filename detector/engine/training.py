@@ -14,6 +14,7 @@ from detector import distributed
 from detector.checkpoint import Checkpoint, load_for_fine_tuning
 from detector.data.seeding import shared_seed
 from detector.datasets import Dataset, summarize
+from detector.engine.batch_size import fit_batch_size
 from detector.engine.faults import explained_faults
 from detector.engine.feed import Feed
 from detector.engine.journal import Journal
@@ -113,7 +114,10 @@ def _assemble(
     exp.num_classes = len(classes)
     exp.seed = shared_seed() if exp.seed is None else exp.seed
     fit_to_machine(exp, device)
-    apply_recipe(exp, Situation(images, distributed.world_size(), pretrained=weights is not None))
+    situation = Situation(images, distributed.world_size(), pretrained=weights is not None)
+    if exp.auto_batch and exp.batch_size is None:
+        exp.batch_size = fit_batch_size(exp, situation, device)
+    apply_recipe(exp, situation)
     check_settings(exp, distributed.world_size())
     changed = distributed.on_main(lambda: check_same_run(exp, resumed, classes, data) if resumed else [])
     for name, dataset in sources.items():

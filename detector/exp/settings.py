@@ -77,6 +77,8 @@ class Settings:
     max_epoch: Count = 300
     batch_size: Count = AUTO
     """Images in one optimiser step, over all ranks."""
+    auto_batch: bool = False
+    """Choose an unset `batch_size` from the device's memory."""
     accumulate: Count = 1
     """Each rank works through its share of a batch in this many parts, to save memory."""
     warmup_epochs: Amount = AUTO
@@ -128,6 +130,7 @@ class Settings:
     device: str = AUTO
     precision: Precision = AUTO
     channels_last: bool = True
+    compile: bool = False
     num_threads: Count = AUTO
     data_num_workers: Natural = AUTO
     worker_start_method: Literal["fork", "spawn", "forkserver"] = AUTO

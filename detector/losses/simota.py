@@ -76,7 +76,7 @@ def _pool(candidates: Tensor, eligible: Tensor, anchors: int) -> tuple[Tensor, T
 
 def compact(mask: Tensor, size: int) -> tuple[Tensor, Tensor, Tensor]:
     """`nonzero` for each row, at a fixed size: the columns, which of them are real, and each column's place."""
-    places = (mask.cumsum(1) - 1).masked_fill(~mask, size)
+    places = (mask.long().cumsum(1) - 1).masked_fill(~mask, size)
     columns = torch.arange(mask.shape[1], device=mask.device).expand_as(mask)
     found = places.new_full((len(mask), size + 1), -1).scatter_(1, places, columns)[:, :size]
     return found.clamp(min=0), found >= 0, places
@@ -94,7 +94,9 @@ def _class_cost(pooled: Tensor, slots: Tensor, labels: Tensor) -> Tensor:
 def _dynamic_k(boxes: Tensor, predicted: Tensor) -> Tensor:
     """How many anchors each box takes: the sum of its best overlaps with the whole pool."""
     pairs = _PAIRS_AT_ONCE_ON_CPU if boxes.is_cpu else _PAIRS_AT_ONCE
-    pieces = boxes.split(max(1, pairs // (predicted.shape[0] * predicted.shape[1])), dim=1)
+    at_once = max(1, pairs // (predicted.shape[0] * predicted.shape[1]))
+    # A graph would have to be compiled for each number of pieces.
+    pieces = [boxes] if torch.compiler.is_compiling() else boxes.split(at_once, dim=1)
     best = min(MOST_ANCHORS_PER_BOX, predicted.shape[1])
     sums = [iou(piece[:, :, None], predicted[:, None]).topk(best).values.sum(2) for piece in pieces]
     return torch.cat(sums, dim=1).floor().clamp(min=1)

@@ -39,7 +39,7 @@ class YOLOXLoss(nn.Module):
         l1 = (outputs[..., :4] - encode(boxes, anchors)).abs().sum(2) if use_l1 else torch.zeros_like(box)
         objectness = binary_cross_entropy_with_logits(raw[..., 4].float(), positive.float(), reduction="sum")
 
-        positives = real.sum().clamp(min=1)
+        positives = real.float().sum().clamp(min=1)
         return {
             "iou": (box * real).sum() / positives,
             "obj": objectness / positives,

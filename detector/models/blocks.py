@@ -12,9 +12,9 @@ from torch.nn.utils.fusion import fuse_conv_bn_eval
 Activation = Literal["silu", "relu", "lrelu"]
 
 _ACTIVATIONS: dict[str, Callable[..., nn.Module]] = {
-    "silu": nn.SiLU,
-    "relu": nn.ReLU,
-    "lrelu": partial(nn.LeakyReLU, 0.1),
+    "silu": nn.SiLU,  # Its gradient needs its input, so working in place would only add a copy.
+    "relu": partial(nn.ReLU, inplace=True),
+    "lrelu": partial(nn.LeakyReLU, 0.1, inplace=True),
 }
 
 
@@ -27,7 +27,7 @@ class ConvUnit(nn.Module):
         super().__init__()
         self.conv = nn.Conv2d(inputs, outputs, kernel, stride, kernel // 2, groups=groups, bias=False)
         self.bn: nn.Module = nn.BatchNorm2d(outputs, eps=1e-3, momentum=0.03)
-        self.act = _ACTIVATIONS[act](inplace=True)
+        self.act = _ACTIVATIONS[act]()
 
     def forward(self, x: Tensor) -> Tensor:
         return self.act(self.bn(self.conv(x)))
@@ -36,6 +36,8 @@ class ConvUnit(nn.Module):
         """Fold BatchNorm's running statistics into the convolution, for inference."""
         if isinstance(self.bn, nn.BatchNorm2d | nn.SyncBatchNorm):
             self.conv, self.bn = fuse_conv_bn_eval(self.conv, self.bn), nn.Identity()
+        if isinstance(self.act, nn.SiLU):
+            self.act.inplace = True
 
 
 class SeparableUnit(nn.Module):

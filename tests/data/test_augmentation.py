@@ -106,11 +106,25 @@ def test_only_tiles_that_show_are_read_and_as_many_show_as_in_the_reference(bloc
     assert all(len(plan.blended) == 1 for plan in plans)
 
 
-def test_hue_wraps_and_the_other_channels_saturate(blocks):
+@pytest.mark.parametrize("shift", [(5, 30, -30), (-5, -30, 30), (0, 7, 0)])
+def test_hue_wraps_and_the_other_channels_saturate(blocks, shift):
     plan = plan_sample(blocks.index, 2, (64, 64), False, NOTHING, np.random.default_rng(0))
-    red = np.full((64, 64, 3), (0, 0, 250), np.uint8)
-    shifted = render(replace(plan, hsv=(-5, 30, 30)), lambda _: (red, (64, 64)))
-    assert cv2.cvtColor(shifted, cv2.COLOR_BGR2HSV)[9, 9].tolist() == [175, 255, 255]
+    image = np.random.default_rng(0).integers(256, size=(64, 64, 3), dtype=np.uint8)
+    hsv = cv2.cvtColor(image, cv2.COLOR_BGR2HSV) + np.array(shift)
+    hsv[..., 0] %= 180
+    expected = cv2.cvtColor(hsv.clip(0, 255).astype(np.uint8), cv2.COLOR_HSV2BGR)
+    errors = np.abs(render(replace(plan, hsv=shift), lambda _: (image, (64, 64))) - expected.astype(int))
+    assert errors.mean() < 0.2
+    assert errors.max() <= 9  # One step of hue, where rounding falls the other way.
+
+
+@given(st.integers(0, 10**6))
+def test_tiles_meet_without_a_seam(blocks, seed):
+    covering = Augmentation(mosaic_pivot="centre", mosaic_scale=(3, 3), degrees=30, mixup_prob=0, hsv_prob=0)
+    plan = plan_sample(blocks.index.select([2]), 0, (64, 64), True, covering, np.random.default_rng(seed))
+    image = render(plan, lambda _: (np.full((64, 64, 3), 200, np.uint8), (64, 64)))
+    assert image.max() <= 202
+    assert (image[8:-8, 8:-8] < 190).mean() < 0.1
 
 
 def test_mostly_hidden_boxes_can_be_left_out(blocks):

@@ -1,0 +1,107 @@
+"""What both sides of the comparison do, and how it is timed. It imports neither side."""
+
+import argparse
+import json
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+
+Figures = dict[str, float]
+
+SAMPLES, LOSS_REPEATS = 200, 3
+CONFIDENCE = 0.001
+
+_HOST_READS = ("_local_scalar_dense", "nonzero", "masked_select")
+
+
+def cpu_milliseconds_per_sample(make_sample: Callable[[int], object]) -> Figures:
+    for number in range(10):
+        make_sample(number)
+    started = time.process_time()
+    for number in range(SAMPLES):
+        make_sample(number)
+    return {"ms": 1000 * (time.process_time() - started) / SAMPLES}
+
+
+def loss_inputs() -> tuple[Tensor, Tensor]:
+    """Head outputs for 16 images at 640, as from a model in mid-training, and 30 boxes for each."""
+    torch.manual_seed(0)
+    raw = torch.randn(16, 8400, 85) + torch.tensor([0.5, 0.5, 1.5, 1.5] + [-4.0] * 81)
+    sides = 16 * 20 ** torch.rand(16, 30, 2)
+    centres = sides / 2 + torch.rand(16, 30, 2) * (640 - sides)
+    return raw.requires_grad_(), torch.cat([torch.randint(80, (16, 30, 1)), centres, sides], dim=2)
+
+
+def time_loss(raw: Tensor, loss: Callable[[], Tensor]) -> Figures:
+    with _Census() as census:
+        (value := loss()).backward()
+    started = time.perf_counter()
+    for _ in range(LOSS_REPEATS):
+        raw.grad = None
+        loss().backward()
+    milliseconds = 1000 * (time.perf_counter() - started) / LOSS_REPEATS
+    return {
+        "ms": milliseconds,
+        "operations": census.operations,
+        "host_reads": census.reads,
+        "loss": value.item(),
+    }
+
+
+class _Census(TorchDispatchMode):
+    operations = reads = 0
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        name = func.overloadpacket.__name__
+        masked = name in ("index", "index_put", "index_put_") and any(
+            index is not None and index.dtype == torch.bool for index in args[1]
+        )
+        self.operations += 1
+        self.reads += masked or name in _HOST_READS
+        return func(*args, **(kwargs or {}))
+
+
+class StepClock:
+    """Call `tick` at the same point of every step, until it answers True."""
+
+    def __init__(self, args: argparse.Namespace) -> None:
+        self._args, self._times = args, []
+
+    def tick(self) -> bool:
+        if self._args.device == "cuda" and len(self._times) in (self._args.warmup, self._last):
+            torch.cuda.synchronize()
+        self._times.append(time.time())
+        return len(self._times) > self._last
+
+    def figures(self) -> Figures:
+        elapsed = self._times[self._last] - self._times[self._args.warmup]
+        return {
+            "images_per_second": self._args.steps * self._args.batch / elapsed,
+            "first_step_at": self._times[0],
+        }
+
+    @property
+    def _last(self) -> int:
+        return self._args.warmup + self._args.steps
+
+
+def run_one(**workloads: Callable[[argparse.Namespace], Figures]) -> None:
+    """A side's command line: run one workload, and print its figures as the last line."""
+    parser = argparse.ArgumentParser()
+    parser.add_argument("workload", choices=workloads)
+    parser.add_argument(
+        "--data", type=Path, help="a folder with val2017/ and annotations/instances_val2017.json"
+    )
+    parser.add_argument("--weights", type=Path)
+    parser.add_argument("--model", default="s")
+    parser.add_argument("--device", default="cpu")
+    for name, default in {"size": 640, "batch": 4, "warmup": 1, "steps": 3, "workers": None}.items():
+        parser.add_argument(f"--{name}", type=int, default=default)
+    for name in ("cache", "compile", "no-prefetch"):
+        parser.add_argument(f"--{name}", action="store_true")
+    args = parser.parse_args()
+    print("\n" + json.dumps(workloads[args.workload](args)), flush=True)
