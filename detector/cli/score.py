@@ -5,6 +5,7 @@ from pathlib import Path
 
 from loguru import logger
 
+from detector.cli.check import refuse_to_overwrite_annotations
 from detector.datasets import DEFAULT_VAL_FRACTION, Dataset, load_dataset
 from detector.errors import SettingError
 from detector.evaluation import explain_zero_ap, read_results, score, warn_about_cap
@@ -38,6 +39,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     if args.json and args.json.resolve() in (args.data.resolve(), args.results.resolve()):
         raise SettingError(f"--json would overwrite {args.json}, which is being scored. Choose another file.")
+    refuse_to_overwrite_annotations(args.json)
     dataset = _load_truth(args.data, args.val_fraction)
     index = dataset.splits["val"]
     detections = read_results(args.results, index)
@@ -62,5 +64,10 @@ def _load_truth(path: Path, val_fraction: float) -> Dataset:
     lone_file = path.is_file() and path.suffix.lower() in (".json", ".xml")
     annotations = {"val": path.absolute()} if lone_file else {}
     return load_dataset(
-        path, annotations=annotations, splits=["val"], val_fraction=val_fraction, need_images=False
+        path,
+        annotations=annotations,
+        splits=["val"],
+        val_fraction=val_fraction,
+        need_images=False,
+        need_sizes=False,
     )

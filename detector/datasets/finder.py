@@ -4,6 +4,7 @@
 # ruff: noqa: PTH113, PTH118
 
 import os
+import re
 import unicodedata
 from collections import defaultdict
 from collections.abc import Collection, Sequence
@@ -11,6 +12,7 @@ from functools import cached_property
 from itertools import product
 from pathlib import Path
 from typing import NamedTuple
+from urllib.parse import unquote
 
 from detector.datasets.folders import IMAGE_FOLDERS, LABEL_FOLDERS, Folder, split_of, suffix_of
 from detector.datasets.images import IMAGE_SUFFIXES
@@ -48,13 +50,14 @@ class Finder:
         self, folders: Sequence[Folder], suffixes: Collection[str], anchors: Sequence[Path] = ()
     ) -> None:
         """Names may also be exact paths relative to one of `anchors`, or absolute if there is any."""
-        self._anchors = anchors
+        self._anchors, self._of_images = anchors, suffixes == IMAGE_SUFFIXES
         self._relative: dict[str, list[str]] = defaultdict(list)
         self.listed: list[str] = []
         self.files: dict[str, str] = {}
         """Every file, and its path below the folder that was searched."""
         for top in folders:
-            for folder in top.walk():
+            # An image that is out of reach is reported as missing, but labels would be lost unseen.
+            for folder in top.walk(skip_closed=self._of_images):
                 self.listed.append(str(folder.path))
                 prefix = os.path.join(folder.path, "")
                 below = "".join(f"{part}/" for part in folder.path.relative_to(top.path).parts)
@@ -66,6 +69,10 @@ class Finder:
     def find_all(self, names: Sequence[str]) -> list[Match]:
         """A match for each name. A missing `b/1.jpg` never takes the file of `a/1.jpg`."""
         matches = [self._find(name) for name in names]
+        for i, match in enumerate(matches):
+            if not match.fits and (plain := _from_url(names[i])) != names[i]:
+                matches[i] = Match(self._find(plain).fits)
+        matches = self._within_their_clips(names, matches)
         claims = defaultdict(list)
         for i, match in enumerate(matches):
             claims[match.file].append(i)
@@ -79,6 +86,24 @@ class Finder:
                     if not matches[i].exact and (tied or merit[i] < best):
                         matches[i] = Match(())
         return matches
+
+    def _within_their_clips(self, names: Sequence[str], matches: list[Match]) -> list[Match]:
+        """A file must share as many folders with its name as the others do, or it is another clip's.
+
+        Where no stem repeats, an image in the wrong folder has merely been moved.
+        """
+        if all(match.exact for match in matches) or not any("/" in below for below in self.files.values()):
+            return matches
+        if self._of_images and not _stems_repeat(names) and not _stems_repeat(self.files.values()):
+            return matches
+        pairs = list(zip(names, matches, strict=True))
+        usual = max((_shared(name, self.files.get(match.file or "", ""))[0] for name, match in pairs))
+
+        def fits(name: str, file: str) -> bool:
+            shared, possible = _shared(name, self.files.get(file, ""))
+            return shared >= min(usual, possible)
+
+        return [m if m.exact else Match([file for file in m.fits if fits(name, file)]) for name, m in pairs]
 
     def _find(self, name: str) -> Match:
         name = name.replace("\\", "/")
@@ -110,6 +135,23 @@ class Finder:
 def _places(path: str) -> tuple[str, ...]:
     """The folder names that say which file is meant, unlike `images` or `labels`."""
     return tuple(part for part in fold(path).replace("\\", "/").split("/")[:-1] if part not in _ROLES)
+
+
+def _shared(name: str, file: str) -> tuple[int, int]:
+    """How many of their innermost folders two paths share, and how many they could."""
+    ends = [[split_of(part) or part for part in reversed(_places(path))] for path in (name, file)]
+    return len(os.path.commonprefix(ends)), min(map(len, ends))  # noqa: RUF071 - compares lists of parts
+
+
+def _stems_repeat(paths: Collection[str]) -> bool:
+    """Whether two folders use one stem, as clips do for their frames."""
+    homes: dict[str, tuple[str, ...]] = {}
+    return any(homes.setdefault(stem(path), _places(path)) != _places(path) for path in paths)
+
+
+def _from_url(name: str) -> str:
+    """Label Studio names an image by its address: `/data/local-files/?d=my%20cat.jpg`, or a signed link."""
+    return unquote(re.sub(r"^.*\?d=", "", name).partition("?")[0])
 
 
 def _in_other_splits(name: str, file: str) -> bool:

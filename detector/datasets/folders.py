@@ -80,20 +80,28 @@ class Folder:
             folder = folder.child(part, *synonyms) if folder else None
         return folder
 
-    def walk(self, depth: int = MAX_DEPTH) -> Iterator[Folder]:
+    def walk(self, depth: int = MAX_DEPTH, *, skip_closed: bool = False) -> Iterator[Folder]:
         """This folder and those below it. Links are followed, but never in a circle."""
         stack: list[tuple[Folder, tuple[Path, ...]]] = [(self, ())]
         while stack:
             folder, ancestors = stack.pop()
             real = folder.path.resolve()
-            if real not in ancestors:
+            if real not in ancestors and not (skip_closed and ancestors and folder.is_closed()):
                 yield folder
                 if len(ancestors) < depth:
                     stack += [(child, (*ancestors, real)) for child in reversed(folder.folders)]
 
     def holds(self, suffixes: Collection[str]) -> bool:
         """Whether there is such a file here or below."""
-        return any(suffix_of(name) in suffixes for folder in self.walk() for name in folder._listing[0])
+        folders = self.walk(skip_closed=True)
+        return any(suffix_of(name) in suffixes for folder in folders for name in folder._listing[0])
+
+    def is_closed(self) -> bool:
+        """Whether it cannot be listed, like another user's folder."""
+        try:
+            return not self._listing
+        except DataError:
+            return True
 
     def twin(self, swap: Collection[str], for_one_of: Collection[str]) -> Folder | None:
         """The folder at the same place in a parallel tree, as `images/train` is for `labels/train`."""

@@ -135,7 +135,8 @@ class Index:
         difficult: NDArray[np.bool_],
     ) -> Index:
         """Pack boxes given in any order. `owners` holds each one's image, or -1 to leave it out."""
-        order = np.argsort(owners, kind="stable")[np.count_nonzero(owners < 0) :]
+        # A stable argsort, as one plain sort of owner and row together: several times faster on millions.
+        order = np.sort(owners << 32 | np.arange(len(owners)))[np.count_nonzero(owners < 0) :] & (2**32 - 1)
         boxes, areas, packed_names = boxes[order], areas[order], Strings.pack(names)
         return cls(
             classes=tuple(classes),
@@ -241,6 +242,10 @@ def base_name(path: str) -> str:
 def box_areas(boxes: NDArray[np.float64]) -> NDArray[np.float64]:
     with np.errstate(invalid="ignore", over="ignore"):  # unchecked boxes may hold anything
         return (boxes[:, 2] - boxes[:, 0]) * (boxes[:, 3] - boxes[:, 1])
+
+
+def to_xywh(boxes: NDArray[np.float64]) -> NDArray[np.float64]:
+    return np.hstack([boxes[:, :2], boxes[:, 2:] - boxes[:, :2]])
 
 
 def _offsets(lengths: ArrayLike) -> NDArray[np.int64]:

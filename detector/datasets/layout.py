@@ -8,7 +8,7 @@ from pathlib import Path
 from detector.datasets.folders import IMAGE_FOLDERS, LABEL_FOLDERS, Folder, split_of
 from detector.datasets.images import IMAGE_SUFFIXES
 from detector.datasets.index import Index
-from detector.datasets.problems import Problem
+from detector.datasets.problems import Kind, Problem
 from detector.errors import DataError, some_of
 
 
@@ -107,10 +107,16 @@ class Request:
                 )
         return chosen
 
+    def unread(self, files: Collection[Path], chosen: Mapping[str, Path]) -> list[Problem]:
+        """The annotation files that `assign` passed over, unless it was the user who chose."""
+        skipped = [] if self.annotations else [file for file in files if file not in chosen.values()]
+        return [Problem(Kind.UNREAD_LABELS, str(file)) for file in skipped]
+
     def search(self, split: str, near: Sequence[Folder], subset: str = "") -> ImageSearch:
         """Where the images are for annotations in the folders `near`.
 
-        `subset` is the name that tied the annotations to their split, such as `instances_val2017`.
+        `subset` is the name that tied the annotations to their split, such as `instances_val2017`,
+        or a name that stands for no split but may be a folder's, such as CVAT's `default`.
         """
         if given := self.image_dirs.get(split):
             return ImageSearch(given, tuple(folder.path for folder in given))
@@ -129,7 +135,12 @@ class Request:
                 own = [f for f in holder.folders if split_of(f.name) == split and f.holds(IMAGE_SUFFIXES)]
                 if own:
                     return [folder for folder in own if subset.lower().endswith(folder.name.lower())] or own
+        elif subset:
+            for holder in holders:
+                if (namesake := holder.child(subset)) and namesake.holds(IMAGE_SUFFIXES):
+                    return [namesake]
         if found := next((holder for holder in holders if holder.holds(IMAGE_SUFFIXES)), None):
             return [found]
-        beside = None if self.images else Folder(self.root.path.parent).child(*IMAGE_FOLDERS)
+        around = Folder(self.root.path.parent)
+        beside = None if self.images or around.is_closed() else around.child(*IMAGE_FOLDERS)
         return [beside or holders[-1]]

@@ -40,6 +40,7 @@ def load_dataset(
     splits: Collection[str] | None = None,
     val_fraction: float = 0.0,
     need_images: bool = True,
+    need_sizes: bool = True,
 ) -> Dataset:
     """Read the data set at `path`: its folder, or its annotation file or folder.
 
@@ -51,7 +52,9 @@ def load_dataset(
         splits: The splits to read, each of which must exist; by default, all there are. The classes and
             the hold-out do not depend on it.
         val_fraction: The share of train to hold out when there is no validation split.
-        need_images: If false, an image is opened only where the annotations do not state its size.
+        need_images: If false, an image is opened only where its stated size is missing or leaves a box
+            outside it.
+        need_sizes: If false too, boxes in pixels need neither an image nor a size. Enough for scoring.
     """
     if not 0 <= val_fraction < 1:
         raise SettingError(f"val_fraction must be at least 0 and less than 1, not {val_fraction}.")
@@ -72,7 +75,9 @@ def load_dataset(
             )
 
     needed = {"train" if held_out and split == "val" else split for split in wanted}
-    indexes, classes, problems = _read_splits(layout, needed, need_images, optional_test=splits is None)
+    indexes, classes, problems = _read_splits(
+        layout, needed, need_images, need_sizes, optional_test=splits is None
+    )
     indexes = {split: _relabelled(index, classes, layout) for split, index in indexes.items()}
     if held_out and "train" in indexes:
         indexes["train"], indexes["val"] = hold_out(indexes["train"], val_fraction)
@@ -81,7 +86,7 @@ def load_dataset(
 
 
 def _read_splits(
-    layout: Layout, needed: Collection[str], need_images: bool, optional_test: bool
+    layout: Layout, needed: Collection[str], need_images: bool, need_sizes: bool, optional_test: bool
 ) -> tuple[dict[str, Index], tuple[str, ...], list[Problem]]:
     """The classes are train's, then any that only val has, then any that only test has."""
     indexes, names, problems = {}, list[str](), []
@@ -91,7 +96,7 @@ def _read_splits(
             names += _read_classes(source) if split != "test" else ()
             continue
         try:
-            indexes[split], found = _read_split(source, split, need_images)
+            indexes[split], found = _read_split(source, split, need_images, need_sizes)
         except DataError as error:
             if split != "test" or not optional_test or not indexes:
                 raise
@@ -101,7 +106,7 @@ def _read_splits(
     return indexes, tuple(dict.fromkeys(names)), problems
 
 
-def _read_split(source: Source, split: str, need_images: bool) -> Checked:
+def _read_split(source: Source, split: str, need_images: bool, need_sizes: bool) -> Checked:
     def build() -> Draft:
         draft = source.read()
         if split != "test" and not len(draft.index.boxes):
@@ -109,7 +114,10 @@ def _read_split(source: Source, split: str, need_images: bool) -> Checked:
                 f"No boxes found for {split} in {source.location} ({len(draft.index):,} images"
                 f"{_dropped(draft)}). Check that the labels are there, and were exported with boxes."
             )
-        draft = check(pair(draft, source.images, need_images=need_images, scored=split != "train"))
+        scored = split != "train"
+        draft = check(
+            pair(draft, source.images, need_images=need_images, need_sizes=need_sizes, scored=scored)
+        )
         if split != "test" and draft.index.crowd.all():
             raise DataError(
                 f"No usable boxes for {split} in {source.location} ({draft.index.crowd.sum():,} crowds"
@@ -117,7 +125,7 @@ def _read_split(source: Source, split: str, need_images: bool) -> Checked:
             )
         return replace(draft, index=with_distinct_ids(draft.index))
 
-    return cached(f"{source!r} {split} {need_images}", build)
+    return cached(f"{source!r} {split} {need_images} {need_sizes}", build)
 
 
 def _read_classes(source: Source) -> tuple[str, ...]:

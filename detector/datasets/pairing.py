@@ -9,7 +9,9 @@ from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
+from numpy.typing import NDArray
 
+from detector.datasets.checks import MAX_COORDINATE
 from detector.datasets.finder import Finder, Match, stem
 from detector.datasets.folders import has_meaning
 from detector.datasets.images import IMAGE_SUFFIXES, Header, UnreadableImage, read_header
@@ -30,17 +32,23 @@ class MissingImages(DataError):
     """Too many of a split's images are missing or unreadable."""
 
 
-def pair(draft: Draft, search: ImageSearch, *, need_images: bool, scored: bool) -> Draft:
+def pair(draft: Draft, search: ImageSearch, *, need_images: bool, need_sizes: bool, scored: bool) -> Draft:
     """The draft with files and sizes, and without the images that cannot be read.
 
     A `scored` split may lose none, since its AP would then be another data set's.
     """
     draft = replace(draft, index=replace(draft.index, files=Strings.pack(_presumed_files(draft, search))))
-    if not need_images and not search.whole and draft.index.sizes.all():
+    if not need_images and not search.whole and not _in_doubt(draft.index).any():
         return draft
     draft, matches = _locate(draft, search)
-    opened = np.flatnonzero(need_images | (draft.index.sizes == 0).any(axis=1)).tolist()
-    lost = _inspect(draft, matches, opened)
+    unsized = (draft.index.sizes == 0).any(axis=1)
+    needed = need_images | (unsized & (need_sizes or draft.fractions))
+    faults = _inspect(draft, matches, np.flatnonzero(needed | _in_doubt(draft.index)).tolist())
+    lost = {i: fault for i, fault in faults.items() if needed[i]}
+    draft.problems += [Problem(Kind.UNREADABLE_IMAGE, draft.origins[i], fault) for i, fault in lost.items()]
+    for i in faults:
+        if unsized[i] and not needed[i]:
+            draft.index.sizes[i] = _enclosing_size(draft.index, i)
     # YOLO's split is its folder of images, so a label file left behind there loses the score nothing.
     only_strays = draft.fractions and search.whole and not any(matches[i].fits for i in lost)
     if len(lost) > _allowance(len(matches), scored and not only_strays):
@@ -50,9 +58,9 @@ def pair(draft: Draft, search: ImageSearch, *, need_images: bool, scored: bool) 
             + ("" if need_images else "The labels state no sizes, so the images are needed. ")
             + "Restore them, remove their labels, or name the images' folder (--images DIR)."
         )
+    # Outside the folders that are watched already, a missing image may yet turn up at its exact path.
+    draft.watched += [str(anchor / draft.index.names[i]) for i in faults for anchor in search.anchors]
     if lost:
-        # Outside the folders that are watched already, a missing image may yet turn up at its exact path.
-        draft.watched += [str(anchor / draft.index.names[i]) for i in lost for anchor in search.anchors]
         kept = [i for i in range(len(matches)) if i not in lost]
         draft = replace(draft, index=draft.index.select(kept), origins=[draft.origins[i] for i in kept])
     return replace(draft, index=_in_pixels(draft.index)) if draft.fractions else draft
@@ -68,6 +76,21 @@ def with_distinct_ids(index: Index) -> Index:
         name if uses[image_id] > 1 else image_id for image_id, name in zip(ids, index.names, strict=True)
     )
     return replace(index, ids=Strings.pack(distinct))
+
+
+def _in_doubt(index: Index) -> NDArray[np.bool_]:
+    """The images with no stated size, or with one that would cost them a box if it were wrong."""
+    doubtful: NDArray[np.bool_] = (index.sizes == 0).any(axis=1)
+    owners = index.owners()
+    doubtful[owners[(index.boxes[:, :2] >= index.sizes[owners, ::-1]).any(axis=1)]] = True
+    return doubtful
+
+
+def _enclosing_size(index: Index, i: int) -> NDArray[np.float64]:
+    """A stand-in size that leaves every box inside its image."""
+    ends = index.boxes[index.rows(i), :1:-1]
+    size: NDArray[np.float64] = np.ceil(ends.max(axis=0, where=ends < MAX_COORDINATE, initial=1))
+    return size
 
 
 def _presumed_files(draft: Draft, search: ImageSearch) -> list[str]:
@@ -142,7 +165,6 @@ def _inspect(draft: Draft, matches: Sequence[Match], images: Sequence[int]) -> d
         origin, header = draft.origins[i], headers.get(i) or _why_not_found(names[i], matches[i])
         if isinstance(header, str):
             lost[i] = header
-            draft.problems.append(Problem(Kind.UNREADABLE_IMAGE, origin, header))
             continue
         if not matches[i].exact and not draft.named_by_labels:
             draft.problems.append(Problem(Kind.RENAMED_IMAGE, origin, f"{names[i]} is {found[i]}"))

@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from detector.datasets.finder import fold, stem
 from detector.datasets.folders import suffix_of
 from detector.datasets.images import IMAGE_SUFFIXES, read_header
-from detector.datasets.index import Index
+from detector.datasets.index import Index, to_xywh
 from detector.datasets.load import Dataset
 from detector.errors import DataError
 from detector.files import PARTIAL_SUFFIX, write_json
@@ -94,7 +94,7 @@ def _write_coco(dataset: Dataset, names: _FileNames, out: Path) -> None:
         own_ids = dataset.layout == "COCO"
         image_ids = [index.image_id(i) if own_ids else i + 1 for i in range(len(index))]
         category_ids = index.category_ids if own_ids else range(1, len(index.classes) + 1)
-        boxes = np.hstack([index.boxes[:, :2], index.boxes[:, 2:] - index.boxes[:, :2]])
+        boxes = to_xywh(index.boxes)
         columns = (index.owners(), index.labels, boxes.round(_DECIMALS), index.areas.round(_DECIMALS))
         rows = zip(*(column.tolist() for column in (*columns, index.crowd, index.difficult)), strict=True)
         document = {

@@ -11,8 +11,8 @@ import numpy as np
 import pycocotools.coco
 import pycocotools.cocoeval
 
-from detector.datasets.index import Index
-from detector.evaluation.columns import Floats, Found, Rows, to_xywh
+from detector.datasets.index import Index, to_xywh
+from detector.evaluation.columns import Floats, Found, Rows
 
 Scorer = Literal["hotcoco", "pycocotools"]
 

@@ -53,10 +53,6 @@ def groups(keys: Rows) -> Iterator[tuple[int, Rows]]:
     return zip(distinct.tolist(), np.split(order, starts)[1:], strict=True)
 
 
-def to_xywh(boxes: Floats) -> Floats:
-    return np.hstack([boxes[:, :2], boxes[:, 2:] - boxes[:, :2]])
-
-
 def pairwise_iou(first: Floats, second: Floats) -> Floats:
     """(len(first), len(second)) for corner boxes."""
     ax1, ay1, ax2, ay2 = first.T[:, :, None]

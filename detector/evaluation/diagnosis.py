@@ -6,9 +6,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from detector.datasets.index import Index
+from detector.datasets.index import Index, to_xywh
 from detector.errors import some_of
-from detector.evaluation.columns import Floats, Rows, counted, flatten, pairwise_iou, to_xywh
+from detector.evaluation.columns import Floats, Rows, counted, flatten, pairwise_iou
 from detector.structures import Detections
 
 _FEW_STEPS = 1_000

@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from detector.datasets.index import Index
+from detector.datasets.index import Index, to_xywh
 from detector.errors import DataError, some_of
-from detector.evaluation.columns import flatten, groups, to_xywh
+from detector.evaluation.columns import flatten, groups
 from detector.files import atomic_write
 from detector.structures import Detections
 

@@ -3,6 +3,7 @@ import json
 import pytest
 
 from detector.datasets import DEFAULT_VAL_FRACTION, load_dataset
+from tests.datasets.samples import picture
 
 BOX = [40, 30, 20, 10]
 
@@ -130,3 +131,25 @@ def test_the_coco_apis_published_figures(score, real_data, scorer):
     precision = [0.504581, 0.696973, 0.572982, 0.585626, 0.519400, 0.501398]
     recall = [0.386813, 0.593680, 0.595353, 0.639811, 0.566421, 0.564291]
     assert scores["stats"] == pytest.approx(precision + recall, abs=1e-6)
+
+
+def test_neither_images_nor_sizes_are_needed(score, tmp_path):
+    document = truth([1, 2])
+    document["images"] = [{"id": 1}, {"id": 2, "width": None}]
+    _, scores = score(write(tmp_path / "truth.json", document), results([1, 2]))
+    assert scores["stats"][0] == pytest.approx(1)
+
+
+def test_a_wrong_stated_size_costs_no_box_that_evaluation_keeps(score, tmp_path):
+    document = truth([1, 2])
+    document["images"][1]["width"] = BOX[0]
+    (tmp_path / "2.jpg").write_bytes(picture(size=(200, 100)))
+    _, scores = score(write(tmp_path / "truth.json", document), results([1]))
+    assert scores["stats"][8] == pytest.approx(0.5)
+
+
+def test_the_report_never_replaces_annotations(cli, tmp_path):
+    file = write(tmp_path / "set" / "annotations" / "instances_val.json", truth([1]))
+    outcome = cli("score", tmp_path / "set", write(tmp_path / "results.json", results([1])), "--json", file)
+    assert outcome.returncode == 2
+    assert json.loads(file.read_text()) == truth([1])

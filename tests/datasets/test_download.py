@@ -1,6 +1,7 @@
 """Downloads, from a server on loopback that stands in for every publisher."""
 
 import hashlib
+import json
 import socket
 import stat
 import tarfile
@@ -14,10 +15,11 @@ from random import Random
 
 import pytest
 
-from detector.datasets import progress, unpack
+from detector.datasets import load_dataset, progress, unpack
 from detector.datasets.catalogue import DATA_SETS, WEIGHTS
 from detector.datasets.download import fetch_data_set, fetch_weights
 from detector.errors import DataError, RunError, SettingError
+from tests.datasets import samples
 
 NANO, BCCD = "yolox_nano.pth", "BCCD_Dataset-master.zip"
 PAYLOAD = Random(0).randbytes(10_000)
@@ -265,3 +267,58 @@ def test_mistakes_are_refused_before_any_download(cli, server, tmp_path, monkeyp
     with pytest.raises(SettingError, match="must start with http"):
         fetch_weights("nano")
     assert (server.ranges, contents(tmp_path)) == ([], {"BCCD/notes.txt": b"mine"})
+
+
+def as_published(files):
+    return {
+        name: data
+        if isinstance(data, bytes)
+        else (data if isinstance(data, str) else json.dumps(data)).encode()
+        for name, data in files.items()
+    }
+
+
+def voc_archive(folder, stems, **lists):
+    files = samples.vocs(f"{folder}/Annotations", stems) | samples.pictures(f"{folder}/JPEGImages", stems)
+    files |= {f"{folder}/ImageSets/Main/{name}.txt": "\n".join(names) for name, names in lists.items()}
+    return as_published(files | {f"{folder}/ImageSets/Layout/train.txt": "x 1"})
+
+
+def look_alikes(name):
+    """Each archive as its publisher arranges it."""
+    if name == "bccd":
+        return [
+            zipped(
+                voc_archive("BCCD_Dataset-master/BCCD", "abc", train="a", val="b", trainval="ab", test="c")
+            )
+        ]
+    if name == "voc":
+        return [
+            tarred(voc_archive("VOCdevkit/VOC2007", "a", train="", val="a", trainval="a", cat_val=["a  1"])),
+            tarred(voc_archive("VOCdevkit/VOC2007", "c", test="c")),
+            tarred(voc_archive("VOCdevkit/VOC2012", "b", train="b", val="", trainval="b")),
+        ]
+    labels = {
+        f"annotations/{task}_{split}2017.json": samples.coco(stems)
+        for task in ("instances", "captions", "person_keypoints")
+        for split, stems in (("train", "ab"), ("val", "c"))
+    }
+    archives = [as_published(labels), samples.pictures("val2017", "c"), samples.pictures("train2017", "ab")]
+    return [zipped(files) for files in archives[: len(DATA_SETS[name].archives)]]
+
+
+@pytest.mark.parametrize(
+    ("name", "stems"),
+    [
+        ("coco", {"train": "ab", "val": "c"}),
+        ("coco-val", {"val": "c"}),
+        ("voc", {"train": "ab", "val": "c"}),
+        ("bccd", {"train": "a", "val": "b", "test": "c"}),
+    ],
+)
+def test_what_is_downloaded_loads_as_it_is(server, monkeypatch, tmp_path, name, stems):
+    publish(server, monkeypatch, name, look_alikes(name))
+    dataset = load_dataset(fetch_data_set(name, tmp_path / "datasets"))
+    found = {split: samples.contents(index) for split, index in dataset.splits.items()}
+    assert found == {split: samples.expected(some) for split, some in stems.items()}
+    assert not dataset.problems

@@ -109,6 +109,34 @@ WITH_SPLITS = {
     | pictures("images/Train", "a")
     | pictures("images/default", "b")
     | pictures("images/Validation", "c"),
+    "COCO with every task's files": COCO
+    | dict.fromkeys(
+        (
+            f"annotations/{task}2017.json"
+            for task in ("person_keypoints_val", "image_info_test", "image_info_test-dev")
+        ),
+        coco("a"),
+    ),
+    "COCO named in two ways": cocos("annotations/instances_train.json", "annotations/val.json")
+    | both(pictures, "train", "val"),
+    "COCO from a CVAT project": cocos("annotations/instances_default.json", "annotations/instances_val.json")
+    | pictures("images/default", TRAIN)
+    | pictures("images/val", "abc"),
+    "CVAT project whose subsets share names": {
+        "annotations.xml": cvat(subsets={"a": "default", "b": "default", "c": "Validation"})
+    }
+    | pictures("images/default", TRAIN)
+    | pictures("images/Validation", "abc"),
+    "VOC from a CVAT project": voc_year(".", "abc", default=TRAIN, Validation=VAL),
+    "VOC with flagged lists": voc_year(".", "abc", train=["a  1", "b -1"], val=["c  1"]),
+    "YOLO from a CVAT project": FLAT_YOLO
+    | {"data.yaml": f"train: 1.txt\nValidation: 2.txt\n{NAMES}", "1.txt": "a.jpg\nb.jpg", "2.txt": "c.jpg"},
+    "YOLO with lists among its labels": pictures(".", "abc")
+    | yolos(".", "abc")
+    | {"data.yaml": f"train: 1.txt\nval: 2.txt\n{NAMES}", "1.txt": "a.jpg\nb.jpg", "2.txt": "c.jpg"},
+    "YOLO beside a COCO file of val": YOLO_TREE
+    | {"annotations/instances_val.json": coco(VAL), "data.yaml": NAMES},
+    "YOLO with labels.txt": YOLO_TREE | {"labels.txt": "cat\ndog"},
     "CVAT tasks": {"train.xml": cvat(TRAIN), "val.xml": cvat(VAL)} | pictures("images", "abc"),
 }
 WITHOUT_SPLITS = {
@@ -145,6 +173,7 @@ def test_layouts_are_found_from_the_folder_alone(tmp_path, name):
         ("COCO under images/", "annotations", {"train": TRAIN, "val": VAL}),
         ("COCO from Roboflow", "valid/_annotations.coco.json", {"val": VAL}),
         ("VOC", "Annotations", {"train": TRAIN, "val": VAL}),
+        ("YOLO from Roboflow", "train", {"train": TRAIN}),
         ("YOLO", "data.yaml", {"train": TRAIN, "val": VAL}),
         ("CVAT tasks", "val.xml", {"val": VAL}),
     ],

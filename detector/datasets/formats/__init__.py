@@ -1,5 +1,6 @@
 """A reader for each format, and telling from a folder which one applies."""
 
+from contextlib import suppress
 from dataclasses import replace
 
 from detector.datasets.folders import has_meaning
@@ -17,7 +18,7 @@ def find_layout(request: Request) -> Layout:
     request = _unwrapped(request)
     for detect in _DETECTORS:
         if layout := detect(request):
-            return layout
+            return _trainable(request, layout)
     root = request.root
     seen = some_of(
         [*root.file_names(ANNOTATION_SUFFIXES), *(f"{folder.name}/" for folder in root.folders)], 8
@@ -27,6 +28,16 @@ def find_layout(request: Request) -> Layout:
         "JSON, CVAT XML, VOC XML and YOLO text files there, in annotations/, labels/ and each split's "
         "folder. Give the data set's own folder, or its annotation file."
     )
+
+
+def _trainable(request: Request, layout: Layout) -> Layout:
+    """Ultralytics keeps a COCO JSON of val alone beside the YOLO labels of every split."""
+    if layout.name == "COCO" and "train" not in layout.sources and not (request.file or request.annotations):
+        with suppress(DataError):
+            other = yolo.detect_described(request) or yolo.detect_loose(request)
+            if other and "train" in other.sources:
+                return other
+    return layout
 
 
 def _unwrapped(request: Request) -> Request:

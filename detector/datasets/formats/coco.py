@@ -25,6 +25,7 @@ _T = TypeVar("_T")
 _WrittenId = int | float | str
 _NO_BOX = (np.nan,) * 4
 _USUAL_NAME = re.compile(r"^instances|\.coco\.json$", re.IGNORECASE)
+_OTHER_TASK = re.compile(r"captions|person_keypoints|image_info|stuff|panoptic|labels", re.IGNORECASE)
 _TELLING_KEY = re.compile(r'"(images|annotations)"\s*:\s*\[')
 
 
@@ -72,11 +73,13 @@ class _Outlines(Struct):
 def detect(request: Request) -> Layout | None:
     if any(file.suffix.lower() != ".json" for file in (request.file, *request.annotations.values()) if file):
         return None
-    sources = {}
-    for split, file in request.assign([request.file] if request.file else _candidates(request.root)).items():
-        subset = file.stem if split_of(file.stem) else request.split_of(file) or ""
+    files = [request.file] if request.file else _candidates(request.root)
+    chosen, sources = request.assign(files), {}
+    for split, file in chosen.items():
+        own_name = file.stem.partition("instances_")[2]
+        subset = file.stem if split_of(file.stem) else request.split_of(file) or own_name
         sources[split] = CocoSource(request.search(split, [Folder(file.parent)], subset), file)
-    return Layout("COCO", request.root.path, sources) if sources else None
+    return Layout("COCO", request.root.path, sources, request.unread(files, chosen)) if sources else None
 
 
 def looks_like_coco(file: Path) -> bool:
@@ -90,9 +93,11 @@ def _candidates(root: Folder) -> list[Path]:
 
     def look_in(folders: list[Folder | None]) -> list[Path]:
         files = [file for folder in folders if folder for file in folder.files(".json")]
-        # Captions and key points sit beside COCO's own instances.
-        instances = [file for file in files if file.name.lower().startswith("instances")]
-        return [file for file in instances or files if looks_like_coco(file)]
+        if instances := [file for file in files if file.name.lower().startswith("instances")]:
+            covered = {None, *(split_of(file.stem) or "train" for file in instances)}
+            others = (file for file in files if not _OTHER_TASK.match(file.name))
+            files = instances + [file for file in others if split_of(file.stem) not in covered]
+        return [file for file in files if looks_like_coco(file)]
 
     return look_in([root.child(*LABEL_FOLDERS)]) or look_in([*tops, *(t.child(*LABEL_FOLDERS) for t in tops)])
 
@@ -268,6 +273,13 @@ def _parents(categories: list[_Category]) -> list[_Category]:
 
 def _look_up(written: list[_WrittenId], ids: list[_WrittenId]) -> NDArray[np.int64]:
     """The position in `ids` of each written id, or -1."""
+    dense = [value for value in ids if isinstance(value, int) and 0 <= value < 16 * len(ids)]
+    if dense and len(dense) == len(ids) and set(map(type, written)) == {int}:
+        # A dict of a million ids outgrows the processor's cache, and then each look-up slows down.
+        table = np.full(max(dense) + 2, -1, np.int64)  # The last slot answers for every unknown id.
+        table[dense] = np.arange(len(dense))
+        with suppress(OverflowError):
+            return table.take(np.array(written, np.int64).clip(-1, len(table) - 1))
     position = {_key(value): i for i, value in enumerate(ids)}
     found = {value: position.get(_key(value), -1) for value in set(written)}
     return np.fromiter(map(found.__getitem__, written), np.int64, len(written))

@@ -27,18 +27,20 @@ def detect(request: Request) -> Layout | None:
     root = request.root
     folders = [root, root.child(*LABEL_FOLDERS), *(f for f in root.folders if split_of(f.name))]
     beside = [file for folder in folders if folder for file in list(folder.files(".xml"))[:_MAX_FILES]]
-    files = request.assign([request.file] if request.file else [file for file in beside if _is_cvat(file)])
-    sources = {}
+    found = [request.file] if request.file else [file for file in beside if _is_cvat(file)]
+    files, sources = request.assign(found), {}
     for default, file in files.items():
         subsets = [] if default in request.annotations else sorted(set(_SUBSET.findall(read_text(file))))
         named = {split: subset for subset in subsets if (split := split_of(subset))}
         if not named or not all(map(split_of, subsets)):
-            named[default] = (request.split_of(file) or "") if len(subsets) < 2 else ""
+            own = [subset for subset in subsets if (split_of(subset) or default) == default]
+            around = request.split_of(file) if len(subsets) < 2 else None
+            named[default] = around or (own[0] if len(own) == 1 else "")
         for split, subset in named.items():
             if split == default or split not in files:
                 search = request.search(split, [Folder(file.parent)], subset)
                 sources[split] = CvatSource(search, file, split if subsets else None, default)
-    return Layout("CVAT", root.path, sources) if sources else None
+    return Layout("CVAT", root.path, sources, request.unread(found, files)) if sources else None
 
 
 def _is_cvat(file: Path) -> bool:

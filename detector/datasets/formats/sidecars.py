@@ -1,19 +1,21 @@
 """What VOC and YOLO share: a label file for each image, split by folders or by lists of names."""
 
 import os
+import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple
 
-from detector.datasets.finder import Finder, fold, stem
-from detector.datasets.folders import LABEL_FOLDERS, Folder, split_of
+from detector.datasets.finder import Finder
+from detector.datasets.folders import LABEL_FOLDERS, SPLITS, Folder, split_of
 from detector.datasets.layout import ImageSearch, Request
 from detector.datasets.parsing import class_name, read_lines, read_text
 from detector.datasets.problems import Kind, Problem
 from detector.errors import DataError, some_of
 
 _SEARCH_DEPTH = 3
+_FLAG = re.compile(r"\s+(-1|0|1)$")
 
 
 class Sheet(NamedTuple):
@@ -38,7 +40,7 @@ class Sidecars:
     folders: tuple[Folder, ...]
     lists: tuple[Path, ...] = ()
     other_lists: tuple[Path, ...] | None = None
-    """The other splits' lists. Given to train alone, which reports the files that no list names."""
+    """The other splits' lists. Given to the first split alone, which reports the files that no list names."""
 
     @property
     def location(self) -> str:
@@ -51,8 +53,9 @@ class Sidecars:
             [Folder(Path(os.path.commonpath(f.path for f in self.folders)))] if self.lists and inside else []
         )
         finder = Finder(tops or self.folders, [suffix])
-        files = [file for file in finder.files if is_labels(file)]
-        watched = [*finder.listed, *map(str, self.lists + (self.other_lists or ()))]
+        lists = [str(file) for file in self.lists + (self.other_lists or ())]
+        files = [file for file in finder.files if file not in lists and is_labels(file)]
+        watched = [*finder.listed, *lists]
         if not self.lists:
             return Gathered([Sheet(self._relative(file), file) for file in files], files, watched + files, [])
 
@@ -63,7 +66,7 @@ class Sidecars:
                 raise DataError(f"{source}: {name!r} could mean any of {some_of(match.fits)}. Keep only one.")
             sheets.append(Sheet(name, match.file))
         origins = [sheet.file or str(listed[sheet.name]) for sheet in sheets]
-        return Gathered(sheets, origins, watched + origins, self._unlisted(set(files) - set(origins)))
+        return Gathered(sheets, origins, watched + origins, self._unlisted(set(files) - set(origins), finder))
 
     def _relative(self, file: str) -> str:
         return file.removeprefix(f"{self.root}{os.sep}").replace(os.sep, "/")
@@ -86,15 +89,18 @@ class Sidecars:
     def _names(self, file: Path) -> list[str]:
         # Two years of a VOCdevkit may use the same names.
         year = self._relative(str(file)).lower().partition("imagesets/")
-        return [(year[0] if year[1] else "") + line.strip('"') for _, line in read_lines(file)]
+        lines = [line for _, line in read_lines(file)]
+        # VOC's lists for one class follow each name with a flag, in a column two wide.
+        if all(map(_FLAG.search, lines)) and any(line.endswith((" -1", "  1")) for line in lines):
+            lines = [_FLAG.sub("", line) for line in lines]
+        return [(year[0] if year[1] else "") + line.strip('"') for line in lines]
 
-    def _unlisted(self, files: set[str]) -> list[Problem]:
-        if self.other_lists is None:
+    def _unlisted(self, files: set[str], finder: Finder) -> list[Problem]:
+        if self.other_lists is None or not files:
             return []
-        elsewhere = {fold(stem(name)) for file in self.other_lists for name in self._names(file)}
-        return [
-            Problem(Kind.UNREAD_LABELS, file) for file in sorted(files) if fold(stem(file)) not in elsewhere
-        ]
+        matches = (match for file in self.other_lists for match in finder.find_all(self._names(file)))
+        elsewhere = {file for match in matches for file in match.fits}
+        return [Problem(Kind.UNREAD_LABELS, file) for file in sorted(files - elsewhere)]
 
 
 def label_folders(root: Folder, holds_labels: Callable[[Folder], bool]) -> list[Folder]:
@@ -138,7 +144,7 @@ def arrange(
             search = request.search(split, folders)
             if search.anchors:
                 search = replace(search, anchors=(*search.anchors[-1:], *(f.parent for f in lists[split])))
-            reports = split == "train" and all(lists.values())
+            reports = split == min(parts, key=SPLITS.index) and all(lists.values())
             others = (
                 tuple(file for s, files in lists.items() if s != split for file in files) if reports else None
             )

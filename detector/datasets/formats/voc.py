@@ -26,7 +26,7 @@ from detector.errors import DataError
 _ROOT_TAG = re.compile(r"<annotation[\s>/]")
 _YEAR = re.compile(r"voc\d{4}", re.IGNORECASE)
 _LIST_NAMES = {
-    "train": ("train.txt", "trainval.txt"),
+    "train": ("train.txt", "trainval.txt", "default.txt"),
     "val": ("val.txt", "valid.txt", "validation.txt"),
     "test": ("test.txt",),
 }
@@ -111,7 +111,7 @@ def _read_page(sheet: Sheet, problems: list[Problem]) -> _Page:
     if root.tag != "annotation":
         raise DataError(f"{sheet.file} starts with <{root.tag}>, not VOC's <annotation>. Move it elsewhere.")
     names, boxes, difficult = [], [], []
-    for position, element in enumerate(root.findall("object"), 1):
+    for position, element in enumerate(root.findall("object") + root.findall("objects/object"), 1):
         name, box = class_name(element.findtext("name")), element.find("bndbox")
         if box is None or not name:
             kind = Kind.NOT_A_BOX if box is None else Kind.UNNAMED_BOX

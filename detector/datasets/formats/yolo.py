@@ -4,11 +4,13 @@ import os
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cache
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 from detector.datasets.finder import stem
-from detector.datasets.folders import IMAGE_FOLDERS, LABEL_FOLDERS, Folder, split_of
+from detector.datasets.folders import IMAGE_FOLDERS, LABEL_FOLDERS, Folder, has_meaning, split_of
 from detector.datasets.formats.sidecars import Sidecars, arrange, by_folder, label_folders, read_class_names
 from detector.datasets.formats.yolo_rows import holds_rows, is_label_file, read_rows
 from detector.datasets.index import Index, Record
@@ -18,8 +20,11 @@ from detector.datasets.problems import Kind, Problem
 from detector.errors import DataError, some_of
 
 _SUFFIXES = (".yaml", ".yml", ".data")
+_USUAL_YAML = ("data.yaml", "data.yml", "dataset.yaml")
 _NAMES_KEY = re.compile(r"""\bnames["']?\s*[:=]""")
 _SPLIT_KEYS = ("train", "val", "valid", "validation", "test")
+
+_Names = tuple[str, ...]
 
 
 @dataclass(frozen=True)
@@ -28,6 +33,8 @@ class YoloSource(Source):
     classes: tuple[str, ...] | None
     keypoints: bool = False
     """Whether each row goes on with a pose after its box."""
+    local_names: tuple[tuple[Path, _Names], ...] = ()
+    """Each label folder's own names, where the folders number the classes differently."""
 
     @property
     def location(self) -> str:
@@ -40,7 +47,7 @@ class YoloSource(Source):
         sheets, origins, watched, problems = self.sidecars.gather(".txt", is_label_file)
         records, highest = [], -1
         for name, file in sheets:
-            boxes, labels = read_rows(Path(file), self.classes, self.keypoints) if file else ([], [])
+            boxes, labels = self._rows(Path(file)) if file else ([], [])
             records.append(Record(name, (0, 0), boxes, labels, stem(name)))
             highest = max([highest, *labels])
         classes = self.classes or [str(label) for label in range(highest + 1)]
@@ -49,12 +56,19 @@ class YoloSource(Source):
         index = Index.from_records(classes, records)
         return Draft(index, origins, watched, problems, fractions=True, named_by_labels=True)
 
+    def _rows(self, file: Path) -> tuple[list[list[float]], list[int]]:
+        names = next((names for folder, names in self.local_names if file.is_relative_to(folder)), None)
+        boxes, labels = read_rows(file, names or self.classes, self.keypoints)
+        if names and self.classes:
+            labels = [self.classes.index(names[label]) for label in labels]
+        return boxes, labels
+
 
 def detect_described(request: Request) -> Layout | None:
     file = _description(request)
     if file is None:
         return None
-    settings = _read_darknet(file) if file.suffix.lower() == ".data" else read_yaml(file)
+    settings = _read_settings(file)
     classes = _class_names(file, settings, request.root)
     parts: dict[str, list[Folder | Path]] = {}
     image_dirs, problems = {}, []
@@ -78,24 +92,69 @@ def detect_described(request: Request) -> Layout | None:
     if not request.images:
         request = replace(request, image_dirs={**image_dirs, **request.image_dirs})
     if not parts:
-        return detect_loose(request, classes)
+        return detect_loose(request, classes, "kpt_shape" in settings)
+    if "val" not in parts and not request.annotations:
+        problems += _undescribed(request.root, parts)
     return _layout(request, parts, classes, problems, "kpt_shape" in settings)
 
 
-def detect_loose(request: Request, classes: tuple[str, ...] | None = None) -> Layout | None:
+def detect_loose(request: Request, classes: _Names | None = None, keypoints: bool = False) -> Layout | None:
     root = request.root
     given = [Folder(path) for path in request.annotations.values() if path.is_dir()]
     folders = label_folders(root, holds_rows)
     if not folders and not any(label_folders(folder, holds_rows) for folder in given):
         return None
+    local: dict[Path, _Names] = {}
     if classes is None:
-        names = next(filter(None, map(_names_file, [root, *folders, *given, *root.folders])), None)
-        classes = read_class_names(names) if names else None
+        train_first = sorted([*folders, *given], key=lambda folder: request.split_of(folder.path) != "train")
+        classes, local = _loose_names(root, train_first)
     lists = {split_of(key) or key: [file] for key in _SPLIT_KEYS if (file := _list_file(root, key))}
     if "train" in lists:
-        return _layout(request, lists, classes, [])
+        return _layout(request, lists, classes, [], keypoints, local)
     parts, problems = by_folder(request, folders)
-    return _layout(request, parts, classes, problems)
+    return _layout(request, parts, classes, problems, keypoints, local)
+
+
+def _loose_names(root: Folder, folders: Sequence[Folder]) -> tuple[_Names | None, dict[Path, _Names]]:
+    """All the classes, and each folder's own if they differ: the nearest file of names holds for it."""
+    # One split's folder may be given alone, with the names beside it.
+    top = root.path.parent if has_meaning(root.name) else root.path
+    known = {folder.path: folder for folder in (root, *folders)}
+    names_in = cache(lambda path: _names_in(known.get(path) or Folder(path)))
+    local = {}
+    for folder in folders:
+        places = [folder.path, *(path for path in folder.path.parents if path.is_relative_to(top))]
+        local[folder.path] = next(filter(None, map(names_in, places)), ())
+    distinct = [names for names in dict.fromkeys(local.values()) if names]
+    if len(distinct) < 2:
+        return next(chain(distinct, filter(None, map(_names_in, root.folders))), None), {}
+    if unnamed := [path for path, names in local.items() if not names]:
+        raise DataError(
+            f"{some_of(unnamed, 3)}: no class names, and the other label folders disagree about theirs. "
+            "Add a classes.txt there."
+        )
+    return tuple(dict.fromkeys(chain(*distinct))), local
+
+
+def _names_in(folder: Folder) -> _Names:
+    if file := _names_file(folder):
+        return read_class_names(file)
+    file = folder.file(*_USUAL_YAML)
+    if file and _NAMES_KEY.search(peek(file, 2**16)):
+        return _class_names(file, _read_settings(file), folder)
+    return ()
+
+
+def _undescribed(root: Folder, parts: Mapping[str, Sequence[Folder | Path]]) -> list[Problem]:
+    """Label folders that the description leaves out. Lists report their own."""
+    items = list(chain(*parts.values()))
+    if any(isinstance(item, Path) for item in items):
+        return []
+    return [
+        Problem(Kind.UNREAD_LABELS, str(folder.path), "the whole folder")
+        for folder in label_folders(root, holds_rows)
+        if not any(folder.path.is_relative_to(item.path) for item in items if isinstance(item, Folder))
+    ]
 
 
 def _layout(
@@ -103,8 +162,10 @@ def _layout(
     parts: Mapping[str, Sequence[Folder | Path]],
     classes: tuple[str, ...] | None,
     problems: list[Problem],
-    keypoints: bool = False,
+    keypoints: bool,
+    local_names: Mapping[Path, _Names] | None = None,
 ) -> Layout:
+    innermost_first = tuple(sorted((local_names or {}).items(), reverse=True))
     lists = [
         item
         for part in [*parts.values(), request.annotations.values()]
@@ -113,7 +174,7 @@ def _layout(
     ]
     everywhere = _listed_label_folders(request.root, lists) if lists else []
     sources = {
-        split: YoloSource(search, sidecars, classes, keypoints)
+        split: YoloSource(search, sidecars, classes, keypoints, innermost_first)
         for split, (search, sidecars) in arrange(request, everywhere, parts).items()
     }
     return Layout("YOLO", request.root.path, sources, problems)
@@ -130,7 +191,7 @@ def _listed_label_folders(root: Folder, lists: Sequence[Path]) -> list[Folder]:
 def _description(request: Request) -> Path | None:
     if request.file:
         return request.file if request.file.suffix.lower() in _SUFFIXES else None
-    if usual := request.root.file("data.yaml", "data.yml", "dataset.yaml", "obj.data"):
+    if usual := request.root.file(*_USUAL_YAML, "obj.data"):
         return usual
     files = [file for file in request.root.files(*_SUFFIXES) if _NAMES_KEY.search(peek(file, 2**16))]
     if len(files) > 1:
@@ -141,7 +202,10 @@ def _description(request: Request) -> Path | None:
     return files[0] if files else None
 
 
-def _read_darknet(file: Path) -> dict[str, Any]:
+def _read_settings(file: Path) -> dict[str, Any]:
+    """With lower-case keys, since CVAT spells them as its subsets are: `Train`, `Validation`."""
+    if file.suffix.lower() != ".data":
+        return {key.lower(): value for key, value in read_yaml(file).items()}
     pairs = (line.partition("=") for _, line in read_lines(file))
     settings = {key.strip().lower(): value.strip() for key, _, value in pairs}
     return settings | {"nc": settings.get("classes")}
@@ -178,7 +242,10 @@ def _class_names(file: Path, settings: Mapping[str, Any], root: Folder) -> tuple
 
 
 def _names_file(folder: Folder) -> Path | None:
-    return folder.file("classes.txt", "obj.names") or next(folder.files(".names", ".labels"), None)
+    if file := folder.file("classes.txt", "obj.names") or next(folder.files(".names", ".labels"), None):
+        return file
+    file = folder.file("labels.txt")
+    return file if file and not is_label_file(str(file)) else None
 
 
 def _list_file(root: Folder, key: str) -> Path | None:

@@ -28,11 +28,13 @@ def read_rows(
     file: Path, classes: tuple[str, ...] | None, keypoints: bool
 ) -> tuple[list[list[float]], list[int]]:
     """Corners as shares of the image's size, and labels."""
+    if file.parts[-2:] in (("gt", "gt.txt"), ("det", "det.txt")):
+        raise DataError(f"{file} is in MOTChallenge's text format, which is not read. Export it as COCO.")
     boxes, labels = [], []
     for line_number, line in read_lines(file):
         where = f"{file}, line {line_number}"
         label, *values = _numbers(line, where)
-        boxes.append(_corners(values[:4] if keypoints else values, where))
+        boxes.append(_corners(values[:4] if keypoints or _is_pose(values) else values, where))
         labels.append(_label(label, classes, where))
     return boxes, labels
 
@@ -45,6 +47,12 @@ def _numbers(line: str, where: str) -> list[float]:
         if len(words) < 5 or words[0].endswith(","):  # Commas between the numbers, not in them.
             words = " ".join(words).replace(",", " ").split()
         return [number(word, where) for word in words or [line]]
+
+
+def _is_pose(values: list[float]) -> bool:
+    """A box and then x, y and visibility for each point. No polygon has a coordinate of 2."""
+    flags = set(values[6::3])
+    return len(values) % 3 == 1 and 2 in flags and flags <= {0, 1, 2}
 
 
 def _corners(values: list[float], where: str) -> list[float]:
