@@ -3,6 +3,7 @@
     python tools/benchmarks/index.py [--scale 0.1] [--with-images]
 
 Each load runs in a fresh process. Times are CPU seconds. Linux only, for forked workers and their memory.
+Ratios compare user time: the kernel's is mostly first touches of memory, whose cost varies with the host.
 """
 
 import argparse
@@ -13,9 +14,9 @@ import os
 import pickle
 import resource
 import tempfile
-import time
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import PIL.Image
@@ -28,6 +29,13 @@ IMAGES, BOXES, CLASSES = 118_000, 860_000, 80
 WIDTH, HEIGHT = 640, 480
 POLYGON_POINTS = 24
 MB = 1e6
+
+
+class Cost(NamedTuple):
+    user: float
+    system: float
+    peak: float
+    """The growth of the process, in MB."""
 
 
 def generate(folder: Path, images: int, boxes: int, polygons: bool) -> Path:
@@ -79,13 +87,18 @@ def annotations_only(path: Path) -> object:
     return load_dataset(path, need_images=False)
 
 
-def measure(load, path: Path) -> tuple[float, float]:
-    """CPU seconds, and the peak growth of the process in MB."""
-    resident, started = psutil.Process().memory_info().rss, time.process_time()
+def uncached(path: Path) -> object:
+    os.environ["DETECTOR_CACHE"] = tempfile.mkdtemp(dir=os.environ["DETECTOR_CACHE"])
+    return annotations_only(path)
+
+
+def measure(load, path: Path) -> Cost:
+    resident, before = psutil.Process().memory_info().rss, resource.getrusage(resource.RUSAGE_SELF)
     loaded = load(path)
-    seconds = time.process_time() - started
+    after = resource.getrusage(resource.RUSAGE_SELF)
     del loaded
-    return seconds, (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 - resident) / MB
+    peak = (after.ru_maxrss * 1024 - resident) / MB
+    return Cost(after.ru_utime - before.ru_utime, after.ru_stime - before.ru_stime, peak)
 
 
 def worker_growth(path: Path) -> list[float]:
@@ -97,7 +110,8 @@ def worker_growth(path: Path) -> list[float]:
     def epochs() -> None:
         for images in (1, *[len(index)] * 3):
             for i in range(images):
-                index.targets(i), index.path(i), index.image_id(i)
+                # Not `index.path`: pathlib interns names, which copies Python's table of them, index or not.
+                index.targets(i), index.files[i], index.image_id(i)
             results.put(psutil.Process().memory_full_info().uss / MB)
 
     worker = context.Process(target=epochs)
@@ -111,11 +125,14 @@ def in_fresh_process(function, *arguments):
         return pool.submit(function, *arguments).result()
 
 
-def report(name: str, load, path: Path, baseline: tuple[float, float] | None = None) -> tuple[float, float]:
-    seconds, peak = in_fresh_process(measure, load, path)
-    ratios = f"{seconds / baseline[0]:8.3f}× time {peak / baseline[1]:6.2f}× memory" if baseline else ""
-    print(f"  {name:<36}{seconds:7.2f} s {peak:7.0f} MB{ratios}", flush=True)
-    return seconds, peak
+def report(name: str, load, path: Path, baseline: Cost | None = None, repeats: int = 1) -> Cost:
+    """The run with the median user time."""
+    cost = sorted(in_fresh_process(measure, load, path) for _ in range(repeats))[(repeats - 1) // 2]
+    line = f"  {name:<36}{cost.user:7.2f} s user {cost.system:6.2f} s system {cost.peak:6.0f} MB"
+    if baseline:
+        line += f"{cost.user / baseline.user:8.3f}× time {cost.peak / baseline.peak:6.2f}× memory"
+    print(line, flush=True)
+    return cost
 
 
 def main() -> None:
@@ -126,7 +143,7 @@ def main() -> None:
     images, boxes = round(IMAGES * args.scale), round(BOXES * args.scale)
     with tempfile.TemporaryDirectory() as temporary:
         folder = Path(temporary)
-        os.environ["DETECTOR_CACHE"] = str(folder / "cache")
+        os.environ["DETECTOR_CACHE"] = tempfile.mkdtemp(dir=folder)
 
         path = in_fresh_process(generate, folder / "coco", images, boxes, True)
         print(f"{images:,} images, {boxes:,} boxes with polygons, {path.stat().st_size / MB:.0f} MB of JSON")
@@ -142,9 +159,10 @@ def main() -> None:
 
         print("First load without polygons")
         small = in_fresh_process(generate, folder / "small", images, boxes, False)
-        baseline = report(f"{boxes:,} boxes", annotations_only, small)
+        # A short run can fall wholly within a quiet or a busy spell; the long one averages over them.
+        baseline = report(f"{boxes:,} boxes", uncached, small, repeats=7)
         large = in_fresh_process(generate, folder / "large", 10 * images, 10 * boxes, False)
-        report(f"{10 * boxes:,} boxes, {10 * images:,} images", annotations_only, large, baseline)
+        report(f"{10 * boxes:,} boxes, {10 * images:,} images", uncached, large, baseline)
 
 
 if __name__ == "__main__":
