@@ -50,6 +50,11 @@ def default_precision(device: torch.device) -> Precision:
     return "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp16"
 
 
+def kind(device: torch.device) -> str:
+    """Devices of one kind run well with the same precision and threads."""
+    return f"{device.type} {default_precision(device)}"
+
+
 def autocast(device: torch.device, precision: Precision) -> AbstractContextManager[object]:
     if precision == "fp32":
         return nullcontext()

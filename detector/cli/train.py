@@ -17,6 +17,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
+    if "=" in (args.cache or ""):  # A bare --cache, followed by a setting.
+        args.cache, args.settings = "ram", [*args.settings, args.cache]
     exp = experiment_from(
         args, required=True, batch_size=args.batch_size, exp_name=args.experiment_name, cache=args.cache
     )

@@ -111,8 +111,7 @@ class AspectRatioBatchSampler(BucketBatchSampler):
 
     def _place(self, index: int, position: int) -> StreamIndex:
         placed = super()._place(index, position)
-        height, width = self.sizes[self._nearest[index]]
-        placed.stretch = height / self.input_size[0], width / self.input_size[1]
+        placed.bucket = self.sizes[self._nearest[index]], self.input_size
         return placed
 
 

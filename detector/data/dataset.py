@@ -1,8 +1,10 @@
 """From a sampler's items to samples, and from samples to a batch."""
 
+from bisect import bisect_right
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -22,7 +24,7 @@ _MOST_REPLACEMENTS_PER_SAMPLE = 20
 
 
 class TrainDataset(Dataset[Sample]):
-    """Augmented samples of one data set, or of several that an index's `source` chooses among.
+    """Augmented samples of one data set, or of several: end to end, unless an index has a `source`.
 
     Takes `(dim, index, mosaic)` items, or bare indices. With an index from one of our samplers, the sample
     depends on its place in the stream alone; with a plain int, on torch's random state.
@@ -35,6 +37,7 @@ class TrainDataset(Dataset[Sample]):
         augmentation: Augmentation | None = None,
     ) -> None:
         self.stores = [images] if isinstance(images, ImageStore) else list(images)
+        self._starts = [0, *accumulate(len(store.index) for store in self.stores[:-1])]
         self.input_size = input_size
         self.augmentation = augmentation or Augmentation()
         self._mixup = torch.tensor(True).share_memory_()
@@ -55,7 +58,11 @@ class TrainDataset(Dataset[Sample]):
         dim, image, mosaic = item if isinstance(item, tuple) else (None, item, True)
         if not isinstance(image, StreamIndex):
             image = StreamIndex.at(image, int(torch.randint(2**62, ())), 0)
-        store = self.stores[image.source]
+        source, first = image.source, 0
+        if source is None:
+            source = bisect_right(self._starts, image) - 1
+            first = self._starts[source]
+        store = self.stores[source]
         augmentation = self.augmentation if self.mixup_enabled else replace(self.augmentation, mixup_prob=0)
         damaged: dict[int, str] = {}
         stand_in = partial(_next_usable, damaged=damaged, count=len(store.index))
@@ -65,14 +72,14 @@ class TrainDataset(Dataset[Sample]):
             rng = keyed_rng(image.seed, "sample", image.position)
             seed = draw_seed(rng)
             plan = plan_sample(
-                store.index, image, dim or self.input_size, mosaic, augmentation, rng, stand_in
+                store.index, image - first, dim or self.input_size, mosaic, augmentation, rng, stand_in
             )
             try:
                 pixels = render(plan, partial(_read, store, damaged))
             except UnreadableImage:
                 continue
             files = tuple(str(store.index.path(tile.index)) for tile in (*plan.tiles, *plan.blended))
-            return Sample(pixels, plan.targets, files, tuple(damaged.values()), image.source, seed)
+            return Sample(pixels, plan.targets, files, tuple(damaged.values()), source, seed)
         raise DataError(f"{len(damaged)} images in a row cannot be read. The last: {damaged.popitem()[1]}")
 
 

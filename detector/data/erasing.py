@@ -17,7 +17,7 @@ from detector.errors import SettingError
 EraseMode = Literal["const", "rand", "pixel"]
 
 AREA_SHARE = (0.02, 1 / 3)
-ASPECT = (0.3, 1 / 0.3)
+MOST_ELONGATED = 1 / 0.3
 MOST_OF_AN_OBJECT = 0.5
 _TRIES = 8
 _RAW_PIXEL_SPREAD = 58.0
@@ -70,7 +70,7 @@ class RandomErasing:
         rng = keyed_rng(seed, "erasing")
         shape, size = (self.count, _TRIES, 1), np.array([width, height])
         area = rng.uniform(*AREA_SHARE, shape) * height * width / self.count
-        aspect = np.exp(rng.uniform(*np.log(ASPECT), shape))
+        aspect = MOST_ELONGATED ** rng.uniform(-1, 1, shape)
         sides = np.sqrt(area * aspect ** np.array([1, -1])).round().clip(1, size)
         corner = np.floor(rng.random(sides.shape) * (size - sides + 1))
         rectangles = np.concatenate([corner, corner + sides], axis=-1) * (rng.random() < self.probability)

@@ -87,13 +87,19 @@ class Fetcher:
         first = getattr(find_part(self.loader, "set_start_iter"), "start_iter", 0)
         self._passes += 1
         for step, batch in enumerate(self._on_device, first):
-            images, targets, *rest = batch
-            images = self._convert(images)
-            if self._erasing.probability:
-                seeds = getattr(batch, "seeds", None) or self._seeds(epoch, step, len(images))
-                boxes = targets if isinstance(targets, Tensor) and targets.shape[2:] == (5,) else None
-                images = self._erasing(images, boxes, seeds, normalized=self._statistics is not None)
-            yield replace(batch, images=images) if isinstance(batch, Batch) else (images, targets, *rest)
+            if isinstance(batch, tuple | list) and isinstance(batch[0], str):  # From a MetaLoader.
+                yield batch[0], self._prepare(batch[1], epoch, step)
+            else:
+                yield self._prepare(batch, epoch, step)
+
+    def _prepare(self, batch: Any, epoch: int, step: int) -> Any:
+        images, targets, *rest = batch
+        images = self._convert(images)
+        if self._erasing.probability:
+            seeds = getattr(batch, "seeds", None) or self._seeds(epoch, step, len(images))
+            boxes = targets if isinstance(targets, Tensor) and targets.shape[2:] == (5,) else None
+            images = self._erasing(images, boxes, seeds, normalized=self._statistics is not None)
+        return replace(batch, images=images) if isinstance(batch, Batch) else (images, targets, *rest)
 
     def _convert(self, images: Tensor) -> Tensor:
         if self.flip_channels:

@@ -28,8 +28,7 @@ class IterLoader(Iterator[Any]):
         return len(self.loader)
 
     def __next__(self) -> Any:
-        if self._batches is None:
-            self._batches = self._stream()
+        self._batches = self._batches or self._stream(start=None)
         batch = next(self._batches)
         self._handed_out += 1
         return batch
@@ -37,30 +36,31 @@ class IterLoader(Iterator[Any]):
     def set_start_iter(self, batches: int) -> None:
         """Go on as if exactly this many batches had been handed out since the first epoch began."""
         if batches != self._handed_out:
-            self._batches, self._handed_out = None, batches
+            self._batches, self._handed_out = self._stream(start=batches), batches
 
-    def _stream(self) -> Iterator[Any]:
+    def _stream(self, start: int | None) -> Iterator[Any]:
+        """With no `start`, from wherever the loader itself has been told to begin."""
+        length = max(len(self), 1) if self._endless or start else 1
         if self._endless:
-            for count, batch in enumerate(self._pass(skip=self._handed_out), self._handed_out):
-                self.epoch = self._first_epoch + count // max(len(self), 1)
+            for count, batch in enumerate(self._pass(start), start or 0):
+                self.epoch = self._first_epoch + count // length
                 yield batch
-        laps, skip = divmod(self._handed_out, max(len(self), 1)) if self._handed_out else (0, 0)
-        for self.epoch in itertools.count(self._first_epoch + laps):  # noqa: B020
+        laps, skip = (0, None) if start is None else divmod(start, length)
+        for lap in itertools.count(laps):
+            self.epoch, before = self._first_epoch + lap, self._handed_out
             if (shuffler := find_part(self.loader, "set_epoch")) is not None:
                 shuffler.set_epoch(self.epoch)
-            before = self._handed_out
-            yield from self._pass(skip)
-            if self._handed_out == before:
+            yield from self._pass(skip if lap == laps else None)
+            if self._handed_out == before and lap > laps:  # The first pass may have been skipped whole.
                 raise DataError(
                     "The loader gave no batch. Is it empty, or smaller than a batch with drop_last?"
                 )
-            skip = 0
 
-    def _pass(self, skip: int) -> Iterator[Any]:
-        if (seeker := find_part(self.loader, "set_start_iter")) is None:
-            return itertools.islice(self.loader, skip, None)
-        seeker.set_start_iter(skip)
-        return iter(self.loader)
+    def _pass(self, skip: int | None) -> Iterator[Any]:
+        if skip is not None and (seeker := find_part(self.loader, "set_start_iter")) is not None:
+            seeker.set_start_iter(skip)
+            return iter(self.loader)
+        return itertools.islice(self.loader, skip, None)
 
 
 def find_part(loader: Any, attribute: str) -> Any:

@@ -2,7 +2,7 @@
 
 import random
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import cv2
@@ -14,9 +14,11 @@ from detector.structures import Size
 
 
 class DataLoader:
-    """torch's DataLoader over a `YoloBatchSampler`. `options` are torch's, such as `num_workers`."""
+    """torch's DataLoader over any batch sampler. `options` are torch's, such as `num_workers`."""
 
-    def __init__(self, dataset: Any, batch_sampler: YoloBatchSampler, **options: Any) -> None:
+    def __init__(self, dataset: Any, batch_sampler: Iterable[Sequence[Any]], **options: Any) -> None:
+        if not isinstance(batch_sampler, YoloBatchSampler):
+            batch_sampler = YoloBatchSampler(batch_sampler, None, drop_last=False)
         self.dataset, self.batch_sampler = dataset, batch_sampler
         self.switches = 0
         self._feed = _Feed(batch_sampler)

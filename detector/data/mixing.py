@@ -40,8 +40,9 @@ class MetaLoader:
         ]
         if skip_num < 0:
             raise SettingError(f"skip_num cannot be negative, but is {skip_num}.")
-        self.epoch = max(skip_num - 1, 0) // len(self._order)
-        self.start_iter = skip_num - self.epoch * len(self._order)
+        self.epoch = 0
+        self._passes_skipped = max(skip_num - 1, 0) // len(self._order)
+        self.start_iter = skip_num - self._passes_skipped * len(self._order)
 
     def __len__(self) -> int:
         """The batches of the coming pass."""
@@ -49,7 +50,9 @@ class MetaLoader:
 
     def __iter__(self) -> Iterator[tuple[str, Any]]:
         skipped = np.bincount(self._order[: self.start_iter], minlength=len(self.names))
-        for stream, used in zip(self._streams, self.epoch * self._counts + skipped, strict=True):
+        for stream, used in zip(
+            self._streams, (self._passes_skipped + self.epoch) * self._counts + skipped, strict=True
+        ):
             stream.set_start_iter(int(used))
         for source in self._order[self.start_iter :]:
             yield self.names[source], next(self._streams[source])
@@ -63,8 +66,7 @@ class MetaLoader:
     __repr__ = __str__
 
     def set_epoch(self, epoch: int) -> None:
-        if epoch != self.epoch:
-            self.epoch, self.start_iter = epoch, 0
+        self.epoch = epoch
 
     def set_start_iter(self, batches: int) -> None:
         self.start_iter = batches

@@ -101,7 +101,7 @@ def fitted(index: Index, image: int, size: Size, then: Matrix) -> Tile:
     return Tile(image, crop, then @ scaling(new_width / width, new_height / height))
 
 
-def hulls(boxes: NDArray[np.floating], matrix: Matrix) -> NDArray[np.float64]:
+def hulls(boxes: NDArray[np.floating], matrix: NDArray[np.floating]) -> NDArray[np.float64]:
     """The upright boxes around these corner boxes once they are mapped."""
     centre = (boxes[..., :2] + boxes[..., 2:]) / 2 @ matrix[:2, :2].T + matrix[:2, 2]
     half = (boxes[..., 2:] - boxes[..., :2]) / 2 @ np.abs(matrix[:2, :2]).T

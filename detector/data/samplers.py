@@ -24,10 +24,10 @@ class StreamIndex(int):
 
     seed: int
     position: int
-    source: int = 0
+    source: int | None = None
     """Which data set of a mix it indexes."""
-    stretch: tuple[float, float] | None = None
-    """Its bucket's height and width, as multiples of the input size."""
+    bucket: tuple[Size, Size] | None = None
+    """Its bucket's size, and the input size that this stands for."""
 
     @classmethod
     def at(cls, index: int, seed: int, position: int) -> Self:
@@ -145,8 +145,10 @@ class YoloBatchSampler(Sampler[list[Item]]):
         dim, mosaic = self.input_dimension, self.mosaic
         if self.plan is not None:
             dim, mosaic = dim or self.plan.size_at(step), mosaic and step < self.plan.mosaic_steps
-        if dim is not None and (stretch := getattr(indices[0], "stretch", None)):
-            dim = snap_to_stride(dim[0] * stretch[0]), snap_to_stride(dim[1] * stretch[1])
+        if bucket := getattr(indices[0], "bucket", None):
+            (height, width), base = bucket
+            drawn = dim or base
+            dim = snap_to_stride(height * drawn[0] / base[0]), snap_to_stride(width * drawn[1] / base[1])
         return [(dim, index, mosaic) for index in indices]
 
     def _chunks(self, stream: Iterator[int], size: int) -> Iterator[list[int]]:

@@ -9,20 +9,18 @@ from detector import distributed
 from detector.checkpoint import Checkpoint, load_weights
 from detector.datasets import Dataset
 from detector.engine.faults import explained_faults
-from detector.engine.network import build_network, open_checkpoint
+from detector.engine.network import build_network, read_checkpoint
 from detector.engine.processes import fit_to_machine, take_place
-from detector.engine.sources import check_num_classes, join_classes, load_sources
+from detector.engine.sources import check_num_classes, join_classes, load_sources, select_classes
 from detector.engine.validation import Results, Validator
 from detector.engine.watchdog import Watchdog
 from detector.errors import CheckpointError, DataError, SettingError, some_of
 from detector.evaluation import write_results
 from detector.exp import Exp
 from detector.exp.checks import check_settings
-from detector.exp.inheritance import inherit
+from detector.exp.inheritance import OF_THE_DEVICE, inherit
 from detector.exp.overrides import is_set
 from detector.reporting.progress import progress_bar
-
-_OF_THE_TRAINING_MACHINE = frozenset({"precision", "num_threads", "eval_batch_size"})
 
 
 def evaluate(
@@ -34,8 +32,9 @@ def evaluate(
     """
     check_settings(exp)
     watchdog = Watchdog(exp.stall_minutes)
-    with explained_faults(watchdog), take_place(exp) as device:
-        checkpoint = open_checkpoint(ckpt, exp)
+    with explained_faults(watchdog), take_place(exp, watchdog) as (device, _):
+        watchdog.enter("reading the checkpoint and the data")
+        checkpoint = distributed.on_main(lambda: read_checkpoint(ckpt, exp))
         _describe_from(checkpoint, exp)
         exp.test_size = exp.test_size or exp.input_size
         exp.precision = exp.precision or "fp32"
@@ -44,7 +43,8 @@ def evaluate(
             raise SettingError("A results file is for one data set. Choose it with data_dir.")
 
         sources = load_sources(exp, [split])
-        classes = _classes_of(checkpoint, sources)
+        selected = select_classes(sources, exp.classes)
+        classes = _classes_of(checkpoint, sources if checkpoint.classes is None else selected)
         check_num_classes(exp, classes)
         exp.num_classes = len(classes)
         labelled = any(len(dataset.splits[split].boxes) for dataset in sources.values())
@@ -54,14 +54,15 @@ def evaluate(
             )
         model = build_network(exp, device, checkpoint)
         load_weights(model, checkpoint)
-        validator = Validator(exp, sources, classes, device, split=split, precision=exp.precision)
+        validator = Validator(exp, selected, classes, device, split=split, precision=exp.precision)
 
-        started = time.perf_counter()
-        with watchdog.watching(), progress_bar(len(validator)) as advance:
+        started, done = time.perf_counter(), 0
+        with watchdog.watching(), progress_bar() as show:
 
             def go_on(images: int) -> bool:
+                nonlocal done
                 watchdog.enter("evaluating")
-                advance(images * distributed.world_size(), "evaluating")
+                show(done := done + images * distributed.world_size(), len(validator), "evaluating")
                 return True
 
             detections = validator.detect(model, go_on) or {}
@@ -80,7 +81,7 @@ def _describe_from(checkpoint: Checkpoint, exp: Exp) -> None:
         raise CheckpointError(f"{checkpoint.path} does not say which model it is. Name it, as in -n yolox-s.")
     if checkpoint.custom_model and type(exp).get_model is Exp.get_model:
         raise CheckpointError(f"{checkpoint.path} is of a home-made model. Give its experiment file with -f.")
-    inherit(exp, checkpoint.settings, but=_OF_THE_TRAINING_MACHINE)
+    inherit(exp, checkpoint.settings, but=OF_THE_DEVICE)
 
 
 def _classes_of(checkpoint: Checkpoint, sources: dict[str, Dataset]) -> tuple[str, ...]:

@@ -4,9 +4,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 import torch
+from loguru import logger
 
 from detector import distributed
 from detector.data import DataLoader, Fetcher, TrainDataset
+from detector.data.repeats import repeat_rare
 from detector.data.samplers import StepPlan
 from detector.data.stream import Bucketing, training_batches
 from detector.datasets import Index
@@ -24,9 +26,16 @@ class Feed:
     device: torch.device
 
     def __post_init__(self) -> None:
-        stores = [
-            ImageStore(index, largest_input(self.exp), self.exp.cache) for index in self.sources.values()
-        ]
+        exp = self.exp
+        if exp.repeat_threshold:
+            before = sum(map(len, self.sources.values()))
+            self.sources = {
+                name: repeat_rare(index, exp.repeat_threshold, exp.seed)
+                for name, index in self.sources.items()
+            }
+            added = sum(map(len, self.sources.values())) - before
+            logger.info(f"Images of rare classes are listed {added:,} more times")
+        stores = [ImageStore(index, largest_input(exp), exp.cache) for index in self.sources.values()]
         self.dataset = TrainDataset(stores, self.exp.input_size, self.exp.get_augmentation())
 
     def batches(self, plan: StepPlan, start: int, pixels: PixelFormat) -> Iterator[Batch]:

@@ -41,14 +41,16 @@ class Journal:
             if distributed.is_main():
                 self._metrics = MetricsLog(self._folder.path, history)
                 stack.callback(self._metrics.close)
-            self._advance = stack.enter_context(progress_bar(self._timeline.total_steps, self._timeline.step))
+            self._show = stack.enter_context(progress_bar())
             self.speed, self._saved_at = SpeedMeter(), time.monotonic()
             yield
 
     def log_step(self, batch: Batch) -> None:
         timeline, updater = self._timeline, self._state.updater
         self._troubles.note(batch)
-        self._advance(1, f"epoch {timeline.epoch}/{timeline.epochs}{self._status}")
+        self._show(
+            timeline.step, timeline.total_steps, f"epoch {timeline.epoch}/{timeline.epochs}{self._status}"
+        )
         if timeline.step % self._exp.print_interval == 0 or timeline.ends_epoch():
             skipped, streak = int(updater.skipped), int(updater.streak)
             self._troubles.check(timeline.step, skipped, streak)

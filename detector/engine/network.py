@@ -1,24 +1,29 @@
 """An experiment's network, built and placed for use."""
 
+import fnmatch
+from collections.abc import Sequence
 from pathlib import Path
 
 import torch
 from loguru import logger
+from torch import nn
 
 from detector import distributed
-from detector.checkpoint import Checkpoint, load_checkpoint
+from detector.checkpoint import Checkpoint, load_checkpoint, load_for_fine_tuning
 from detector.datasets.download import fetch_weights
-from detector.errors import CheckpointError, SettingError
+from detector.errors import CheckpointError, SettingError, did_you_mean
 from detector.exp import Exp
 from detector.models import ARCHITECTURES, YOLOX
+from detector.models.blocks import ConvUnit
 from detector.pixels import LEGACY_PIXELS, PixelFormat
 
 PRETRAINED = "pretrained"
+_YOLOX_CLASS_PRIOR = 0.01
 
 
-def open_checkpoint(ckpt: str | Path, exp: Exp) -> Checkpoint:
-    """A file, or "pretrained" for the released weights of the experiment's model. Only rank 0 needs the file."""
-    return distributed.on_main(lambda: load_checkpoint(_released(exp) if ckpt == PRETRAINED else ckpt))
+def read_checkpoint(ckpt: str | Path, exp: Exp) -> Checkpoint:
+    """A file, or "pretrained" for the released weights of the experiment's model."""
+    return load_checkpoint(_released(exp) if ckpt == PRETRAINED else ckpt)
 
 
 def build_network(exp: Exp, device: torch.device, weights: Checkpoint | None) -> YOLOX:
@@ -40,9 +45,38 @@ def build_network(exp: Exp, device: torch.device, weights: Checkpoint | None) ->
     return lay_out(model.to(device), exp)
 
 
+def prepare_to_train(model: YOLOX, exp: Exp, weights: Checkpoint | None, classes: Sequence[str]) -> None:
+    """Give the network its starting weights, and decide what learns."""
+    if exp.box_prior or exp.class_prior != _YOLOX_CLASS_PRIOR:  # Else what `get_model` chose stands.
+        model.head.initialize_priors(exp.box_prior, exp.class_prior)
+    if weights is not None:
+        load_for_fine_tuning(model, weights, classes)
+    for unit in model.modules():
+        if isinstance(unit, ConvUnit) and isinstance(unit.bn, nn.BatchNorm2d):
+            unit.bn.momentum = exp.bn_momentum
+    if exp.sync_bn and distributed.world_size() > 1:
+        if next(model.parameters()).device.type != "cuda":
+            raise SettingError("sync_bn needs GPUs: torch has no SyncBatchNorm for CPUs.")
+        nn.SyncBatchNorm.convert_sync_batchnorm(model)
+    _freeze(model, exp.freeze)
+
+
+def _freeze(model: YOLOX, patterns: Sequence[str]) -> None:
+    """BatchNorm's statistics too, by putting the modules in evaluation mode."""
+    modules = dict(model.named_modules())
+    for pattern in patterns:
+        if not (names := fnmatch.filter(modules, pattern)):
+            hint = did_you_mean(pattern, modules, cutoff=0.4)
+            raise SettingError(f"freeze names {pattern!r}, but the model has no such module.{hint}")
+        for name in names:
+            modules[name].eval().requires_grad_(False)
+    if not any(parameter.requires_grad for parameter in model.parameters()):
+        raise SettingError("freeze leaves nothing to train.")
+
+
 def lay_out(model: YOLOX, exp: Exp) -> YOLOX:
     if exp.channels_last:
-        model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        model.to(memory_format=torch.channels_last)
     return model
 
 

@@ -53,15 +53,25 @@ def across_ranks(objective: Objective, device: torch.device) -> nn.Module:
     """The same module, with its gradients averaged over the ranks."""
     if distributed.world_size() == 1:
         return objective
+    # DDP would wait for ever for the gradient of a weight that nothing uses.
+    _idle_pass(objective, device)
+    for parameter in objective.parameters():
+        parameter.requires_grad_(parameter.grad is not None)
+    objective.zero_grad()
+
     # The updater keeps the buffers equal. The switch for DDP's own broadcast of them was renamed.
     renamed = "forward_sync_buffers" in inspect.signature(DistributedDataParallel).parameters
     options: dict[str, Any] = {"forward_sync_buffers" if renamed else "broadcast_buffers": False}
     parallel = DistributedDataParallel(objective, gradient_as_bucket_view=True, **options)
+    # DDP regroups its gradients after the first pass, which changes the order of the sums. With that over,
+    # a resumed run's first step is computed like any other step.
+    _idle_pass(parallel, device)
+    return parallel
 
-    # DDP regroups its gradients after the first pass, which changes the order of the sums. An idle pass
-    # gets that over with, so that a resumed run's first step is computed like any other step.
-    modes = {module: module.training for module in parallel.modules()}
-    parallel.eval()(torch.zeros(1, 3, MIN_SIDE, MIN_SIDE, device=device))["idle"].backward()
+
+def _idle_pass(objective: nn.Module, device: torch.device) -> None:
+    """Forward and backward, leaving BatchNorm's statistics as they were."""
+    modes = {module: module.training for module in objective.modules()}
+    objective.eval()(torch.zeros(1, 3, MIN_SIDE, MIN_SIDE, device=device))["idle"].backward()
     for module, training in modes.items():
         module.training = training
-    return parallel

@@ -16,6 +16,8 @@ from detector.errors import CheckpointError, UsageError
 from detector.files import PARTIAL_SUFFIX, write_text
 from detector.reporting.metrics import TENSORBOARD_FOLDER
 
+HELD_OUT_FILE = "held_out.txt"
+
 # A killed run's workers hold its lock for a moment longer.
 _LOCK_WAIT_SECONDS = 3
 
@@ -25,6 +27,7 @@ class RunFolder:
         self.path = path
         self.latest, self.best = path / "latest_ckpt.pth", path / "best_ckpt.pth"
         self._log, self._launch = path / "train_log.txt", path / ".launch"
+        self._overwritten = path / "overwritten_run"
         self._latest_step: int | None = None
         self._lines_before_begin: list[str] | None = []
 
@@ -72,8 +75,8 @@ class RunFolder:
                 return checkpoint
         if damage or self._checkpoints():
             raise CheckpointError(
-                f"{self.path} has no whole checkpoint to resume from. Start again with --overwrite; "
-                "-c best_ckpt.pth keeps the best weights, if that file is there."
+                f"{self.path} has no whole checkpoint to resume from. Start a new run with another -expn, "
+                "from -c best_ckpt.pth if that file is there."
             )
         return None
 
@@ -87,8 +90,12 @@ class RunFolder:
             *(p for p in self._numbered("step") if _number(p) > step),
         ]
         if fresh:
-            stale += [*self._checkpoints(), self._log]
             self._latest_step = None
+            if checkpoints := self._checkpoints():  # Kept until the new run has shown that it can save.
+                self._overwritten.mkdir(exist_ok=True)
+                for path in [*checkpoints, *filter(Path.exists, [self._log])]:
+                    path.replace(self._overwritten / path.name)
+            stale += [self._log, self.path / HELD_OUT_FILE]
             shutil.rmtree(self.path / TENSORBOARD_FOLDER, ignore_errors=True)
         for path in stale:
             path.unlink(missing_ok=True)
@@ -102,6 +109,7 @@ class RunFolder:
             self._set_aside(self.path / f"step_{self._latest_step}_ckpt.pth")
         save_checkpoint(checkpoint, self.latest)
         self._latest_step = checkpoint.step
+        shutil.rmtree(self._overwritten, ignore_errors=True)
         for path in self._numbered("step")[::-1][keep - 1 :]:
             path.unlink()
 

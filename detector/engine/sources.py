@@ -2,13 +2,14 @@
 
 import os
 from collections.abc import Collection
+from dataclasses import replace
 from pathlib import Path
 
 from loguru import logger
 
 from detector import distributed
 from detector.datasets import Dataset
-from detector.errors import DataError, SettingError, some_of
+from detector.errors import DataError, SettingError, did_you_mean, some_of
 from detector.exp import Exp
 
 
@@ -25,6 +26,26 @@ def load_sources(exp: Exp, splits: Collection[str]) -> dict[str, Dataset]:
             )
         sources[f"{folder.name}-{number}" if folder.name in sources else folder.name] = dataset
     return sources
+
+
+def select_classes(sources: dict[str, Dataset], wanted: tuple[str, ...]) -> dict[str, Dataset]:
+    """The same images, with the boxes of other classes left out. Nothing wanted means everything."""
+    if not wanted:
+        return sources
+    known = list(dict.fromkeys(name for dataset in sources.values() for name in dataset.classes))
+    if unknown := [name for name in wanted if name not in known]:
+        hint = did_you_mean(unknown[0], known) or f" It has {some_of(known, 20)}."
+        raise SettingError(f"classes names {unknown[0]!r}, which the data does not have.{hint}")
+    selected = {}
+    for source, dataset in sources.items():
+        classes = tuple(name for name in dict.fromkeys(wanted) if name in dataset.classes)
+        if not classes:
+            raise SettingError(
+                f"{source} has none of the classes {some_of(wanted)}. Leave it out of sources."
+            )
+        splits = {split: index.with_classes(classes) for split, index in dataset.splits.items()}
+        selected[source] = replace(dataset, classes=classes, splits=splits)
+    return selected
 
 
 def join_classes(sources: dict[str, Dataset]) -> tuple[str, ...]:

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from detector import distributed
+from detector import devices, distributed
 from detector.checkpoint import Checkpoint, load_weights
 from detector.engine.meters import LossMeter
 from detector.engine.timeline import Timeline
@@ -16,6 +16,7 @@ from detector.models import YOLOX
 from detector.optim import ModelEMA
 from detector.optim.updater import Updater
 
+_DECIDE_LENGTH = {"max_epoch", "patience", "time_budget"}
 _DECIDE_SIZES = {"input_size", "random_size", "multiscale_interval", "fixed_size_epochs", "seed"}
 
 
@@ -67,6 +68,7 @@ class RunState:
             "meter": self.meter.state_dict(),
             "history": history,
             "data": dict(self.data),
+            "device": devices.kind(self.device),
             "world_size": distributed.world_size(),
         }
         return replace(self.for_deployment(), training=training)
@@ -82,6 +84,6 @@ class RunState:
         self.meter.load_state_dict(training["meter"])
         self.timeline.load_state_dict(
             training["timeline"],
-            same_length="max_epoch" not in changed and "patience" not in changed,
+            same_length=_DECIDE_LENGTH.isdisjoint(changed),
             same_sizes=_DECIDE_SIZES.isdisjoint(changed),
         )

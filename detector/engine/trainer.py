@@ -9,6 +9,7 @@ from torch import Tensor
 
 from detector import distributed
 from detector.data.seeding import keyed_seed
+from detector.engine.budget import TimeBudget
 from detector.engine.feed import Feed
 from detector.engine.journal import Journal
 from detector.engine.objective import Objective, across_ranks
@@ -37,6 +38,9 @@ class Trainer:
             Objective(state.model, loss, self.exp.precision, self.exp.compile), self.device
         )
         self.requests = StopRequests()
+        self.budget = (
+            TimeBudget(self.timeline, len(validator) / self.exp.batch_size) if self.exp.time_budget else None
+        )
         self._batches: Iterator[Batch] | None = None
 
     def fit(self) -> None:
@@ -80,11 +84,13 @@ class Trainer:
         for part, (images, targets, counts) in enumerate(zip(*split, strict=True), 1):
             with defer_averaging() if part < parts else nullcontext():
                 terms = self.objective(images, targets, counts, use_l1)
-                self.state.updater.backward(sum(terms.values()) / parts)
+                self.state.updater.backward(torch.stack([*terms.values()]).sum() / parts)
             means = {name: means.get(name, 0) + term.detach() / parts for name, term in terms.items()}
         return means
 
     def _after_step(self, decision: Decision) -> None:
+        if self.budget is not None and self.budget.after_step():
+            self._batches = None
         evaluate = self.timeline.evaluation_due()
         with self.journal.speed.paused():
             if (
@@ -112,7 +118,7 @@ class Trainer:
         self.journal.log_evaluation(results, is_best=timeline.record(results.ap))
         if timeline.out_of_patience():
             logger.info(f"AP has not risen for {self.exp.patience} epochs: going on to the final phase.")
-            timeline.end_after(timeline.epoch + self.exp.no_aug_epochs)
+            timeline.jump_to_final_phase()
             self._batches = None  # What was prefetched followed the old plan.
         return self._save()
 

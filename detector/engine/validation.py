@@ -81,6 +81,7 @@ class Validator:
             exp.test_conf,
             exp.nmsthre,
             exp.eval_batch_size,
+            bool(exp.multi_label),
             exp.rect_eval,
             precision,
             loader_options(exp, device),

@@ -9,12 +9,11 @@ from contextlib import contextmanager
 
 from loguru import logger
 
-from detector import distributed
-
 
 class Watchdog:
     def __init__(self, minutes: float) -> None:
         self._minutes = minutes
+        self._active = False
         self.enter("starting")
 
     def enter(self, stage: str) -> None:
@@ -23,17 +22,19 @@ class Watchdog:
 
     @contextmanager
     def watching(self) -> Iterator[None]:
-        done = threading.Event()
+        if self._active:
+            yield
+            return
+        done, self._active = threading.Event(), True
         self.enter(self.stage)
-        threading.Thread(
-            target=self._watch, args=(done, distributed.rank()), name="watchdog", daemon=True
-        ).start()
+        threading.Thread(target=self._watch, args=(done,), name="watchdog", daemon=True).start()
         try:
             yield
         finally:
             done.set()
+            self._active = False
 
-    def _watch(self, done: threading.Event, rank: int) -> None:
+    def _watch(self, done: threading.Event) -> None:
         limit = 60 * self._minutes
         tick = min(limit / 10, 5)
         # Ticks are counted rather than time, so that a job that was suspended is not taken for stalled.
@@ -42,8 +43,8 @@ class Watchdog:
             since, ticks = self._since, ticks + 1 if since == self._since else 0
             if ticks * tick >= limit:
                 logger.error(
-                    f"Rank {rank} stalled for {self._minutes:g} minutes while {self.stage}. If that is expected, "
-                    "raise stall_minutes. Continue with --resume. Its threads were here:"
+                    f"Rank {os.environ.get('RANK', 0)} stalled for {self._minutes:g} minutes while {self.stage}. "
+                    "If that is expected, raise stall_minutes. Continue with --resume. Its threads were here:"
                 )
                 faulthandler.dump_traceback(2)
                 # The main thread is stuck in native code, where no exception would reach it.

@@ -24,6 +24,7 @@ class Evaluator:
     confidence: float
     nms_threshold: float
     batch_size: int
+    multi_label: bool = False
     rectangular: bool = False
     precision: Precision = "fp32"
     loader_options: Mapping[str, Any] = field(default_factory=dict)
@@ -52,7 +53,7 @@ class Evaluator:
                 raw = model(model.pixels.convert(batch.images))
             ratios = [min(self.size[0] / sizes[i][0], self.size[1] / sizes[i][1]) for i in images]
             detections = postprocess(
-                raw, model.grid(batch.images), ratios, self.confidence, self.nms_threshold
+                raw, model.grid(batch.images), ratios, self.confidence, self.nms_threshold, self.multi_label
             )
             found.update(zip(images, detections, strict=True))
         found = {image: each for shard in distributed.gather(found) for image, each in shard.items()}

@@ -56,7 +56,7 @@ class Exp(Settings):
 
     def get_model(self) -> YOLOX:
         architecture = Architecture(self.depth, self.width, self.depthwise, self.backbone)
-        return build_model(architecture, self.num_classes, self.act)
+        return build_model(architecture, self.num_classes, self.act, bool(self.pretrained_backbone))
 
     def get_loss(self) -> nn.Module:
         """Called as `loss(raw, targets, counts, grid, use_l1)`; gives named terms, whose sum is minimised."""
@@ -64,10 +64,13 @@ class Exp(Settings):
 
     def get_augmentation(self) -> Augmentation:
         values = {field.name: getattr(self, field.name) for field in fields(Augmentation)}
-        return Augmentation(**(values | {"mixup_prob": self.mixup_prob * self.enable_mixup}))
+        values["mixup_prob"] *= self.enable_mixup
+        return Augmentation(**values)
 
     def get_optimizer(self, model: nn.Module) -> torch.optim.Optimizer:
-        return build_optimizer(model, self.optimizer_type, self.lr, self.momentum, self.weight_decay)
+        return build_optimizer(
+            model, self.optimizer_type, self.lr, self.momentum, self.weight_decay, self.class_lr_scale
+        )
 
     def get_lr_scheduler(self, lr: float, iters_per_epoch: int) -> Scheduler:
         return LRSchedule(

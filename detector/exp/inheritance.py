@@ -1,21 +1,33 @@
 """Taking unset settings from a checkpoint, and naming those that differ from it."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from detector.exp.overrides import TYPES, is_set, settings_of
 from detector.exp.settings import Settings
 
 OF_THE_MACHINE = frozenset(
-    {"exp_name", "output_dir", "device", "data_num_workers", "worker_start_method", "cache", "dist_backend"}
+    {
+        "exp_name",
+        "output_dir",
+        "device",
+        "data_num_workers",
+        "worker_start_method",
+        "cache",
+        "dist_backend",
+        "pretrained_backbone",
+    }
 )
 """They change no result, and belong to where a run is started rather than to the run."""
+
+OF_THE_DEVICE = frozenset({"precision", "num_threads", "eval_batch_size"})
+"""They change the last bits of results, and are kept as long as the kind of device is."""
 
 _DATA_PATHS = ("train_ann", "val_ann", "test_ann", "train_images", "val_images", "test_images")
 
 # Changing a key makes the saved values of its followers obsolete.
 _FOLLOWERS = {
-    "data_dir": (*_DATA_PATHS, "sources", "source_weights", "rank_groups"),
+    "data_dir": (*_DATA_PATHS, "sources", "source_weights", "rank_groups", "classes"),
     "sources": (*_DATA_PATHS, "data_dir", "source_weights"),
     "input_size": ("test_size", "random_size"),
     "multiscale_range": ("random_size",),
@@ -25,7 +37,7 @@ _FOLLOWERS = {
 }
 
 
-def inherit(exp: Settings, saved: Mapping[str, Any], but: frozenset[str] = frozenset()) -> list[str]:
+def inherit(exp: Settings, saved: Mapping[str, Any], but: Collection[str] = ()) -> list[str]:
     """Give unset settings their saved values. Returns those that this moves away from a stated default."""
     changed = [name for name in _FOLLOWERS if is_set(exp, name) and getattr(exp, name) != saved.get(name)]
     left_out = OF_THE_MACHINE.union(but, *(_FOLLOWERS[name] for name in changed))

@@ -18,6 +18,9 @@ class Situation:
     images: int
     world_size: int = 1
     pretrained: bool = False
+    classes: int = 80
+    box_side: float = 0.0
+    """The typical box's side at `input_size`."""
 
 
 def apply_recipe(exp: Settings, situation: Situation) -> None:
@@ -66,6 +69,11 @@ def _published(exp: Settings, situation: Situation, default: Callable[..., None]
         warmup_epochs=min(5.0, exp.max_epoch / 10),
         no_aug_epochs=min(15, round(exp.max_epoch / 5)),
         max_grad_norm=0.0,
+        box_prior=0.0,
+        class_prior=0.01,
+        class_lr_scale=1.0,
+        bn_momentum=0.03,
+        multi_label=False,
         ema_images=exp.batch_size / (1 - 0.9998),
         ema_ramp=2000.0,
         multiscale_interval=10,
@@ -82,7 +90,7 @@ def _published(exp: Settings, situation: Situation, default: Callable[..., None]
 
 def _ours(exp: Settings, situation: Situation, default: Callable[..., None]) -> None:
     # A rate per image is how YOLOX's users state one for SGD; it would be far too high for AdamW.
-    default(optimizer_type="adamw" if exp.basic_lr_per_img is None else "sgd")
+    default(optimizer_type="muon" if exp.basic_lr_per_img is None else "sgd")
     default(
         batch_size=_divisible(min(max(2 ** int(math.log2(situation.images / 128)), 8), 64), exp, situation)
     )
@@ -92,6 +100,11 @@ def _ours(exp: Settings, situation: Situation, default: Callable[..., None]) -> 
         warmup_epochs=min(5.0, exp.max_epoch / 20),
         no_aug_epochs=min(20, round(exp.max_epoch / 4)),
         max_grad_norm=0.0,
+        box_prior=situation.box_side,
+        class_prior=0.01,
+        class_lr_scale=1.0,
+        bn_momentum=0.1,
+        multi_label=False,
         ema_images=min(640_000.0, max(steps / 20, 1) * exp.batch_size),
         ema_ramp=min(2000.0, max(steps / 20, 1)),
         multiscale_interval=10,

@@ -21,7 +21,9 @@ class Settings:
     width: Annotated[float, Limits(1 / 32)] = 1.0
     depthwise: bool = False
     act: Activation = "silu"
-    backbone: Literal["cspdarknet", "darknet53"] = "cspdarknet"
+    backbone: str = "cspdarknet"
+    """Or "darknet53", or the name of a timm model."""
+    pretrained_backbone: bool = AUTO
     legacy: bool = AUTO
     """RGB with ImageNet's normalisation, for weights from before August 2021."""
 
@@ -33,6 +35,10 @@ class Settings:
     train_images: str = AUTO
     val_images: str = AUTO
     test_images: str = AUTO
+    classes: tuple[str, ...] = ()
+    """Train on these classes only."""
+    repeat_threshold: Share = 0.0
+    """Repeat the images of classes that fewer than this share of the images show."""
     val_fraction: Annotated[float, Limits(0.001, 0.9)] = DEFAULT_VAL_FRACTION
     """The share of train that is held out when there is no validation split."""
     max_unreadable: Share = 0.01
@@ -88,6 +94,7 @@ class Settings:
     lr: Amount = AUTO
     """The peak rate: `basic_lr_per_img` × `batch_size`."""
     basic_lr_per_img: Amount = AUTO
+    class_lr_scale: Positive = AUTO
     warmup_lr: Amount = 0.0
     min_lr_ratio: Share = 0.05
     scheduler: ScheduleName = "yoloxwarmcos"
@@ -102,6 +109,14 @@ class Settings:
     ema_ramp: Positive = AUTO
     patience: Natural = 0
     """After this many epochs without a better AP, jump to the final epochs. 0 never does."""
+    time_budget: Amount = 0.0
+    """Minutes into which the whole schedule is fitted. 0 sets no limit."""
+    freeze: tuple[str, ...] = ()
+    """Names of modules that do not learn."""
+    box_prior: Amount = AUTO
+    """The side in pixels of the boxes that a new head predicts. 0 means one stride."""
+    class_prior: Annotated[float, Limits(1e-4, 0.9)] = AUTO
+    bn_momentum: Share = AUTO
     sync_bn: bool = False
     max_skipped_steps: Count = 25
     """How many non-finite steps in a row end the run."""
@@ -111,6 +126,8 @@ class Settings:
     test_size: InputSize = AUTO
     test_conf: Share = 0.01
     nmsthre: Share = 0.65
+    multi_label: bool = AUTO
+    """Let an anchor give a detection for every class above `test_conf`, not only its best."""
     rect_eval: bool = False
     max_detections: Annotated[int, Limits(11)] = 100
     scorer: Literal["hotcoco", "pycocotools"] = "hotcoco"

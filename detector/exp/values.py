@@ -77,8 +77,8 @@ def _number(value: Any, kind: type) -> int | float:
         if isinstance(value, Real) and not isinstance(value, bool) and math.isfinite(value):
             if kind is float:
                 return float(value)
-            if value == (whole := math.floor(value)):
-                return whole
+            if value % 1 == 0:
+                return int(value) if isinstance(value, int) else int(float(value))
     except (ValueError, ArithmeticError):
         pass
     raise ValueError("must be a whole number." if kind is int else "must be a number.")

@@ -9,24 +9,36 @@ from detector.boxes import to_corners
 from detector.models.grid import Grid, decode
 from detector.structures import Detections
 
+MOST_CANDIDATES = 30_000
+"""With `multi_label`, only this many of an image's best go into NMS: an untrained model has a million."""
+
 
 def postprocess(
-    raw: Tensor, grid: Grid, ratios: Sequence[float], confidence: float, nms_threshold: float
+    raw: Tensor,
+    grid: Grid,
+    ratios: Sequence[float],
+    confidence: float,
+    nms_threshold: float,
+    multi_label: bool = False,
 ) -> list[Detections]:
-    """Each anchor's best class, scored objectness × class, after NMS within each class.
+    """Each anchor's best class, or all of them, scored objectness × class, after NMS within each class.
 
     `ratios` say by how much each image was scaled on its way in.
     """
-    raw = raw.float()
-    best, labels = raw[..., 5:].max(dim=2)
-    scores = raw[..., 4].sigmoid() * best.sigmoid()
-    boxes = to_corners(decode(raw, grid.anchors))
-    confident = (scores >= confidence) & boxes.isfinite().all(dim=2)
     detections = []
-    for image, ratio in enumerate(ratios):
-        anchors = confident[image].nonzero()[:, 0]
-        found = boxes[image, anchors], scores[image, anchors], labels[image, anchors]
-        kept = batched_nms(*found, nms_threshold)
-        kept_boxes, kept_scores, kept_labels = (values[kept].cpu().numpy() for values in found)
-        detections.append(Detections(kept_boxes / ratio, kept_scores, kept_labels))
+    for outputs, ratio in zip(raw.float(), ratios, strict=True):
+        # No score is above its objectness, which rules out most anchors before their classes are read.
+        anchors = (outputs[:, 4].sigmoid() >= confidence).nonzero()[:, 0]
+        outputs = outputs[anchors]
+        boxes = to_corners(decode(outputs, grid.anchors[anchors]))
+        table = outputs[:, 4:5].sigmoid() * outputs[:, 5:].sigmoid()
+        if multi_label:
+            scores, cells = table.flatten().topk(min(table.numel(), MOST_CANDIDATES))
+            boxes, labels = boxes[cells // table.shape[1]], cells % table.shape[1]
+        else:
+            scores, labels = table.max(dim=1)
+        confident = (scores >= confidence) & boxes.isfinite().all(dim=1)
+        boxes, scores, labels = boxes[confident], scores[confident], labels[confident]
+        kept = batched_nms(boxes, scores, labels, nms_threshold)
+        detections.append(Detections(*(each[kept].cpu().numpy() for each in (boxes / ratio, scores, labels))))
     return detections

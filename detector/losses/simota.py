@@ -4,6 +4,8 @@ A box can only take the 3×3 anchors around its centre on each level, so costs a
 than (batch, boxes, anchors, classes). Every shape follows from the inputs' shapes, never from their values.
 """
 
+from typing import cast
+
 import torch
 from torch import Tensor
 
@@ -70,12 +72,13 @@ def _pool(candidates: Tensor, eligible: Tensor, anchors: int) -> tuple[Tensor, T
     """The anchors eligible for any box, padded; which of them are real; each candidate's place among them."""
     flat = candidates.flatten(1)
     votes = flat.new_zeros(len(flat), anchors).scatter_add_(1, flat, eligible.flatten(1).long())
-    pool, in_pool, places = compact(votes > 0, torch.sym_min(anchors, flat.shape[1]))
+    pool, in_pool, places = compact(votes > 0, flat.shape[1])
     return pool, in_pool, take(places, candidates) * eligible
 
 
-def compact(mask: Tensor, size: int) -> tuple[Tensor, Tensor, Tensor]:
-    """`nonzero` for each row, at a fixed size: the columns, which of them are real, and each column's place."""
+def compact(mask: Tensor, most: int) -> tuple[Tensor, Tensor, Tensor]:
+    """`nonzero` for rows of `most` or fewer: the columns, which of them are real, and each column's place."""
+    size = cast(int, torch.sym_min(mask.shape[1], most))  # Unlike min, it does not make a graph specialise.
     places = (mask.long().cumsum(1) - 1).masked_fill(~mask, size)
     columns = torch.arange(mask.shape[1], device=mask.device).expand_as(mask)
     found = places.new_full((len(mask), size + 1), -1).scatter_(1, places, columns)[:, :size]

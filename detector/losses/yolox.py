@@ -23,8 +23,7 @@ class YOLOXLoss(nn.Module):
         positive = matched >= 0
 
         # Positives are gathered into a fixed number of slots, since a boolean index would ask the host.
-        slots = torch.sym_min(raw.shape[1], MOST_ANCHORS_PER_BOX * targets.shape[1])
-        chosen, real, _ = compact(positive, slots)
+        chosen, real, _ = compact(positive, MOST_ANCHORS_PER_BOX * targets.shape[1])
         outputs = take(raw, chosen).float().where(real[..., None], 0)
         truth, anchors = take(targets, take(matched, chosen).clamp(min=0)), grid.anchors[chosen]
         labels, boxes = truth[..., :1].long(), truth[..., 1:]

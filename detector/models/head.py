@@ -44,6 +44,14 @@ class YOLOXHead(nn.Module):
         for layer in (*self.cls_preds, *self.obj_preds):
             nn.init.constant_(cast(Tensor, layer.bias), math.log(prior_prob / (1 - prior_prob)))
 
+    @torch.no_grad()
+    def initialize_priors(self, box_side: float, class_prob: float) -> None:
+        """Start nearer the answer: boxes of this side around each anchor's centre, and classes this likely."""
+        for classes, box, stride in zip(self.cls_preds, self.reg_preds, self.strides, strict=True):
+            cast(Tensor, classes.bias).fill_(math.log(class_prob / (1 - class_prob)))
+            if box_side:
+                cast(Tensor, box.bias).copy_(torch.tensor([0.5, 0.5, *[math.log(box_side / stride)] * 2]))
+
     def forward(self, features: Sequence[Tensor]) -> Tensor:
         levels = []
         for level, feature in enumerate(features):

@@ -9,6 +9,7 @@ from detector.models.blocks import Activation, ConvUnit
 from detector.models.grid import Grid
 from detector.models.head import YOLOXHead
 from detector.models.necks import YOLOFPN, YOLOPAFPN
+from detector.models.timm_backbone import TimmBackbone
 from detector.pixels import PixelFormat
 
 
@@ -54,12 +55,24 @@ ARCHITECTURES = {
 }
 
 
-def build_model(architecture: Architecture, num_classes: int = 80, act: Activation = "silu") -> YOLOX:
-    """A freshly initialised network, such as `build_model(ARCHITECTURES["s"])`."""
+def build_model(
+    architecture: Architecture,
+    num_classes: int = 80,
+    act: Activation = "silu",
+    pretrained_backbone: bool = False,
+) -> YOLOX:
+    """A freshly initialised network, such as `build_model(ARCHITECTURES["s"])`. Only timm's can be pretrained."""
     depth, width, depthwise, backbone = architecture
     neck: YOLOFPN | YOLOPAFPN
+    pixels = PixelFormat()
     if backbone == "darknet53":
         neck, act = YOLOFPN(), "lrelu"
-    else:
+    elif backbone == "cspdarknet":
         neck = YOLOPAFPN(depth, width, depthwise=depthwise, act=act)
-    return YOLOX(neck, YOLOXHead(num_classes, neck.out_channels, width, depthwise=depthwise, act=act))
+    else:
+        features = TimmBackbone(backbone, pretrained_backbone)
+        neck, pixels = (
+            YOLOPAFPN(depth, width, depthwise=depthwise, act=act, backbone=features),
+            features.pixels,
+        )
+    return YOLOX(neck, YOLOXHead(num_classes, neck.out_channels, width, depthwise=depthwise, act=act), pixels)

@@ -1,22 +1,43 @@
-"""The two optimisers, fused so that a step is a few kernels and can be skipped on the device."""
+"""The optimisers, fused so that a step is a few kernels and can be skipped on the device."""
 
+from collections import defaultdict
 from typing import Literal
 
 import torch
 from torch import nn
 
-OptimizerType = Literal["sgd", "adamw"]
+from detector.optim.muon import Muon
+
+OptimizerType = Literal["sgd", "adamw", "muon"]
 
 
 def build_optimizer(
-    model: nn.Module, kind: OptimizerType, lr: float, momentum: float, weight_decay: float
+    model: nn.Module,
+    kind: OptimizerType,
+    lr: float,
+    momentum: float,
+    weight_decay: float,
+    class_lr_scale: float = 1.0,
 ) -> torch.optim.Optimizer:
-    """Nesterov SGD or AdamW (`momentum` is its first beta). Biases and norms are not decayed."""
-    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    """Nesterov SGD, AdamW (`momentum` is its first beta) or Muon. Biases and norms are not decayed."""
+    members = defaultdict(list)
+    for name, parameter in model.named_parameters():
+        if parameter.requires_grad:
+            is_matrix = parameter.ndim > 1
+            # Muon is for hidden layers that mix channels: not for depthwise filters or output layers.
+            orthogonal = (
+                kind == "muon" and is_matrix and min(parameter.shape[:2]) > 1 and "_preds." not in name
+            )
+            members[is_matrix, orthogonal, ".cls_preds." in name].append(parameter)
     groups = [
-        {"params": [p for p in trained if p.ndim > 1], "weight_decay": weight_decay},
-        {"params": [p for p in trained if p.ndim <= 1], "weight_decay": 0.0},
+        {
+            "params": parameters,
+            "weight_decay": weight_decay * is_matrix,
+            "orthogonal": orthogonal,
+            "lr_scale": class_lr_scale if gives_classes else 1.0,
+        }
+        for (is_matrix, orthogonal, gives_classes), parameters in members.items()
     ]
-    if kind == "adamw":
-        return torch.optim.AdamW(groups, lr, betas=(momentum, 0.999), fused=True)
-    return torch.optim.SGD(groups, lr, momentum, nesterov=momentum > 0, fused=True)
+    if kind == "sgd":
+        return torch.optim.SGD(groups, lr, momentum, nesterov=momentum > 0, fused=True)
+    return (Muon if kind == "muon" else torch.optim.AdamW)(groups, lr, betas=(momentum, 0.999), fused=True)

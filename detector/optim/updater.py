@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from detector import distributed
+from detector.errors import CheckpointError, some_of
 from detector.optim.ema import ModelEMA
 
 
@@ -26,6 +27,8 @@ class Updater:
     ) -> None:
         self.optimizer, self.ema, self.max_grad_norm = optimizer, ema, max_grad_norm
         self._parameters = [p for group in optimizer.param_groups for p in group["params"]]
+        names = {parameter: name for name, parameter in model.named_parameters()}
+        self._names = [names.get(parameter, str(n)) for n, parameter in enumerate(self._parameters)]
         device = self._parameters[0].device
         self.scaler = torch.amp.GradScaler(device.type, enabled=scale_loss)
         learning = [
@@ -50,13 +53,13 @@ class Updater:
     def finish(self, loss: Tensor, lr: float) -> Tensor:
         """Apply the step, given a loss that all ranks share. Returns whether it was accepted."""
         self.scaler.unscale_(self.optimizer)
-        norm = nn.utils.get_total_norm([p.grad for p in self._parameters if p.grad is not None], foreach=True)
+        norm = nn.utils.get_total_norm([p.grad for p in self._parameters if p.grad is not None])
         # Averaged at every step, so that any rank's weights can be evaluated or saved at any time.
         statistics = distributed.average(self._statistics.now())
         accepted = (loss + norm + statistics.sum()).isfinite()
 
         if self.max_grad_norm:
-            nn.utils.clip_grads_with_norm_(self._parameters, self.max_grad_norm, norm, foreach=True)
+            nn.utils.clip_grads_with_norm_(self._parameters, self.max_grad_norm, norm)
         self._step(accepted, lr)
         self._statistics.keep_if(accepted, statistics)
         self._counters.keep_if(accepted, self._counters.now())
@@ -70,6 +73,7 @@ class Updater:
     def state_dict(self) -> dict[str, Any]:
         return {
             "optimizer": self.optimizer.state_dict()["state"],
+            "parameters": self._names,
             "scaler": self.scaler.state_dict(),
             "ema_updates": int(self.ema.updates) if self.ema else 0,
             "skipped": int(self.skipped),
@@ -77,8 +81,15 @@ class Updater:
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        if differing := sorted(set(self._names) ^ set(state["parameters"])):
+            raise CheckpointError(
+                f"The run cannot be resumed, since other weights are trained now: {some_of(differing, 3)}. "
+                "To freeze or unfreeze layers, start a new run from its weights with -c."
+            )
+        number = {name: position for position, name in enumerate(self._names)}
+        saved = {number[state["parameters"][position]]: each for position, each in state["optimizer"].items()}
         # Rates and decays come from the settings, which a resumed run may change.
-        self.optimizer.load_state_dict(self.optimizer.state_dict() | {"state": state["optimizer"]})
+        self.optimizer.load_state_dict(self.optimizer.state_dict() | {"state": saved})
         for parameter, moments in self.optimizer.state.items():
             for name, moment in moments.items():
                 # Fused kernels walk memory in order, so a moment must be laid out like its parameter.
@@ -94,7 +105,8 @@ class Updater:
     def _step(self, accepted: Tensor, lr: float) -> None:
         for group in self.optimizer.param_groups:
             group["lr"] = lr * group.get("lr_scale", 1)
-        if all(group.get("fused") for group in self.optimizer.param_groups):
+        # Older MPS kernels ignore the flag.
+        if all(group.get("fused") for group in self.optimizer.param_groups) and not accepted.is_mps:
             # The flag through which GradScaler has a fused optimiser skip a step.
             vars(self.optimizer).update(found_inf=(~accepted).float(), grad_scale=None)
             self.optimizer.step()

@@ -4,8 +4,19 @@ from typing import NamedTuple
 import pytest
 import torch
 
-from detector.data import DataLoader, DataPrefetcher, InfiniteSampler, TrainDataset, YoloBatchSampler
+from detector.data import (
+    AspectRatioBatchSampler,
+    Augmentation,
+    DataLoader,
+    DataPrefetcher,
+    Fetcher,
+    InfiniteSampler,
+    MetaLoader,
+    TrainDataset,
+    YoloBatchSampler,
+)
 from detector.data.dataset import collate
+from detector.datasets import ImageStore
 
 pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create")
 
@@ -122,3 +133,16 @@ def test_on_cuda_our_batches_arrive_pinned_and_unchanged(blocks):
     for moved, batch in zip(DataPrefetcher(loader, "cuda"), islice(loader_of(blocks), 4), strict=False):
         assert moved.images.is_cuda
         assert torch.equal(moved.images.cpu(), batch.images)
+
+
+def test_the_parts_compose_by_hand(blocks):
+    halves = [ImageStore(blocks.index.select(part), (64, 64)) for part in (range(3), range(3, 8))]
+    dataset = TrainDataset(halves, (64, 64), Augmentation(mosaic_prob=0))
+    plain = torch.utils.data.DataLoader(dataset, batch_size=2, collate_fn=collate)
+    assert [file for batch in plain for file in batch.files] == list(blocks.index.files)
+
+    buckets = AspectRatioBatchSampler(blocks.index.sizes, 2, (64, 64), [(64, 128), (128, 64)])
+    mix = Fetcher(MetaLoader({"plain": plain, "buckets": DataLoader(dataset, buckets)}), "cpu")
+    seen = {(name, batch.images.shape[2:], batch.images.dtype) for name, batch in mix}
+    sizes = [("plain", (64, 64)), ("buckets", (64, 128)), ("buckets", (128, 64))]
+    assert seen == {(name, size, torch.float32) for name, size in sizes}

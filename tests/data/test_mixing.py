@@ -134,3 +134,13 @@ def test_ranks_share_one_order_and_each_group_shards_its_own_source():
     assert orders[0] == orders[1] == orders[2]
     assert names == ("stills", "stills", "video")
     assert sorted(indices[0] + indices[1]) == sorted(indices[2]) == list(range(8))
+
+
+@pytest.mark.parametrize("skip", [4, 13, 30])
+def test_an_iter_loader_begins_where_its_loader_was_told_to(skip):
+    whole = list(islice(IterLoader(MetaLoader(loaders())), skip + 20))
+    assert list(islice(IterLoader(MetaLoader(loaders(), skip)), 20)) == whole[skip:]
+    for name in ("buckets", "endless"):
+        late = loaders()[name]
+        late.batch_sampler.set_start_iter(2)
+        assert list(islice(IterLoader(late), 9)) == list(islice(IterLoader(loaders()[name]), 2, 11))

@@ -52,6 +52,9 @@ class Run:
     def assert_same_as(self, other):
         mine, theirs = self.checkpoint(), other.checkpoint()
         torch.testing.assert_close(mine["model"], theirs["model"], rtol=0, atol=0)
+        assert mine["training"]["updater"].pop("parameters") == theirs["training"]["updater"].pop(
+            "parameters"
+        )
         for part in ("raw_model", "updater", "timeline"):
             torch.testing.assert_close(mine["training"][part], theirs["training"][part], rtol=0, atol=0)
         keys = "step", "loss", "ap", "height"

@@ -139,7 +139,12 @@ def test_torchrun_restarts_the_job_when_a_worker_is_killed(run, other_run, tmp_p
         f"calls == 8 and distributed.rank() and not os.path.exists({str(marker)!r}) and "
         f"(open({str(marker)!r}, 'w'), os.kill(os.getpid(), signal.SIGKILL))"
     )
-    torchrun = "-m torch.distributed.run --nnodes 2 --max-restarts 3 --rdzv-backend c10d --rdzv-id job"
+    # On the second attempt rank 0 is late, so rank 1 finds only its dead predecessor's address.
+    die += f"""
+        def __init__(self):
+            time.sleep(3 * (os.path.exists({str(marker)!r}) and os.environ["RANK"] == "0"))
+    """
+    torchrun = "-m torch.distributed.run --nnodes 2 --max-restarts 1 --rdzv-backend c10d --rdzv-id job"
     torchrun += " --local-addr 127.0.0.1"
     command = [
         sys.executable,
@@ -173,6 +178,19 @@ def test_spawned_workers_give_the_same_run(run, other_run, cli):
     assert result.returncode == 0, result.stderr
     cli(*other_run.words("max_epoch=1 flip_prob=0.3"))
     run.assert_same_as(other_run)
+
+
+def test_a_new_launch_does_not_take_over_an_old_run_and_unused_weights_are_no_obstacle(run):
+    body = """
+        def get_model(self):
+            model = super().get_model()
+            model.unused = torch.nn.Linear(4, 4)
+            return model
+    """
+    assert train_on(2, run, "max_epoch=1", body)[0] == [0, 0]
+    restarted = [each | {"TORCHELASTIC_RESTART_COUNT": "1"} for each in rank_environments(2)]
+    commands = [Command(run.words("", body), run.root / "log", each) for each in restarted]
+    assert [command.wait() for command in commands] == [2, 2]
 
 
 @pytest.mark.cuda

@@ -68,9 +68,14 @@ def test_too_little_shared_memory_names_the_remedy(run, tmp_path):
     assert "--shm-size" in last_line(command.output)
 
 
-@pytest.mark.parametrize("victim", ["worker", "trainer"])
-def test_a_killed_process_takes_the_others_with_it(run, tmp_path, victim):
-    command = Command(run.words("max_epoch=999 eval_interval=999 data_num_workers=2"), tmp_path / "log")
+@pytest.mark.parametrize(
+    ("victim", "start"), [("worker", "fork"), ("trainer", "fork"), ("trainer", "forkserver")]
+)
+def test_a_killed_process_takes_the_others_with_it(run, tmp_path, victim, start):
+    command = Command(
+        run.words(f"max_epoch=999 eval_interval=999 data_num_workers=2 worker_start_method={start}"),
+        tmp_path / "log",
+    )
     command.wait_for("step 6/")
     workers = command.children()
     os.kill(workers[0].pid if victim == "worker" else command.process.pid, signal.SIGKILL)

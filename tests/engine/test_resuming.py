@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from tests.engine.runs import FROZEN, in_loss, signal_at
@@ -163,3 +164,45 @@ def test_a_signal_to_every_process_during_evaluation_loses_nothing(run, other_ru
     for each in (run, other_run):
         cli(*each.words("eval_interval=1 --resume"))
     run.assert_same_as(other_run)
+
+
+def test_overwriting_keeps_the_old_checkpoints_until_the_new_run_has_saved(run, cli):
+    cli(*run.words("max_epoch=1"))
+    before = (run.folder / "best_ckpt.pth").read_bytes()
+    for _ in range(2):
+        assert cli(*run.words("--overwrite", in_loss("raise MemoryError"))).returncode == 1
+    assert (run.folder / "overwritten_run/best_ckpt.pth").read_bytes() == before
+    assert cli(*run.words("max_epoch=1"), "-c", run.folder / "overwritten_run/best_ckpt.pth").returncode == 0
+    assert not (run.folder / "overwritten_run").exists()
+
+
+def test_resuming_from_a_named_checkpoint(run, other_run, cli):
+    cli(*run.words())
+    earlier, weights_only = run.folder / "step_6_ckpt.pth", run.folder / "best_ckpt.pth"
+    assert "after step 6" in cli(*other_run.words("--resume"), "-c", earlier).stderr
+    assert "after step 12" in cli(*other_run.words("--resume"), "-c", earlier).stderr
+    assert "weights only" in cli(*run.words("--resume"), "-c", weights_only).stderr
+    assert "after step 6" in cli(*run.words("--resume"), "-c", earlier).stderr
+    run.assert_same_as(other_run)
+
+
+def test_resuming_with_other_trainable_weights_is_refused(run, cli):
+    body = """
+        def get_model(self):
+            model = super().get_model()
+            model.head.requires_grad_(False)
+            return model
+    """
+    cli(*run.words("max_epoch=1", body))
+    result = cli(*run.words("--resume"))
+    assert (result.returncode, "other weights are trained now: head." in result.stderr) == (2, True)
+
+
+@pytest.mark.parametrize(("device", "precision"), [("cpu fp32", "bf16"), ("cuda bf16", "fp32")])
+def test_precision_is_kept_only_on_the_same_kind_of_device(run, cli, device, precision):
+    cli(*run.words("max_epoch=1"))
+    content = run.checkpoint()
+    content["settings"]["precision"], content["training"]["device"] = "bf16", device
+    torch.save(content, run.folder / "latest_ckpt.pth")
+    cli(*run.words("max_epoch=1 --resume"))
+    assert run.settings()["precision"] == precision

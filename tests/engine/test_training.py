@@ -82,7 +82,7 @@ def test_it_learns_and_eval_and_score_agree_with_training(run, cli, tmp_path):
 @pytest.mark.parametrize(
     "settings",
     [
-        "recipe=yolox --cache ram",
+        "--cache recipe=yolox",
         "precision=bf16 scheduler=warmcos max_grad_norm=1 ema=false --cache disk",
         "--fp16 scheduler=multistep milestones=0.5 channels_last=false",
         "input_size=64x128 buckets=boxes scorer=pycocotools --legacy re_prob=1",

@@ -8,6 +8,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from detector.models import ARCHITECTURES, build_model
 from detector.optim import LRSchedule, ModelEMA, build_optimizer
+from detector.optim.muon import UPDATE_SIZE
 from detector.optim.updater import Updater
 
 
@@ -41,13 +42,13 @@ def test_other_schedules_and_phases_that_overlap(schedule, rates):
     assert {step: schedule.update_lr(step) for step in rates} == pytest.approx(rates)
 
 
-@pytest.mark.parametrize("kind", ["sgd", "adamw"])
+@pytest.mark.parametrize("kind", ["sgd", "adamw", "muon"])
 def test_only_convolution_weights_decay(kind):
     model = build_model(ARCHITECTURES["nano"])
-    decayed, spared = build_optimizer(model, kind, 0.1, 0.9, 5e-4).param_groups
-    assert set(decayed["params"]) == {m.weight for m in model.modules() if isinstance(m, nn.Conv2d)}
-    assert (decayed["weight_decay"], spared["weight_decay"]) == (5e-4, 0)
-    assert len(decayed["params"] + spared["params"]) == len(list(model.parameters()))
+    groups = build_optimizer(model, kind, 0.1, 0.9, 5e-4).param_groups
+    weights = {module.weight for module in model.modules() if isinstance(module, nn.Conv2d)}
+    decays = {parameter: group["weight_decay"] for group in groups for parameter in group["params"]}
+    assert decays == {parameter: 5e-4 * (parameter in weights) for parameter in model.parameters()}
 
 
 def network():
@@ -95,7 +96,7 @@ def everything(model, updater):
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
 @pytest.mark.parametrize("fault", ["input", "gradient", "loss", "statistics"])
-@pytest.mark.parametrize("kind", ["sgd", "adamw", "other"])
+@pytest.mark.parametrize("kind", ["sgd", "adamw", "muon", "other"])
 def test_a_non_finite_step_leaves_no_trace_even_as_the_first(kind, fault, device):
     clean, faulty = make_updater(kind, device, max_grad_norm=1), make_updater(kind, device, max_grad_norm=1)
     for seed in range(3):
@@ -136,7 +137,9 @@ def test_saved_state_continues_in_another_memory_layout():
     torch.testing.assert_close(twin[0].weight, model[0].weight, atol=1e-4, rtol=0)
 
 
-@pytest.mark.parametrize(("kind", "reads"), [("sgd", False), ("adamw", False), ("other", True)])
+@pytest.mark.parametrize(
+    ("kind", "reads"), [("sgd", False), ("adamw", False), ("muon", False), ("other", True)]
+)
 def test_an_update_with_our_optimisers_never_reads_a_value_on_the_host(kind, reads):
     class Operations(TorchDispatchMode):
         def __torch_dispatch__(self, func, types, args=(), kwargs=None):
@@ -147,3 +150,22 @@ def test_an_update_with_our_optimisers_never_reads_a_value_on_the_host(kind, rea
     with Operations():
         step(*training, seed=0)
     assert (torch.ops.aten._local_scalar_dense.default in seen) == reads
+
+
+@pytest.mark.parametrize("shape", [(24, 8), (8, 24)])
+def test_muon_agrees_with_torchs_on_matrices(shape):
+    torch.manual_seed(0)
+    layers = nn.ModuleList(nn.Linear(*shape, bias=False) for _ in range(2))
+    twins, start = copy.deepcopy(layers), layers[1].weight.clone()
+    ours = build_optimizer(layers, "muon", 0.01, 0.9, 0.1)
+    # torch's updates have a root mean square of 0.2 times the rate.
+    ratio = UPDATE_SIZE / 0.2
+    theirs = torch.optim.Muon(
+        twins.parameters(), 0.01 * ratio, 0.1 / ratio, 0.9, adjust_lr_fn="match_rms_adamw"
+    )
+    for _ in range(4):
+        for mine, other in zip(layers.parameters(), twins.parameters(), strict=True):
+            other.grad = torch.randn_like(mine)
+            mine.grad = other.grad.clone()
+        ours.step(), theirs.step()
+    assert (layers[1].weight - twins[1].weight).norm() < 0.05 * (layers[1].weight - start).norm()

@@ -1,0 +1,76 @@
+"""Any timm model as a backbone."""
+
+from contextlib import suppress
+from functools import partial
+from importlib import import_module
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import interpolate
+
+from detector.errors import SettingError, did_you_mean
+from detector.pixels import PixelFormat
+
+STRIDES = (8, 16, 32)
+
+# How transformers are told to take any input size. Convolutional networks know neither option.
+_ANY_SIZE = ({"dynamic_img_size": True, "dynamic_img_pad": True}, {"strict_img_size": False})
+
+
+class TimmBackbone(nn.Module):
+    """Gives the deepest feature map nearest to each stride, resampled if it is not at that stride.
+
+    `pixels` is the normalisation that the model was trained with.
+    """
+
+    def __init__(self, name: str, pretrained: bool = True) -> None:
+        super().__init__()
+        self.features = _create(name, pretrained)
+        info, config = self.features.feature_info, self.features.pretrained_cfg
+        deepest_first = list(enumerate(info.reduction()))[::-1]
+        self._levels = [min(deepest_first, key=lambda map: max(map[1] / s, s / map[1]))[0] for s in STRIDES]
+        self._channels_come_last = getattr(self.features, "output_fmt", None) == "NHWC"
+        self.out_channels = tuple(info.channels()[level] for level in self._levels)
+        self.pixels = PixelFormat("rgb", tuple(config["mean"]), tuple(config["std"]))
+        self._try_out(name)
+
+    def forward(self, images: Tensor) -> list[Tensor]:
+        everything, maps = self.features(images), []
+        for level, stride in zip(self._levels, STRIDES, strict=True):
+            feature = everything[level].permute(0, 3, 1, 2) if self._channels_come_last else everything[level]
+            size = images.shape[2] // stride, images.shape[3] // stride
+            maps.append(feature if feature.shape[2:] == size else interpolate(feature, size, mode="bilinear"))
+        return maps
+
+    @torch.no_grad()
+    def _try_out(self, name: str) -> None:
+        try:
+            self.eval()(torch.zeros(1, 3, 96, 160))
+        except (AssertionError, RuntimeError) as error:
+            raise SettingError(
+                f"timm's {name} cannot take inputs of any size, as a detector needs: {error}"
+            ) from error
+        self.train()
+
+
+def _create(name: str, pretrained: bool) -> Any:
+    try:
+        timm = import_module("timm")
+    except ModuleNotFoundError as error:
+        raise SettingError(
+            f"backbone is {name!r}, which is not cspdarknet or darknet53. For timm's models: pip install timm"
+        ) from error
+    if not timm.is_model(name):
+        raise SettingError(f"timm has no model {name!r}.{did_you_mean(name, timm.list_models())}")
+    create = partial(timm.create_model, name, pretrained=pretrained, features_only=True)
+    try:
+        for options in _ANY_SIZE:
+            with suppress(TypeError):
+                return create(**options)
+        return create()
+    except (RuntimeError, OSError) as error:
+        raise SettingError(
+            f"timm could not build {name} as a backbone: {error} To train it from scratch, without a "
+            "download, set pretrained_backbone=false."
+        ) from error
