@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from loguru import logger
 from torch import nn
 
+from detector.checkpoint.coco_classes import COCO_CLASSES
 from detector.checkpoint.format import Checkpoint
 from detector.errors import CheckpointError, some_of
 
@@ -21,9 +22,10 @@ def load_weights(model: nn.Module, checkpoint: Checkpoint) -> None:
 
 
 def load_for_fine_tuning(model: nn.Module, checkpoint: Checkpoint, classes: Sequence[str]) -> None:
-    """Those that fit. The class layers start afresh if the checkpoint is for other classes."""
+    """Those that fit. Classes that the checkpoint knows by name keep their rows, and the others start afresh."""
     state, misfits = model.state_dict(), _misfits(model, checkpoint)
-    if checkpoint.classes not in (None, tuple(classes)):
+    other_classes = checkpoint.classes not in (None, tuple(classes)) or checkpoint.num_classes != len(classes)
+    if other_classes:
         misfits = {
             key: f"{key} (for other classes)" for key in state if key.startswith(_CLASS_LAYERS)
         } | misfits
@@ -35,10 +37,32 @@ def load_for_fine_tuning(model: nn.Module, checkpoint: Checkpoint, classes: Sequ
         raise _wrong_model(checkpoint, list(misfits.values()))
     model.load_state_dict(fitting, strict=False)
     logger.info(f"Loaded {len(fitting)} of {len(state)} tensors from {checkpoint.path}")
+    if other_classes and (known := _carry_over_classes(model, checkpoint, classes)):
+        logger.info(f"Classes that keep their weights, matched by name: {some_of(known, 10)}")
+        misfits = {key: reason for key, reason in misfits.items() if not key.startswith(_CLASS_LAYERS)}
+        if new := [name for name in classes if name not in known]:
+            misfits[_CLASS_LAYERS] = f"the classes {some_of(new, 10)}"
     if misfits:
         logger.warning(f"Not loaded, so trained from scratch: {some_of(misfits.values(), 6)}")
     if unused := [key for key in checkpoint.model if key not in state]:
         logger.warning(f"Not loaded, because the model has no place for them: {some_of(unused)}")
+
+
+def _carry_over_classes(model: nn.Module, checkpoint: Checkpoint, classes: Sequence[str]) -> list[str]:
+    saved = checkpoint.classes or (COCO_CLASSES if checkpoint.num_classes == len(COCO_CLASSES) else ())
+    saved_row = {name.casefold(): row for row, name in enumerate(saved)}
+    rows = {
+        row: saved_row[name.casefold()] for row, name in enumerate(classes) if name.casefold() in saved_row
+    }
+    layers = {key: tensor for key, tensor in model.state_dict().items() if key.startswith(_CLASS_LAYERS)}
+    if any(
+        key not in checkpoint.model or checkpoint.model[key].shape[1:] != t.shape[1:]
+        for key, t in layers.items()
+    ):
+        return []
+    for key, tensor in layers.items():
+        tensor[list(rows)] = checkpoint.model[key][list(rows.values())].to(tensor)
+    return [classes[row] for row in rows]
 
 
 def _misfits(model: nn.Module, checkpoint: Checkpoint) -> dict[str, str]:

@@ -14,11 +14,9 @@ from detector.datasets.download import fetch_weights
 from detector.errors import CheckpointError, SettingError, did_you_mean
 from detector.exp import Exp
 from detector.models import ARCHITECTURES, YOLOX
-from detector.models.blocks import ConvUnit
 from detector.pixels import LEGACY_PIXELS, PixelFormat
 
 PRETRAINED = "pretrained"
-_YOLOX_CLASS_PRIOR = 0.01
 
 
 def read_checkpoint(ckpt: str | Path, exp: Exp) -> Checkpoint:
@@ -47,13 +45,10 @@ def build_network(exp: Exp, device: torch.device, weights: Checkpoint | None) ->
 
 def prepare_to_train(model: YOLOX, exp: Exp, weights: Checkpoint | None, classes: Sequence[str]) -> None:
     """Give the network its starting weights, and decide what learns."""
-    if exp.box_prior or exp.class_prior != _YOLOX_CLASS_PRIOR:  # Else what `get_model` chose stands.
-        model.head.initialize_priors(exp.box_prior, exp.class_prior)
+    if exp.box_prior:
+        model.head.initialize_boxes(exp.box_prior)
     if weights is not None:
         load_for_fine_tuning(model, weights, classes)
-    for unit in model.modules():
-        if isinstance(unit, ConvUnit) and isinstance(unit.bn, nn.BatchNorm2d):
-            unit.bn.momentum = exp.bn_momentum
     if exp.sync_bn and distributed.world_size() > 1:
         if next(model.parameters()).device.type != "cuda":
             raise SettingError("sync_bn needs GPUs: torch has no SyncBatchNorm for CPUs.")

@@ -2,11 +2,9 @@
 
 import math
 import textwrap
-from collections.abc import Iterable
 from contextlib import ExitStack
 from pathlib import Path
 
-import numpy as np
 import torch
 from loguru import logger
 
@@ -14,8 +12,7 @@ from detector import distributed
 from detector.checkpoint import Checkpoint
 from detector.data import RankGroups
 from detector.data.seeding import shared_seed
-from detector.datasets import Dataset, Index, summarize
-from detector.datasets.index import box_areas
+from detector.datasets import Dataset, summarize
 from detector.engine.batch_size import fit_batch_size
 from detector.engine.faults import explained_faults
 from detector.engine.feed import Feed
@@ -36,7 +33,6 @@ from detector.exp.checks import check_settings
 from detector.exp.overrides import settings_of
 from detector.exp.recipes import Situation, apply_recipe
 from detector.files import write_json, write_text
-from detector.structures import Size
 
 
 def train(exp: Exp, ckpt: str | Path | None = None, *, resume: bool = False, overwrite: bool = False) -> Path:
@@ -87,7 +83,6 @@ def _assemble(
     classes = join_classes(sources)
     distributed.on_main(lambda: check_num_classes(exp, classes))
     indexes = {name: dataset.splits["train"].with_classes(classes) for name, dataset in sources.items()}
-    images = sum(map(len, indexes.values()))
     data = {
         f"{name}/{split}": dataset.splits[split].fingerprint()
         for name, dataset in sources.items()
@@ -100,8 +95,7 @@ def _assemble(
     if exp.pretrained_backbone is None:
         exp.pretrained_backbone = exp.backbone not in ("cspdarknet", "darknet53") and not (resumed or weights)
     pretrained = weights is not None or exp.pretrained_backbone
-    box_side = _typical_box_side(indexes.values(), exp.input_size)
-    situation = Situation(images, distributed.world_size(), pretrained, len(classes), box_side)
+    situation = Situation.of(indexes.values(), exp.input_size, distributed.world_size(), pretrained)
     if exp.auto_batch and exp.batch_size is None:
         exp.batch_size = fit_batch_size(exp, situation, device)
     apply_recipe(exp, situation)
@@ -117,20 +111,11 @@ def _assemble(
     distributed.main_first(lambda: prepare_to_train(model, exp, weights, classes))
 
     saved = resumed.training["timeline"] if resumed and resumed.training else {}
-    timeline = Timeline(exp, saved.get("steps_per_epoch") or math.ceil(images / exp.batch_size))
+    timeline = Timeline(exp, saved.get("steps_per_epoch") or math.ceil(situation.images / exp.batch_size))
     state = RunState(exp, model, timeline, classes=classes, sources=sources, data=data)
     if resumed is not None:
         state.restore(resumed, changed)
     return state, Feed(exp, indexes, device), Validator(exp, sources, classes, device)
-
-
-def _typical_box_side(indexes: Iterable[Index], input_size: Size) -> float:
-    """The median of sqrt(width × height), once each image is fitted into the input."""
-    sides = [
-        np.sqrt(box_areas(index.boxes)) * (input_size / index.sizes).min(axis=1)[index.owners()]
-        for index in indexes
-    ]
-    return float(np.median(everything).round(1)) if len(everything := np.concatenate(sides)) else 0.0
 
 
 def _write_down(state: RunState, sources: dict[str, Dataset], folder: RunFolder) -> None:

@@ -1,14 +1,18 @@
 """The values of settings that are left unset. `docs/recipes.md` gives the rules in words."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Collection
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
+import numpy as np
+
+from detector.datasets.index import Index, box_areas
 from detector.exp.settings import Settings
-from detector.structures import MAX_STRIDE, MIN_SIDE
+from detector.structures import MAX_STRIDE, MIN_SIDE, Size
 
-YOLOX_LR_PER_IMAGE = 0.01 / 64
+LONG_RUN_SAMPLES = 5_000_000
+"""From this many images seen, about 40 epochs of COCO, `auto` follows recipes that were tuned at that scale."""
 
 
 @dataclass(frozen=True)
@@ -18,27 +22,39 @@ class Situation:
     images: int
     world_size: int = 1
     pretrained: bool = False
-    classes: int = 80
     box_side: float = 0.0
     """The typical box's side at `input_size`."""
+    padding: float = 0.0
+    """The share of `input_size` that the images leave empty."""
+
+    @classmethod
+    def of(cls, indexes: Collection[Index], input_size: Size, world_size: int, pretrained: bool) -> Self:
+        sides, areas = [], []
+        for index in indexes:
+            ratios = (input_size / index.sizes).min(axis=1)
+            sides.append(np.sqrt(box_areas(index.boxes)) * ratios[index.owners()])
+            areas.append(index.sizes.prod(axis=1) * ratios**2)
+        box_side = round(float(np.median(everything)), 1) if len(everything := np.concatenate(sides)) else 0.0
+        padding = 1 - float(np.concatenate(areas).mean()) / math.prod(input_size)
+        return cls(sum(map(len, indexes)), world_size, pretrained, box_side, padding)
 
 
 def apply_recipe(exp: Settings, situation: Situation) -> None:
-    """Give a value to every training setting that has none."""
-
-    def default(**values: Any) -> None:
-        for name, value in values.items():
-            if getattr(exp, name) is None:
-                setattr(exp, name, value)
-
-    (_published if exp.recipe == "yolox" else _ours)(exp, situation, default)
-    default(
-        lr=(exp.basic_lr_per_img or 0) * exp.batch_size,
-        test_size=exp.input_size,
-        random_size=random_size(exp),
-        fixed_size_epochs=fixed_size_epochs(exp),
+    """Give a value to every training setting that has none. Whichever rule gives one first stands."""
+    if exp.basic_lr_per_img is not None:  # How YOLOX's users state a rate, and they mean SGD.
+        _fill(exp, optimizer_type="sgd")
+    if exp.bucket_sizes:
+        _fill(exp, buckets="aspect")
+    if exp.recipe == "auto":
+        if situation.images * exp.max_epoch < LONG_RUN_SAMPLES:
+            _short_run(exp, situation)
+        _long_run(exp, situation)
+    _published(exp, situation)
+    _fill(
+        exp, test_size=exp.input_size, random_size=random_size(exp), fixed_size_epochs=fixed_size_epochs(exp)
     )
-    default(basic_lr_per_img=exp.lr / exp.batch_size)
+    _fill(exp, lr=_peak_rate(exp, situation), weight_decay=5e-4 if exp.optimizer_type == "sgd" else 0.05)
+    _fill(exp, basic_lr_per_img=exp.lr / exp.batch_size)
 
 
 def random_size(exp: Settings) -> tuple[int, int]:
@@ -48,7 +64,7 @@ def random_size(exp: Settings) -> tuple[int, int]:
     strides = exp.input_size[0] // MAX_STRIDE
     if exp.multiscale_range is not None:
         below = above = exp.multiscale_range
-    elif exp.recipe == "yolox" and _is_small(exp):
+    elif _is_small(exp):
         below, above = round(strides * 3 / 13), round(strides * 7 / 13)  # 320–640 around 416
     else:
         below = above = round(strides / 4)  # 480–800 around 640
@@ -61,21 +77,57 @@ def fixed_size_epochs(exp: Settings) -> int:
     return min(10, math.ceil(exp.max_epoch / 30), exp.max_epoch - 1)
 
 
-def _published(exp: Settings, situation: Situation, default: Callable[..., None]) -> None:
+def _short_run(exp: Settings, situation: Situation) -> None:
+    """Few steps: learn the most from each, and augment only as much as there is time to learn from."""
+    _fill(exp, batch_size=_batch_size(exp, situation, most=64))
+    steps = exp.max_epoch * math.ceil(situation.images / exp.batch_size)
+    averaged_steps = max(steps / 20, 1)
+    strides = exp.input_size[0] // MAX_STRIDE
+    _fill(
+        exp,
+        optimizer_type="muon",
+        warmup_epochs=min(5.0, exp.max_epoch / 20),
+        no_aug_epochs=min(20, round(exp.max_epoch / 4)),
+        ema_images=averaged_steps * exp.batch_size,
+        ema_ramp=averaged_steps,
+        box_prior=situation.box_side,
+        buckets="aspect" if situation.padding > 0.2 and strides >= 8 and not exp.rank_groups else "none",
+        multiscale_range=0 if exp.max_epoch < 50 else round(strides / 6),
+        mosaic_scale=(0.5, 1.5),
+        degrees=0.0,
+        shear=0.0,
+        enable_mixup=False,
+        eval_interval=min(10, math.ceil(exp.max_epoch / 10)),
+    )
+
+
+def _long_run(exp: Settings, situation: Situation) -> None:
+    """MMYOLO's changes to the published recipe."""
+    _fill(
+        exp,
+        optimizer_type="adamw",
+        batch_size=_batch_size(exp, situation, most=256),
+        no_aug_epochs=min(20, round(exp.max_epoch / 5)),
+        ema_images=640_000.0,
+        multiscale_interval=1,
+        mosaic_pivot="centre",
+        min_visibility=0.2,
+        multi_label=True,
+    )
+
+
+def _published(exp: Settings, situation: Situation) -> None:
     """YOLOX's recipe. Its warm-up and final phase shrink only where a run is too short for them."""
-    default(batch_size=_divisible(64, exp, situation), optimizer_type="sgd")
-    _optimizer_defaults(exp, situation, default)
-    default(
+    _fill(exp, batch_size=_divisible(64, exp, situation))
+    _fill(
+        exp,
+        optimizer_type="sgd",
         warmup_epochs=min(5.0, exp.max_epoch / 10),
         no_aug_epochs=min(15, round(exp.max_epoch / 5)),
-        max_grad_norm=0.0,
-        box_prior=0.0,
-        class_prior=0.01,
-        class_lr_scale=1.0,
-        bn_momentum=0.03,
-        multi_label=False,
-        ema_images=exp.batch_size / (1 - 0.9998),
+        ema_images=5000.0 * exp.batch_size,  # A decay of 0.9998.
         ema_ramp=2000.0,
+        box_prior=0.0,
+        buckets="none",
         multiscale_interval=10,
         mosaic_prob=0.5 if _is_small(exp) and exp.depthwise else 1.0,
         mosaic_scale=(0.5, 1.5) if _is_small(exp) else (0.1, 2.0),
@@ -84,53 +136,39 @@ def _published(exp: Settings, situation: Situation, default: Callable[..., None]
         shear=2.0,
         min_visibility=0.0,
         enable_mixup=not _is_small(exp),
+        multi_label=False,
         eval_interval=10,
     )
 
 
-def _ours(exp: Settings, situation: Situation, default: Callable[..., None]) -> None:
-    # A rate per image is how YOLOX's users state one for SGD; it would be far too high for AdamW.
-    default(optimizer_type="muon" if exp.basic_lr_per_img is None else "sgd")
-    default(
-        batch_size=_divisible(min(max(2 ** int(math.log2(situation.images / 128)), 8), 64), exp, situation)
-    )
-    _optimizer_defaults(exp, situation, default)
+def _peak_rate(exp: Settings, situation: Situation) -> float:
+    if exp.basic_lr_per_img is not None:
+        return exp.basic_lr_per_img * exp.batch_size
+    if exp.optimizer_type == "sgd":
+        return 0.01 / 64 * exp.batch_size
+    if exp.optimizer_type == "adamw":
+        return 0.001 if situation.pretrained else 0.004
+    # Muon's steps have a fixed size, so more of them, or wider layers, call for smaller ones.
     steps = exp.max_epoch * math.ceil(situation.images / exp.batch_size)
-    default(
-        warmup_epochs=min(5.0, exp.max_epoch / 20),
-        no_aug_epochs=min(20, round(exp.max_epoch / 4)),
-        max_grad_norm=0.0,
-        box_prior=situation.box_side,
-        class_prior=0.01,
-        class_lr_scale=1.0,
-        bn_momentum=0.1,
-        multi_label=False,
-        ema_images=min(640_000.0, max(steps / 20, 1) * exp.batch_size),
-        ema_ramp=min(2000.0, max(steps / 20, 1)),
-        multiscale_interval=10,
-        mosaic_prob=0.5 if _is_small(exp) and exp.depthwise else 1.0,
-        mosaic_scale=(0.5, 1.5),
-        mosaic_pivot="centre",
-        degrees=0.0,
-        shear=0.0,
-        min_visibility=0.2,
-        enable_mixup=False,
-        eval_interval=min(10, math.ceil(exp.max_epoch / 10)),
-    )
+    damping = min(1000 / steps, 1) ** 0.25 * min(0.25 / exp.width, 1) ** 0.5
+    return (0.001 if situation.pretrained else 0.012) * damping
 
 
-def _optimizer_defaults(exp: Settings, situation: Situation, default: Callable[..., None]) -> None:
-    is_sgd = exp.optimizer_type == "sgd"
-    default(weight_decay=5e-4 if is_sgd else 0.05)
-    if exp.basic_lr_per_img is None:
-        default(
-            lr=YOLOX_LR_PER_IMAGE * exp.batch_size if is_sgd else 0.001 if situation.pretrained else 0.004
-        )
+def _fill(exp: Settings, **values: Any) -> None:
+    for name, value in values.items():
+        if getattr(exp, name) is None:
+            setattr(exp, name, value)
 
 
 def _is_small(exp: Settings) -> bool:
     """Nano and tiny, which strong augmentation harms."""
     return exp.width < 0.5
+
+
+def _batch_size(exp: Settings, situation: Situation, most: int) -> int:
+    """A power of two that leaves at least 128 steps in an epoch: from 8, and at most 32 on a rank at a time."""
+    wanted = 2 ** int(math.log2(max(situation.images / 128, 8)))
+    return _divisible(min(wanted, most, 32 * situation.world_size * exp.accumulate), exp, situation)
 
 
 def _divisible(batch_size: int, exp: Settings, situation: Situation) -> int:

@@ -47,7 +47,7 @@ class Settings:
     source_weights: tuple[Positive, ...] = ()
     rank_groups: bool = False
     """Share out the sources among the ranks, instead of among the steps."""
-    buckets: Literal["none", "aspect", "boxes"] = "none"
+    buckets: Literal["none", "aspect", "boxes"] = AUTO
     bucket_sizes: tuple[InputSize, ...] = ()
 
     # Sizes, as (height, width)
@@ -94,7 +94,6 @@ class Settings:
     lr: Amount = AUTO
     """The peak rate: `basic_lr_per_img` × `batch_size`."""
     basic_lr_per_img: Amount = AUTO
-    class_lr_scale: Positive = AUTO
     warmup_lr: Amount = 0.0
     min_lr_ratio: Share = 0.05
     scheduler: ScheduleName = "yoloxwarmcos"
@@ -102,7 +101,7 @@ class Settings:
     gamma: Positive = 0.1
     momentum: Annotated[float, Limits(0, 0.9999)] = 0.9
     weight_decay: Amount = AUTO
-    max_grad_norm: Amount = AUTO
+    max_grad_norm: Amount = 0.0
     ema: bool = True
     ema_images: Positive = AUTO
     """How many images the moving average spans."""
@@ -115,8 +114,6 @@ class Settings:
     """Names of modules that do not learn."""
     box_prior: Amount = AUTO
     """The side in pixels of the boxes that a new head predicts. 0 means one stride."""
-    class_prior: Annotated[float, Limits(1e-4, 0.9)] = AUTO
-    bn_momentum: Share = AUTO
     sync_bn: bool = False
     max_skipped_steps: Count = 25
     """How many non-finite steps in a row end the run."""

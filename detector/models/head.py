@@ -45,12 +45,11 @@ class YOLOXHead(nn.Module):
             nn.init.constant_(cast(Tensor, layer.bias), math.log(prior_prob / (1 - prior_prob)))
 
     @torch.no_grad()
-    def initialize_priors(self, box_side: float, class_prob: float) -> None:
-        """Start nearer the answer: boxes of this side around each anchor's centre, and classes this likely."""
-        for classes, box, stride in zip(self.cls_preds, self.reg_preds, self.strides, strict=True):
-            cast(Tensor, classes.bias).fill_(math.log(class_prob / (1 - class_prob)))
-            if box_side:
-                cast(Tensor, box.bias).copy_(torch.tensor([0.5, 0.5, *[math.log(box_side / stride)] * 2]))
+    def initialize_boxes(self, side: float) -> None:
+        """Start with squares of this side in pixels, each centred on its anchor."""
+        for layer, stride in zip(self.reg_preds, self.strides, strict=True):
+            log_side = math.log(side / stride)
+            cast(Tensor, layer.bias).copy_(torch.tensor([0.5, 0.5, log_side, log_side]))
 
     def forward(self, features: Sequence[Tensor]) -> Tensor:
         levels = []

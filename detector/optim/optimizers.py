@@ -17,7 +17,6 @@ def build_optimizer(
     lr: float,
     momentum: float,
     weight_decay: float,
-    class_lr_scale: float = 1.0,
 ) -> torch.optim.Optimizer:
     """Nesterov SGD, AdamW (`momentum` is its first beta) or Muon. Biases and norms are not decayed."""
     members = defaultdict(list)
@@ -28,15 +27,10 @@ def build_optimizer(
             orthogonal = (
                 kind == "muon" and is_matrix and min(parameter.shape[:2]) > 1 and "_preds." not in name
             )
-            members[is_matrix, orthogonal, ".cls_preds." in name].append(parameter)
+            members[is_matrix, orthogonal].append(parameter)
     groups = [
-        {
-            "params": parameters,
-            "weight_decay": weight_decay * is_matrix,
-            "orthogonal": orthogonal,
-            "lr_scale": class_lr_scale if gives_classes else 1.0,
-        }
-        for (is_matrix, orthogonal, gives_classes), parameters in members.items()
+        {"params": parameters, "weight_decay": weight_decay * is_matrix, "orthogonal": orthogonal}
+        for (is_matrix, orthogonal), parameters in members.items()
     ]
     if kind == "sgd":
         return torch.optim.SGD(groups, lr, momentum, nesterov=momentum > 0, fused=True)

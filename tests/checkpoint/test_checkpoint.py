@@ -120,3 +120,15 @@ def test_weights_of_another_network_are_refused():
         load_weights(small(), other)
     with pytest.raises(CheckpointError, match="another network"):
         load_for_fine_tuning(small(), other, "abc")
+
+
+@pytest.mark.parametrize(
+    ("saved_classes", "count", "rows"), [(None, 80, [16, 0]), (("person", "x", "dog"), 3, [2, 0])]
+)
+def test_classes_known_by_name_keep_their_rows(saved_classes, count, rows, logs):
+    source, model, key = small(count).state_dict(), small(), "head.cls_preds.2.weight"
+    fresh = model.state_dict()[key].clone()
+    load_for_fine_tuning(model, Checkpoint(source, saved_classes), ["Dog", "kayak", "person"])
+    assert torch.equal(model.state_dict()[key][[0, 2]], source[key][rows])
+    assert torch.equal(model.state_dict()[key][1], fresh[1])
+    assert logs[-1].endswith("the classes kayak")

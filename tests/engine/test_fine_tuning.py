@@ -1,0 +1,115 @@
+import json
+
+import numpy as np
+import pytest
+import torch
+
+from detector.data.repeats import repeat_rare
+from detector.datasets import Index, Record
+from detector.engine.timeline import Timeline
+from detector.errors import SettingError
+from detector.exp import Nano
+from detector.exp.recipes import Situation, apply_recipe
+from detector.models import build_model
+from detector.models.yolox import Architecture
+from tests.engine.runs import signal_at
+
+
+def test_frozen_modules_keep_weights_and_statistics_and_every_control_resumes_exactly(
+    run, other_run, cli, tmp_path
+):
+    cli(*run.words("max_epoch=1"))
+    start = (run.folder / "best_ckpt.pth").rename(tmp_path / "start.pth")
+    controls = "freeze=backbone.backbone,head.stems.*.bn classes=cross,circle repeat_threshold=0.9"
+    cli(*other_run.words(controls), "-c", start)
+    assert cli(*run.words(f"{controls} --overwrite", signal_at(4)), "-c", start).returncode == 143
+    assert "more times" in cli(*run.words("--resume")).stderr
+    run.assert_same_as(other_run)
+
+    before, after = torch.load(start)["model"], run.checkpoint()["model"]
+    for key in (key for key in after if "cls_preds" not in key and "tracked" not in key):
+        frozen = key.startswith("backbone.backbone.") or (key.startswith("head.stems") and ".bn." in key)
+        assert torch.equal(before[key], after[key]) == frozen, key
+    assert cli("eval", "-c", run.folder / "best_ckpt.pth", "--json", tmp_path / "scores.json").returncode == 0
+    assert list(json.loads((tmp_path / "scores.json").read_text())["per_class"]) == ["cross", "circle"]
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ("freeze=backbone.bakbone", "Did you mean 'backbone.backbone'"),
+        ("freeze=backbone,head", "nothing to train"),
+        ("classes=circel", "Did you mean 'circle'"),
+        ("backbone=resnet_18", "Did you mean 'resnet18'"),
+    ],
+)
+def test_a_wrong_name_is_refused(run, cli, settings, message):
+    result = cli(*run.words(settings))
+    assert (result.returncode, message in result.stderr.splitlines()[-1]) == (2, True)
+
+
+def test_images_of_a_rare_class_are_repeated_by_the_square_root_rule():
+    labels = [[0]] * 95 + [[0, 1]] * 4 + [[]]
+    records = [Record(f"{i}.jpg", (9, 9), [(0, 0, 5, 5)] * len(each), each) for i, each in enumerate(labels)]
+    repeated = repeat_rare(Index.from_records(["common", "rare"], records), threshold=0.36, seed=0)
+    assert np.bincount([repeated.image_id(i) for i in range(len(repeated))]).tolist() == [1] * 95 + [
+        3
+    ] * 4 + [1]
+
+
+def test_a_time_budget_shrinks_every_phase_and_never_brings_mosaic_back():
+    exp = Nano().update(
+        recipe="yolox", max_epoch=100, warmup_epochs=10, no_aug_epochs=20, time_budget=10, seed=0
+    )
+    apply_recipe(exp, Situation(640))
+    timeline = Timeline(exp, steps_per_epoch=10)
+    timeline.step, timeline.seconds = 20, 60
+    assert timeline.fit_into_budget(seconds_per_step=3, seconds_to_finish=0)
+    assert (timeline.epochs, timeline.plan.mosaic_steps, timeline.lr()) == (20, 160, exp.lr)
+    timeline.step, timeline.seconds = 170, 200
+    assert not timeline.fit_into_budget(1, 0)
+    assert timeline.fit_into_budget(100, 0)
+    assert (timeline.finished, timeline.in_final_phase) == (True, True)
+
+
+def test_a_run_under_a_time_budget_ends_its_whole_schedule_early(run, cli):
+    result = cli(*run.words("max_epoch=5000 no_aug_epochs=2600 time_budget=0.05"))
+    assert result.returncode == 0, result.stderr
+    last_loss, last_ap = run.rows("loss")[-1], run.rows("ap")[-1]
+    assert (
+        last_ap["step"] == last_loss["step"] == 6 * run.checkpoint()["training"]["timeline"]["epochs"] < 3000
+    )
+    assert last_loss["lr"] <= 0.051 * run.settings()["lr"]
+
+
+def test_a_timm_backbone_trains_pretrained_with_its_own_pixels(run, cli):
+    timm = pytest.importorskip("timm")
+    try:
+        published = timm.create_model("resnet18.a1_in1k", pretrained=True).conv1.weight
+    except OSError as error:
+        pytest.skip(f"resnet18.a1_in1k cannot be downloaded: {error}")
+    result = cli(*run.words("backbone=resnet18.a1_in1k max_epoch=1 freeze=*.features.conv1"))
+    assert result.returncode == 0, result.stderr
+    checkpoint = run.checkpoint("best")
+    assert torch.equal(checkpoint["model"]["backbone.backbone.features.conv1.weight"], published)
+    assert checkpoint["pixels"] == {
+        "channels": "rgb",
+        "mean": (0.485, 0.456, 0.406),
+        "std": (0.229, 0.224, 0.225),
+    }
+    assert cli("eval", "-c", run.folder / "best_ckpt.pth").returncode == 0
+
+
+@pytest.mark.parametrize(
+    "name", ["mobilenetv3_small_050", "convnext_atto", "vit_tiny_patch16_224", "swin_tiny_patch4_window7_224"]
+)
+def test_timm_families_give_yoloxs_anchors_at_any_size(name):
+    pytest.importorskip("timm")
+    model, images = build_model(Architecture(0.33, 0.125, backbone=name), 2), torch.zeros(2, 3, 64, 128)
+    assert model(images).shape == (2, len(model.grid(images).anchors), 7)
+
+
+def test_a_timm_model_without_feature_maps_of_any_size_is_refused():
+    pytest.importorskip("timm")
+    with pytest.raises(SettingError, match="gmixer_12_224"):
+        build_model(Architecture(0.33, 0.125, backbone="gmixer_12_224"))
