@@ -1,12 +1,15 @@
-"""`make demo`: nano, from scratch, on drawn shapes."""
+"""`make demo`: a narrow YOLOX, from scratch, on drawn shapes."""
 
-from detector.exp import Nano
+from detector.exp import Tiny
 
 
-class Exp(Nano):
+class Exp(Tiny):
     data_dir = "datasets/shapes"
-    input_size = (128, 128)
+    width = 0.125
+    input_size = (96, 96)
     batch_size = 16
     max_epoch = 8
+    time_budget = 4  # Minutes: a slow machine trains for fewer epochs.
+    mosaic_prob = 0.25
     print_interval = 50
     seed = 0

@@ -1,8 +1,10 @@
 """Running a model over a split, shared out among the ranks."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
-from typing import Any
+from itertools import starmap, takewhile
+from typing import Any, TypeVar
 
 import torch
 
@@ -11,11 +13,16 @@ from detector.data.buckets import evaluation_batches
 from detector.data.dataset import EvalDataset
 from detector.data.loader import torch_loader
 from detector.data.prefetcher import DataPrefetcher
+from detector.data.samplers import Item
 from detector.datasets.image_store import ImageStore
 from detector.devices import Precision, autocast
 from detector.inference import postprocess
 from detector.models import YOLOX
-from detector.structures import Detections, Size
+from detector.structures import Batch, Detections, Size
+
+T = TypeVar("T")
+
+_MOST_LANES = 4
 
 
 @dataclass(frozen=True)
@@ -29,7 +36,6 @@ class Evaluator:
     precision: Precision = "fp32"
     loader_options: Mapping[str, Any] = field(default_factory=dict)
 
-    @torch.inference_mode()
     def detect(
         self, model: YOLOX, store: ImageStore, go_on: Callable[[int], bool] = lambda images: True
     ) -> list[Detections] | None:
@@ -44,17 +50,38 @@ class Evaluator:
         options = {**self.loader_options, "persistent_workers": False}
         loader = torch_loader(EvalDataset(store, self.size), batches, **options)
 
-        found: dict[int, Detections] = {}
-        for items, batch in zip(batches, DataPrefetcher(loader, device), strict=True):
-            if not go_on(len(items)):
-                break
+        @torch.inference_mode()
+        def run(items: list[Item], batch: Batch) -> dict[int, Detections]:
             images = [image for _, image, _ in items]
             with autocast(device, self.precision):
                 raw = model(model.pixels.convert(batch.images))
             ratios = [min(self.size[0] / sizes[i][0], self.size[1] / sizes[i][1]) for i in images]
-            detections = postprocess(
-                raw, model.grid(batch.images), ratios, self.confidence, self.nms_threshold, self.multi_label
+            thresholds = self.confidence, self.nms_threshold, self.multi_label
+            return dict(
+                zip(images, postprocess(raw, model.grid(batch.images), ratios, *thresholds), strict=True)
             )
-            found.update(zip(images, detections, strict=True))
+
+        jobs = takewhile(
+            lambda job: go_on(len(job[0])), zip(batches, DataPrefetcher(loader, device), strict=True)
+        )
+        results = _side_by_side(run, jobs) if device.type == "cpu" else starmap(run, jobs)
+        found = {image: each for result in results for image, each in result.items()}
         found = {image: each for shard in distributed.gather(found) for image, each in shard.items()}
         return [found[image] for image in range(len(sizes))] if len(found) == len(sizes) else None
+
+
+def _side_by_side(work: Callable[..., T], jobs: Iterable[tuple[Any, ...]]) -> list[T]:
+    """Share torch's threads among a few batches at once: small layers, decoding and NMS cannot use them all."""
+    threads = torch.get_num_threads()
+    lanes = min(threads, _MOST_LANES)
+    futures: list[Future[T]] = []
+    torch.set_num_threads(threads // lanes)
+    try:
+        with ThreadPoolExecutor(lanes) as pool:
+            for job in jobs:
+                futures.append(pool.submit(work, *job))
+                if len(futures) > lanes:  # Loading must not run ahead without bound.
+                    futures[-lanes - 1].result()
+    finally:
+        torch.set_num_threads(threads)
+    return [future.result() for future in futures]

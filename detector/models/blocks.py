@@ -6,7 +6,7 @@ from typing import Literal
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import max_pool2d
+from torch.nn.functional import conv2d, max_pool2d
 from torch.nn.utils.fusion import fuse_conv_bn_eval
 
 Activation = Literal["silu", "relu", "lrelu"]
@@ -66,10 +66,10 @@ class Focus(nn.Module):
         self.conv = ConvUnit(12, outputs, 3, act=act)
 
     def forward(self, x: Tensor) -> Tensor:
-        batch, channels, height, width = x.shape
-        patches = x.reshape(batch, channels, height // 2, 2, width // 2, 2).permute(0, 2, 4, 5, 3, 1)
-        # One copy, which lands in channels-last order.
-        return self.conv(patches.flatten(3).permute(0, 3, 1, 2))
+        # A 3×3 convolution of the patches is a 6×6 one of the image, so the weights move instead of the pixels.
+        conv = self.conv.conv
+        kernel = conv.weight.unflatten(1, (2, 2, 3)).permute(0, 3, 4, 2, 5, 1).reshape(-1, 3, 6, 6)
+        return self.conv.act(self.conv.bn(conv2d(x, kernel, conv.bias, stride=2, padding=2)))
 
 
 class Bottleneck(nn.Module):
