@@ -67,7 +67,8 @@ class Journal:
             line += "".join(f"; {name}: AP {scores.ap:.4f}" for name, scores in results.sources.items())
         self._add(row)
         logger.info(f"{line}\n{results.table()}" if timeline.finished else line)
-        if distributed.is_main() and is_best:
+        # A run that was resumed from another folder's checkpoint has a best AP, but no file for it.
+        if distributed.is_main() and (is_best or not self._folder.best.exists()):
             save_checkpoint(self._state.for_deployment(), self._folder.best)
         if distributed.is_main() and self._exp.save_history_ckpt:
             self._folder.save_for_epoch(self._state.for_deployment(), timeline.epoch)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import nullcontext
+from dataclasses import dataclass
 
 import torch
 from loguru import logger
@@ -21,26 +22,22 @@ from detector.errors import Stopped
 from detector.structures import Batch
 
 
+@dataclass
 class Trainer:
-    def __init__(
-        self, state: RunState, feed: Feed, validator: Validator, journal: Journal, watchdog: Watchdog
-    ) -> None:
-        self.state, self.feed, self.validator, self.journal, self.watchdog = (
-            state,
-            feed,
-            validator,
-            journal,
-            watchdog,
-        )
-        self.exp, self.timeline, self.device = state.exp, state.timeline, state.device
-        loss = self.exp.get_loss().to(self.device)
-        self.objective = across_ranks(
-            Objective(state.model, loss, self.exp.precision, self.exp.compile), self.device
-        )
+    state: RunState
+    feed: Feed
+    validator: Validator
+    journal: Journal
+    watchdog: Watchdog
+
+    def __post_init__(self) -> None:
+        exp, device = self.state.exp, self.state.device
+        self.exp, self.timeline = exp, self.state.timeline
+        objective = Objective(self.state.model, exp.get_loss().to(device), exp.precision, exp.compile)
+        self.objective = across_ranks(objective, device)
         self.requests = StopRequests()
-        self.budget = (
-            TimeBudget(self.timeline, len(validator) / self.exp.batch_size) if self.exp.time_budget else None
-        )
+        validation_batches = len(self.validator) / exp.batch_size
+        self.budget = TimeBudget(self.timeline, validation_batches) if exp.time_budget else None
         self._batches: Iterator[Batch] | None = None
 
     def fit(self) -> None:
@@ -59,11 +56,10 @@ class Trainer:
 
     def _next_batch(self) -> Batch:
         self.watchdog.enter(f"loading the batch of step {self.timeline.step + 1}")
+        plan, step = self.timeline.plan, self.timeline.step
         with self.journal.speed.waiting():
             if self._batches is None:
-                self._batches = self.feed.batches(
-                    self.timeline.plan, self.timeline.step, self.state.model.pixels
-                )
+                self._batches = self.feed.batches(plan, step, self.state.model.pixels)
             return next(self._batches)
 
     def _train_on(self, batch: Batch) -> None:
@@ -92,13 +88,9 @@ class Trainer:
         if self.budget is not None and self.budget.after_step():
             self._batches = None
         evaluate = self.timeline.evaluation_due()
+        scheduled = self.timeline.ends_epoch(self.exp.checkpoint_epochs)
         with self.journal.speed.paused():
-            if (
-                decision.signal
-                or decision.save
-                or evaluate
-                or self.timeline.ends_epoch(self.exp.checkpoint_epochs)
-            ):
+            if decision.signal or decision.save or evaluate or scheduled:
                 self._save()
             self._stop_for(decision.signal)
             if evaluate:
@@ -113,14 +105,16 @@ class Trainer:
 
         detections = self.validator.detect(self.state.deployed_model, go_on)
         if detections is None:
-            return self._stop_for(self.requests.vote()().signal)
+            decision = self.requests.vote()
+            self._stop_for(decision().signal)
+            return
         results = self.validator.score(detections, steps=timeline.step if timeline.finished else 0)
         self.journal.log_evaluation(results, is_best=timeline.record(results.ap))
         if timeline.out_of_patience():
             logger.info(f"AP has not risen for {self.exp.patience} epochs: going on to the final phase.")
             timeline.jump_to_final_phase()
             self._batches = None  # What was prefetched followed the old plan.
-        return self._save()
+        self._save()
 
     def _save(self) -> None:
         self.watchdog.enter("writing a checkpoint")

@@ -83,6 +83,8 @@ def _short_run(exp: Settings, situation: Situation) -> None:
     steps = exp.max_epoch * math.ceil(situation.images / exp.batch_size)
     averaged_steps = max(steps / 20, 1)
     strides = exp.input_size[0] // MAX_STRIDE
+    if exp.random_size is None:
+        _fill(exp, multiscale_range=0 if exp.max_epoch < 50 else round(strides / 6))
     _fill(
         exp,
         optimizer_type="muon",
@@ -92,7 +94,6 @@ def _short_run(exp: Settings, situation: Situation) -> None:
         ema_ramp=averaged_steps,
         box_prior=situation.box_side,
         buckets="aspect" if situation.padding > 0.2 and strides >= 8 and not exp.rank_groups else "none",
-        multiscale_range=0 if exp.max_epoch < 50 else round(strides / 6),
         mosaic_scale=(0.5, 1.5),
         degrees=0.0,
         shear=0.0,
