@@ -6,6 +6,7 @@ COCO_FOLDER holds val2017/ and annotations/instances_val2017.json; 200 images ar
 """
 
 import argparse
+import os
 import subprocess
 import sys
 import time
@@ -23,7 +24,6 @@ WORK = {
     "eval": ("Nano evaluation, ms an image", "evaluation --batch 8"),
 }
 OTHER_FIGURES = {
-    "peak_mb": "peak memory, MB",
     "first_step_s": "first step done after, s",
     "operations": "operations",
     "host_reads": "host reads",
@@ -43,10 +43,11 @@ def spread(values: list[float]) -> str:
 def compare(name: str, args: argparse.Namespace) -> None:
     title, words = WORK[name]
     words = [*words.split(), "--data", args.data, "--weights", args.weights]
-    runs = {"peer": [], "ours": []}
+    commands = {"peer": [*words, "--workers", args.peer_workers], "ours": words}
+    runs = {side: [] for side in commands}
     for _ in range(args.rounds):
-        runs["peer"].append(harness.measure("peer", [*words, "--workers", args.peer_workers]))
-        runs["ours"].append(harness.measure("ours", words))
+        for side, own_words in commands.items():
+            runs[side].append(harness.measure(side, own_words))
 
     def both(key: str) -> list[list[float]]:
         return [[figures[key] for figures in side] for side in runs.values()]
@@ -56,8 +57,13 @@ def compare(name: str, args: argparse.Namespace) -> None:
     ratios = [theirs / mine if timed else mine / theirs for theirs, mine in zip(peer, ours, strict=True)]
     print(f"| {title} | {spread(peer)} | {spread(ours)} | {spread(ratios)} |")
     for key, label in OTHER_FIGURES.items():
-        if key in runs["ours"][0] and (key != "peak_mb" or not words[0].startswith(("sample", "loss"))):
+        if key in runs["ours"][0]:
             print(f"| … {label} | {' | '.join(map(spread, both(key)))} | |", flush=True)
+    if words[0] in ("training", "evaluation"):
+        peaks = (
+            harness.measure(side, own_words, memory=True)["peak_mb"] for side, own_words in commands.items()
+        )
+        print(f"| … peak memory, MB | {' | '.join(f'{peak:,.0f}' for peak in peaks)} | |", flush=True)
 
 
 def seconds_for_help() -> float:
@@ -74,7 +80,12 @@ if __name__ == "__main__":
     parser.add_argument("weights", type=Path)
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--only", nargs="+", choices=WORK, default=list(WORK))
-    parser.add_argument("--peer-workers", type=int, default=1, help="loader workers for the reference")
+    parser.add_argument(
+        "--peer-workers",
+        type=int,
+        default=max(os.cpu_count() // 8, 1),
+        help="loader workers for the reference",
+    )
     arguments = parser.parse_args()
     harness.install_peer()
     print(f"{harness.machine()}. Medians of {arguments.rounds} rounds (least–greatest).\n")

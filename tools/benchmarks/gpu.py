@@ -55,7 +55,8 @@ def draw_like_coco(folder: Path, images: int, size: int) -> None:
 
 def main(args: argparse.Namespace, folder: Path) -> None:
     deadline = time.monotonic() + BUDGET_SECONDS
-    warmup = args.steps // 3
+    # Long, so that the batches which workers queue up while kernels are tuned or compiled are used up.
+    warmup = args.steps // 2
     draw_like_coco(folder, (warmup + args.steps + 2) * args.batch, args.size)
     device = torch.device(args.device)
     words = ["training", "--data", folder, "--warmup", warmup, "--workers", default_workers(device)]
@@ -74,8 +75,8 @@ def main(args: argparse.Namespace, folder: Path) -> None:
             continue
         try:
             figures = harness.measure(side, words + options, seconds=deadline - time.monotonic())
-        except TimeoutError as error:
-            print(f"| {title} | {error} | | |", flush=True)
+        except (TimeoutError, RuntimeError) as error:
+            print(f"| {title} | {str(error).splitlines()[-1]} | | |", flush=True)
             continue
         waiting = f"{figures['data_wait']:.0%}" if "data_wait" in figures else ""
         print(
@@ -91,7 +92,7 @@ if __name__ == "__main__":
     parser.add_argument("--model", default="s")
     parser.add_argument("--size", type=int, default=640)
     parser.add_argument("--batch", type=int, default=32)
-    parser.add_argument("--steps", type=int, default=90)
+    parser.add_argument("--steps", type=int, default=200)
     parser.add_argument(
         "--device", choices=["cuda", "cpu"], default="cuda", help="cpu tries out the benchmark"
     )

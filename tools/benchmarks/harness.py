@@ -37,8 +37,8 @@ def peer_is_installed() -> bool:
     return _PEER_READY.exists() and PEER_PYTHON.exists()
 
 
-def measure(side: str, words: list[object], seconds: float = 900) -> dict[str, float]:
-    """A workload's figures, with the peak memory of its process tree. `side` is "ours" or "peer"."""
+def measure(side: str, words: list[object], seconds: float = 900, memory: bool = False) -> dict[str, float]:
+    """A workload's figures. `side` is "ours" or "peer". Watching its `memory` slows it down."""
     command = [PEER_PYTHON if side == "peer" else sys.executable, HERE / f"{side}.py", *map(str, words)]
     with tempfile.TemporaryFile("w+") as output, tempfile.TemporaryFile("w+") as errors:
         started, peak = time.time(), 0
@@ -47,7 +47,7 @@ def measure(side: str, words: list[object], seconds: float = 900) -> dict[str, f
             if time.time() - started > seconds:
                 process.kill()
                 raise TimeoutError(f"not finished after {seconds:.0f} s")
-            peak = max(peak, tree_memory(process))
+            peak = max(peak, tree_memory(process) if memory else 0)
             time.sleep(0.2)
         output.seek(0), errors.seek(0)
         if process.returncode:

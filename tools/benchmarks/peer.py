@@ -12,6 +12,8 @@ from collections.abc import Callable
 import cv2
 import torch
 import workloads
+import yolox.evaluators  # It imports these two on first use, which must not be timed.
+import yolox.models  # noqa: F401
 from pycocotools.cocoeval import COCOeval
 from workloads import Figures
 from yolox.config import YoloxConfig
