@@ -12,7 +12,7 @@ from detector.engine.feed import largest_input
 from detector.engine.network import build_network
 from detector.errors import RunError
 from detector.exp import Exp
-from detector.exp.recipes import Situation, apply_recipe
+from detector.exp.recipes import FEWEST_AT_ONCE, Situation, apply_recipe
 from detector.models import YOLOX
 
 # Room for gradients of activations, the loss, workspaces and the allocator's slack under multiscale.
@@ -44,7 +44,7 @@ def fit_batch_size(exp: Exp, situation: Situation, device: torch.device) -> int:
 
     parts = situation.world_size * exp.accumulate
     useful = min(max(situation.images // _FEWEST_STEPS_PER_EPOCH, 8), _LARGEST_BATCH)
-    at_once = min(at_once, max(useful // parts, 1))
+    at_once = min(at_once, max(useful // parts, FEWEST_AT_ONCE))
     return parts * (at_once if at_once < 8 else at_once - at_once % 8)
 
 

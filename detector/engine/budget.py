@@ -36,7 +36,11 @@ class TimeBudget:
         timeline.seconds, pace = distributed.broadcast(
             (timeline.seconds, (timeline.seconds - self._first[1]) / steps)
         )
-        changed = timeline.fit_into_budget(pace, pace * self._validation_batches * _EVALUATION_OVER_TRAINING)
+        # Early steps are slow while kernels are tuned, so the plan stays open until an epoch has been timed.
+        least = timeline.epoch + (timeline.step < timeline.steps_per_epoch)
+        changed = timeline.fit_into_budget(
+            pace, pace * self._validation_batches * _EVALUATION_OVER_TRAINING, least
+        )
         if changed:
             logger.info(f"To fit the time budget, the run is now planned for {timeline.epochs} epochs.")
         return changed

@@ -6,7 +6,6 @@ from pathlib import Path
 
 import torch
 from loguru import logger
-from torch import nn
 
 from detector import distributed
 from detector.checkpoint import Checkpoint, load_checkpoint, load_for_fine_tuning
@@ -14,6 +13,8 @@ from detector.datasets.download import fetch_weights
 from detector.errors import CheckpointError, SettingError, did_you_mean
 from detector.exp import Exp
 from detector.models import ARCHITECTURES, YOLOX
+from detector.models.timm_backbone import synchronize_batchnorm
+from detector.models.yolox import OWN_BACKBONES
 from detector.pixels import LEGACY_PIXELS, PixelFormat
 
 PRETRAINED = "pretrained"
@@ -22,6 +23,13 @@ PRETRAINED = "pretrained"
 def read_checkpoint(ckpt: str | Path, exp: Exp) -> Checkpoint:
     """A file, or "pretrained" for the released weights of the experiment's model."""
     return load_checkpoint(_released(exp) if ckpt == PRETRAINED else ckpt)
+
+
+def has_backbone(weights: Checkpoint | None, exp: Exp) -> bool:
+    """Whether these weights are for the experiment's backbone. YOLOX's can only be for its own two."""
+    if weights is None:
+        return False
+    return exp.backbone in ([weights.settings["backbone"]] if weights.settings else OWN_BACKBONES)
 
 
 def build_network(exp: Exp, device: torch.device, weights: Checkpoint | None) -> YOLOX:
@@ -36,7 +44,7 @@ def build_network(exp: Exp, device: torch.device, weights: Checkpoint | None) ->
         )
     if exp.legacy:
         model.pixels = LEGACY_PIXELS
-    elif exp.legacy is None and weights is not None and weights.pixels is not None:
+    elif exp.legacy is None and weights is not None and weights.pixels and has_backbone(weights, exp):
         model.pixels = weights.pixels
     if weights is not None and weights.pixels is None:
         _warn_about_pixels(weights, model.pixels)
@@ -52,7 +60,7 @@ def prepare_to_train(model: YOLOX, exp: Exp, weights: Checkpoint | None, classes
     if exp.sync_bn and distributed.world_size() > 1:
         if next(model.parameters()).device.type != "cuda":
             raise SettingError("sync_bn needs GPUs: torch has no SyncBatchNorm for CPUs.")
-        nn.SyncBatchNorm.convert_sync_batchnorm(model)
+        synchronize_batchnorm(model)
     _freeze(model, exp.freeze)
 
 

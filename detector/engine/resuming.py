@@ -60,7 +60,9 @@ def adopt_settings(exp: Exp, checkpoint: Checkpoint, device: torch.device) -> No
     if checkpoint.training is None:
         raise CheckpointError(f"{checkpoint.path} holds weights only, so it cannot be resumed. {_START_OVER}")
     moved = checkpoint.training["device"] != devices.kind(device)
-    if kept := inherit(exp, checkpoint.settings, but={"num_classes", *(OF_THE_DEVICE if moved else ())}):
+    if kept := inherit(
+        exp, checkpoint.settings, but={"num_classes", *(OF_THE_DEVICE if moved else ())}, same_data=True
+    ):
         logger.info(
             "Kept from the checkpoint: " + ", ".join(f"{name}={getattr(exp, name)!r}" for name in kept)
         )

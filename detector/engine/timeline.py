@@ -30,12 +30,12 @@ class Timeline:
         self._replan(self.epoch + self._final_epochs, self._shrink)
         self.stopped_early = True
 
-    def fit_into_budget(self, seconds_per_step: float, seconds_to_finish: float) -> bool:
+    def fit_into_budget(self, seconds_per_step: float, seconds_to_finish: float, least_epochs: int) -> bool:
         """Shrink or stretch the whole schedule to the time left, and say whether that changed it."""
         steps_left = (60 * self._exp.time_budget - self.seconds - seconds_to_finish) / seconds_per_step
         # Once the final phase has begun, mosaic must not come back.
         most = self.epochs if self.in_final_phase or self.stopped_early else self._exp.max_epoch
-        epochs = min(max(int(self.step + steps_left) // self.steps_per_epoch, self.epoch), most)
+        epochs = min(max(int(self.step + steps_left) // self.steps_per_epoch, least_epochs), most)
         if changed := epochs != self.epochs:
             self._replan(epochs, self._shrink * epochs / self.epochs)
         return changed

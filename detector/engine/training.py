@@ -17,7 +17,7 @@ from detector.engine.batch_size import fit_batch_size
 from detector.engine.faults import explained_faults
 from detector.engine.feed import Feed
 from detector.engine.journal import Journal
-from detector.engine.network import build_network, prepare_to_train
+from detector.engine.network import build_network, has_backbone, prepare_to_train
 from detector.engine.processes import fit_to_machine, take_place
 from detector.engine.resuming import adopt_settings, check_same_run, starting_point
 from detector.engine.run_folder import HELD_OUT_FILE, RunFolder
@@ -31,8 +31,9 @@ from detector.errors import SettingError
 from detector.exp import Exp
 from detector.exp.checks import check_settings
 from detector.exp.overrides import settings_of
-from detector.exp.recipes import Situation, apply_recipe
+from detector.exp.recipes import FEWEST_AT_ONCE, Situation, apply_recipe
 from detector.files import write_json, write_text
+from detector.models.yolox import OWN_BACKBONES
 
 
 def train(exp: Exp, ckpt: str | Path | None = None, *, resume: bool = False, overwrite: bool = False) -> Path:
@@ -93,13 +94,18 @@ def _assemble(
     exp.seed = shared_seed() if exp.seed is None else exp.seed
     fit_to_machine(exp, device)
     if exp.pretrained_backbone is None:
-        exp.pretrained_backbone = exp.backbone not in ("cspdarknet", "darknet53") and not (resumed or weights)
+        exp.pretrained_backbone = exp.backbone not in OWN_BACKBONES and not has_backbone(
+            resumed or weights, exp
+        )
     pretrained = weights is not None or exp.pretrained_backbone
     situation = Situation.of(indexes.values(), exp.input_size, distributed.world_size(), pretrained)
     if exp.auto_batch and exp.batch_size is None:
         exp.batch_size = fit_batch_size(exp, situation, device)
     apply_recipe(exp, situation)
     check_settings(exp, distributed.world_size())
+    at_once = exp.batch_size // (exp.accumulate * (1 if exp.sync_bn else distributed.world_size()))
+    if at_once < min(FEWEST_AT_ONCE, exp.batch_size):
+        logger.warning(f"BatchNorm sees only {at_once} images at a time, which can harm accuracy. Raise -b.")
     if exp.rank_groups:  # Refuses too few ranks.
         RankGroups(dict.fromkeys(sources, 1))
     changed = distributed.on_main(lambda: check_same_run(exp, resumed, classes, data) if resumed else [])

@@ -6,6 +6,7 @@ from pathlib import PurePosixPath, PureWindowsPath
 from detector.errors import SettingError
 from detector.exp.overrides import normalize
 from detector.exp.settings import Settings
+from detector.models.yolox import OWN_BACKBONES
 
 
 def check_settings(exp: Settings, world_size: int = 1) -> None:
@@ -32,6 +33,10 @@ def check_settings(exp: Settings, world_size: int = 1) -> None:
         (
             exp.scheduler == "multistep" and not exp.milestones,
             "scheduler=multistep needs milestones, in epochs.",
+        ),
+        (
+            exp.pretrained_backbone and exp.backbone in OWN_BACKBONES,
+            "pretrained_backbone is for timm's models. Use -c pretrained.",
         ),
         (exp.sources and exp.data_dir, "Give data_dir or sources, not both."),
         (

@@ -37,9 +37,16 @@ _FOLLOWERS = {
 }
 
 
-def inherit(exp: Settings, saved: Mapping[str, Any], but: Collection[str] = ()) -> list[str]:
-    """Give unset settings their saved values. Returns those that this moves away from a stated default."""
+def inherit(
+    exp: Settings, saved: Mapping[str, Any], but: Collection[str] = (), same_data: bool = False
+) -> list[str]:
+    """Give unset settings their saved values. Returns those that this moves away from a stated default.
+
+    With `same_data`, another `data_dir` is taken for the same data set in a new place.
+    """
     changed = [name for name in _FOLLOWERS if is_set(exp, name) and getattr(exp, name) != saved.get(name)]
+    if same_data and "data_dir" in changed and saved.get("data_dir"):
+        changed.remove("data_dir")
     left_out = OF_THE_MACHINE.union(but, *(_FOLLOWERS[name] for name in changed))
     names = [name for name in TYPES if name in saved and name not in left_out and not is_set(exp, name)]
     surprising = [name for name in names if getattr(exp, name) not in (None, saved[name])]

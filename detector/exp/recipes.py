@@ -14,6 +14,9 @@ from detector.structures import MAX_STRIDE, MIN_SIDE, Size
 LONG_RUN_SAMPLES = 5_000_000
 """From this many images seen, about 40 epochs of COCO, `auto` follows recipes that were tuned at that scale."""
 
+FEWEST_AT_ONCE = 4
+"""BatchNorm needs about this many images on each rank."""
+
 
 @dataclass(frozen=True)
 class Situation:
@@ -46,7 +49,7 @@ def apply_recipe(exp: Settings, situation: Situation) -> None:
     if exp.bucket_sizes:
         _fill(exp, buckets="aspect")
     if exp.recipe == "auto":
-        if situation.images * exp.max_epoch < LONG_RUN_SAMPLES:
+        if _is_short(exp, situation):
             _short_run(exp, situation)
         _long_run(exp, situation)
     _published(exp, situation)
@@ -148,7 +151,9 @@ def _peak_rate(exp: Settings, situation: Situation) -> float:
     if exp.optimizer_type == "sgd":
         return 0.01 / 64 * exp.batch_size
     if exp.optimizer_type == "adamw":
-        return 0.001 if situation.pretrained else 0.004
+        # 0.004 was tuned for long runs at a batch of 256. Short ones need it at any batch.
+        scale = 1 if _is_short(exp, situation) else math.sqrt(exp.batch_size / 256)
+        return (0.001 if situation.pretrained else 0.004) * scale
     # Muon's steps have a fixed size, so more of them, or wider layers, call for smaller ones.
     steps = exp.max_epoch * math.ceil(situation.images / exp.batch_size)
     damping = min(1000 / steps, 1) ** 0.25 * min(0.25 / exp.width, 1) ** 0.5
@@ -161,15 +166,20 @@ def _fill(exp: Settings, **values: Any) -> None:
             setattr(exp, name, value)
 
 
+def _is_short(exp: Settings, situation: Situation) -> bool:
+    return situation.images * exp.max_epoch < LONG_RUN_SAMPLES
+
+
 def _is_small(exp: Settings) -> bool:
     """Nano and tiny, which strong augmentation harms."""
     return exp.width < 0.5
 
 
 def _batch_size(exp: Settings, situation: Situation, most: int) -> int:
-    """A power of two that leaves at least 128 steps in an epoch: from 8, and at most 32 on a rank at a time."""
+    """A power of two that leaves at least 128 steps in an epoch: from 8, and 4 to 32 on a rank at a time."""
     wanted = 2 ** int(math.log2(max(situation.images / 128, 8)))
-    return _divisible(min(wanted, most, 32 * situation.world_size * exp.accumulate), exp, situation)
+    parts = situation.world_size * exp.accumulate
+    return _divisible(max(min(wanted, most, 32 * parts), FEWEST_AT_ONCE * parts), exp, situation)
 
 
 def _divisible(batch_size: int, exp: Settings, situation: Situation) -> int:

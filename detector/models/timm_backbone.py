@@ -54,6 +54,12 @@ class TimmBackbone(nn.Module):
         self.train()
 
 
+def synchronize_batchnorm(model: nn.Module) -> None:
+    """In place. timm's BatchNorms may hold an activation, which torch's converter would drop."""
+    uses_timm = any(type(module).__module__.startswith("timm.") for module in model.modules())
+    (import_module("timm.layers") if uses_timm else nn.SyncBatchNorm).convert_sync_batchnorm(model)
+
+
 def _create(name: str, pretrained: bool) -> Any:
     try:
         timm = import_module("timm")

@@ -37,6 +37,10 @@ class YOLOX(nn.Module):
         return model
 
 
+OWN_BACKBONES = ("cspdarknet", "darknet53")
+"""Any other name is timm's."""
+
+
 class Architecture(NamedTuple):
     depth: float
     width: float

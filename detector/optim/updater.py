@@ -31,9 +31,8 @@ class Updater:
         self._names = [names.get(parameter, str(n)) for n, parameter in enumerate(self._parameters)]
         device = self._parameters[0].device
         self.scaler = torch.amp.GradScaler(device.type, enabled=scale_loss)
-        learning = [
-            buffer for module in model.modules() if module.training for buffer in module.buffers(False)
-        ]
+        norms = [module for module in model.modules() if module.training and hasattr(module, "running_mean")]
+        learning = [buffer for norm in norms for buffer in norm.buffers(recurse=False)]
         self._statistics = _Snapshot([buffer for buffer in learning if buffer.is_floating_point()], device)
         self._counters = _Snapshot([buffer for buffer in learning if buffer.dtype == torch.long], device)
         self.skipped = torch.zeros((), dtype=torch.long, device=device)

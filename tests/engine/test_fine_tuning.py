@@ -11,7 +11,10 @@ from detector.errors import SettingError
 from detector.exp import Nano
 from detector.exp.recipes import Situation, apply_recipe
 from detector.models import build_model
+from detector.models.timm_backbone import synchronize_batchnorm
 from detector.models.yolox import Architecture
+from detector.optim import build_optimizer
+from detector.optim.updater import Updater
 from tests.engine.runs import signal_at
 
 
@@ -64,11 +67,11 @@ def test_a_time_budget_shrinks_every_phase_and_never_brings_mosaic_back():
     apply_recipe(exp, Situation(640))
     timeline = Timeline(exp, steps_per_epoch=10)
     timeline.step, timeline.seconds = 20, 60
-    assert timeline.fit_into_budget(seconds_per_step=3, seconds_to_finish=0)
+    assert timeline.fit_into_budget(seconds_per_step=3, seconds_to_finish=0, least_epochs=2)
     assert (timeline.epochs, timeline.plan.mosaic_steps, timeline.lr()) == (20, 160, exp.lr)
     timeline.step, timeline.seconds = 170, 200
-    assert not timeline.fit_into_budget(1, 0)
-    assert timeline.fit_into_budget(100, 0)
+    assert not timeline.fit_into_budget(1, 0, 17)
+    assert timeline.fit_into_budget(100, 0, 17)
     assert (timeline.finished, timeline.in_final_phase) == (True, True)
 
 
@@ -100,12 +103,28 @@ def test_a_timm_backbone_trains_pretrained_with_its_own_pixels(run, cli):
     assert cli("eval", "-c", run.folder / "best_ckpt.pth").returncode == 0
 
 
+@pytest.mark.parametrize("backbone", ["cspdarknet", "mobilenetv3_small_050"])
+def test_synchronised_batchnorm_computes_the_same_function(backbone):
+    pytest.importorskip("timm")
+    torch.manual_seed(0)
+    model, images = (
+        build_model(Architecture(0.33, 0.125, backbone=backbone), 2).eval(),
+        torch.rand(1, 3, 64, 64),
+    )
+    before = model.backbone.backbone(images)
+    synchronize_batchnorm(model)
+    assert not any(isinstance(module, torch.nn.BatchNorm2d) for module in model.modules())
+    torch.testing.assert_close(model.eval().backbone.backbone(images), before, atol=0, rtol=1e-4)
+
+
 @pytest.mark.parametrize(
-    "name", ["mobilenetv3_small_050", "convnext_atto", "vit_tiny_patch16_224", "swin_tiny_patch4_window7_224"]
+    "name", ["mobilenetv3_small_050", "convnext_atto", "vit_tiny_patch16_224", "swinv2_tiny_window8_256"]
 )
 def test_timm_families_give_yoloxs_anchors_at_any_size(name):
     pytest.importorskip("timm")
     model, images = build_model(Architecture(0.33, 0.125, backbone=name), 2), torch.zeros(2, 3, 64, 128)
+    model.to(memory_format=torch.channels_last)
+    Updater(model, build_optimizer(model, "muon", 0.1, 0.9, 0)).begin()
     assert model(images).shape == (2, len(model.grid(images).anchors), 7)
 
 

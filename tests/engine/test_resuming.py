@@ -206,3 +206,11 @@ def test_precision_is_kept_only_on_the_same_kind_of_device(run, cli, device, pre
     torch.save(content, run.folder / "latest_ckpt.pth")
     cli(*run.words("max_epoch=1 --resume"))
     assert run.settings()["precision"] == precision
+
+
+def test_a_run_follows_its_data_to_another_folder(run, cli, tmp_path):
+    cli(*run.words("max_epoch=1 classes=cross train_ann=instances_val.json train_images=val"))
+    run.data = shutil.copytree(run.data, tmp_path / "moved")
+    result = cli(*run.words("--resume"))
+    assert (result.returncode, "data has changed" in result.stderr) == (0, False)
+    assert (run.settings()["classes"], run.settings()["train_ann"]) == (["cross"], "instances_val.json")

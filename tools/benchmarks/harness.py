@@ -58,13 +58,14 @@ def measure(side: str, words: list[object], seconds: float = 900, memory: bool =
     return figures | {"peak_mb": peak / 1e6}
 
 
-def tree_memory(process: psutil.Process) -> int:
-    """Bytes, with pages that processes share counted once (PSS). Linux only."""
+def tree_memory(process: psutil.Process, kinds: tuple[str, ...] = ("Pss:",)) -> int:
+    """Bytes, with pages that processes share counted once. `kinds` are lines of Linux's smaps_rollup."""
     total = 0
     with suppress(psutil.NoSuchProcess):
         for each in (process, *process.children(recursive=True)):
-            with suppress(psutil.NoSuchProcess):
-                total += each.memory_full_info().pss
+            with suppress(OSError):
+                lines = Path(f"/proc/{each.pid}/smaps_rollup").read_text().splitlines()
+                total += sum(1024 * int(line.split()[1]) for line in lines if line.startswith(kinds))
     return total
 
 

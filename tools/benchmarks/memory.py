@@ -19,6 +19,8 @@ import psutil
 from detector.datasets.synthetic import draw_shapes
 
 STEPS, STEPS_PER_EPOCH, WINDOW = 2000, 100, 250
+# A process's share of library code depends on what else is running.
+WITHOUT_FILES = ("Pss_Anon:", "Pss_Shmem:")
 SETTINGS = (
     f"-n yolox-tiny -b 4 width=0.0625 input_size=64 random_size=2,3 max_epoch={STEPS // STEPS_PER_EPOCH} "
     "eval_interval=2 enable_mixup=true data_num_workers=1 num_threads=1 seed=0"
@@ -33,7 +35,7 @@ def main(folder: Path) -> None:
     while run.poll() is None:
         time.sleep(0.5)
         if metrics.exists() and 0 < (step := 10 * metrics.read_text().count('"loss"')) < STEPS:
-            readings[step // WINDOW].append(harness.tree_memory(run) / 1e6)
+            readings[step // WINDOW].append(harness.tree_memory(run, WITHOUT_FILES) / 1e6)
     if run.returncode:
         sys.exit((folder / "run/train_log.txt").read_text())
     print(f"{harness.machine()}\n\n| Steps | Median MB |\n|---|---|")
