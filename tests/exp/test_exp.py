@@ -1,5 +1,6 @@
 import re
 from pathlib import Path
+from typing import Literal, get_args, get_origin
 
 import numpy as np
 import pytest
@@ -86,6 +87,14 @@ def test_any_text_gives_a_value_or_our_own_error(name, text):
         assert getattr(Exp().update(**{name: getattr(exp, name)}), name) == getattr(exp, name)
 
 
+def test_every_choice_of_every_setting_is_taken_at_its_word():
+    choices = [
+        (name, c) for name, kind in TYPES.items() if get_origin(kind) is Literal for c in get_args(kind)
+    ]
+    assert [(name, getattr(Exp().update(**{name: choice}), name)) for name, choice in choices] == choices
+    assert ("buckets", "none") in choices
+
+
 def test_class_attributes_init_and_invented_attributes_all_work(tmp_path, logs):
     (tmp_path / "sibling.py").write_text("EPOCHS = 7")
     body = """max_epochs = 5
@@ -163,7 +172,9 @@ def test_the_yolox_recipe_is_the_published_one(name, own):
 def test_every_recipe_gives_a_valid_run_for_any_situation(recipe, images, epochs, ranks, pretrained):
     exp = Nano().update(recipe=recipe, max_epoch=epochs)
     apply_recipe(exp, Situation(images, ranks, pretrained))
+    derived = settings_of(exp)
     check_settings(exp, ranks)
+    assert settings_of(exp) == derived
     assert exp.warmup_epochs + exp.no_aug_epochs <= epochs
     assert exp.lr == pytest.approx(exp.basic_lr_per_img * exp.batch_size)
     assert np.isfinite(exp.get_lr_scheduler(exp.lr, 3).update_lr(1))
