@@ -52,7 +52,7 @@ def check_settings(exp: Settings, world_size: int = 1) -> None:
             "Rank groups train at one size on all ranks, so they cannot be combined with buckets=aspect.",
         ),
         (exp.rank_groups and len(exp.sources) < 2, "rank_groups needs two sources or more."),
-        (exp.bucket_sizes and exp.buckets not in (None, "aspect"), "bucket_sizes needs buckets=aspect."),
+        (exp.bucket_sizes and exp.buckets != "aspect", "bucket_sizes needs buckets=aspect."),
         (
             exp.worker_start_method not in (None, *multiprocessing.get_all_start_methods()),
             f"This system cannot start workers by {exp.worker_start_method}. Use worker_start_method=spawn.",

@@ -3,7 +3,7 @@
 import ast
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from typing import Any, get_args, get_type_hints
+from typing import Any, get_type_hints
 
 from loguru import logger
 
@@ -69,8 +69,6 @@ def settings_of(exp: Settings) -> dict[str, Any]:
 def _converted(name: str, value: Any) -> Any:
     default = getattr(Settings, name)
     means_unset = value is None or (isinstance(value, str) and value.lower() in ("", "none", "auto"))
-    if isinstance(value, str) and value.lower() in get_args(TYPES[name]):  # As in buckets=none.
-        means_unset = False
     if means_unset and default in (None, ()):
         return default
     try:

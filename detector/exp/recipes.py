@@ -27,27 +27,23 @@ class Situation:
     pretrained: bool = False
     box_side: float = 0.0
     """The typical box's side at `input_size`."""
-    padding: float = 0.0
-    """The share of `input_size` that the images leave empty."""
 
     @classmethod
     def of(cls, indexes: Collection[Index], input_size: Size, world_size: int, pretrained: bool) -> Self:
-        sides, areas = [], []
-        for index in indexes:
-            ratios = (input_size / index.sizes).min(axis=1)
-            sides.append(np.sqrt(box_areas(index.boxes)) * ratios[index.owners()])
-            areas.append(index.sizes.prod(axis=1) * ratios**2)
-        box_side = round(float(np.median(everything)), 1) if len(everything := np.concatenate(sides)) else 0.0
-        padding = 1 - float(np.concatenate(areas).mean()) / math.prod(input_size)
-        return cls(sum(map(len, indexes)), world_size, pretrained, box_side, padding)
+        sides = np.concatenate(
+            [
+                np.sqrt(box_areas(each.boxes)) * (input_size / each.sizes).min(axis=1)[each.owners()]
+                for each in indexes
+            ]
+        )
+        box_side = round(float(np.median(sides)), 1) if len(sides) else 0.0
+        return cls(sum(map(len, indexes)), world_size, pretrained, box_side)
 
 
 def apply_recipe(exp: Settings, situation: Situation) -> None:
     """Give a value to every training setting that has none. Whichever rule gives one first stands."""
     if exp.basic_lr_per_img is not None:  # How YOLOX's users state a rate, and they mean SGD.
         _fill(exp, optimizer_type="sgd")
-    if exp.bucket_sizes:
-        _fill(exp, buckets="aspect")
     if exp.recipe == "auto":
         if _is_short(exp, situation):
             _short_run(exp, situation)
@@ -96,7 +92,6 @@ def _short_run(exp: Settings, situation: Situation) -> None:
         ema_images=averaged_steps * exp.batch_size,
         ema_ramp=averaged_steps,
         box_prior=situation.box_side,
-        buckets="aspect" if situation.padding > 0.2 and strides >= 8 and not exp.rank_groups else "none",
         mosaic_scale=(0.5, 1.5),
         degrees=0.0,
         shear=0.0,
@@ -131,7 +126,6 @@ def _published(exp: Settings, situation: Situation) -> None:
         ema_images=5000.0 * exp.batch_size,  # A decay of 0.9998.
         ema_ramp=2000.0,
         box_prior=0.0,
-        buckets="none",
         multiscale_interval=10,
         mosaic_prob=0.5 if _is_small(exp) and exp.depthwise else 1.0,
         mosaic_scale=(0.5, 1.5) if _is_small(exp) else (0.1, 2.0),

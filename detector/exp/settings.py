@@ -47,7 +47,7 @@ class Settings:
     source_weights: tuple[Positive, ...] = ()
     rank_groups: bool = False
     """Share out the sources among the ranks, instead of among the steps."""
-    buckets: Literal["none", "aspect", "boxes"] = AUTO
+    buckets: Literal["none", "aspect", "boxes"] = "none"
     bucket_sizes: tuple[InputSize, ...] = ()
 
     # Sizes, as (height, width)

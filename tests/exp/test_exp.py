@@ -204,7 +204,7 @@ def test_the_reference_lists_exactly_the_settings():
 
 def test_at_cocos_scale_auto_is_the_adamw_recipe():
     exp = S()
-    apply_recipe(exp, Situation(118_287, world_size=8, box_side=60, padding=0.3))
+    apply_recipe(exp, Situation(118_287, world_size=8, box_side=60))
     assert (exp.optimizer_type, exp.lr, exp.weight_decay, exp.batch_size) == ("adamw", 0.004, 0.05, 256)
     assert (exp.multiscale_interval, exp.no_aug_epochs, exp.mosaic_pivot, exp.multi_label) == (
         1,
@@ -215,16 +215,11 @@ def test_at_cocos_scale_auto_is_the_adamw_recipe():
     assert (exp.random_size, exp.enable_mixup, exp.buckets, exp.box_prior) == ((15, 25), True, "none", 0)
 
 
-def test_a_short_run_follows_from_the_datas_size_and_shape():
+def test_a_short_run_follows_from_the_data():
     index = Index.from_records(["a"], [Record("x", (416, 832), [(0, 0, 40, 90)], 0)] * 300)
     scratch, tuned = Nano().update(max_epoch=20), Nano().update(max_epoch=20)
     for exp in (scratch, tuned):
         apply_recipe(exp, Situation.of([index], exp.input_size, 1, pretrained=exp is tuned))
-    assert (tuned.optimizer_type, tuned.batch_size, tuned.box_prior, tuned.buckets) == (
-        "muon",
-        8,
-        30,
-        "aspect",
-    )
+    assert (tuned.optimizer_type, tuned.batch_size, tuned.box_prior) == ("muon", 8, 30)
     assert tuned.lr < scratch.lr
     assert tuned.ema_images < 300 * 20 / 10
