@@ -1,5 +1,6 @@
 """This process's place among the others: its device, its process group and its loader workers."""
 
+import gc
 import multiprocessing
 import os
 import signal
@@ -77,6 +78,16 @@ def loader_options(exp: Exp, device: torch.device) -> dict[str, Any]:
     if exp.data_num_workers:
         options |= {"worker_init_fn": _start_worker, "multiprocessing_context": exp.worker_start_method}
     return options
+
+
+@contextmanager
+def shared_heap() -> Iterator[None]:
+    """Hide the objects made so far from the garbage collector, whose marks would copy them into each forked worker."""
+    gc.freeze()
+    try:
+        yield
+    finally:
+        gc.unfreeze()
 
 
 def exit_unless(parent_lives: Callable[[], bool]) -> None:

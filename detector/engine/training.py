@@ -18,7 +18,7 @@ from detector.engine.faults import explained_faults
 from detector.engine.feed import Feed
 from detector.engine.journal import Journal
 from detector.engine.network import build_network, has_backbone, prepare_to_train
-from detector.engine.processes import fit_to_machine, take_place
+from detector.engine.processes import fit_to_machine, shared_heap, take_place
 from detector.engine.resuming import adopt_settings, check_same_run, starting_point
 from detector.engine.run_folder import HELD_OUT_FILE, RunFolder
 from detector.engine.sources import check_num_classes, join_classes, load_sources, select_classes
@@ -68,7 +68,7 @@ def train(exp: Exp, ckpt: str | Path | None = None, *, resume: bool = False, ove
         distributed.on_main(lambda: folder.begin(launch_id, state.timeline.step, fresh=resumed is None))
         distributed.on_main(lambda: _write_down(state, sources, folder))
         history = resumed.training["history"] if resumed and resumed.training else ""
-        with journal.open(history), watchdog.watching():
+        with journal.open(history), watchdog.watching(), shared_heap():
             trainer.fit()
         logger.info(f"Finished. The best AP was {state.timeline.best_ap:.4f}; its weights are {folder.best}")
         return folder.path
