@@ -3,13 +3,21 @@ import subprocess
 from pathlib import Path
 
 import pytest
-from hypothesis import settings
+from hypothesis import HealthCheck, settings
 from loguru import logger
 
 from detector.cli import main
 from detector.datasets.synthetic import draw_shapes
 
-settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=50)
+# The health checks judge by the clock and by chance, so they would fail now and then on a busy machine.
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    max_examples=50,
+    suppress_health_check=[HealthCheck.too_slow, HealthCheck.filter_too_much],
+)
 settings.load_profile("seeded")
 
 

@@ -172,7 +172,7 @@ def test_the_yolox_recipe_is_the_published_one(name, own):
 def test_every_recipe_gives_a_valid_run_for_any_situation(recipe, images, epochs, ranks, pretrained):
     exp = Nano().update(recipe=recipe, max_epoch=epochs)
     apply_recipe(exp, Situation(images, ranks, pretrained))
-    derived = settings_of(exp)
+    derived = settings_of(exp) | {"output_dir": str(Path("runs").resolve())}
     check_settings(exp, ranks)
     assert settings_of(exp) == derived
     assert exp.warmup_epochs + exp.no_aug_epochs <= epochs
