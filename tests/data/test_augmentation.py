@@ -65,10 +65,10 @@ def test_every_objects_pixels_lie_in_a_box_of_its_class(blocks, augmentation, si
 @settings(max_examples=300)
 @given(augmentations, sizes, st.integers(0, 10**6))
 def test_without_rotation_every_box_is_filled_by_its_object(blocks, augmentation, size, position):
-    sample = sample_of(blocks, replace(augmentation, degrees=0, shear=0), position, size)
+    sample = sample_of(blocks, replace(augmentation, degrees=0, shear=0, hsv_prob=0), position, size)
     for label, (x1, y1, x2, y2) in zip(sample.targets[:, 0], corners(sample.targets), strict=True):
         inside = sample.image[int(y1) + 4 : max(int(y2) - 3, 0), int(x1) + 4 : max(int(x2) - 3, 0)]
-        assert (inside[..., int(label)] > 90).all()
+        assert (inside[..., int(label)] > 120).all()
 
 
 @given(st.integers(0, 10**6))
@@ -78,7 +78,9 @@ def test_a_rotated_box_is_tight_to_within_a_pixel_or_so(blocks, position):
     )
     sample = sample_of(blocks, turning, position, (320, 320))
     for label in set(sample.targets[:, 0].astype(int)):
-        ys, xs = np.nonzero(pixels_of(sample.image, label, 60))
+        # Opened, to leave out slivers at a mosaic's edge, whose boxes of a pixel or less are dropped.
+        mask = pixels_of(sample.image, label, 60).astype(np.uint8)
+        ys, xs = np.nonzero(cv2.morphologyEx(mask, cv2.MORPH_OPEN, np.ones((3, 3))))
         boxes = corners(sample.targets[sample.targets[:, 0] == label])
         if sample.targets[:, 3:].min() > 12:
             around_all = [*boxes[:, :2].min(0), *boxes[:, 2:].max(0)]
