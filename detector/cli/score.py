@@ -28,6 +28,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add("--voc", action="store_true", help="add Pascal VOC's metrics, as is done for data in VOC's layout")
     add(
+        "--bootstrap",
+        metavar="N",
+        type=int,
+        default=0,
+        help="add a 95%% interval of AP, from N resamples of the images; 1000 is usual",
+    )
+    add(
         "--val-fraction",
         metavar="X",
         type=float,
@@ -44,7 +51,14 @@ def run(args: argparse.Namespace) -> None:
     index = dataset.splits["val"]
     detections = read_results(args.results, index)
     voc = args.voc or dataset.layout == "VOC"
-    scores = score(index, detections, scorer=args.scorer, max_detections=args.max_detections, voc=voc)
+    scores = score(
+        index,
+        detections,
+        scorer=args.scorer,
+        max_detections=args.max_detections,
+        voc=voc,
+        bootstrap=args.bootstrap,
+    )
 
     held_out = ", held out from train" if dataset.held_out else ""
     logger.info(f"Scored {sum(map(len, detections)):,} detections on {len(index):,} images{held_out}.")

@@ -18,12 +18,14 @@ Scorer = Literal["hotcoco", "pycocotools"]
 
 UNDEFINED = -1.0
 """COCO's mark for a metric with no true boxes to measure it on."""
+LARGEST_AREA = 1e10
+"""Where COCO's range of areas ends."""
 
 _ALL, _SMALL, _MEDIUM, _LARGE = range(4)
 _IOU_50, _IOU_75 = 0, 5
 # A true box outside every range of areas is neither a hit nor a miss. Marking it as a crowd instead
 # would also excuse every false detection that lies within it.
-_IGNORED_AREA = 1e11
+_IGNORED_AREA = 10 * LARGEST_AREA
 
 
 @dataclass(frozen=True)
@@ -55,7 +57,7 @@ class Curves:
 
 def accumulate(index: Index, found: Found, scorer: Scorer, max_detections: int) -> Curves:
     """Ids are replaced by small positive numbers, the only kind that both libraries get right."""
-    numbers = _image_numbers(index)
+    numbers = image_numbers(index)
     images = [{"id": number, "height": 0, "width": 0} for number in numbers.tolist()]
     categories = [{"id": label + 1, "name": name} for label, name in enumerate(index.classes)]
     truth = {
@@ -77,7 +79,7 @@ def accumulate(index: Index, found: Found, scorer: Scorer, max_detections: int) 
     return Curves(arrays["precision"][..., -1], arrays["recall"][..., np.searchsorted(distinct_caps, caps)])
 
 
-def _image_numbers(index: Index) -> Rows:
+def image_numbers(index: Index) -> Rows:
     """In the order of the original ids, because that order breaks ties between equal scores."""
     ids = [index.image_id(i) for i in range(len(index))]
     order = sorted(range(len(ids)), key=lambda i: (isinstance(ids[i], str), ids[i]))

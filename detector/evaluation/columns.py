@@ -1,5 +1,7 @@
 """Boxes of all images as flat columns, the form in which the scorers work."""
 
+from __future__ import annotations
+
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -11,6 +13,7 @@ from detector.structures import Detections
 
 Floats = NDArray[np.float64]
 Rows = NDArray[np.int64]
+Mask = NDArray[np.bool_]
 
 
 @dataclass(frozen=True)
@@ -27,6 +30,11 @@ class Found:
     def __len__(self) -> int:
         return len(self.scores)
 
+    def select(self, rows: Rows) -> Found:
+        return Found(
+            self.images[rows], self.boxes[rows], self.scores[rows], self.labels[rows], self.not_finite
+        )
+
 
 def flatten(index: Index, detections: Sequence[Detections]) -> Found:
     if len(detections) != len(index):
@@ -41,7 +49,7 @@ def flatten(index: Index, detections: Sequence[Detections]) -> Found:
     return Found(images[finite], boxes[finite], scores[finite], labels[finite], int((~finite).sum()))
 
 
-def counted(index: Index) -> NDArray[np.bool_]:
+def counted(index: Index) -> Mask:
     """The true boxes that a model is expected to find."""
     return ~(index.crowd | index.difficult)
 

@@ -11,13 +11,16 @@ from rich.cells import cell_len
 from detector.datasets.index import Index
 from detector.datasets.report import printable
 from detector.errors import DataError, SettingError
+from detector.evaluation.bootstrap import ap_interval
 from detector.evaluation.coco import UNDEFINED, Scorer, accumulate
 from detector.evaluation.columns import counted, flatten
+from detector.evaluation.matching import Matcher
 from detector.evaluation.voc import VocAP, voc_ap
 from detector.structures import Detections
 
 SCORERS: tuple[Scorer, ...] = get_args(Scorer)
 MAX_DETECTIONS = 100
+FEWEST_RESAMPLES, MOST_RESAMPLES = 100, 100_000
 NEARLY_ZERO = 0.005
 """An AP below this deserves `explain_zero_ap`."""
 
@@ -33,6 +36,8 @@ class Scores:
     max_detections: int = MAX_DETECTIONS
     voc_11_point: VocAP | None = None
     voc_all_point: VocAP | None = None
+    ap_interval: tuple[float, float] | None = None
+    """The 95% bootstrap interval of AP, if one was asked for."""
 
     @property
     def ap(self) -> float:
@@ -49,6 +54,8 @@ class Scores:
             "per_class_ar": self.per_class_ar,
             "max_detections": self.max_detections,
         }
+        if self.ap_interval:
+            document["ap_interval"] = list(self.ap_interval)
         for kind, voc in self._voc().items():
             document[f"voc_{kind.replace('-', '_')}"] = {"mean": voc.mean, "per_class": voc.per_class}
         return document
@@ -69,7 +76,10 @@ class Scores:
             *([printable(name), *(_cell(column[name]) for column in columns)] for name in self.per_class),
             ["(mean)", stats[0], stats[8], *(_cell(each.mean) for each in voc.values())],
         ]
-        return f"{_align(summary)}\n\n{_align(classes)}"
+        parts = [_align(summary), _align(classes)]
+        if self.ap_interval:
+            parts.insert(1, f"95% interval of AP: {' to '.join(map(_cell, self.ap_interval))}")
+        return "\n\n".join(parts)
 
     def _voc(self) -> dict[str, VocAP]:
         kinds = {"11-point": self.voc_11_point, "all-point": self.voc_all_point}
@@ -83,26 +93,40 @@ def score(
     scorer: Scorer = "hotcoco",
     max_detections: int = MAX_DETECTIONS,
     voc: bool = False,
+    bootstrap: int = 0,
 ) -> Scores:
     """Score one `Detections` for each image of `index`, whose labels are positions in `index.classes`.
 
     COCO's metrics count the best `max_detections` of each class in each image. VOC's count them all.
+    `bootstrap` is how many resamples of the images give `ap_interval`; 1,000 is usual.
     """
     if scorer not in SCORERS:
         raise SettingError(f"There is no scorer {scorer!r}. The scorers are {' and '.join(SCORERS)}.")
     if max_detections < 1:
         raise SettingError(f"max_detections must be at least 1, not {max_detections}.")
+    check_bootstrap(bootstrap)
     if not len(index) or not index.classes:
         raise DataError("There is nothing to score against: the split has no images or no classes.")
     found = flatten(index, detections)
     curves = accumulate(index, found, scorer, max_detections)
+    eleven_point, all_point = voc_ap(index, found) if voc else (None, None)
     return Scores(
         curves.stats(),
         {name: curves.ap(label) for label, name in enumerate(index.classes)},
         {name: curves.ar(label) for label, name in enumerate(index.classes)},
         max_detections,
-        *(voc_ap(index, found) if voc else ()),
+        eleven_point,
+        all_point,
+        ap_interval(Matcher(index, found, max_detections), bootstrap) if bootstrap else None,
     )
+
+
+def check_bootstrap(resamples: int) -> None:
+    if resamples and not FEWEST_RESAMPLES <= resamples <= MOST_RESAMPLES:
+        raise SettingError(
+            f"bootstrap must be from {FEWEST_RESAMPLES} to {MOST_RESAMPLES:,} resamples, or 0 for no interval, "
+            f"not {resamples}. 1000 is usual."
+        )
 
 
 def warn_about_cap(index: Index, max_detections: int = MAX_DETECTIONS) -> None:

@@ -1,0 +1,75 @@
+"""Where a model fails: all that a report says about one split, as numbers."""
+
+from collections import Counter
+from collections.abc import Sequence
+
+import numpy as np
+
+from detector.datasets.index import Index
+from detector.evaluation.columns import Rows, flatten
+from detector.evaluation.matching import MATCH_IOU, Matcher
+from detector.evaluation.mistakes import ap_lost, classify
+from detector.evaluation.precision import precision_curves
+from detector.evaluation.thresholds import THRESHOLDS, sweep
+from detector.structures import Detections
+
+NOTHING = -1
+"""In place of a label: no true box under a detection, or no detection on a true box."""
+
+_FALLBACK_LEVEL = 25
+_CONFIDENT = 0.5
+
+
+class Analysis:
+    """Judged at an IoU of 0.5. Detections are numbered as in `found`, most confident first."""
+
+    def __init__(self, index: Index, detections: Sequence[Detections], max_detections: int) -> None:
+        self._matcher = matcher = Matcher(index, flatten(index, detections), max_detections)
+        self._matches = matches = matcher.match(MATCH_IOU)
+        self.index, self.found, self.wanted = index, matcher.found, matcher.wanted
+
+        self.curves = precision_curves(self.found.labels, matches.hit, matches.false, matcher.totals)
+        self.mistakes = classify(matcher, matches)
+        self.ap_lost = ap_lost(matcher, matches, self.mistakes)
+        self.overall, self.by_class = sweep(matcher, matches)
+        self.labelled = np.flatnonzero(matcher.totals)
+        """The classes that have true boxes."""
+
+        self.level = _FALLBACK_LEVEL if self.overall.best is None else self.overall.best
+        """The position of `threshold` in a sweep. What follows counts only the detections that reach it."""
+        self.threshold = float(THRESHOLDS[self.level])
+        self.kept = self.found.scores >= self.threshold
+        self.hit, self.false = matches.hit & self.kept, matches.false & self.kept
+        self.unfound = matcher.unfound(matches, among=self.kept)
+        self.confident = max(self.threshold, _CONFIDENT)
+
+    def confusion(self) -> Counter[tuple[int, int]]:
+        """Counts by (true, detected) label. The diagonal holds the scorer's hits, and the rest its errors."""
+        pairs, true, detected = self._matcher.pairs, self.index.labels, self.found.labels
+        left = pairs.where(
+            self.false[pairs.detections] & self.unfound[pairs.truths] & (pairs.iou >= MATCH_IOU)
+        )
+        detections, boxes = left.claim(shared=self.index.crowd)
+        under = np.where(self.hit, detected, NOTHING)
+        under[detections] = true[boxes]
+        judged, missed = self.hit | self.false, np.setdiff1d(np.flatnonzero(self.unfound), boxes)
+        counts = Counter(zip(under[judged].tolist(), detected[judged].tolist(), strict=True))
+        counts.update((label, NOTHING) for label in true[missed].tolist())
+        return counts
+
+    def by_image(self) -> Rows:
+        """(images, 3): hits, false detections and unfound boxes."""
+        images = self.found.images
+        owners = images[self.hit], images[self.false], self.index.owners()[self.unfound]
+        return np.column_stack([np.bincount(each, minlength=len(self.index)) for each in owners])
+
+    def worst_images(self) -> Rows:
+        """Those with errors, the most first; of two with as many, the one with fewer hits."""
+        hits, false, unfound = self.by_image().T
+        return np.lexsort((hits, -(false + unfound)))[: np.count_nonzero(false + unfound)]
+
+    def unlabelled(self) -> Rows:
+        """Confident detections with no box near them: of any class, crowds and difficult ones included."""
+        alone = self.false & (self.found.scores >= self.confident)
+        alone[self._matcher.pairs.detections] = False
+        return np.flatnonzero(alone)

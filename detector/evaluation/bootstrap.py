@@ -1,0 +1,76 @@
+"""How far AP would move with another sample of images.
+
+An image drawn twice has the same matches twice, so boxes are matched once and each resample only weights them.
+"""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from detector.evaluation.columns import Floats, Mask, Rows, groups
+from detector.evaluation.matching import Matcher
+from detector.evaluation.precision import RECALLS, best_from_here_on, ratio
+
+Weights = NDArray[np.uint16]
+"""(resamples, images): how often each image was drawn."""
+
+_IOUS = np.linspace(0.5, 0.95, 10)
+_TAILS = 0.025, 0.975
+_SEED = 0
+_MOST_CELLS = 1 << 20
+"""Resamples × boxes worked on at a time."""
+
+
+def ap_interval(matcher: Matcher, resamples: int) -> tuple[float, float] | None:
+    """The 95% interval, or None without true boxes."""
+    images, random = len(matcher.index), np.random.default_rng(_SEED)
+    weights = np.ones((1 + resamples, images), np.uint16)
+    for row in weights[1:]:
+        row[:] = np.bincount(random.integers(images, size=images), minlength=images)
+    aps = weighted_ap(matcher, weights)
+    measured, resampled = aps[0], aps[1:][~np.isnan(aps[1:])]
+    if not len(resampled):
+        return None
+    # A resample has fewer distinct boxes, which flatters interpolated AP: with rare classes, the plain
+    # percentiles can both lie above the measured value. So only their spread is taken.
+    low, high = (measured + (np.quantile(resampled, _TAILS) - np.median(resampled))).clip(0, 1)
+    return float(low), float(high)
+
+
+def weighted_ap(matcher: Matcher, weights: Weights) -> Floats:
+    """COCO's AP for each row of weights; NaN where the images drawn have no true box."""
+    index, found = matcher.index, matcher.found
+    verdicts = [matcher.match(iou) for iou in _IOUS]
+    hit = np.array([each.hit for each in verdicts])
+    excused = ~(hit | [each.false for each in verdicts])
+    owners, detections_of = index.owners()[matcher.wanted], dict(groups(found.labels))
+    sums, classes = np.zeros(len(weights)), np.zeros(len(weights))
+    for label, boxes in groups(index.labels[matcher.wanted].astype(np.int64)):
+        rows = detections_of.get(label, np.empty(0, np.int64))
+        images, hits, excuses = found.images[rows], hit[:, rows], excused[:, rows]
+        step = max(_MOST_CELLS // max(len(rows), len(boxes)), 1)
+        for start in range(0, len(weights), step):
+            some = slice(start, start + step)
+            totals = weights[some].take(owners[boxes], axis=1).sum(axis=1, dtype=np.int64)
+            sums[some] += _class_ap(weights[some].take(images, axis=1), hits, excuses, totals)
+            classes[some] += totals > 0
+    return ratio(sums, classes)
+
+
+def _class_ap(weights: Weights, hit: Mask, excused: Mask, totals: Rows) -> Floats:
+    """`weights` is (resamples, ranked detections); `hit` and `excused` are (IoUs, ranked detections)."""
+
+    def running_sum(columns: Rows) -> Rows:
+        """With a 0 in front."""
+        sums = np.zeros((len(weights), len(columns) + 1), np.int64)
+        np.cumsum(weights.take(columns, axis=1), axis=1, out=sums[:, 1:])
+        return sums
+
+    seen, area = weights.cumsum(axis=1, dtype=np.int32), np.zeros(len(weights))
+    for hits, excuses in zip(map(np.flatnonzero, hit), map(np.flatnonzero, excused), strict=True):
+        found = running_sum(hits)[:, 1:]
+        judged = seen.take(hits, axis=1) - running_sum(excuses).take(np.searchsorted(excuses, hits), axis=1)
+        precision = best_from_here_on(found / np.maximum(judged, 1))
+        # A hit's precision counts once for each recall level that it is the first to reach.
+        reached = np.searchsorted(RECALLS, found / np.maximum(totals, 1)[:, None], side="right")
+        area += (precision * np.diff(reached, axis=1, prepend=0)).sum(axis=1)
+    return area / (len(RECALLS) * len(_IOUS))
