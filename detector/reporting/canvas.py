@@ -1,0 +1,111 @@
+"""The look of every plot. Figures are laid out by hand, since matplotlib's layout engines draw them twice."""
+
+from functools import cache
+from io import BytesIO
+from typing import Any
+
+from matplotlib import font_manager
+from matplotlib.axes import Axes
+from matplotlib.backends.backend_agg import FigureCanvasAgg
+from matplotlib.figure import Figure
+from matplotlib.textpath import text_to_path
+from PIL import Image as Pillow
+
+from detector.datasets.report import printable
+
+INK, MUTED, RULE = "#1b2430", "#667085", "#e4e7ec"
+BLUE, ORANGE, GREEN, RED = "#2f6fde", "#e8890c", "#12a077", "#dc3e63"
+PALETTE = (BLUE, ORANGE, GREEN, RED, "#8b5cf6", "#13a8c7", "#9c6b3f", "#e377c2", "#8aa51a", "#7a8699")
+
+WIDTH, HEIGHT = 5.8, 3.7
+"""In inches, as are all other lengths here."""
+NAME_WIDTH = 1.25
+
+_DPI = 160
+_TEXT_SIZE = 8.5
+_CJK_FONTS = ("Noto Sans CJK JP", "Noto Sans CJK SC", "Microsoft YaHei", "Malgun Gothic", "Arial Unicode MS")
+
+
+def chart(
+    title: str,
+    x_label: str = "",
+    y_label: str = "",
+    *,
+    size: tuple[float, float] = (WIDTH, HEIGHT),
+    left: float = 0.62,
+    right: float = 0.2,
+    bottom: float = 0.55,
+) -> Axes:
+    """Empty axes on a figure of their own, within these margins."""
+    (width, height), top = size, 0.52
+    figure = Figure(size, dpi=_DPI, facecolor="white")
+    figure.set_layout_engine("none")
+    box = left / width, bottom / height, 1 - (left + right) / width, 1 - (bottom + top) / height
+    axes = figure.add_axes(box, facecolor="white", axisbelow=True)
+    style: dict[str, Any] = {"color": MUTED, "size": _TEXT_SIZE}
+    figure.text(0.16 / width, 1 - 0.3 / height, title, color=INK, size=10, weight="bold")
+    figure.text(box[0] + box[2] / 2, 0.14 / height, x_label, ha="center", **style)
+    figure.text(0.16 / width, box[1] + box[3] / 2, y_label, rotation=90, va="center", **style)
+    axes.spines[:].set_visible(False)
+    axes.tick_params(length=0, pad=5, labelsize=_TEXT_SIZE, labelcolor=MUTED)
+    axes.grid(color=RULE, linewidth=0.7)
+    return axes
+
+
+def legend(axes: Axes, entries: list[tuple[Any, str]]) -> None:
+    """To the right of the axes."""
+    handles, labels = zip(*entries, strict=True)
+    # Named afterwards, since a legend drops a label that starts with an underscore.
+    box = axes.legend(
+        handles,
+        ["name"] * len(labels),
+        loc="upper left",
+        bbox_to_anchor=(1, 1),
+        frameon=False,
+        handlelength=1,
+    )
+    for text, label in zip(box.get_texts(), labels, strict=True):
+        text.set(text=label, **plain_text())
+
+
+def plain_text() -> dict[str, Any]:
+    """Properties for text that holds a user's words."""
+    return {"color": INK, "size": _TEXT_SIZE, "family": _families(), "parse_math": False, "usetex": False}
+
+
+def short_name(name: str, number: int) -> str:
+    """A name that fits `NAME_WIDTH`. One that had to change is told apart by its number in the table."""
+    text = "".join(character if _has_glyph(character) else "?" for character in printable(name[:40]))
+    if text == printable(name) and _fits(text):
+        return text
+    while not _fits(numbered := f"#{number} {text}"):
+        text = text.removesuffix("…")[:-1] + "…"
+    return numbered
+
+
+def png(axes: Axes) -> bytes:
+    canvas, file = FigureCanvasAgg(axes.figure.figure), BytesIO()
+    canvas.draw()
+    picture = Pillow.frombuffer("RGBA", canvas.get_width_height(), canvas.buffer_rgba())
+    picture.convert("RGB").save(file, "PNG", compress_level=3)
+    return file.getvalue()
+
+
+def _fits(text: str) -> bool:
+    font = font_manager.FontProperties(_families(), size=_TEXT_SIZE)
+    return (
+        len(text) < 10 or text_to_path.get_text_width_height_descent(text, font, False)[0] <= 72 * NAME_WIDTH
+    )
+
+
+@cache
+def _has_glyph(character: str) -> bool:
+    paths = (font_manager.findfont(font_manager.FontProperties([family])) for family in _families())
+    return any(font_manager.get_font(path).get_char_index(ord(character)) for path in paths)
+
+
+@cache
+def _families() -> list[str]:
+    """Only those that are installed, since matplotlib warns about each of the others for each text."""
+    installed = font_manager.get_font_names()
+    return ["DejaVu Sans", *(family for family in _CJK_FONTS if family in installed)]

@@ -1,0 +1,41 @@
+"""A report's folder, which may also hold files that are not the report's."""
+
+import os
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+
+from detector.errors import SettingError, some_of
+from detector.files import atomic_write, write_text
+
+_LIST = ".report-files"
+
+
+def replace_files(folder: Path, files: Mapping[str, bytes]) -> None:
+    """Write these in place of the last report's, which a hidden list names. Nothing else is touched."""
+    if folder.exists() and not folder.is_dir():
+        raise SettingError(f"{folder} is a file, and a report needs a folder. Choose another.")
+    earlier = _listed(folder)
+    if foreign := [name for name in files if name not in earlier and os.path.lexists(folder / name)]:
+        raise SettingError(
+            f"The report would overwrite {some_of(foreign)} in {folder}, which no report wrote. "
+            "Choose another folder."
+        )
+    _list(folder, earlier | files.keys())  # First, so that a report cut short can still be replaced.
+    for name, content in files.items():
+        with atomic_write(folder / name) as file:
+            file.write(content)
+    for name in earlier - files.keys():
+        (folder / name).unlink()
+    _list(folder, files)
+
+
+def _listed(folder: Path) -> set[str]:
+    """Only files that lie in the folder itself, whatever the list says."""
+    if not (folder / _LIST).is_file():
+        return set()
+    names = (folder / _LIST).read_text(encoding="utf-8", errors="replace").splitlines()
+    return {path.name for path in folder.iterdir() if path.is_file()} & set(names)
+
+
+def _list(folder: Path, names: Iterable[str]) -> None:
+    write_text(folder / _LIST, "".join(f"{name}\n" for name in sorted(names)))

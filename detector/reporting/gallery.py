@@ -1,0 +1,123 @@
+"""Photos for the page. The browser draws the boxes over them, so captions are sharp and in any script."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Literal
+
+import cv2
+import numpy as np
+
+from detector.datasets.image_store import ImageStore
+from detector.datasets.images import UnreadableImage
+from detector.datasets.index import Index, base_name
+from detector.evaluation.analysis import Analysis
+from detector.evaluation.columns import Floats
+from detector.evaluation.mistakes import Kind
+
+_WORST_IMAGES, _CLOSE_UPS = 8, 12
+_MOST_MARKS = 300
+_PHOTO_SIDE, _CLOSE_UP_SIDE = 720, 360
+_CONTEXT = 1.8
+"""A close-up is this many times as wide as its box."""
+_VERDICTS = {
+    Kind.CLASS: "wrong class",
+    Kind.LOCATION: "badly placed",
+    Kind.BOTH: "wrong class and badly placed",
+    Kind.DUPLICATE: "duplicate",
+    Kind.BACKGROUND: "background",
+}
+
+_Style = Literal["right", "false", "missed", "ignored"]
+
+
+@dataclass(frozen=True)
+class Mark:
+    box: list[float]
+    """Corners, as fractions of the photo."""
+    style: _Style
+    name: str
+    note: str = ""
+    score: float | None = None
+
+
+@dataclass(frozen=True)
+class Photo:
+    name: str
+    path: str
+    aspect: float
+    jpeg: bytes
+    problem: str
+    """Why there is no `jpeg`."""
+    truth: list[Mark]
+    detected: list[Mark]
+
+
+def worst_images(analysis: Analysis) -> Iterator[tuple[Photo, list[int]]]:
+    """Each with its counts of hits, false detections and unfound boxes."""
+    counts = analysis.by_image()
+    for image in analysis.worst_images()[:_WORST_IMAGES].tolist():
+        height, width = analysis.index.sizes[image].clip(min=1)
+        rows = np.flatnonzero((analysis.found.images == image) & analysis.kept).tolist()
+        yield (
+            _photo(analysis, image, rows, np.array([0, 0, width, height]), _PHOTO_SIDE),
+            counts[image].tolist(),
+        )
+
+
+def unlabelled(analysis: Analysis) -> Iterator[Photo]:
+    """A close-up of each of the most confident detections that have no label."""
+    for row in analysis.unlabelled()[:_CLOSE_UPS].tolist():
+        image = int(analysis.found.images[row])
+        size = analysis.index.sizes[image, ::-1].clip(min=1)
+        first, last = analysis.found.boxes[row].reshape(2, 2).clip(0, size)
+        extent = np.minimum(max(_CONTEXT * (last - first).max(), size.max() / 8), size)
+        corner = ((first + last - extent) / 2).clip(0, size - extent)
+        yield _photo(analysis, image, [row], np.hstack([corner, corner + extent]), _CLOSE_UP_SIDE)
+
+
+def _photo(analysis: Analysis, image: int, detections: list[int], window: Floats, side: int) -> Photo:
+    index, found, extent = analysis.index, analysis.found, window[2:] - window[:2]
+
+    def within(box: Floats) -> list[float]:
+        return ((box.reshape(2, 2) - window[:2]) / extent).clip(0, 1).ravel().tolist()
+
+    def true_mark(row: int) -> Mark:
+        box, name = within(index.boxes[row]), index.classes[index.labels[row]]
+        if not analysis.wanted[row]:
+            return Mark(box, "ignored", name, "crowd" if index.crowd[row] else "difficult")
+        return (
+            Mark(box, "missed", name, "missed")
+            if analysis.unfound[row]
+            else Mark(box, "right", name, "found")
+        )
+
+    def detected_mark(row: int) -> Mark:
+        box, name, score = within(found.boxes[row]), index.classes[found.labels[row]], found.scores[row]
+        if analysis.false[row]:
+            return Mark(box, "false", name, _VERDICTS[analysis.mistakes.kinds[row]], score)
+        if analysis.hit[row]:
+            return Mark(box, "right", name, "right", score)
+        return Mark(box, "ignored", name, "not counted", score)
+
+    try:
+        jpeg, problem = _cut_out(index, image, window, side), ""
+    except UnreadableImage as error:
+        jpeg, problem = b"", str(error).removeprefix(f"{index.path(image)}: ")
+    boxes = range(len(index.boxes))[index.rows(image)]
+    truth, detected = map(true_mark, boxes[:_MOST_MARKS]), map(detected_mark, detections[:_MOST_MARKS])
+    visible = [mark for mark in truth if mark.box[0] < mark.box[2] and mark.box[1] < mark.box[3]]
+    path = index.files[image]
+    return Photo(base_name(path), path, extent[0] / extent[1], jpeg, problem, visible, list(detected))
+
+
+def _cut_out(index: Index, image: int, window: Floats, side: int) -> bytes:
+    size = index.sizes[image, ::-1].clip(min=1)
+    needed = int(np.ceil(side * size.max() / (window[2:] - window[:2]).max()))
+    pixels = ImageStore(index, (needed, needed)).read(image)
+    first, last = window.reshape(2, 2) / size * pixels.shape[1::-1]
+    (x1, y1), (x2, y2) = first.astype(int), np.ceil(last).astype(int)
+    part = pixels[y1:y2, x1:x2]
+    scale = min(side / max(part.shape[:2]), 1)
+    width, height = (max(round(scale * length), 1) for length in part.shape[1::-1])
+    small = cv2.resize(part, (width, height), interpolation=cv2.INTER_AREA)
+    return cv2.imencode(".jpg", small, [cv2.IMWRITE_JPEG_QUALITY, 80])[1].tobytes()

@@ -1,0 +1,87 @@
+"""The report of an evaluation: one page that needs no other file, with its plots and tables beside it."""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from detector.datasets.index import Index
+from detector.evaluation.analysis import Analysis
+from detector.evaluation.scores import Scores
+from detector.reporting import gallery, tables
+from detector.reporting.folder import replace_files
+from detector.reporting.history_plots import History, history_plots
+from detector.reporting.page import render_page
+from detector.reporting.plots import evaluation_plots
+from detector.structures import Detections
+
+_PAGE = "index.html"
+
+
+@dataclass(frozen=True)
+class Evaluated:
+    """One split, the detections of each of its images, and what they scored."""
+
+    index: Index
+    detections: Sequence[Detections]
+    scores: Scores
+
+
+def write_report(
+    folder: Path,
+    title: str,
+    sources: Mapping[str, Evaluated],
+    history: History = (),
+    facts: Mapping[str, str] = {},
+) -> Path:
+    """Replace the report in `folder`, and return the path of its page.
+
+    `history` holds the rows of `metrics.jsonl`, and `facts` the labelled lines at the head of the page.
+    """
+    sections = [
+        _Section(name, evaluated, prefix=f"{number}-{_slug(name)}-" if len(sources) > 1 else "")
+        for number, (name, evaluated) in enumerate(sources.items(), 1)
+    ]
+    plots = history_plots(history)
+    files = _files(plots, {"history": tables.history(history)})
+    for section in sections:
+        files |= _files(section.plots, section.tables, section.prefix)
+    best = max((row for row in history if row.get("ap") is not None), key=lambda row: row["ap"], default=None)
+    files[_PAGE] = render_page(title=title, facts=facts, sections=sections, history_plots=plots, best=best)
+    replace_files(folder, files)
+    return folder / _PAGE
+
+
+class _Section:
+    """What the report shows of one source. Its files' names start with `prefix`."""
+
+    def __init__(self, name: str, evaluated: Evaluated, prefix: str) -> None:
+        index, scores = evaluated.index, evaluated.scores
+        analysis = Analysis(index, evaluated.detections, scores.max_detections)
+        confusion = analysis.confusion()
+        self.name, self.prefix, self.scores, self.analysis = name, prefix, scores, analysis
+        self.plots = evaluation_plots(analysis, scores, confusion)
+        self.tables = {
+            "summary": [tables.summary(analysis, scores)],
+            "classes": tables.classes(analysis, scores),
+            "precision-recall": tables.precision_recall(analysis),
+            "thresholds": tables.thresholds(analysis),
+            "errors": tables.errors(analysis),
+            "confusion": tables.confusion(confusion, index.classes),
+            "worst-images": tables.worst_images(analysis),
+            "unlabelled": tables.unlabelled(analysis),
+        }
+        self.worst_images = list(gallery.worst_images(analysis))
+        self.unlabelled = list(gallery.unlabelled(analysis))
+
+
+def _files(
+    plots: Mapping[str, bytes], rows: Mapping[str, list[tables.Row]], prefix: str = ""
+) -> dict[str, bytes]:
+    files = {f"{prefix}{name}.png": plot for name, plot in plots.items()}
+    return files | {f"{prefix}{name}.csv": tables.to_csv(table) for name, table in rows.items() if table}
+
+
+def _slug(name: str) -> str:
+    """Safe in a file's name on any system."""
+    return "-".join(re.findall("[a-z0-9]+", name.lower()[:40])) or "source"
