@@ -8,7 +8,7 @@ setup: $(READY)
 
 $(READY): pyproject.toml
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --editable ".[dev,onnx,timm]"
+	$(BIN)/pip install --editable ".[dev,onnx,timm,mlflow,wandb]"
 	@# opencv-python needs libGL, which servers and containers often lack.
 	$(BIN)/python -c "import cv2" 2>/dev/null || { \
 		$(BIN)/pip uninstall --yes opencv-python && \

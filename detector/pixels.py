@@ -30,6 +30,14 @@ class PixelFormat:
             return images.to(dtype)
         return standardize(images, self.mean, self.std).to(dtype)
 
+    def restore(self, inputs: Tensor) -> Tensor:
+        """The uint8 BGR images that `convert` turns into these."""
+        if self.mean is not None and self.std is not None:
+            centre, spread = _statistics(self.mean, self.std, inputs.device)
+            inputs = inputs * spread.view(-1, 1, 1) + centre.view(-1, 1, 1)
+        images = inputs.float().round().clamp(0, 255).to(torch.uint8)
+        return images.flip(-3) if self.channels == "rgb" else images
+
 
 LEGACY_PIXELS = PixelFormat("rgb", IMAGENET_MEAN, IMAGENET_STD)
 """YOLOX's weights from before August 2021, and ByteTrack's."""

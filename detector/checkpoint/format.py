@@ -36,7 +36,7 @@ class DamagedCheckpoint(CheckpointError):
 
 @dataclass(frozen=True)
 class Checkpoint:
-    """A YOLOX checkpoint has only `model`; the rest is what ours add."""
+    """A YOLOX checkpoint has only `model` and `yolox_run`; the rest is what ours add."""
 
     model: Mapping[str, Tensor]
     """The weights to deploy, under YOLOX's key names."""
@@ -49,6 +49,8 @@ class Checkpoint:
     training: Mapping[str, Any] | None = None
     """Everything else that resuming needs."""
     path: Path | None = None
+    yolox_run: Mapping[str, Any] = field(default_factory=dict)
+    """What there is of YOLOX's `start_epoch`, `optimizer` and `best_ap`. It is read, never written."""
 
     @property
     def num_classes(self) -> int | None:
@@ -89,7 +91,8 @@ def load_checkpoint(path: str | Path) -> Checkpoint:
         raise CheckpointError(f"{path} holds no weights: expected a state dict, alone or under 'model'.")
     weights = {str(key).removeprefix("module."): tensor for key, tensor in weights.items()}
     if "format_version" not in content:
-        return Checkpoint(weights, path=path)
+        run = {key: content[key] for key in ("start_epoch", "optimizer", "best_ap") if key in content}
+        return Checkpoint(weights, path=path, yolox_run=run)
     if content["format_version"] not in range(1, FORMAT_VERSION + 1):
         raise CheckpointError(
             f"{path} has format {content['format_version']}, but this version of detector reads formats up to "

@@ -18,6 +18,9 @@ from detector.errors import DetectorError, UsageError, did_you_mean
 COMMANDS = {
     "train": "train a model",
     "eval": "evaluate a checkpoint on a data set",
+    "predict": "detect objects in images, video or a camera",
+    "export": "write a checkpoint as ONNX or a torch.export program",
+    "preview": "draw augmented batches as the model will see them",
     "score": "score a COCO results file against a data set",
     "check": "describe a data set and say what is wrong with it",
     "convert": "write a data set in another format",
@@ -59,7 +62,7 @@ def _run(argv: list[str]) -> None:
 def _top_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="detector",
-        description="Train and evaluate YOLOX object detectors.",
+        description="Train, evaluate and export YOLOX object detectors.",
         epilog="commands:\n" + "\n".join(f"  {name:<10}{summary}" for name, summary in COMMANDS.items()),
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )

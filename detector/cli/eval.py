@@ -4,7 +4,12 @@ import argparse
 from pathlib import Path
 
 from detector.cli.console import launched_rank
-from detector.cli.experiment import add_experiment_arguments, experiment_from, ran_as_ranks
+from detector.cli.experiment import (
+    add_experiment_arguments,
+    add_rank_arguments,
+    experiment_from,
+    ran_as_ranks,
+)
 from detector.engine import evaluate
 from detector.files import write_json
 
@@ -12,6 +17,7 @@ from detector.files import write_json
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("-c", "--ckpt", required=True, help="a checkpoint file, or `pretrained`")
     add_experiment_arguments(parser)
+    add_rank_arguments(parser)
     parser.add_argument("-b", "--batch-size", metavar="N", help="images at a time on each rank")
     parser.add_argument("--conf", metavar="X", help="the least score kept; published AP uses 0.001")
     parser.add_argument("--nms", metavar="X", help="the IoU above which NMS drops a box")

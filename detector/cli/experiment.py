@@ -1,4 +1,4 @@
-"""What `train` and `eval` share: choosing the experiment, and the ranks to run it on."""
+"""What the commands that build a model share: choosing the experiment, and the ranks to run it on."""
 
 import argparse
 from importlib import import_module
@@ -21,6 +21,9 @@ def add_experiment_arguments(parser: argparse.ArgumentParser) -> None:
         "--legacy", action="store_const", const=True, help="for weights from before August 2021"
     )
     parser.add_argument("settings", nargs="*", metavar="key=value", help="settings; `key value` works too")
+
+
+def add_rank_arguments(parser: argparse.ArgumentParser) -> None:
     ranks = parser.add_argument_group("several GPUs and machines")
     ranks.add_argument(
         "-d", "--devices", type=int, metavar="N", help="ranks on this machine (default: one a GPU)"
@@ -34,7 +37,11 @@ def add_experiment_arguments(parser: argparse.ArgumentParser) -> None:
 def experiment_from(args: argparse.Namespace, *, required: bool, **flags: Any) -> Exp:
     """`flags` are settings that have flags of their own, and are None where those were not given."""
     exp = get_exp(args.exp_file, args.name) if required or args.exp_file or args.name else Exp()
-    flags |= {"precision": args.precision, "legacy": args.legacy, "dist_backend": args.dist_backend}
+    flags |= {
+        "precision": args.precision,
+        "legacy": args.legacy,
+        "dist_backend": vars(args).get("dist_backend"),
+    }
     given = {name: value for name, value in flags.items() if value is not None}
     return exp.update(**(parse_overrides(args.settings) | given))
 

@@ -1,27 +1,75 @@
 """Train a model. Example: detector train -n yolox-s -c pretrained -b 16 data_dir=my_data max_epoch=50"""
 
 import argparse
+import os
+from typing import get_args
 
-from detector.cli.experiment import add_experiment_arguments, experiment_from, ran_as_ranks
+from loguru import logger
+
+from detector.cli.experiment import (
+    add_experiment_arguments,
+    add_rank_arguments,
+    experiment_from,
+    ran_as_ranks,
+)
 from detector.engine import train
+from detector.exp.overrides import parse_overrides
+from detector.reporting.trackers import Tracker
+
+_WANDB_VARIABLES = {
+    "project": "WANDB_PROJECT",
+    "name": "WANDB_NAME",
+    "id": "WANDB_RUN_ID",
+    "entity": "WANDB_ENTITY",
+    "save_dir": "WANDB_DIR",
+}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_experiment_arguments(parser)
+    add_rank_arguments(parser)
     parser.add_argument("-b", "--batch-size", metavar="N", help="images in a step over all ranks, or `auto`")
     parser.add_argument("-c", "--ckpt", help="weights to start from: a file, or `pretrained`")
     parser.add_argument("-expn", "--experiment-name", metavar="NAME", help="the run's folder in output_dir")
     parser.add_argument("--resume", action="store_true", help="continue the run, or start it if it is new")
     parser.add_argument("--overwrite", action="store_true", help="replace the run that is in the folder")
     parser.add_argument("--cache", nargs="?", const="ram", metavar="ram|disk", help="keep decoded images")
+    parser.add_argument("-l", "--logger", choices=["tensorboard", *get_args(Tracker)], help="sets `trackers`")
+    yolox = parser.add_argument_group("for YOLOX's command lines")
+    yolox.add_argument(
+        "-e", "--start_epoch", type=int, metavar="N", help="where --resume continues YOLOX's checkpoint"
+    )
+    yolox.add_argument("-o", "--occupy", action="store_true", help="has no effect")
 
 
 def run(args: argparse.Namespace) -> None:
     if "=" in (args.cache or ""):  # A bare --cache, followed by a setting.
         args.cache, args.settings = "ram", [*args.settings, args.cache]
+    if args.occupy:
+        logger.warning("--occupy has no effect: a run takes the GPU memory that it needs, and no more.")
+    args.settings = _without_wandb_options(args.settings)
     exp = experiment_from(
-        args, required=True, batch_size=args.batch_size, exp_name=args.experiment_name, cache=args.cache
+        args,
+        required=True,
+        batch_size=args.batch_size,
+        exp_name=args.experiment_name,
+        cache=args.cache,
+        trackers=() if args.logger == "tensorboard" else args.logger,
     )
     exp.auto_batch |= args.batch_size == "auto"
     if not ran_as_ranks(args, exp, shares_batches=True):
-        train(exp, args.ckpt, resume=args.resume, overwrite=args.overwrite)
+        train(exp, args.ckpt, resume=args.resume, overwrite=args.overwrite, start_epoch=args.start_epoch)
+
+
+def _without_wandb_options(words: list[str]) -> list[str]:
+    """YOLOX configures W&B through pairs such as `wandb-project pets`. W&B itself reads the environment."""
+    settings = parse_overrides(words)
+    for name in [name for name in settings if name.startswith("wandb_")]:
+        value, option = settings.pop(name), name.removeprefix("wandb_")
+        if option in _WANDB_VARIABLES:
+            os.environ[_WANDB_VARIABLES[option]] = value
+        else:
+            logger.warning(
+                f"wandb-{option} has no effect: W&B gets the settings, the metrics and sample predictions."
+            )
+    return [f"{name}={value}" for name, value in settings.items()]

@@ -1,31 +1,39 @@
-"""What a run writes down as it goes: log lines, metrics and checkpoints."""
+"""What a run writes down as it goes: log lines, metrics, pictures and checkpoints."""
 
 import math
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from datetime import timedelta
+from pathlib import Path
 from typing import Any
 
 from loguru import logger
 
 from detector import distributed
 from detector.checkpoint import save_checkpoint
+from detector.datasets.image_store import ImageStore
 from detector.engine.meters import BatchTroubles, SpeedMeter
-from detector.engine.run_folder import RunFolder
+from detector.engine.run_folder import FIRST_BATCH_FILE, RunFolder
 from detector.engine.state import RunState
 from detector.engine.validation import Results
+from detector.exp.overrides import settings_of
+from detector.reporting.callbacks import Callback, RunInfo, listening
 from detector.reporting.metrics import MetricsLog
+from detector.reporting.preview import batch_sheet, prediction_sheet, save_sheet
 from detector.reporting.progress import progress_bar
-from detector.structures import Batch
+from detector.structures import Batch, Detections, Image
 
 _DATA_WAIT_WORTH_ADVICE = 0.3
 
 
 class Journal:
-    """Every rank calls every method; only rank 0 writes."""
+    """Every rank calls every method; only rank 0 writes, and tells the callbacks."""
 
-    def __init__(self, state: RunState, folder: RunFolder, images: int) -> None:
+    def __init__(
+        self, state: RunState, folder: RunFolder, images: int, callbacks: Sequence[Callback]
+    ) -> None:
+        self._callbacks = callbacks if distributed.is_main() else ()
         self._state, self._folder = state, folder
         self._exp, self._timeline = state.exp, state.timeline
         most_unreadable = math.ceil(self._exp.max_unreadable * images)
@@ -40,7 +48,9 @@ class Journal:
         with ExitStack() as stack:
             if distributed.is_main():
                 self._metrics = MetricsLog(self._folder.path, history)
-                stack.callback(self._metrics.close)
+                facts = settings_of(self._exp), self._state.classes, self._timeline.step, self._metrics.rows()
+                for callback in self._callbacks:
+                    stack.enter_context(listening(callback, RunInfo(self._folder.path, *facts)))
             self._show = stack.enter_context(progress_bar())
             self.speed, self._saved_at = SpeedMeter(), time.monotonic()
             yield
@@ -48,6 +58,10 @@ class Journal:
     def log_step(self, batch: Batch) -> None:
         timeline, updater = self._timeline, self._state.updater
         self._troubles.note(batch)
+        if timeline.step == 1 and distributed.is_main():
+            sheet = batch_sheet(batch, self._state.model.pixels, self._state.classes)
+            save_sheet(sheet, self._folder.path / FIRST_BATCH_FILE)
+            self._show_image("first_batch", sheet)
         self._show(
             timeline.step, timeline.total_steps, f"epoch {timeline.epoch}/{timeline.epochs}{self._status}"
         )
@@ -58,9 +72,9 @@ class Journal:
         if timeline.step == timeline.plan.mosaic_steps and not timeline.finished:
             logger.info("Final phase: mosaic and mixup are off, and the L1 loss is on.")
 
-    def log_evaluation(self, results: Results, is_best: bool) -> None:
+    def log_evaluation(self, results: Results, loss: float, is_best: bool) -> None:
         timeline = self._timeline
-        row: dict[str, Any] = {"ap": results.ap, "ap50": results.ap50}
+        row: dict[str, Any] = {"ap": results.ap, "ap50": results.ap50, "val_loss": loss}
         line = f"Epoch {timeline.epoch}: AP {results.ap:.4f}, AP50 {results.ap50:.4f}" + " (best)" * is_best
         if len(results.sources) > 1:
             row["sources"] = {name: {"ap": s.ap, "ap50": s.ap50} for name, s in results.sources.items()}
@@ -69,9 +83,14 @@ class Journal:
         logger.info(f"{line}\n{results.table()}" if timeline.finished else line)
         # A run that was resumed from another folder's checkpoint has a best AP, but no file for it.
         if distributed.is_main() and (is_best or not self._folder.best.exists()):
-            save_checkpoint(self._state.for_deployment(), self._folder.best)
+            self._save_weights(self._folder.best)
         if distributed.is_main() and self._exp.save_history_ckpt:
-            self._folder.save_for_epoch(self._state.for_deployment(), timeline.epoch)
+            self._save_weights(self._folder.for_epoch(timeline.epoch))
+
+    def log_predictions(self, stores: dict[str, ImageStore], detections: dict[str, list[Detections]]) -> None:
+        for number, (source, store) in enumerate(stores.items() if distributed.is_main() else (), 1):
+            name = f"predictions_{number}" if len(stores) > 1 else "predictions"
+            self._show_image(name, prediction_sheet(store, detections[source]))
 
     def checkpoint_overdue(self) -> bool:
         return time.monotonic() - self._saved_at > 60 * self._exp.checkpoint_minutes
@@ -83,7 +102,7 @@ class Journal:
             assert self._metrics is not None
             checkpoint = self._state.for_resuming(self._metrics.history)
             self._folder.save_latest(checkpoint, self._exp.keep_checkpoints)
-            self._metrics.flush()
+            self._announce(self._folder.latest)
 
         distributed.on_main(save)
         self._saved_at = time.monotonic()
@@ -116,4 +135,18 @@ class Journal:
 
     def _add(self, row: dict[str, Any]) -> None:
         if self._metrics is not None:
-            self._metrics.add({"step": self._timeline.step, "epoch": self._timeline.epoch} | row)
+            row = self._metrics.add({"step": self._timeline.step, "epoch": self._timeline.epoch} | row)
+            for callback in self._callbacks:
+                callback.on_metrics(row)
+
+    def _show_image(self, name: str, bgr: Image) -> None:
+        for callback in self._callbacks:
+            callback.on_image(name, bgr, self._timeline.step)
+
+    def _save_weights(self, path: Path) -> None:
+        save_checkpoint(self._state.for_deployment(), path)
+        self._announce(path)
+
+    def _announce(self, checkpoint: Path) -> None:
+        for callback in self._callbacks:
+            callback.on_checkpoint(checkpoint, self._timeline.step)

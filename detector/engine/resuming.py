@@ -1,6 +1,7 @@
 """Whether a run can go on from a checkpoint, and what has changed since it was written."""
 
 from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path
 
 import torch
@@ -8,7 +9,7 @@ from loguru import logger
 
 from detector import devices, distributed
 from detector.checkpoint import Checkpoint
-from detector.engine.network import read_checkpoint
+from detector.engine.network import PRETRAINED, read_checkpoint
 from detector.engine.run_folder import RunFolder
 from detector.errors import CheckpointError, SettingError, some_of
 from detector.exp import Exp
@@ -30,29 +31,47 @@ _FIXED_FOR_A_RUN = (
 _START_OVER = "To start a new run from its weights, give it with -c, another -expn and no --resume."
 
 
+@dataclass(frozen=True)
+class Start:
+    """One of our checkpoints to resume, or else weights to start from, or neither."""
+
+    resumed: Checkpoint | None = None
+    weights: Checkpoint | None = None
+    takes_over: bool = False
+    """The weights are YOLOX's, and their run is to go on if it can."""
+    in_folder: bool = False
+    """That run is the one in this run's folder."""
+    epoch: int | None = None
+    """Its next epoch, according to the user."""
+
+
 def starting_point(
-    exp: Exp, folder: RunFolder, ckpt: str | Path | None, resume: bool, overwrite: bool, launch_id: str
-) -> tuple[Checkpoint | None, Checkpoint | None]:
-    """The checkpoint to resume, or else the weights to start from."""
-    restarted = folder.was_started_by(launch_id)
-    if not (resume or restarted or overwrite):
-        folder.check_unused()
+    exp: Exp, folder: RunFolder, ckpt: str | Path | None, resume: bool, restarted: bool, epoch: int | None
+) -> Start:
     # Naming one of the run's own checkpoints goes back to it. Any other only serves until the run has its own.
     goes_back = resume and not restarted and ckpt is not None and Path(ckpt).resolve().parent == folder.path
-    start = folder.find_resumable() if (resume or restarted) and not goes_back else None
-    if start is None and ckpt is not None:
-        start = read_checkpoint(ckpt, exp)
-        if not (goes_back or (resume and start.training)):
-            if resume:
-                logger.info(
-                    f"There is no checkpoint in {folder.path} yet: starting from the beginning, with -c."
+    found = folder.find_resumable() if (resume or restarted) and not goes_back else None
+    in_folder = goes_back or found is not None
+    if found is None and ckpt is not None:
+        found = read_checkpoint(ckpt, exp)
+    if found is not None and (in_folder or (resume and ckpt != PRETRAINED)):
+        if not found.settings:
+            return Start(weights=found, takes_over=True, in_folder=in_folder, epoch=epoch)
+        if in_folder or found.training:
+            logger.info(f"Resuming {found.path} after step {found.step}")
+            if epoch is not None:
+                logger.warning(
+                    "-e has no effect: it is for YOLOX's checkpoints, and ours know their exact step."
                 )
-            return None, start
-    if start is not None:
-        logger.info(f"Resuming {start.path} after step {start.step}")
-    elif resume:
-        logger.info(f"There is no checkpoint in {folder.path} yet: starting from the beginning.")
-    return start, None
+            return Start(resumed=found)
+    if epoch is not None:
+        raise SettingError(
+            "-e names the epoch at which a YOLOX checkpoint goes on. Give one with -c and --resume."
+        )
+    if resume:
+        weights = ", with -c" if found else ""
+        logger.info(f"There is no checkpoint in {folder.path} yet: starting from the beginning{weights}.")
+    return Start(weights=found)
 
 
 def adopt_settings(exp: Exp, checkpoint: Checkpoint, device: torch.device) -> None:

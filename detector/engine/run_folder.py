@@ -13,10 +13,10 @@ from loguru import logger
 from detector.checkpoint import Checkpoint, load_checkpoint, save_checkpoint
 from detector.checkpoint.format import DamagedCheckpoint
 from detector.errors import CheckpointError, UsageError
-from detector.files import PARTIAL_SUFFIX, write_text
-from detector.reporting.metrics import TENSORBOARD_FOLDER
+from detector.files import PARTIAL_SUFFIX, atomic_write, write_text
+from detector.reporting.trackers.tensorboard import TENSORBOARD_FOLDER
 
-HELD_OUT_FILE = "held_out.txt"
+HELD_OUT_FILE, FIRST_BATCH_FILE = "held_out.txt", "first_batch.jpg"
 
 # A killed run's workers hold its lock for a moment longer.
 _LOCK_WAIT_SECONDS = 3
@@ -95,13 +95,20 @@ class RunFolder:
                 self._overwritten.mkdir(exist_ok=True)
                 for path in [*checkpoints, *filter(Path.exists, [self._log])]:
                     path.replace(self._overwritten / path.name)
-            stale += [self._log, self.path / HELD_OUT_FILE]
+            stale += [self._log, self.path / HELD_OUT_FILE, self.path / FIRST_BATCH_FILE]
             shutil.rmtree(self.path / TENSORBOARD_FOLDER, ignore_errors=True)
         for path in stale:
             path.unlink(missing_ok=True)
         write_text(self._launch, launch_id)
         lines, self._lines_before_begin = self._lines_before_begin or [], None
         self._write_log("".join(lines))
+
+    def keep_yolox_checkpoints(self) -> None:
+        """Ours are about to take their names."""
+        for path in (self.latest, self.best):
+            if path.exists() and not (copy := path.with_name(f"yolox_{path.name}")).exists():
+                with atomic_write(copy) as file:
+                    file.write(path.read_bytes())
 
     def save_latest(self, checkpoint: Checkpoint, keep: int) -> None:
         """The one that it replaces stays as `step_N_ckpt.pth`, up to `keep` files in all."""
@@ -113,8 +120,8 @@ class RunFolder:
         for path in self._numbered("step")[::-1][keep - 1 :]:
             path.unlink()
 
-    def save_for_epoch(self, checkpoint: Checkpoint, epoch: int) -> None:
-        save_checkpoint(checkpoint, self.path / f"epoch_{epoch}_ckpt.pth")
+    def for_epoch(self, epoch: int) -> Path:
+        return self.path / f"epoch_{epoch}_ckpt.pth"
 
     def _write_log(self, text: str) -> None:
         if self._lines_before_begin is not None:  # Until then, the log may be another run's.

@@ -19,6 +19,7 @@ from detector.engine.stopping import Decision, StopRequests
 from detector.engine.validation import Validator
 from detector.engine.watchdog import Watchdog
 from detector.errors import Stopped
+from detector.evaluation.loss import ValidationLoss
 from detector.structures import Batch
 
 
@@ -33,8 +34,10 @@ class Trainer:
     def __post_init__(self) -> None:
         exp, device = self.state.exp, self.state.device
         self.exp, self.timeline = exp, self.state.timeline
-        objective = Objective(self.state.model, exp.get_loss().to(device), exp.precision, exp.compile)
-        self.objective = across_ranks(objective, device)
+        self.loss = exp.get_loss().to(device)
+        self.objective = across_ranks(
+            Objective(self.state.model, self.loss, exp.precision, exp.compile), device
+        )
         self.requests = StopRequests()
         validation_batches = len(self.validator) / exp.batch_size
         self.budget = TimeBudget(self.timeline, validation_batches) if exp.time_budget else None
@@ -103,13 +106,15 @@ class Trainer:
             self.watchdog.enter(f"evaluating epoch {timeline.epoch}")
             return not self.requests.signal
 
-        detections = self.validator.detect(self.state.deployed_model, go_on)
+        loss = ValidationLoss(self.loss)
+        detections = self.validator.detect(self.state.deployed_model, go_on, loss)
         if detections is None:
             decision = self.requests.vote()
             self._stop_for(decision().signal)
             return
         results = self.validator.score(detections, steps=timeline.step if timeline.finished else 0)
-        self.journal.log_evaluation(results, is_best=timeline.record(results.ap))
+        self.journal.log_evaluation(results, loss.mean(), is_best=timeline.record(results.ap))
+        self.journal.log_predictions(self.validator.stores, detections)
         if timeline.out_of_patience():
             logger.info(f"AP has not risen for {self.exp.patience} epochs: going on to the final phase.")
             timeline.jump_to_final_phase()

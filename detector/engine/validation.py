@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from statistics import fmean
 from typing import Any
 
@@ -17,6 +18,7 @@ from detector.engine.network import lay_out
 from detector.engine.processes import loader_options
 from detector.evaluation import Scores, explain_zero_ap, score, warn_about_cap
 from detector.evaluation.evaluator import Evaluator
+from detector.evaluation.loss import ValidationLoss
 from detector.evaluation.scores import NEARLY_ZERO
 from detector.exp import Exp
 from detector.models import YOLOX
@@ -99,11 +101,14 @@ class Validator:
             found = self._evaluator.detect(self._deployed(model), ImageStore(few, self._exp.test_size)) or []
             score(few, list(self._relabelled(found, name)), scorer=self._exp.scorer, voc=name in self._voc)
 
-    def detect(self, model: YOLOX, go_on: Callable[[int], bool]) -> dict[str, list[Detections]] | None:
+    def detect(
+        self, model: YOLOX, go_on: Callable[[int], bool], loss: ValidationLoss | None = None
+    ) -> dict[str, list[Detections]] | None:
         """Each source's detections, labelled with its own classes; None if `go_on` broke it off."""
         deployed, detections = self._deployed(model), {}
         for name, store in self.stores.items():
-            if (found := self._evaluator.detect(deployed, store, go_on)) is None:
+            observe = partial(loss.add, store.index.with_classes(self._classes)) if loss else None
+            if (found := self._evaluator.detect(deployed, store, go_on, observe)) is None:
                 return None
             detections[name] = list(self._relabelled(found, name))
         return detections

@@ -18,9 +18,12 @@ from detector.datasets.image_store import ImageStore
 from detector.devices import Precision, autocast
 from detector.inference import postprocess
 from detector.models import YOLOX
+from detector.models.grid import Grid
 from detector.structures import Batch, Detections, Size
 
 T = TypeVar("T")
+Observe = Callable[[list[int], list[float], torch.Tensor, Grid], None]
+"""Takes a batch's images, the ratio by which each was scaled, the raw output and its grid."""
 
 _MOST_LANES = 4
 
@@ -37,11 +40,16 @@ class Evaluator:
     loader_options: Mapping[str, Any] = field(default_factory=dict)
 
     def detect(
-        self, model: YOLOX, store: ImageStore, go_on: Callable[[int], bool] = lambda images: True
+        self,
+        model: YOLOX,
+        store: ImageStore,
+        go_on: Callable[[int], bool] = lambda images: True,
+        observe: Observe | None = None,
     ) -> list[Detections] | None:
         """The detections of every image, on every rank.
 
         `go_on` hears how many images each batch adds. If it answers False on any rank, all get None.
+        `observe` sees each batch's raw output.
         """
         device, sizes = next(model.parameters()).device, store.index.sizes.tolist()
         # Whole batches are dealt out, so that no image is repeated and no result depends on the world size.
@@ -56,6 +64,8 @@ class Evaluator:
             with autocast(device, self.precision):
                 raw = model(model.pixels.convert(batch.images))
             ratios = [min(self.size[0] / sizes[i][0], self.size[1] / sizes[i][1]) for i in images]
+            if observe is not None:
+                observe(images, ratios, raw, model.grid(batch.images))
             thresholds = self.confidence, self.nms_threshold, self.multi_label
             return dict(
                 zip(images, postprocess(raw, model.grid(batch.images), ratios, *thresholds), strict=True)

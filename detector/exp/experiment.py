@@ -1,6 +1,7 @@
 """An experiment: the settings, and the few methods that build things from them."""
 
-from collections.abc import Collection
+import os
+from collections.abc import Collection, Iterable
 from dataclasses import fields
 from pathlib import Path
 from typing import Any, Protocol, Self
@@ -12,6 +13,7 @@ from torch import nn
 from detector.data import Augmentation
 from detector.data.multiscale import size_in_strides
 from detector.datasets import Dataset, load_dataset
+from detector.errors import SettingError
 from detector.exp import recipes
 from detector.exp.overrides import override
 from detector.exp.settings import Settings
@@ -19,6 +21,7 @@ from detector.losses import YOLOXLoss
 from detector.models import YOLOX, build_model
 from detector.models.yolox import Architecture
 from detector.optim import LRSchedule, build_optimizer
+from detector.reporting.callbacks import Callback
 from detector.structures import Size
 
 _SPLITS = ("train", "val", "test")
@@ -40,6 +43,15 @@ class Exp(Settings):
             override(self, name, value)
         return self
 
+    def find_data(self, splits: Collection[str]) -> Path:
+        """Where these splits are, when neither `data_dir` nor `sources` says."""
+        folder = Path(os.environ.get("YOLOX_DATADIR", "datasets"), "COCO").resolve()
+        if not folder.is_dir():
+            raise SettingError(
+                f"No data_dir was given, and there is no {folder}. Add data_dir=FOLDER, or run `detector download coco`."
+            )
+        return folder
+
     def get_data(self, folder: Path, splits: Collection[str]) -> Dataset:
         """The data set in `folder`, which is `data_dir` or one of the `sources`."""
 
@@ -57,6 +69,10 @@ class Exp(Settings):
     def get_model(self) -> YOLOX:
         architecture = Architecture(self.depth, self.width, self.depthwise, self.backbone)
         return build_model(architecture, self.num_classes, self.act, bool(self.pretrained_backbone))
+
+    def has_custom_model(self) -> bool:
+        """Whether the settings alone cannot rebuild what `get_model` gave."""
+        return type(self).get_model is not Exp.get_model
 
     def get_loss(self) -> nn.Module:
         """Called as `loss(raw, targets, counts, grid, use_l1)`; gives named terms, whose sum is minimised."""
@@ -87,6 +103,10 @@ class Exp(Settings):
         """One multiscale draw. Only rank 0 is asked, and ahead of use; `epoch` counts from 0."""
         least, greatest = recipes.random_size(self)
         return size_in_strides(int(rng.integers(least, greatest + 1)), self.input_size)
+
+    def get_callbacks(self) -> Iterable[Callback]:
+        """They hear of a run's metrics, pictures and checkpoints."""
+        return ()
 
     def holds_input_size(self, epoch: int) -> bool:
         """Whether this epoch trains at `input_size` instead of drawn sizes."""

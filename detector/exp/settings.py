@@ -9,6 +9,7 @@ from detector.exp.values import Amount, Count, InputSize, Limits, Location, Natu
 from detector.models.blocks import Activation
 from detector.optim.optimizers import OptimizerType
 from detector.optim.schedules import ScheduleName
+from detector.reporting.trackers import Tracker
 
 AUTO: Any = None
 """Left unset: derived from the data, the run's length and the machine before anything reads it."""
@@ -128,6 +129,8 @@ class Settings:
     rect_eval: bool = False
     max_detections: Annotated[int, Limits(11)] = 100
     scorer: Literal["hotcoco", "pycocotools"] = "hotcoco"
+    bootstrap: Natural = 0
+    """How many resamples give AP a confidence interval, in the report and in `detector eval`."""
     eval_interval: Count = AUTO
     eval_batch_size: Count = AUTO
 
@@ -139,6 +142,10 @@ class Settings:
     checkpoint_minutes: Positive = 15.0
     keep_checkpoints: Count = 2
     save_history_ckpt: bool = False
+    report: bool = True
+    """Write the HTML report after training, and after `detector eval`."""
+    trackers: tuple[Tracker, ...] = ()
+    """Beside TensorBoard."""
 
     # The machine
     device: str = AUTO

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.nn.functional import interpolate
 
 from detector.errors import SettingError, did_you_mean
+from detector.extras import import_extra
 from detector.pixels import PixelFormat
 
 STRIDES = (8, 16, 32)
@@ -61,12 +62,7 @@ def synchronize_batchnorm(model: nn.Module) -> None:
 
 
 def _create(name: str, pretrained: bool) -> Any:
-    try:
-        timm = import_module("timm")
-    except ModuleNotFoundError as error:
-        raise SettingError(
-            f"backbone is {name!r}, which is not cspdarknet or darknet53. For timm's models: pip install timm"
-        ) from error
+    timm = import_extra("timm", "timm", f"The backbone {name!r}, which is not cspdarknet or darknet53,")
     if not timm.is_model(name):
         raise SettingError(f"timm has no model {name!r}.{did_you_mean(name, timm.list_models())}")
     create = partial(timm.create_model, name, pretrained=pretrained, features_only=True)

@@ -1,17 +1,14 @@
-"""A run's history, in `metrics.jsonl` and TensorBoard."""
+"""A run's history, in `metrics.jsonl`."""
 
 import json
 import math
-from collections.abc import Iterator, Mapping
-from contextlib import suppress
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from torch.utils.tensorboard import SummaryWriter
-
 from detector.files import write_text
 
-METRICS_FILE, TENSORBOARD_FOLDER = "metrics.jsonl", "tensorboard"
+METRICS_FILE = "metrics.jsonl"
 
 
 class MetricsLog:
@@ -21,43 +18,33 @@ class MetricsLog:
         self._path = folder / METRICS_FILE
         self._lines = history.splitlines(keepends=True)
         write_text(self._path, history)
-        # TensorBoard forgets everything from `purge_step` on. The last step's rows are written again, since
-        # the run may have gone on to evaluate that step after it was saved.
-        rows = [json.loads(line) for line in self._lines[-2:]]
-        last_step = rows[-1]["step"] if rows else 0
-        self._board = SummaryWriter(str(folder / TENSORBOARD_FOLDER), purge_step=last_step)
-        for row in rows:
-            if row["step"] == last_step:
-                self._plot(row)
 
     @property
     def history(self) -> str:
         return "".join(self._lines)
 
-    def add(self, row: Mapping[str, Any]) -> None:
-        self._lines.append(json.dumps(_without_nan(row)) + "\n")
+    def rows(self) -> tuple[dict[str, Any], ...]:
+        return tuple(map(json.loads, self._lines))
+
+    def add(self, row: Mapping[str, Any]) -> dict[str, Any]:
+        """Returns the row as it was written."""
+        written = _without_nan(row)
+        self._lines.append(json.dumps(written) + "\n")
         with self._path.open("a", encoding="utf-8", newline="") as file:
             file.write(self._lines[-1])
-        self._plot(row)
-
-    def flush(self) -> None:
-        self._board.flush()
-
-    def close(self) -> None:
-        with suppress(OSError):  # A full disk has been reported by now.
-            self._board.close()
-
-    def _plot(self, row: Mapping[str, Any]) -> None:
-        for tag, value in _scalars(row, "val" if "ap" in row else "train"):
-            self._board.add_scalar(tag, value, row["step"])
+        return written
 
 
-def _scalars(values: Mapping[str, Any], prefix: str) -> Iterator[tuple[str, float]]:
-    for name, value in values.items():
+def scalars(row: Mapping[str, Any], prefix: str = "") -> dict[str, float]:
+    """A row's numbers, under names such as `train/loss` and `val/sources/day/ap`."""
+    prefix = prefix or ("val" if "ap" in row else "train")
+    flat: dict[str, float] = {}
+    for name, value in row.items():
         if isinstance(value, Mapping):
-            yield from _scalars(value, f"{prefix}/{name}")
+            flat |= scalars(value, f"{prefix}/{name}")
         elif value is not None and name != "step":
-            yield f"{prefix}/{name}", value
+            flat[f"{prefix}/{name.removeprefix('val_')}"] = value
+    return flat
 
 
 def _without_nan(value: Any) -> Any:

@@ -8,7 +8,8 @@ from pathlib import Path
 import torch
 
 TINY = (
-    "width=0.0625 depth=0.33 input_size=64 random_size=2,3 seed=0 num_threads=1 data_num_workers=0 device=cpu"
+    "width=0.0625 depth=0.33 input_size=64 random_size=2,3 seed=0 num_threads=1 data_num_workers=0 device=cpu "
+    "report=false"
 )
 
 
@@ -64,12 +65,14 @@ class Run:
 
 
 def in_loss(statement):
-    """An experiment whose loss runs `statement` at every call; it sees `calls`, `raw`, `targets` and `terms`."""
+    """An experiment whose loss runs `statement` in every step; it sees `calls`, `raw`, `targets` and `terms`."""
     return f"""
         def get_loss(self):
             loss, calls = super().get_loss(), 0
             def hook(module, inputs, terms):
                 nonlocal calls
+                if not module.training:
+                    return
                 calls += 1
                 raw, targets = inputs[:2]
                 {statement}

@@ -25,7 +25,7 @@ def test_a_run_keeps_its_contract(run, cli):
     assert result.returncode == 0, result.stderr
     assert {path.name for path in run.folder.glob("[!.]*")} == {
         *(f"{name}_ckpt.pth" for name in ("latest", "best", "step_12", "epoch_2", "epoch_3")),
-        *("train_log.txt", "settings.json", "metrics.jsonl", "tensorboard"),
+        *("train_log.txt", "settings.json", "metrics.jsonl", "tensorboard", "first_batch.jpg"),
     }
     assert [(row["step"], row["epoch"]) for row in run.rows("loss")] == [
         (s + 1, s // 6 + 1) for s in range(18)

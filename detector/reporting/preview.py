@@ -1,0 +1,81 @@
+"""Contact sheets: a training batch with its labels, and a few images with what a model found in them."""
+
+import math
+from collections.abc import Sequence
+from pathlib import Path
+
+import cv2
+import numpy as np
+import torch
+from torch import Tensor
+
+from detector.boxes import to_corners
+from detector.data.plan import fitted_size
+from detector.datasets.image_store import ImageStore
+from detector.drawing import class_colour, draw_labelled
+from detector.files import atomic_write
+from detector.models.grid import Grid
+from detector.pixels import PixelFormat
+from detector.structures import Batch, Detections, Image
+
+MOST_IN_A_BATCH, PREDICTED_IMAGES = 16, 8
+SHOWN_CONFIDENCE = 0.25
+
+_TILE, _GAP = (416, 416), 4
+
+
+def batch_sheet(
+    batch: Batch, pixels: PixelFormat, classes: Sequence[str], assigned: tuple[Tensor, Grid] | None = None
+) -> Image:
+    """`batch` is the network's input, in the format `pixels`. `assigned` is SimOTA's result and its grid."""
+    images = pixels.restore(batch.images[:MOST_IN_A_BATCH]).permute(0, 2, 3, 1).cpu().numpy()
+    tiles = []
+    for number, image in enumerate(images):
+        targets = batch.targets[number, : int(batch.counts[number])].cpu()
+        tile = draw_labelled(image, to_corners(targets[:, 1:]), targets[:, 0], classes)
+        if assigned is not None:
+            _mark_anchors(tile, assigned[0][number].cpu(), assigned[1], targets[:, 0])
+        tiles.append(tile)
+    return _sheet(tiles)
+
+
+def prediction_sheet(store: ImageStore, detections: Sequence[Detections]) -> Image:
+    """The same few images every time, spread over the split, so that one can watch the model learn."""
+    index, tiles = store.index, []
+    for image in np.unique(np.linspace(0, len(index) - 1, PREDICTED_IMAGES).astype(int)).tolist():
+        found, size = detections[image], index.sizes[image]
+        height, width = fitted_size(size.tolist(), _TILE)
+        picture = cv2.resize(store.read(image), (width, height), interpolation=cv2.INTER_AREA).astype(
+            np.uint8
+        )
+        shown = found.scores >= SHOWN_CONFIDENCE
+        boxes = found.boxes[shown] * np.tile([width / size[1], height / size[0]], 2)
+        tiles.append(draw_labelled(picture, boxes, found.labels[shown], index.classes, found.scores[shown]))
+    return _sheet(tiles)
+
+
+def save_sheet(sheet: Image, path: Path) -> None:
+    with atomic_write(path) as file:
+        file.write(cv2.imencode(path.suffix, sheet)[1].tobytes())
+
+
+def _mark_anchors(tile: Image, matched: Tensor, grid: Grid, labels: Tensor) -> None:
+    """A dot on each positive anchor, in its box's colour, and larger on coarser levels."""
+    positive = matched >= 0
+    marks = torch.column_stack([grid.anchors.cpu()[positive], labels[matched[positive]]]).long()
+    for column, row, stride, label in marks.flip(0).tolist():
+        centre, radius = (round((column + 0.5) * stride), round((row + 0.5) * stride)), 1 + stride // 8
+        cv2.circle(tile, centre, radius + 1, (0, 0, 0), cv2.FILLED, cv2.LINE_AA)
+        cv2.circle(tile, centre, radius, class_colour(label), cv2.FILLED, cv2.LINE_AA)
+
+
+def _sheet(tiles: Sequence[Image]) -> Image:
+    columns = min(len(tiles), 4)
+    height, width = (max(tile.shape[axis] for tile in tiles) + _GAP for axis in (0, 1))
+    sheet = np.full(
+        (math.ceil(len(tiles) / columns) * height - _GAP, columns * width - _GAP, 3), 255, np.uint8
+    )
+    for number, tile in enumerate(tiles):
+        top, left = number // columns * height, number % columns * width
+        sheet[top : top + tile.shape[0], left : left + tile.shape[1]] = tile
+    return sheet
