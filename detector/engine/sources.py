@@ -1,6 +1,5 @@
 """An experiment's data sets, under one list of classes."""
 
-import os
 from collections.abc import Collection
 from dataclasses import replace
 from pathlib import Path
@@ -16,7 +15,7 @@ from detector.exp import Exp
 def load_sources(exp: Exp, splits: Collection[str]) -> dict[str, Dataset]:
     """Each data set by its folder's name, with the splits asked for."""
     if not exp.sources and exp.data_dir is None:
-        exp.data_dir = str(_default_folder())
+        exp.data_dir = str(distributed.main_first(lambda: exp.find_data(splits)))
     sources: dict[str, Dataset] = {}
     for number, folder in enumerate(map(Path, exp.sources or [exp.data_dir]), 1):
         dataset = distributed.main_first(lambda: exp.get_data(folder, splits))  # noqa: B023
@@ -68,12 +67,3 @@ def check_num_classes(exp: Exp, classes: tuple[str, ...]) -> None:
             f"num_classes is {exp.num_classes}, but the data has {len(classes)} classes: {some_of(classes, 10)}. "
             "Leave num_classes unset to take it from the data."
         )
-
-
-def _default_folder() -> Path:
-    folder = Path(os.environ.get("YOLOX_DATADIR", "datasets"), "COCO").resolve()
-    if not folder.is_dir():
-        raise SettingError(
-            f"No data_dir was given, and there is no {folder}. Add data_dir=FOLDER, or run `detector download coco`."
-        )
-    return folder

@@ -56,7 +56,7 @@ class RunState:
             self.classes,
             self.model.pixels,
             settings_of(self.exp),
-            custom_model=type(self.exp).get_model is not Exp.get_model,
+            custom_model=self.exp.has_custom_model(),
             step=self.timeline.step,
         )
 

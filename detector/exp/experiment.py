@@ -48,7 +48,8 @@ class Exp(Settings):
         folder = Path(os.environ.get("YOLOX_DATADIR", "datasets"), "COCO").resolve()
         if not folder.is_dir():
             raise SettingError(
-                f"No data_dir was given, and there is no {folder}. Add data_dir=FOLDER, or run `detector download coco`."
+                f"No data_dir was given, and there is no {folder}. Add data_dir=FOLDER, or run "
+                "`detector download coco`."
             )
         return folder
 

@@ -44,7 +44,9 @@ class YOLOPAFPN(nn.Module):
         self.C3_n4 = block(2 * c4, c5)
 
     def forward(self, images: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        fine, middle, coarse = self.backbone(images)
+        return self.merge(*self.backbone(images))
+
+    def merge(self, fine: Tensor, middle: Tensor, coarse: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         coarse = self.lateral_conv0(coarse)
         middle = self.reduce_conv1(self.C3_p4(_upsample_onto(coarse, middle)))
         fine = self.C3_p3(_upsample_onto(middle, fine))
