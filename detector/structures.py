@@ -76,13 +76,19 @@ class Detections:
     """What a model found in one image."""
 
     boxes: NDArray[np.floating]
-    """(n, 4): x1, y1, x2, y2 in the image's own pixels, not clipped."""
+    """(n, 4): x1, y1, x2, y2 in the image's own pixels."""
     scores: NDArray[np.floating]
     labels: NDArray[np.integer]
     """(n,): class indices."""
 
     def __len__(self) -> int:
         return len(self.scores)
+
+    def __getitem__(self, which: slice | NDArray[np.bool_] | NDArray[np.integer]) -> Detections:
+        """Some of them, as in `found[found.scores > 0.5]`."""
+        if isinstance(which, int | np.integer):  # Python would iterate with these, and get rows of no length.
+            raise TypeError("Select with a mask, a slice or an array. To loop, zip boxes, scores and labels.")
+        return Detections(self.boxes[which], self.scores[which], self.labels[which])
 
 
 def snap_to_stride(length: float) -> int:

@@ -1,5 +1,7 @@
-"""From a network's raw output to detections."""
+"""From pictures to detections: NMS, detectors to call, sliced inference, and exports."""
 
+from detector.inference.detector import Detector
+from detector.inference.exporting import export
 from detector.inference.postprocess import postprocess
 
-__all__ = ["postprocess"]
+__all__ = ["Detector", "export", "postprocess"]

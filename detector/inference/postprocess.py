@@ -1,6 +1,7 @@
 """Thresholding, NMS and the way back to each image's own pixels."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from torch import Tensor
 from torchvision.ops import batched_nms
@@ -11,6 +12,15 @@ from detector.structures import Detections
 
 MOST_CANDIDATES = 30_000
 """With `multi_label`, only this many of an image's best go into NMS: an untrained model has a million."""
+
+
+class Thresholds(NamedTuple):
+    confidence: float
+    """The least score that is kept."""
+    nms: float
+    """The IoU above which the weaker of two boxes of a class is dropped."""
+    multi_label: bool = False
+    """Whether an anchor gives a detection for every class, or only for its best."""
 
 
 def postprocess(
@@ -25,20 +35,25 @@ def postprocess(
 
     `ratios` say by how much each image was scaled on its way in.
     """
-    detections = []
+    detections, thresholds = [], Thresholds(confidence, nms_threshold, multi_label)
     for outputs, ratio in zip(raw.float(), ratios, strict=True):
         # No score is above its objectness, which rules out most anchors before their classes are read.
         anchors = (outputs[:, 4].sigmoid() >= confidence).nonzero()[:, 0]
         outputs = outputs[anchors]
-        boxes = to_corners(decode(outputs, grid.anchors[anchors]))
         table = outputs[:, 4:5].sigmoid() * outputs[:, 5:].sigmoid()
-        if multi_label:
-            scores, cells = table.flatten().topk(min(table.numel(), MOST_CANDIDATES))
-            boxes, labels = boxes[cells // table.shape[1]], cells % table.shape[1]
-        else:
-            scores, labels = table.max(dim=1)
-        confident = (scores >= confidence) & boxes.isfinite().all(dim=1)
-        boxes, scores, labels = boxes[confident], scores[confident], labels[confident]
-        kept = batched_nms(boxes, scores, labels, nms_threshold)
-        detections.append(Detections(*(each[kept].cpu().numpy() for each in (boxes / ratio, scores, labels))))
+        detections.append(suppress(decode(outputs, grid.anchors[anchors]), table, ratio, thresholds))
     return detections
+
+
+def suppress(boxes: Tensor, table: Tensor, ratio: float, thresholds: Thresholds) -> Detections:
+    """One image's detections, from its decoded boxes and their (boxes, classes) scores."""
+    boxes = to_corners(boxes)
+    if thresholds.multi_label:
+        scores, cells = table.flatten().topk(min(table.numel(), MOST_CANDIDATES))
+        boxes, labels = boxes[cells // table.shape[1]], cells % table.shape[1]
+    else:
+        scores, labels = table.max(dim=1)
+    confident = (scores >= thresholds.confidence) & boxes.isfinite().all(dim=1)
+    boxes, scores, labels = boxes[confident], scores[confident], labels[confident]
+    kept = batched_nms(boxes, scores, labels, thresholds.nms)
+    return Detections(*(each[kept].cpu().numpy() for each in (boxes / ratio, scores, labels)))

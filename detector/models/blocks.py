@@ -66,10 +66,21 @@ class Focus(nn.Module):
         self.conv = ConvUnit(12, outputs, 3, act=act)
 
     def forward(self, x: Tensor) -> Tensor:
-        # A 3×3 convolution of the patches is a 6×6 one of the image, so the weights move instead of the pixels.
+        unit = self.conv
+        return unit.act(unit.bn(conv2d(x, self._kernel(), unit.conv.bias, stride=2, padding=2)))
+
+    def fuse(self) -> None:
+        """Rearrange the weights for good, so that an exported graph starts with a plain convolution."""
         conv = self.conv.conv
-        kernel = conv.weight.unflatten(1, (2, 2, 3)).permute(0, 3, 4, 2, 5, 1).reshape(-1, 3, 6, 6)
-        return self.conv.act(self.conv.bn(conv2d(x, kernel, conv.bias, stride=2, padding=2)))
+        conv.weight = nn.Parameter(self._kernel(), requires_grad=False)
+        conv.in_channels, conv.kernel_size, conv.stride, conv.padding = 3, (6, 6), (2, 2), (2, 2)
+
+    def _kernel(self) -> Tensor:
+        """A 3×3 convolution of the patches is a 6×6 one of the image, so the weights move instead of the pixels."""
+        conv = self.conv.conv
+        if conv.in_channels == 3:
+            return conv.weight
+        return conv.weight.unflatten(1, (2, 2, 3)).permute(0, 3, 4, 2, 5, 1).reshape(-1, 3, 6, 6)
 
 
 class Bottleneck(nn.Module):

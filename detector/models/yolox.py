@@ -5,7 +5,7 @@ from typing import NamedTuple, Self
 
 from torch import Tensor, nn
 
-from detector.models.blocks import Activation, ConvUnit
+from detector.models.blocks import Activation, ConvUnit, Focus
 from detector.models.grid import Grid
 from detector.models.head import YOLOXHead
 from detector.models.necks import YOLOFPN, YOLOPAFPN
@@ -32,7 +32,7 @@ class YOLOX(nn.Module):
     def fused(self) -> Self:
         """A copy for inference alone, with BatchNorm folded into the convolutions."""
         model = copy.deepcopy(self).eval().requires_grad_(False)
-        for unit in [module for module in model.modules() if isinstance(module, ConvUnit)]:
+        for unit in [module for module in model.modules() if isinstance(module, ConvUnit | Focus)]:
             unit.fuse()
         return model
 
