@@ -1,5 +1,36 @@
-"""A YOLOX object-detection trainer."""
+"""A YOLOX object-detection trainer. `docs/api.md` describes the names below."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
 
 __version__ = "0.1.0"
 
-__all__ = ["__version__"]
+__all__ = ["Callback", "Detections", "Detector", "__version__", "evaluate", "export", "load", "train"]
+
+if TYPE_CHECKING:
+    from detector.engine.evaluation import evaluate
+    from detector.engine.loading import load
+    from detector.engine.training import train
+    from detector.inference.detector import Detector
+    from detector.inference.exporting import export
+    from detector.reporting.callbacks import Callback
+    from detector.structures import Detections
+else:
+    # Imported on first use, so that `detector --help` and the data commands do not wait for torch.
+    _HOMES = {
+        "Callback": "reporting.callbacks",
+        "Detections": "structures",
+        "Detector": "inference.detector",
+        "evaluate": "engine.evaluation",
+        "export": "inference.exporting",
+        "load": "engine.loading",
+        "train": "engine.training",
+    }
+
+    def __getattr__(name: str) -> object:
+        if name not in _HOMES:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})

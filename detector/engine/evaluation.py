@@ -1,4 +1,4 @@
-"""Evaluating a checkpoint."""
+"""Evaluating a checkpoint or an ONNX file."""
 
 import time
 from pathlib import Path
@@ -6,27 +6,26 @@ from pathlib import Path
 from loguru import logger
 
 from detector import distributed
-from detector.checkpoint import Checkpoint, load_weights
+from detector.checkpoint import Checkpoint
 from detector.datasets import Dataset
 from detector.engine.faults import explained_faults
-from detector.engine.network import build_network, read_checkpoint
+from detector.engine.network import read_checkpoint
 from detector.engine.processes import fit_to_machine, take_place
 from detector.engine.sources import check_num_classes, join_classes, load_sources, select_classes
+from detector.engine.stored import Stored, network_of, open_stored
 from detector.engine.validation import Results, Validator
 from detector.engine.watchdog import Watchdog
 from detector.errors import CheckpointError, DataError, SettingError, some_of
 from detector.evaluation import write_results
 from detector.exp import Exp
 from detector.exp.checks import check_settings
-from detector.exp.inheritance import OF_THE_DEVICE, inherit
-from detector.exp.overrides import is_set
 from detector.reporting.progress import progress_bar
 
 
 def evaluate(
     exp: Exp, ckpt: str | Path, *, split: str = "val", results_file: Path | None = None
 ) -> Results | None:
-    """Score a checkpoint, whose saved settings stand in for those that `exp` leaves unset.
+    """Score a checkpoint or an ONNX file, whose saved settings stand in for those that `exp` leaves unset.
 
     `results_file` receives the detections in COCO's format. A split without labels gives None.
     """
@@ -34,17 +33,14 @@ def evaluate(
     watchdog = Watchdog(exp.stall_minutes)
     with explained_faults(watchdog), take_place(exp, watchdog) as (device, _):
         watchdog.enter("reading the checkpoint and the data")
-        checkpoint = distributed.on_main(lambda: read_checkpoint(ckpt, exp))
-        _describe_from(checkpoint, exp)
-        exp.test_size = exp.test_size or exp.input_size
-        exp.precision = exp.precision or "fp32"
+        stored = open_stored(ckpt, exp, device, _read_on_main)
         fit_to_machine(exp, device)
         if results_file is not None and len(exp.sources) > 1:
             raise SettingError("A results file is for one data set. Choose it with data_dir.")
 
         sources = load_sources(exp, [split])
         selected = select_classes(sources, exp.classes)
-        classes = _classes_of(checkpoint, sources if checkpoint.classes is None else selected)
+        classes = _classes_of(stored, sources if stored.classes is None else selected)
         check_num_classes(exp, classes)
         exp.num_classes = len(classes)
         labelled = any(len(dataset.splits[split].boxes) for dataset in sources.values())
@@ -52,9 +48,8 @@ def evaluate(
             raise DataError(
                 f"The {split} split has no boxes to score against. Write detections with --results."
             )
-        model = build_network(exp, device, checkpoint)
-        load_weights(model, checkpoint)
-        validator = Validator(exp, selected, classes, device, split=split, precision=exp.precision)
+        network = network_of(stored, exp, device)
+        validator = Validator(exp, selected, classes, network.device, split=split)
 
         started, done = time.perf_counter(), 0
         with watchdog.watching(), progress_bar() as show:
@@ -65,9 +60,11 @@ def evaluate(
                 show(done := done + images * distributed.world_size(), len(validator), "evaluating")
                 return True
 
-            detections = validator.detect(model, go_on) or {}
+            detections = validator.detect(network, go_on) or {}
         milliseconds = 1000 * (time.perf_counter() - started) / len(validator)
-        logger.info(f"{len(validator):,} images at {exp.test_size} on {device}, {milliseconds:.1f} ms each")
+        logger.info(
+            f"{len(validator):,} images at {exp.test_size} on {network.device}, {milliseconds:.1f} ms each"
+        )
         if results_file is not None:
             [(name, found)] = detections.items()
             distributed.on_main(lambda: write_results(results_file, validator.stores[name].index, found))
@@ -75,32 +72,27 @@ def evaluate(
         return validator.score(detections) if labelled else None
 
 
-def _describe_from(checkpoint: Checkpoint, exp: Exp) -> None:
-    unnamed = type(exp) is Exp and not any(is_set(exp, name) for name in ("width", "depth", "backbone"))
-    if unnamed and not checkpoint.settings:
-        raise CheckpointError(f"{checkpoint.path} does not say which model it is. Name it, as in -n yolox-s.")
-    if checkpoint.custom_model and type(exp).get_model is Exp.get_model:
-        raise CheckpointError(f"{checkpoint.path} is of a home-made model. Give its experiment file with -f.")
-    inherit(exp, checkpoint.settings, but=OF_THE_DEVICE)
+def _read_on_main(ckpt: str | Path, exp: Exp) -> Checkpoint:
+    return distributed.on_main(lambda: read_checkpoint(ckpt, exp))
 
 
-def _classes_of(checkpoint: Checkpoint, sources: dict[str, Dataset]) -> tuple[str, ...]:
-    """The model's classes: by name where the checkpoint has names, else by position."""
+def _classes_of(stored: Stored, sources: dict[str, Dataset]) -> tuple[str, ...]:
+    """The model's classes: by name where the file has names, else by position."""
     labelled = tuple(dict.fromkeys(name for dataset in sources.values() for name in dataset.classes))
-    if checkpoint.classes is None:
+    if stored.classes is None:
         classes = join_classes(sources)
-        if checkpoint.num_classes not in (None, len(classes)):
+        if stored.num_classes not in (None, len(classes)):
             raise CheckpointError(
-                f"{checkpoint.path} has {checkpoint.num_classes} classes, but the data has {len(classes)}: "
+                f"{stored.path} has {stored.num_classes} classes, but the data has {len(classes)}: "
                 f"{some_of(classes)}. To fine-tune it on this data, use `detector train -c`."
             )
         return classes
-    unknown = [name for name in labelled if name not in checkpoint.classes]
+    unknown = [name for name in labelled if name not in stored.classes]
     if len(unknown) == len(labelled):
         raise CheckpointError(
-            f"{checkpoint.path} knows {some_of(checkpoint.classes)}, but the data has {some_of(labelled)}. "
+            f"{stored.path} knows {some_of(stored.classes)}, but the data has {some_of(labelled)}. "
             "Classes are matched by name."
         )
     if unknown:
         logger.warning(f"The model does not know {some_of(unknown)}, which will score 0.")
-    return checkpoint.classes
+    return stored.classes

@@ -13,7 +13,6 @@ from loguru import logger
 from detector import distributed
 from detector.datasets import Dataset
 from detector.datasets.image_store import ImageStore
-from detector.devices import Precision
 from detector.engine.network import lay_out
 from detector.engine.processes import loader_options
 from detector.evaluation import Scores, explain_zero_ap, score, warn_about_cap
@@ -21,6 +20,8 @@ from detector.evaluation.evaluator import Evaluator
 from detector.evaluation.loss import ValidationLoss
 from detector.evaluation.scores import NEARLY_ZERO
 from detector.exp import Exp
+from detector.inference.networks import Network, TorchNetwork
+from detector.inference.postprocess import Thresholds
 from detector.models import YOLOX
 from detector.structures import Detections
 
@@ -70,7 +71,6 @@ class Validator:
         device: torch.device,
         *,
         split: str = "val",
-        precision: Precision = "fp32",
     ) -> None:
         self._exp, self._classes = exp, tuple(classes)
         self._voc = {name for name, dataset in sources.items() if "voc" in dataset.layout.lower()}
@@ -80,12 +80,9 @@ class Validator:
         }
         self._evaluator = Evaluator(
             exp.test_size,
-            exp.test_conf,
-            exp.nmsthre,
+            Thresholds(exp.test_conf, exp.nmsthre, bool(exp.multi_label)),
             exp.eval_batch_size,
-            bool(exp.multi_label),
             exp.rect_eval,
-            precision,
             loader_options(exp, device),
         )
         for store in self.stores.values():
@@ -102,7 +99,7 @@ class Validator:
             score(few, list(self._relabelled(found, name)), scorer=self._exp.scorer, voc=name in self._voc)
 
     def detect(
-        self, model: YOLOX, go_on: Callable[[int], bool], loss: ValidationLoss | None = None
+        self, model: YOLOX | Network, go_on: Callable[[int], bool], loss: ValidationLoss | None = None
     ) -> dict[str, list[Detections]] | None:
         """Each source's detections, labelled with its own classes; None if `go_on` broke it off."""
         deployed, detections = self._deployed(model), {}
@@ -132,8 +129,9 @@ class Validator:
 
         return distributed.on_main(lambda: Results({name: scores(name) for name in detections}))
 
-    def _deployed(self, model: YOLOX) -> YOLOX:
-        return lay_out(model.fused(), self._exp)
+    def _deployed(self, model: YOLOX | Network) -> Network:
+        """A model in training is scored as a fused fp32 copy."""
+        return TorchNetwork(lay_out(model.fused(), self._exp)) if isinstance(model, YOLOX) else model
 
     def _relabelled(self, detections: list[Detections], source: str) -> Iterator[Detections]:
         own = self.stores[source].index.classes

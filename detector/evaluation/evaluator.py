@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import starmap, takewhile
 from typing import Any, TypeVar
 
@@ -15,9 +16,8 @@ from detector.data.loader import torch_loader
 from detector.data.prefetcher import DataPrefetcher
 from detector.data.samplers import Item
 from detector.datasets.image_store import ImageStore
-from detector.devices import Precision, autocast
-from detector.inference import postprocess
-from detector.models import YOLOX
+from detector.inference.networks import Network, TorchNetwork
+from detector.inference.postprocess import Thresholds
 from detector.models.grid import Grid
 from detector.structures import Batch, Detections, Size
 
@@ -31,17 +31,14 @@ _MOST_LANES = 4
 @dataclass(frozen=True)
 class Evaluator:
     size: Size
-    confidence: float
-    nms_threshold: float
+    thresholds: Thresholds
     batch_size: int
-    multi_label: bool = False
     rectangular: bool = False
-    precision: Precision = "fp32"
     loader_options: Mapping[str, Any] = field(default_factory=dict)
 
     def detect(
         self,
-        model: YOLOX,
+        network: Network,
         store: ImageStore,
         go_on: Callable[[int], bool] = lambda images: True,
         observe: Observe | None = None,
@@ -49,27 +46,25 @@ class Evaluator:
         """The detections of every image, on every rank.
 
         `go_on` hears how many images each batch adds. If it answers False on any rank, all get None.
-        `observe` sees each batch's raw output.
+        `observe` sees each batch's raw output, which only a PyTorch model has.
         """
-        device, sizes = next(model.parameters()).device, store.index.sizes.tolist()
+        device, sizes = network.device, store.index.sizes.tolist()
         # Whole batches are dealt out, so that no image is repeated and no result depends on the world size.
         batches = evaluation_batches(store.index.sizes, self.size, self.batch_size, self.rectangular)
         batches = batches[distributed.rank() :: distributed.world_size()]
         options = {**self.loader_options, "persistent_workers": False}
         loader = torch_loader(EvalDataset(store, self.size), batches, **options)
 
-        @torch.inference_mode()
         def run(items: list[Item], batch: Batch) -> dict[int, Detections]:
             images = [image for _, image, _ in items]
-            with autocast(device, self.precision):
-                raw = model(model.pixels.convert(batch.images))
             ratios = [min(self.size[0] / sizes[i][0], self.size[1] / sizes[i][1]) for i in images]
-            if observe is not None:
-                observe(images, ratios, raw, model.grid(batch.images))
-            thresholds = self.confidence, self.nms_threshold, self.multi_label
-            return dict(
-                zip(images, postprocess(raw, model.grid(batch.images), ratios, *thresholds), strict=True)
-            )
+            if observe is not None and isinstance(network, TorchNetwork):
+                found = network.detect(
+                    batch.images, ratios, self.thresholds, partial(observe, images, ratios)
+                )
+            else:
+                found = network.detect(batch.images, ratios, self.thresholds)
+            return dict(zip(images, found, strict=True))
 
         jobs = takewhile(
             lambda job: go_on(len(job[0])), zip(batches, DataPrefetcher(loader, device), strict=True)
