@@ -1,0 +1,56 @@
+"""Export a model, then run the result beside PyTorch. Example: detector export -c best_ckpt.pth --output m.onnx"""
+
+import argparse
+from pathlib import Path
+from typing import get_args
+
+from loguru import logger
+
+from detector.cli.trained import add_model_arguments, model_from
+from detector.errors import SettingError
+from detector.exp.overrides import parse_overrides
+from detector.inference import export
+from detector.inference.conversion import OLDEST_OPSET, OPSET
+from detector.inference.exporting import Format
+from detector.inference.forms import Form
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_model_arguments(parser, "a checkpoint")
+    add = parser.add_argument_group("the file").add_argument
+    add("--output", type=Path, metavar="FILE", help="where to write it (default: beside the checkpoint)")
+    add("--format", choices=get_args(Format), help="pt2 is torch.export's (default: as FILE ends, or onnx)")
+    add(
+        "--form",
+        choices=get_args(Form),
+        default="raw",
+        help="how much post-processing it holds (default: raw)",
+    )
+    add("-b", "--batch-size", type=int, metavar="N", help="the images that it takes at a time (default: 1)")
+    add("--dynamic", action="store_true", help="let it take any number of images")
+    add("--opset", type=int, metavar="N", help=f"ONNX's, from {OLDEST_OPSET} on (default: {OPSET})")
+    add("--input-name", metavar="NAME", help="in ONNX (default: images)")
+    add("--output-name", metavar="NAME", help="in ONNX (default: output)")
+
+
+def run(args: argparse.Namespace) -> None:
+    if args.dynamic and args.batch_size is not None:
+        raise SettingError("--dynamic takes any batch size. Leave out -b.")
+    if args.format and args.output and args.output.suffix.lower() != f".{args.format}":
+        raise SettingError(
+            f"--format is {args.format}, so --output must end in .{args.format}: {args.output}"
+        )
+    if args.conf is not None and args.form != "nms":
+        logger.warning("--conf changes the graph only with --form nms.")
+    # Tracing happens on the CPU, so a GPU would only be held for nothing.
+    detector, _ = model_from(args, device=parse_overrides(args.settings).get("device", "cpu"))
+    beside = Path(detector.path.name) if args.ckpt == "pretrained" else detector.path
+    export(
+        detector,
+        args.output or beside.with_suffix(f".{args.format or 'onnx'}"),
+        form=args.form,
+        batch_size=None if args.dynamic else 1 if args.batch_size is None else args.batch_size,
+        opset=args.opset,
+        input_name=args.input_name,
+        output_name=args.output_name,
+    )

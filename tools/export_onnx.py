@@ -1,0 +1,9 @@
+"""`detector export`, under the name and with the flags that YOLOX's users know."""
+
+import sys
+
+from detector.cli import main
+from detector.cli.yolox_scripts import export_command
+
+if __name__ == "__main__":
+    main(export_command(sys.argv[1:]))
