@@ -4,9 +4,10 @@ from collections import Counter
 from collections.abc import Sequence
 
 import numpy as np
+from hotcoco.primitives import bbox_iou
 
-from detector.datasets.index import Index
-from detector.evaluation.columns import Rows, flatten
+from detector.datasets.index import Index, to_xywh
+from detector.evaluation.columns import Rows, flatten, groups
 from detector.evaluation.matching import MATCH_IOU, Matcher
 from detector.evaluation.mistakes import ap_lost, classify
 from detector.evaluation.precision import precision_curves
@@ -69,7 +70,16 @@ class Analysis:
         return np.lexsort((hits, -(false + unfound)))[: np.count_nonzero(false + unfound)]
 
     def unlabelled(self) -> Rows:
-        """Confident detections with no box near them: of any class, crowds and difficult ones included."""
-        alone = self.false & (self.found.scores >= self.confident)
+        """Confident detections near no box, be it a crowd or of another class, and inside none of their own."""
+        index, found = self.index, self.found
+        alone = self.false & (found.scores >= self.confident)
         alone[self._matcher.pairs.detections] = False
+        rows = np.flatnonzero(alone)
+        for image, some in groups(found.images[rows]):
+            own, mine = index.rows(image), rows[some]
+            as_crowds = np.ones(
+                own.stop - own.start, bool
+            )  # Which gives the share of a detection that is inside.
+            inside = bbox_iou(to_xywh(found.boxes[mine]), to_xywh(index.boxes[own]), as_crowds) >= MATCH_IOU
+            alone[mine] = ~(inside & (found.labels[mine, None] == index.labels[own])).any(axis=1)
         return np.flatnonzero(alone)

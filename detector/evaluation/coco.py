@@ -56,10 +56,10 @@ class Curves:
 
 
 def accumulate(index: Index, found: Found, scorer: Scorer, max_detections: int) -> Curves:
-    """Ids are replaced by small positive numbers, the only kind that both libraries get right."""
+    """Ids and names become small positive numbers, the only kind that both libraries get right."""
     numbers = image_numbers(index)
     images = [{"id": number, "height": 0, "width": 0} for number in numbers.tolist()]
-    categories = [{"id": label + 1, "name": name} for label, name in enumerate(index.classes)]
+    categories = [{"id": label + 1, "name": str(label)} for label in range(len(index.classes))]
     truth = {
         "image_id": numbers[index.owners()],
         "category_id": index.labels.astype(np.int64) + 1,

@@ -21,6 +21,8 @@ class Sweep:
     hits: Rows
     false: Rows
     boxes: int
+    floor: int
+    """The threshold just below the lowest score. What a lower one would let through is not known."""
 
     @property
     def precision(self) -> Floats:
@@ -39,8 +41,9 @@ class Sweep:
         """Where F1 peaks, and on a plateau its middle. None without a single hit."""
         if not self.hits.any():
             return None
-        peaks = np.flatnonzero(self.f1 == np.nanmax(self.f1))
-        return int(peaks[len(peaks) // 2])
+        f1 = self.f1[self.floor :]
+        peaks = np.flatnonzero(f1 == np.nanmax(f1))
+        return self.floor + int(peaks[len(peaks) // 2])
 
 
 def sweep(matcher: Matcher, matches: Matches) -> tuple[Sweep, list[Sweep]]:
@@ -54,5 +57,8 @@ def sweep(matcher: Matcher, matches: Matches) -> tuple[Sweep, list[Sweep]]:
         return counts.sum(axis=1, keepdims=True) - counts.cumsum(axis=1)[:, :-1]
 
     hits, false = reaching(matches.hit), reaching(matches.false)
-    overall = Sweep(hits.sum(axis=0), false.sum(axis=0), int(matcher.totals.sum()))
-    return overall, list(map(Sweep, hits, false, matcher.totals.tolist()))
+    floor = max(int(passed.min(initial=len(THRESHOLDS))) - 1, 0)
+    overall = Sweep(hits.sum(axis=0), false.sum(axis=0), int(matcher.totals.sum()), floor)
+    return overall, [
+        Sweep(hits[i], false[i], total, floor) for i, total in enumerate(matcher.totals.tolist())
+    ]
