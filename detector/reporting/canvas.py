@@ -1,5 +1,6 @@
 """The look of every plot. Figures are laid out by hand, since matplotlib's layout engines draw them twice."""
 
+from collections.abc import Iterable
 from functools import cache
 from io import BytesIO
 from typing import Any
@@ -19,8 +20,8 @@ PALETTE = (BLUE, ORANGE, GREEN, RED, "#8b5cf6", "#13a8c7", "#9c6b3f", "#e377c2",
 
 WIDTH, HEIGHT = 5.8, 3.7
 """In inches, as are all other lengths here."""
-NAME_WIDTH = 1.25
 
+_NAME_WIDTH = 1.3
 _DPI = 160
 _TEXT_SIZE = 8.5
 _CJK_FONTS = ("Noto Sans CJK JP", "Noto Sans CJK SC", "Microsoft YaHei", "Malgun Gothic", "Arial Unicode MS")
@@ -74,11 +75,11 @@ def plain_text() -> dict[str, Any]:
 
 
 def short_name(name: str, number: int) -> str:
-    """A name that fits `NAME_WIDTH`. One that had to change is told apart by its number in the table."""
+    """A name that fits a margin. One that had to change is told apart by its number in the table."""
     text = "".join(character if _has_glyph(character) else "?" for character in printable(name[:40]))
-    if text == printable(name) and _fits(text):
+    if text == printable(name) and widest([text]) <= _NAME_WIDTH:
         return text
-    while not _fits(numbered := f"#{number} {text}"):
+    while widest([numbered := f"#{number} {text}"]) > _NAME_WIDTH:
         text = text.removesuffix("…")[:-1] + "…"
     return numbered
 
@@ -91,16 +92,14 @@ def png(axes: Axes) -> bytes:
     return file.getvalue()
 
 
-def _fits(text: str) -> bool:
-    font = font_manager.FontProperties(_families(), size=_TEXT_SIZE)
-    return (
-        len(text) < 10 or text_to_path.get_text_width_height_descent(text, font, False)[0] <= 72 * NAME_WIDTH
-    )
+def widest(texts: Iterable[str]) -> float:
+    font = font_manager.FontProperties(family=_families(), size=_TEXT_SIZE)
+    return max(text_to_path.get_text_width_height_descent(text, font, ismath=False)[0] for text in texts) / 72
 
 
 @cache
 def _has_glyph(character: str) -> bool:
-    paths = (font_manager.findfont(font_manager.FontProperties([family])) for family in _families())
+    paths = (font_manager.findfont(font_manager.FontProperties(family=[family])) for family in _families())
     return any(font_manager.get_font(path).get_char_index(ord(character)) for path in paths)
 
 

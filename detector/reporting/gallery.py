@@ -1,7 +1,7 @@
 """Photos for the page. The browser draws the boxes over them, so captions are sharp and in any script."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import cv2
@@ -14,11 +14,13 @@ from detector.evaluation.analysis import Analysis
 from detector.evaluation.columns import Floats
 from detector.evaluation.mistakes import Kind
 
-_WORST_IMAGES, _CLOSE_UPS = 8, 12
+_WORST_IMAGES, _CLOSE_UPS = 6, 12
 _MOST_MARKS = 300
-_PHOTO_SIDE, _CLOSE_UP_SIDE = 720, 360
+_PHOTO_SIDE, _CLOSE_UP_SIDE = 900, 360
 _CONTEXT = 1.8
 """A close-up is this many times as wide as its box."""
+_CAPTION_ROOM = 0.16, 0.045
+"""The width and height that a caption keeps to itself, as fractions of the photo."""
 _VERDICTS = {
     Kind.CLASS: "wrong class",
     Kind.LOCATION: "badly placed",
@@ -38,6 +40,8 @@ class Mark:
     name: str
     note: str = ""
     score: float | None = None
+    captioned: bool = False
+    """Whether its caption shows without being pointed at."""
 
 
 @dataclass(frozen=True)
@@ -103,11 +107,27 @@ def _photo(analysis: Analysis, image: int, detections: list[int], window: Floats
         jpeg, problem = _cut_out(index, image, window, side), ""
     except UnreadableImage as error:
         jpeg, problem = b"", str(error).removeprefix(f"{index.path(image)}: ")
-    boxes = range(len(index.boxes))[index.rows(image)]
+    own = index.rows(image)
+    # The largest first: they get the captions, and the small ones on top can still be pointed at.
+    boxes = own.start + np.argsort(-index.areas[own], kind="stable")
     truth, detected = map(true_mark, boxes[:_MOST_MARKS]), map(detected_mark, detections[:_MOST_MARKS])
     visible = [mark for mark in truth if mark.box[0] < mark.box[2] and mark.box[1] < mark.box[3]]
     path = index.files[image]
-    return Photo(base_name(path), path, extent[0] / extent[1], jpeg, problem, visible, list(detected))
+    return Photo(
+        base_name(path), path, extent[0] / extent[1], jpeg, problem, _captioned(visible), _captioned(detected)
+    )
+
+
+def _captioned(marks: Iterable[Mark]) -> list[Mark]:
+    """Captions would bury a crowded photo, so only errors get one, and only where there is room."""
+    result: list[Mark] = []
+    corners = np.empty((0, 2))
+    for mark in marks:
+        free = (np.abs(corners - mark.box[:2]) >= _CAPTION_ROOM).any(axis=1).all()
+        if captioned := bool(free) and mark.style in ("false", "missed"):
+            corners = np.vstack([corners, mark.box[:2]])
+        result.append(replace(mark, captioned=captioned))
+    return result
 
 
 def _cut_out(index: Index, image: int, window: Floats, side: int) -> bytes:
