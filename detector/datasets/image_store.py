@@ -40,6 +40,9 @@ class ImageStore:
 
     def _open_cache(self, kind: CacheKind) -> ImageCache | None:
         index = self.index
+        if index.reader is not None:
+            logger.warning("Images that come from code are not cached, since nothing tells when they change.")
+            return None
         decoders = f"{__version__} {cv2.__version__} {PIL.__version__} {tuple(self._largest)}"
         recipe = decoders.encode() + index.sizes.tobytes() + index.apply_exif.tobytes()
         try:
@@ -49,11 +52,13 @@ class ImageStore:
             return None
 
     def _decode(self, i: int) -> Image:
+        if self.index.reader is not None:
+            return self.index.reader(self.index.files[i])
         path, apply_exif = self.index.path(i), bool(self.index.apply_exif[i])
         image = EncodedImage(path)
         size = image.header.turned_size if apply_exif else (image.header.height, image.header.width)
         height, width = self.index.sizes[i].tolist()
-        if not _same_shape(size, (height, width)):
+        if not same_shape(size, (height, width)):
             raise UnreadableImage(
                 f"{path}: it is {size[1]}×{size[0]} pixels, but its labels are for {width}×{height}, so its "
                 "boxes would be misplaced. Restore the image that was labelled, or correct the stated size."
@@ -67,7 +72,7 @@ def _reduction(size: Size, largest: Size) -> int:
     return 1 << (surplus.bit_length() - 1)
 
 
-def _same_shape(first: Size, second: Size) -> bool:
+def same_shape(first: Size, second: Size) -> bool:
     """Whether one could be a resized copy of the other."""
     (small_height, small_width), (height, width) = sorted((first, second))
     one, other = small_height * width, small_width * height

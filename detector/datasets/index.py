@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import hashlib
 import json
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import count, pairwise
 from pathlib import Path
@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from detector.structures import Size
+from detector.structures import Image, Size
 
 Id = int | str
 
@@ -88,6 +88,9 @@ class Index:
     areas: NDArray[np.float64]
     crowd: NDArray[np.bool_]
     difficult: NDArray[np.bool_]
+
+    reader: Callable[[str], Image] | None = None
+    """For images that come from code: the BGR pixels of an entry of `files`, the same at every call."""
 
     @classmethod
     def from_records(

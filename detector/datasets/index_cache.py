@@ -26,6 +26,7 @@ WORTH_KEEPING_SECONDS = 0.1
 
 Checked = tuple[Index, list[Problem]]
 
+_COLUMNS = [field.name for field in fields(Index) if field.name != "reader"]
 _DAMAGE = (OSError, ValueError, LookupError, TypeError, EOFError, NotImplementedError, zipfile.BadZipFile)
 
 
@@ -72,7 +73,7 @@ def _save(path: Path, draft: Draft, started: int) -> None:
         return
     header = {"stamp": stamp, "problems": [(p.kind.name, *p[1:]) for p in draft.problems]}
     arrays: dict[str, Any] = {}
-    values = {field.name: getattr(draft.index, field.name) for field in fields(Index)}
+    values = {name: getattr(draft.index, name) for name in _COLUMNS}
     for name, value in (values | {"watched": Strings.pack(watched)}).items():
         if isinstance(value, Strings):
             arrays |= {f"{name}.data": value.data, f"{name}.offsets": value.offsets}
@@ -101,6 +102,6 @@ def _load(path: Path) -> Checked | None:
             )
 
         if _stamp(value("watched"))[0] == header["stamp"]:
-            columns: dict[str, Any] = {field.name: value(field.name) for field in fields(Index)}
+            columns: dict[str, Any] = {name: value(name) for name in _COLUMNS}
             return Index(**columns), [Problem(Kind[kind], *rest) for kind, *rest in header["problems"]]
     return None

@@ -96,7 +96,7 @@ def _read_splits(
             names += _read_classes(source) if split != "test" else ()
             continue
         try:
-            indexes[split], found = _read_split(source, split, need_images, need_sizes)
+            indexes[split], found = read_split(source, split, need_images, need_sizes)
         except DataError as error:
             if split != "test" or not optional_test or not indexes:
                 raise
@@ -106,7 +106,9 @@ def _read_splits(
     return indexes, tuple(dict.fromkeys(names)), problems
 
 
-def _read_split(source: Source, split: str, need_images: bool, need_sizes: bool) -> Checked:
+def read_split(source: Source, split: str, need_images: bool = True, need_sizes: bool = True) -> Checked:
+    """One split, paired with its images and checked."""
+
     def build() -> Draft:
         draft = source.read()
         if split != "test" and not len(draft.index.boxes):
@@ -155,6 +157,10 @@ def _request(
 ) -> Request:
     given = _find(path, "The data set", [Path()])
     file = given if given.is_file() else None
+    if file and file.suffix == ".py":
+        raise DataError(
+            f"{file} is an experiment, not a data set. To use the data that it makes, give it with -f."
+        )
     if file and file.suffix.lower() not in ANNOTATION_SUFFIXES:
         raise DataError(
             f"{file} is not an annotation file ({', '.join(ANNOTATION_SUFFIXES)}). "
