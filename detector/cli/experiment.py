@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from detector.compat import load_experiment
 from detector.engine.processes import is_launched_rank
 from detector.errors import SettingError
 from detector.exp import Exp, get_exp
@@ -36,14 +37,16 @@ def add_rank_arguments(parser: argparse.ArgumentParser) -> None:
 
 def experiment_from(args: argparse.Namespace, *, required: bool, **flags: Any) -> Exp:
     """`flags` are settings that have flags of their own, and are None where those were not given."""
-    exp = get_exp(args.exp_file, args.name) if required or args.exp_file or args.name else Exp()
     flags |= {
         "precision": args.precision,
         "legacy": args.legacy,
         "dist_backend": vars(args).get("dist_backend"),
     }
     given = {name: value for name, value in flags.items() if value is not None}
-    return exp.update(**(parse_overrides(args.settings) | given))
+    settings = parse_overrides(args.settings) | given
+    if args.exp_file and not args.name:
+        return load_experiment(args.exp_file, **settings)
+    return (get_exp(args.exp_file, args.name) if required or args.name else Exp()).update(**settings)
 
 
 def ran_as_ranks(args: argparse.Namespace, exp: Exp, *, shares_batches: bool) -> bool:

@@ -4,15 +4,18 @@ import re
 import sys
 import traceback
 import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from types import ModuleType
 
-from detector.errors import SettingError, did_you_mean
+from detector.errors import SettingError, UsageError, did_you_mean
 from detector.exp.experiment import Exp
 from detector.exp.overrides import normalize, warn_about_misspellings
 from detector.exp.presets import PRESETS
 
 _OTHER_NAMES = {"yolov3": "darknet53", "darknet": "darknet53"}
+_FOR_YOLOX = "it is written for YOLOX. Load it with detector.compat.load_experiment, as -f does."
 
 
 def get_exp(exp_file: str | Path | None = None, name: str | None = None) -> Exp:
@@ -36,21 +39,18 @@ def _from_preset(name: str) -> Exp:
 
 
 def _from_file(path: Path) -> Exp:
-    if not path.is_file():
-        raise SettingError(f"There is no experiment file {path}.")
-    try:
-        exp = _instantiate(path.resolve())
-        normalize(exp)
-    except SettingError as error:
-        raise SettingError(f"{path}: {error}") from None
-    except Exception as error:
-        raise SettingError(f"{_where(error, path.resolve())}: {type(error).__name__}: {error}") from error
-    warn_about_misspellings(exp, path)
-    exp.exp_name = exp.exp_name or path.stem
-    return exp
+    with blaming(path):
+        try:
+            module = run_file(path)
+        except ModuleNotFoundError as error:
+            if error.name != "yolox":
+                raise
+            raise SettingError(_FOR_YOLOX) from None
+    return experiment_in(module, path)
 
 
-def _instantiate(path: Path) -> Exp:
+def run_file(path: Path) -> ModuleType:
+    path = path.resolve()
     # The folder stays on the path, for siblings that are imported inside methods or by spawned workers.
     if str(path.parent) not in sys.path:
         sys.path.append(str(path.parent))
@@ -60,21 +60,47 @@ def _instantiate(path: Path) -> Exp:
     sys.modules[module.__name__] = module
     # Compiled afresh: cached bytecode misses an edit that keeps the file's size within the same second.
     exec(compile(path.read_bytes(), str(path), "exec"), vars(module))
+    return module
 
+
+def experiment_in(module: ModuleType, path: Path) -> Exp:
+    """The checked experiment of a file that has been run."""
     own = {
         name: value
         for name, value in vars(module).items()
         if isinstance(value, type) and issubclass(value, Exp) and value.__module__ == module.__name__
     }
-    if "Exp" not in own and len(own) != 1:
-        raise SettingError("it must define one subclass of detector.exp.Exp, or call the one to use `Exp`.")
-    return own.get("Exp", next(iter(own.values())))()
+    with blaming(path):
+        if not own and hasattr(vars(module).get("Exp"), "get_data_loader"):
+            raise SettingError(_FOR_YOLOX)
+        if "Exp" not in own and len(own) != 1:
+            raise SettingError(
+                "it must define one subclass of detector.exp.Exp, or call the one to use `Exp`."
+            )
+        exp = own.get("Exp", next(iter(own.values())))()
+        normalize(exp)
+    warn_about_misspellings(exp, path)
+    exp.exp_name = exp.exp_name or path.stem
+    return exp
+
+
+@contextmanager
+def blaming(path: Path) -> Iterator[None]:
+    """Whatever goes wrong inside is a mistake in this experiment file, and is told with its line."""
+    try:
+        yield
+    except UsageError as error:
+        raise type(error)(f"{_where(error, path)}: {error}") from None
+    except Exception as error:
+        if not path.is_file():
+            raise SettingError(f"There is no experiment file {path}.") from None
+        raise SettingError(f"{_where(error, path)}: {type(error).__name__}: {error}") from error
 
 
 def _where(error: Exception, path: Path) -> str:
     """The innermost line of the user's own files."""
     if isinstance(error, SyntaxError) and error.filename:
         return f"{error.filename}:{error.lineno}"
-    frames = traceback.extract_tb(error.__traceback__)
-    own = [f for f in frames if f.filename == str(path) or Path(f.filename).parent == path.parent]
+    folder = path.resolve().parent
+    own = [f for f in traceback.extract_tb(error.__traceback__) if Path(f.filename).parent == folder]
     return f"{own[-1].filename}:{own[-1].lineno}" if own else str(path)

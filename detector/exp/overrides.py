@@ -16,6 +16,10 @@ TYPES = get_type_hints(Settings, include_extras=True)
 _PLAIN = (bool, int, float, str)
 
 
+class Defaults:
+    """The settings in a direct subclass replace our defaults, and like them give way to a checkpoint's."""
+
+
 def parse_overrides(words: Sequence[str]) -> dict[str, str]:
     """`key=value` and YOLOX's `key value`, in any mix."""
     pairs, remaining = {}, iter(words)
@@ -32,7 +36,7 @@ def override(exp: Settings, name: str, value: Any) -> None:
     if name in TYPES:
         setattr(exp, name, _converted(name, value))
     elif name in (invented := dict(_invented(exp))):
-        setattr(exp, name, _like(invented[name], name, value))
+        setattr(exp, name, parsed_like(invented[name], name, value))
     else:
         hint = did_you_mean(name, [*TYPES, *invented]) or " docs/settings.md lists them all."
         raise SettingError(f"There is no setting {name!r}.{hint}")
@@ -54,10 +58,11 @@ def warn_about_misspellings(exp: Settings, where: object) -> None:
 
 
 def is_set(exp: Settings, name: str) -> bool:
-    """Whether the user gave this setting. A preset's base size is only a default."""
+    """Whether the user gave this setting. A preset's base size is only a default, as is all in a `Defaults`."""
     owner = next(scope for scope in (exp, *type(exp).__mro__) if name in vars(scope))
     is_base_size = name == "input_size" and owner is not exp and owner.__module__ == "detector.exp.presets"
-    return owner is not Settings and not is_base_size and getattr(exp, name) is not None
+    is_default = owner is Settings or Defaults in getattr(owner, "__bases__", ())
+    return not is_default and not is_base_size and getattr(exp, name) is not None
 
 
 def settings_of(exp: Settings) -> dict[str, Any]:
@@ -77,7 +82,7 @@ def _converted(name: str, value: Any) -> Any:
         raise SettingError(f"{name} is {value!r}, but {error}") from None
 
 
-def _like(current: Any, name: str, value: Any) -> Any:
+def parsed_like(current: Any, name: str, value: Any) -> Any:
     """Text parsed to the type that an invented attribute has now."""
     if not isinstance(value, str):
         return value

@@ -1,0 +1,154 @@
+"""From the data sets that a file builds to one `Dataset`, and to the settings that would find it again."""
+
+import copy
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from detector.compat.adapter import adapt
+from detector.compat.file import YoloxFile, additions
+from detector.compat.pipelines import Pipeline
+from detector.compat.stock.datasets import VOC_CLASSES, COCODataset, StockDataset, VOCDetection
+from detector.datasets import Dataset, Index
+from detector.datasets.folders import SPLITS
+from detector.datasets.index_cache import Checked
+from detector.datasets.load import read_split
+from detector.datasets.problems import Kind
+from detector.errors import SettingError, some_of
+
+
+def redirected(pipeline: Pipeline, split: str, given: Mapping[str, Any]) -> Pipeline:
+    """Paths from the command line win over those that the file spells out."""
+    if not isinstance(pipeline.dataset, StockDataset):
+        return pipeline
+    dataset: Any = copy.copy(pipeline.dataset)
+    root, file, images = (given.get(name) for name in ("data_dir", f"{split}_ann", f"{split}_images"))
+    paths = {}
+    if root and not Path(dataset.data_dir).resolve().is_relative_to(root):
+        paths["data_dir"] = root
+    if isinstance(dataset, COCODataset):
+        if file and not str(dataset.json_file).endswith(file):
+            paths["json_file"] = file
+        if images:
+            paths["name"] = images
+    elif file or images:
+        raise SettingError(
+            f"{split}_ann and {split}_images do not apply to VOCDetection. Edit its image_sets."
+        )
+    if paths:
+        vars(dataset).update(paths)
+        vars(dataset).pop("_index", None)
+    return replace(pipeline, dataset=dataset)
+
+
+def read_dataset(file: YoloxFile, pipelines: Mapping[str, Pipeline]) -> Dataset:
+    """Call it while the file is running."""
+    read = {split: _read(file, pipeline.dataset, split) for split, pipeline in pipelines.items()}
+    indexes = {split: index for split, (index, _) in read.items()}
+    problems = tuple(problem._replace(split=split) for split, (_, found) in read.items() for problem in found)
+    last = [*pipelines.values()][-1]
+    if all(isinstance(pipeline.dataset, VOCDetection) for pipeline in pipelines.values()):
+        classes = _voc_classes(indexes, file.exp.num_classes)
+        ids = tuple(range(len(classes)))
+        indexes = {split: replace(i.with_classes(classes), category_ids=ids) for split, i in indexes.items()}
+    else:
+        indexes = _under_one_naming(file, indexes)
+        classes = next(iter(indexes.values())).classes
+    layout = "VOC" if last.scored_as_voc else "COCO" if _is_stock(last.dataset) else "Home-made"
+    return Dataset(layout, Path(locate(file, pipelines)["data_dir"]), classes, indexes, problems)
+
+
+def locate(file: YoloxFile, pipelines: Mapping[str, Pipeline]) -> dict[str, str]:
+    """The settings with which a checkpoint finds the scored split by itself, or else learns that it needs the file."""
+    split, scored = [*pipelines][-1], [*pipelines.values()][-1].dataset
+    if not _is_stock(scored) or len(getattr(scored, "image_sets", ())) > 1:
+        return {"data_dir": str(file.path.resolve())}
+    paths = {"data_dir": Path(scored.data_dir)}
+    if isinstance(scored, VOCDetection):
+        paths[f"{split}_ann"] = scored.source().sidecars.lists[0]
+    else:
+        for split, pipeline in pipelines.items():
+            if isinstance(pipeline.dataset, COCODataset):
+                source = pipeline.dataset.source()
+                paths |= {f"{split}_ann": source.file, f"{split}_images": source.images.folders[0].path}
+    return {name: str(path.absolute()) for name, path in paths.items()}
+
+
+def usual_paths(folder: Path) -> dict[str, str]:
+    """Those of YOLOX's own paths that exist. The rest are found as in any other layout."""
+    paths: dict[str, str] = {}
+    for split in SPLITS:
+        file, images = f"instances_{split}2017.json", f"{split}2017"
+        paths |= {f"{split}_ann": file} if (folder / "annotations" / file).is_file() else {}
+        paths |= {f"{split}_images": images} if (folder / images).is_dir() else {}
+    return paths
+
+
+def with_parent_class(dataset: Dataset, num_classes: int | None) -> Dataset:
+    """To YOLOX, Roboflow's unused category 0 is a class, and files and weights count it."""
+    parent = next((p.detail for p in dataset.problems if p.kind is Kind.PARENT_CLASS), None)
+    if parent is None or num_classes != len(dataset.classes) + 1:
+        return dataset
+    classes = (f"{parent} (parent)" if parent in dataset.classes else parent, *dataset.classes)
+    return replace(
+        dataset,
+        classes=classes,
+        splits={split: index.with_classes(classes) for split, index in dataset.splits.items()},
+        problems=tuple(problem for problem in dataset.problems if problem.kind is not Kind.PARENT_CLASS),
+    )
+
+
+def _is_stock(dataset: object) -> bool:
+    kind = VOCDetection if isinstance(dataset, VOCDetection) else COCODataset
+    return isinstance(dataset, kind) and not additions(dataset, kind)
+
+
+def _read(file: YoloxFile, dataset: Any, split: str) -> Checked:
+    name = type(dataset).__name__
+    if _is_stock(dataset):
+        index, problems = read_split(dataset.source(), split)
+        if (
+            split == "train"
+            and isinstance(dataset, VOCDetection)
+            and not dataset.target_transform.keep_difficult
+        ):
+            index = index.keep_boxes(~index.difficult)
+        return index, problems
+    if not hasattr(dataset, "pull_item"):
+        raise SettingError(
+            f"{name} has no pull_item, so it cannot be read. To train on several data sets, use sources=A,B."
+        )
+    if isinstance(dataset, StockDataset):
+        own = additions(dataset, VOCDetection if isinstance(dataset, VOCDetection) else COCODataset)
+        if "pull_item" not in own and (unused := [method for method in own if method != "__len__"]):
+            raise SettingError(
+                f"{name}'s {some_of(unused)} would never be called. Override pull_item instead."
+            )
+    if split != "train" and "__getitem__" in vars(type(dataset)):
+        file.warn(f"{name}'s __getitem__ is never called: images and boxes come from its pull_item.")
+    return adapt(dataset, split, file.path, file.exp.num_classes)
+
+
+def _voc_classes(indexes: Mapping[str, Index], num_classes: int) -> tuple[str, ...]:
+    """A split may lack a class, and the others must keep their numbers."""
+    first, *_ = (index.classes for index in indexes.values())
+    seen = tuple(dict.fromkeys(name for index in indexes.values() for name in index.classes))
+    if first != tuple(sorted(first)):  # The order was declared.
+        return seen
+    return (
+        VOC_CLASSES if num_classes == len(VOC_CLASSES) and {*seen} <= {*VOC_CLASSES} else tuple(sorted(seen))
+    )
+
+
+def _under_one_naming(file: YoloxFile, indexes: dict[str, Index]) -> dict[str, Index]:
+    """By name where that works. Trackers train on "person" and validate on "pedestrian", which YOLOX never sees."""
+    train, val = indexes.get("train"), indexes.get("val")
+    if train and val and len(train.classes) == len(val.classes) and {*train.classes} != {*val.classes}:
+        file.warn(
+            f"the training classes ({some_of(train.classes)}) are matched by position with those of validation, "
+            f"and take their names ({some_of(val.classes)})."
+        )
+        return indexes | {"train": replace(train, classes=val.classes)}
+    classes = tuple(dict.fromkeys(name for index in indexes.values() for name in index.classes))
+    return {split: index.with_classes(classes) for split, index in indexes.items()}

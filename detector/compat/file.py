@@ -1,0 +1,118 @@
+"""The experiment object of a YOLOX file: what it states, and running its code."""
+
+import copy
+import dis
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from functools import cached_property
+from inspect import unwrap
+from pathlib import Path
+from types import CodeType
+from typing import Any, Self
+
+from loguru import logger
+
+from detector.compat.stock import exp as stock
+from detector.errors import SettingError
+from detector.exp.loading import blaming
+
+_KEPT_BY_HOOKS = ("model", "optimizer", "dataset")
+_STOCK = stock.Exp.__mro__
+
+
+@contextmanager
+def running(path: Path) -> Iterator[None]:
+    """Around any of the file's code."""
+    with blaming(path):
+        try:
+            yield
+        except ImportError as error:
+            if (error.name or "").partition(".")[0] != "yolox":
+                raise
+            raise SettingError(
+                f"{str(error).partition(' (')[0]}. Only YOLOX's stock classes have stand-ins, which "
+                "docs/migration.md lists. Move your own code into a file beside the experiment."
+            ).with_traceback(error.__traceback__) from None
+
+
+class YoloxFile:
+    def __init__(self, path: Path, exp: stock.Exp) -> None:
+        self.path, self.exp = path, exp
+        self._at_first = {name: value for name, value in vars(exp).items() if name in _KEPT_BY_HOOKS}
+        self._warned: set[str] = set()
+
+    def copy(self) -> Self:
+        twin = copy.copy(self)
+        twin.exp = copy.copy(self.exp)
+        return twin
+
+    def overrides(self, *hooks: str) -> bool:
+        return any(
+            getattr(getattr(self.exp, hook), "__func__", None) is not getattr(stock.Exp, hook)
+            for hook in hooks
+        )
+
+    def stated(self) -> dict[str, Any]:
+        """The attributes that the file sets, as opposed to YOLOX's defaults."""
+        scopes = [self.exp, *(kind for kind in type(self.exp).__mro__ if kind not in _STOCK)]
+        names = (name for scope in scopes for name in vars(scope) if not name.startswith("_"))
+        is_data = (name for name in names if name not in _KEPT_BY_HOOKS and hasattr(self.exp, name))
+        return {name: value for name in is_data if not callable(value := getattr(self.exp, name))}
+
+    @cached_property
+    def names_read(self) -> set[str]:
+        """The attributes that its own methods may read."""
+        members = (m for kind in type(self.exp).__mro__ if kind not in _STOCK for m in vars(kind).values())
+        functions = (unwrap(getattr(member, "fget", member)) for member in members)
+        return {name for each in functions if hasattr(each, "__code__") for name in _reads(each.__code__)}
+
+    def stated_at_first(self, name: str) -> bool:
+        """Whether `__init__` built what is usually left to a hook."""
+        return self._at_first.get(name) is not None
+
+    def forget(self, name: str) -> None:
+        """Hooks keep what they build and hand it out again. We need a fresh one at each call."""
+        vars(self.exp).pop(name, None)
+        if name in self._at_first:
+            setattr(self.exp, name, self._at_first[name])
+
+    @contextmanager
+    def seeing(self, values: Mapping[str, Any]) -> Iterator[stock.Exp]:
+        """Run its code while it has these attributes."""
+        attributes = vars(self.exp)
+        before = {name: attributes[name] for name in values if name in attributes}
+        attributes.update(values)
+        try:
+            with running(self.path):
+                yield self.exp
+        finally:
+            for name, value in values.items():
+                if attributes.get(name) is value:
+                    del attributes[name]
+                    attributes.update({name: before[name]} if name in before else {})
+
+    def warn(self, message: str) -> None:
+        if message not in self._warned:
+            self._warned.add(message)
+            logger.warning(f"{self.path}: {message}")
+
+
+def additions(thing: object, kind: type) -> list[str]:
+    """The methods that a subclass of a stand-in adds or replaces, `__init__` apart."""
+    own = [each for each in type(thing).__mro__ if each not in kind.__mro__ and not _is_ours(each)]
+    return [
+        name for each in own for name, value in vars(each).items() if callable(value) and name != "__init__"
+    ]
+
+
+def _is_ours(kind: type) -> bool:
+    return kind.__module__.startswith("detector.")
+
+
+def _reads(code: CodeType) -> Iterator[str]:
+    yield from (op.argval for op in dis.get_instructions(code) if op.opname in ("LOAD_ATTR", "LOAD_METHOD"))
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _reads(constant)
+        elif isinstance(constant, str):  # As in `getattr(self, "name")`.
+            yield constant

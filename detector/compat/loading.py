@@ -1,0 +1,37 @@
+"""Loading an experiment file without knowing whose it is."""
+
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+from detector.compat import aliases
+from detector.compat.experiment import TranslatedExp
+from detector.compat.file import YoloxFile, running
+from detector.compat.stock import exp as stock
+from detector.errors import SettingError
+from detector.exp import Exp, get_exp
+from detector.exp.loading import experiment_in, run_file
+
+
+def load_experiment(path: str | Path, /, **settings: Any) -> Exp:
+    """The experiment in a file, ours or YOLOX's. `settings` are applied before any of its methods is called.
+
+    Once a YOLOX file is loaded, `import yolox` gives our stand-ins for the rest of the process.
+    """
+    path = Path(path)
+    with ExitStack() as unless_yolox:
+        unless_yolox.callback(aliases.install())
+        with running(path):
+            module = run_file(path)
+            found = vars(module).get("Exp")
+            kinds = [value for value in vars(module).values() if isinstance(value, type)]
+            if found is None and any(issubclass(kind, stock.Exp) for kind in kinds):
+                raise SettingError("YOLOX's experiment files must call their class `Exp`.")
+            theirs = found() if isinstance(found, type) and issubclass(found, stock.Exp) else None
+        if theirs is not None:
+            exp = TranslatedExp(YoloxFile(path, theirs)).update(**settings)
+            unless_yolox.pop_all()
+            return exp
+        saw_stand_ins = aliases.were_imported()
+    # One of ours that borrows from an installed YOLOX must get the real thing.
+    return (get_exp(path) if saw_stand_ins else experiment_in(module, path)).update(**settings)

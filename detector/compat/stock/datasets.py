@@ -1,0 +1,186 @@
+"""Stands in for the data sets of `yolox.data`. Building one touches no file."""
+
+import os
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any, TypeVar
+
+import numpy as np
+import torch.utils.data
+from numpy.typing import NDArray
+
+from detector.checkpoint.coco_classes import COCO_CLASSES as COCO_CLASSES
+from detector.datasets.folders import Folder
+from detector.datasets.formats.coco import CocoSource
+from detector.datasets.formats.sidecars import Sidecars, read_class_names
+from detector.datasets.formats.voc import VocSource
+from detector.datasets.images import read_image
+from detector.datasets.index import Index
+from detector.datasets.layout import ImageSearch, Source
+from detector.datasets.load import read_split
+from detector.errors import DataError
+from detector.structures import Image, Size
+
+NAMES = (
+    "AnnotationTransform",
+    "COCODataset",
+    "COCO_CLASSES",
+    "CacheDataset",
+    "Dataset",
+    "MOTDataset",
+    "VOCDetection",
+    "VOC_CLASSES",
+    "cache_read_img",
+    "get_yolox_datadir",
+)
+
+_VOC_NAMES = """aeroplane bicycle bird boat bottle bus car cat chair cow diningtable dog horse motorbike person
+pottedplant sheep sofa train tvmonitor"""
+VOC_CLASSES = tuple(_VOC_NAMES.split())
+
+_T = TypeVar("_T")
+
+
+def get_yolox_datadir() -> str:
+    return os.environ.get("YOLOX_DATADIR") or str(Path("datasets").absolute())
+
+
+def _unchanged(method: _T) -> _T:
+    return method
+
+
+def cache_read_img(use_cache: bool = True) -> Callable[[_T], _T]:
+    return _unchanged
+
+
+class Dataset(torch.utils.data.Dataset[Any]):
+    """The base of home-made data sets."""
+
+    mosaic_getitem = resize_getitem = staticmethod(_unchanged)
+    cache, cache_type = False, "ram"
+
+    def __init__(self, input_dimension: Size, mosaic: bool = True) -> None:
+        self.input_dim, self.enable_mosaic = input_dimension[:2], mosaic
+
+
+class CacheDataset(Dataset):
+    def __init__(
+        self,
+        input_dimension: Size,
+        num_imgs: int | None = None,
+        data_dir: str | None = None,
+        cache_dir_name: str | None = None,
+        path_filename: Sequence[str] | None = None,
+        cache: bool = False,
+        cache_type: str = "ram",
+    ) -> None:
+        super().__init__(input_dimension)
+        self.cache, self.cache_type = cache, cache_type
+
+
+@dataclass(eq=False)
+class StockDataset(Dataset, ABC):
+    """Says where its files are. It reads them itself only for a subclass that builds on `pull_item`."""
+
+    data_dir: Any = None
+
+    @abstractmethod
+    def source(self) -> Source: ...
+
+    @cached_property
+    def _index(self) -> Index:
+        return read_split(self.source(), "train")[0]
+
+    @cached_property
+    def _classes(self) -> tuple[str, ...]:
+        return self._index.classes
+
+    def __len__(self) -> int:
+        # Only a sampler asks. An override may yet move the data; if not, reading it in earnest says what is wrong.
+        with suppress(DataError):
+            return len(self._index)
+        return 1
+
+    def load_anno(self, index: int) -> NDArray[np.float64]:
+        return np.column_stack(self._index.targets(index))
+
+    def pull_item(self, index: int) -> tuple[Image, NDArray[np.float64], Size, Any]:
+        image = read_image(self._index.path(index), apply_exif=bool(self._index.apply_exif[index]))
+        return image, self.load_anno(index), image.shape[:2], self._index.image_id(index)
+
+
+@dataclass(eq=False)
+class COCODataset(StockDataset):
+    json_file: Any = "instances_train2017.json"
+    name: Any = "train2017"
+    img_size: Size = (416, 416)
+    preproc: Any = None
+    cache: bool = False
+    cache_type: str = "ram"
+
+    usual_folder = "COCO"
+
+    def __post_init__(self) -> None:
+        if self.data_dir is None:
+            self.data_dir = str(Path(get_yolox_datadir(), self.usual_folder))
+
+    def source(self) -> CocoSource:
+        file = _existing(Path(self.data_dir, "annotations", self.json_file))
+        images = Path(self.data_dir, self.name).absolute()
+        # Where the file names are whole paths, `images` means nothing, and may be anywhere or nowhere.
+        searched = images if images.is_dir() and (self.data_dir or self.name) else file.parent
+        return CocoSource(ImageSearch((Folder(searched),), (images,)), file)
+
+
+@dataclass(eq=False)
+class MOTDataset(COCODataset):
+    json_file: Any = "train_half.json"
+    name: Any = "train"
+    img_size: Size = (608, 1088)
+
+    usual_folder = "mot"
+
+
+@dataclass(frozen=True)
+class AnnotationTransform:
+    class_to_ind: Mapping[str, int] | None = None
+    keep_difficult: bool = True
+
+
+@dataclass(eq=False)
+class VOCDetection(StockDataset):
+    image_sets: Sequence[tuple[Any, Any]] = (("2007", "trainval"), ("2012", "trainval"))
+    img_size: Size = (416, 416)
+    preproc: Any = None
+    target_transform: AnnotationTransform = AnnotationTransform()
+    dataset_name: str = "VOC0712"
+    cache: bool = False
+    cache_type: str = "ram"
+
+    def source(self) -> VocSource:
+        root = Path(self.data_dir).absolute()
+        lists = [(root / f"VOC{year}", f"{name}.txt") for year, name in self.image_sets]
+        years = dict.fromkeys(year for year, _ in lists)
+        files = tuple(_existing(year / "ImageSets" / "Main" / name) for year, name in lists)
+        labels, images = (
+            tuple(Folder(_existing(y / n)) for y in years) for n in ("Annotations", "JPEGImages")
+        )
+        return VocSource(ImageSearch(images, (root,)), Sidecars(root, labels, files), self._declared(root))
+
+    def _declared(self, root: Path) -> tuple[str, ...]:
+        if positions := self.target_transform.class_to_ind:
+            if sorted(positions.values()) != list(range(len(positions))):
+                raise DataError("class_to_ind must give each class a number of its own, counting from 0.")
+            return tuple(sorted(positions, key=positions.__getitem__))
+        names = root / "classes.txt"
+        return read_class_names(names) if names.is_file() else ()
+
+
+def _existing(path: Path) -> Path:
+    if not path.exists():
+        raise DataError(f"There is no {path.absolute()}. Set YOLOX_DATADIR or data_dir, or correct the path.")
+    return path.absolute()

@@ -1,0 +1,164 @@
+"""Stands in for `yolox.exp`. Its hooks serve the files that call `super()` or override only some."""
+
+import inspect
+import random
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import nn
+
+from detector.compat.stock.datasets import COCODataset
+from detector.compat.stock.evaluators import COCOEvaluator
+from detector.compat.stock.loaders import (
+    DataLoader,
+    MosaicDetection,
+    TrainTransform,
+    ValTransform,
+    YoloBatchSampler,
+)
+from detector.compat.stock.models import YOLOPAFPN, YOLOX, YOLOXHead
+from detector.compat.stock.utils import LRScheduler
+from detector.data.multiscale import size_in_strides
+from detector.exp.overrides import Defaults, parse_overrides, parsed_like
+from detector.exp.settings import Settings
+from detector.structures import MAX_STRIDE, Size
+
+
+class YoloxDefaults(Defaults):
+    """YOLOX's defaults, where ours differ or follow from the model and the run's length."""
+
+    data_num_workers: int = 4
+    multiscale_range: int = 5
+    mosaic_prob: float = 1.0
+    mosaic_scale: tuple[float, float] = (0.1, 2.0)
+    enable_mixup: bool = True
+    degrees: float = 10.0
+    shear: float = 2.0
+    warmup_epochs: float = 5.0
+    no_aug_epochs: int = 15
+    basic_lr_per_img: float = 0.01 / 64
+    weight_decay: float = 5e-4
+    eval_interval: int = 10
+    test_size: Size = (640, 640)
+    output_dir: str = "YOLOX_outputs"
+    save_history_ckpt: bool = True
+
+
+class Exp(YoloxDefaults):
+    depth, width, act, input_size = Settings.depth, Settings.width, Settings.act, Settings.input_size
+    translate, mixup_prob, mixup_scale = Settings.translate, Settings.mixup_prob, Settings.mixup_scale
+    hsv_prob, flip_prob = Settings.hsv_prob, Settings.flip_prob
+    max_epoch, warmup_lr, min_lr_ratio = Settings.max_epoch, Settings.warmup_lr, Settings.min_lr_ratio
+    scheduler, momentum, ema = Settings.scheduler, Settings.momentum, Settings.ema
+    print_interval, test_conf, nmsthre = Settings.print_interval, Settings.test_conf, Settings.nmsthre
+    num_classes, exp_name = 80, "yolox_base"
+    train_ann, val_ann, test_ann = (f"instances_{split}2017.json" for split in ("train", "val", "test"))
+    scale, mscale, perspective = (0.1, 2.0), (0.8, 1.6), 0.0  # 2021's.
+    seed: int | None = None
+    data_dir: str | None = None
+    dataset: Any = None
+
+    def merge(self, cfg_list: Sequence[str]) -> None:
+        for name, text in parse_overrides(cfg_list).items():
+            setattr(self, name, parsed_like(getattr(self, name), name, text))
+
+    def get_model(self) -> YOLOX:
+        if getattr(self, "model", None) is None:
+            head = YOLOXHead(self.num_classes, self.width, act=self.act)
+            self.model = YOLOX(YOLOPAFPN(self.depth, self.width, act=self.act), head)
+        for norm in self.model.modules():
+            if isinstance(norm, nn.BatchNorm2d):
+                norm.eps, norm.momentum = 1e-3, 0.03
+        self.model.head.initialize_biases(0.01)
+        return self.model.train()
+
+    def get_dataset(self, cache: bool = False, cache_type: str = "ram") -> Any:
+        return COCODataset(
+            self.data_dir, self.train_ann, "train2017", self.input_size, None, cache, cache_type
+        )
+
+    def get_data_loader(
+        self, batch_size: int, is_distributed: bool, no_aug: bool = False, cache_img: Any = None
+    ) -> DataLoader:
+        if self.dataset is None:
+            self.dataset = call(self.get_dataset, cache=False, cache_type=cache_img)
+        self.dataset = MosaicDetection(
+            self.dataset,
+            self.input_size,
+            preproc=TrainTransform(flip_prob=self.flip_prob, hsv_prob=self.hsv_prob),
+            degrees=self.degrees,
+            translate=self.translate,
+            mosaic_scale=_either(self, "mosaic_scale", "scale"),
+            mixup_scale=_either(self, "mixup_scale", "mscale"),
+            shear=self.shear,
+            enable_mixup=self.enable_mixup,
+            mosaic_prob=self.mosaic_prob,
+            mixup_prob=self.mixup_prob,
+            perspective=self.perspective,
+        )
+        batches: Any = YoloBatchSampler(None, batch_size, mosaic=not no_aug)
+        return DataLoader(self.dataset, batch_sampler=batches, num_workers=self.data_num_workers)
+
+    def get_eval_dataset(self, testdev: bool = False, legacy: bool = False) -> Any:
+        file, folder = (self.test_ann, "test2017") if testdev else (self.val_ann, "val2017")
+        return COCODataset(self.data_dir, file, folder, self.test_size, ValTransform(legacy=legacy))
+
+    def get_eval_loader(
+        self, batch_size: int, is_distributed: bool, testdev: bool = False, legacy: bool = False
+    ) -> DataLoader:
+        return DataLoader(call(self.get_eval_dataset, testdev=testdev, legacy=legacy), batch_size)
+
+    def get_evaluator(
+        self, batch_size: int, is_distributed: bool, testdev: bool = False, legacy: bool = False
+    ) -> COCOEvaluator:
+        loader = call(self.get_eval_loader, batch_size, is_distributed, testdev=testdev, legacy=legacy)
+        return COCOEvaluator(loader, self.test_size, self.test_conf, self.nmsthre, self.num_classes, testdev)
+
+    def get_optimizer(self, batch_size: int) -> torch.optim.Optimizer:
+        """Files count on three groups: the norms' weights, the decayed weights and the biases."""
+        norms, decayed, biases = ([] for _ in range(3))  # type: ignore[var-annotated]
+        for name, weight in self.model.named_parameters():
+            (biases if name.endswith("bias") else decayed if weight.ndim > 1 else norms).append(weight)
+        groups = [
+            {"params": norms},
+            {"params": decayed, "weight_decay": self.weight_decay},
+            {"params": biases},
+        ]
+        lr = self.basic_lr_per_img * batch_size
+        self.optimizer = torch.optim.SGD(groups, lr, self.momentum, nesterov=self.momentum > 0)  # type: ignore[arg-type]
+        return self.optimizer
+
+    def get_lr_scheduler(self, lr: float, iters_per_epoch: int) -> LRScheduler:
+        return LRScheduler(
+            self.scheduler,
+            lr,
+            iters_per_epoch,
+            self.max_epoch,
+            warmup_epochs=self.warmup_epochs,
+            warmup_lr_start=self.warmup_lr,
+            no_aug_epochs=self.no_aug_epochs,
+            min_lr_ratio=self.min_lr_ratio,
+            **{name: getattr(self, name) for name in ("milestones", "gamma") if hasattr(self, name)},
+        )
+
+    def random_resize(self, data_loader: DataLoader, epoch: int, rank: int, is_distributed: bool) -> Size:
+        middle, reach = self.input_size[0] // MAX_STRIDE, self.multiscale_range
+        least, greatest = getattr(self, "random_size", None) or (middle - reach, middle + reach)
+        return size_in_strides(random.randint(least, greatest), self.input_size)
+
+
+def call(hook: Callable[..., Any], *arguments: Any, **optional: Any) -> Any:
+    """Each release added arguments, so a hook gets only those of `optional` that it takes."""
+    taken = inspect.signature(hook).parameters
+    takes_any = any(each.kind is each.VAR_KEYWORD for each in taken.values())
+    return hook(*arguments, **{name: value for name, value in optional.items() if takes_any or name in taken})
+
+
+def _either(exp: Exp, name: str, old_name: str) -> Any:
+    """A range, under its present name or under 2021's."""
+    value, old = getattr(exp, name), getattr(exp, old_name)
+    uses_old = (
+        value == getattr(Exp, name) and old is not getattr(Exp, old_name) and isinstance(old, tuple | list)
+    )
+    return old if uses_old else value

@@ -1,0 +1,124 @@
+"""Stands in for the transforms, samplers and loader of `yolox.data`, with the arguments of every release."""
+
+import random
+from collections.abc import Sequence
+from dataclasses import KW_ONLY, dataclass
+from typing import Any
+
+import torch.utils.data
+
+from detector.pixels import LEGACY_PIXELS, PixelFormat
+from detector.structures import Size
+
+NAMES = (
+    "DataLoader",
+    "InfiniteSampler",
+    "MosaicDetection",
+    "TrainTransform",
+    "ValTransform",
+    "YoloBatchSampler",
+    "worker_init_reset_seed",
+)
+
+_Span = tuple[float, float]
+
+
+class Transform:
+    """Positional arguments changed their meaning in August 2021; the first one's value tells which is meant."""
+
+    def __init__(self, order: Sequence[str], known: Sequence[str], *values: Any, **named: Any) -> None:
+        if unknown := [*(name for name in named if name not in known), *values[len(order) :]]:
+            raise TypeError(f"{type(self).__name__} has no argument {unknown[0]!r}.")
+        vars(self).update(zip(order, values, strict=False), **named)
+
+    @property
+    def pixels(self) -> PixelFormat | None:
+        """None for YOLOX's present format."""
+        given = vars(self)
+        if "rgb_means" in given or "std" in given:
+            mean, std = given.get("rgb_means"), given.get("std")
+            return PixelFormat("rgb", _three(mean, 0), _three(std, 1))
+        return LEGACY_PIXELS if given.get("legacy") else None
+
+
+class TrainTransform(Transform):
+    max_labels: int | None = None
+    flip_prob, hsv_prob = 0.5, 1.0
+    p = 0.5
+    """2021's, where it had no effect."""
+
+    def __init__(self, *values: Any, **named: Any) -> None:
+        old, new = ("p", "rgb_means", "std", "max_labels"), ("max_labels", "flip_prob", "hsv_prob")
+        super().__init__(old if values and values[0] <= 1 else new, old + new, *values, **named)
+
+
+class ValTransform(Transform):
+    swap = (2, 0, 1)
+
+    def __init__(self, *values: Any, **named: Any) -> None:
+        old, new = ("rgb_means", "std", "swap"), ("swap", "legacy")
+        is_old = values and (values[0] is None or sorted(values[0]) != [0, 1, 2])
+        super().__init__(old if is_old else new, old + new, *values, **named)
+
+
+@dataclass
+class MosaicDetection:
+    dataset: Any
+    img_size: Size
+    mosaic: bool = True
+    preproc: Any = None
+    degrees: float = 10.0
+    translate: float = 0.1
+    mosaic_scale: _Span = (0.5, 1.5)
+    mixup_scale: _Span = (0.5, 1.5)
+    shear: float = 2.0
+    _: KW_ONLY  # From here on, the order differs between releases.
+    enable_mixup: bool = True
+    mosaic_prob: float = 1.0
+    mixup_prob: float = 1.0
+    perspective: float = 0.0
+    scale: _Span | None = None
+    mscale: _Span | None = None
+
+    def __len__(self) -> int:
+        return len(self.dataset)
+
+
+@dataclass
+class InfiniteSampler:
+    size: int
+    shuffle: bool = True
+    seed: int | None = 0
+    rank: int = 0
+    world_size: int = 1
+
+
+@dataclass
+class YoloBatchSampler:
+    sampler: Any
+    batch_size: int
+    drop_last: bool = False
+    _: KW_ONLY
+    input_dimension: Size | None = None
+    mosaic: bool = True
+
+
+class DataLoader(torch.utils.data.DataLoader[Any]):
+    """Never iterated. `random_resize` tells it the size."""
+
+    input_dim: Size | None = None
+
+    def change_input_dim(self, multiple: int | Size = 32, random_range: Size | None = (10, 19)) -> Size:
+        factor = 1 if random_range is None else random.randint(*random_range)
+        height, width = (multiple, multiple) if isinstance(multiple, int) else multiple
+        self.input_dim = factor * height, factor * width
+        return self.input_dim
+
+
+def worker_init_reset_seed(worker_id: int) -> None:
+    """Our workers draw from each sample's own seed."""
+
+
+def _three(values: Sequence[float] | None, neutral: float) -> tuple[float, ...]:
+    red, green, blue = [neutral] * 3 if values is None else values
+    return float(red), float(green), float(blue)

@@ -1,0 +1,100 @@
+"""Stands in for `yolox.models`: our networks behind YOLOX's signatures."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor, nn
+
+from detector import models
+from detector.errors import SettingError
+from detector.models.blocks import Activation
+from detector.models.yolox import Architecture
+
+NAMES = ("CSPDarknet", "YOLOFPN", "YOLOPAFPN", "YOLOX", "YOLOXHead")
+
+_FEATURES = ("dark3", "dark4", "dark5")
+_CHANNELS = (256, 512, 1024)
+
+
+class CSPDarknet(models.CSPDarknet):
+    """Gives its maps by name, as a home-made backbone for YOLOX does."""
+
+    def __init__(
+        self,
+        dep_mul: float,
+        wid_mul: float,
+        out_features: Sequence[str] = _FEATURES,
+        depthwise: bool = False,
+        act: Activation = "silu",
+    ) -> None:
+        super().__init__(dep_mul, wid_mul, depthwise=depthwise, act=act)
+        self.out_features = tuple(out_features)
+        _use_torch_defaults(self)
+
+    def forward(self, x: Tensor) -> Any:
+        maps = {}
+        for name in ("stem", "dark2", *_FEATURES):
+            x = maps[name] = self.get_submodule(name)(x)
+        return {name: maps[name] for name in self.out_features}
+
+
+class YOLOPAFPN(models.YOLOPAFPN):
+    def __init__(
+        self,
+        depth: float = 1.0,
+        width: float = 1.0,
+        in_features: Sequence[str] = _FEATURES,
+        in_channels: Sequence[int] = _CHANNELS,
+        depthwise: bool = False,
+        act: Activation = "silu",
+    ) -> None:
+        if tuple(in_channels) != _CHANNELS:
+            raise SettingError(f"YOLOPAFPN's in_channels must be {list(_CHANNELS)}, not {in_channels}.")
+        backbone = CSPDarknet(depth, width, depthwise=depthwise, act=act)
+        super().__init__(depth, width, depthwise=depthwise, act=act, backbone=backbone)
+        self.in_features, self.in_channels = in_features, in_channels
+        self.upsample = nn.Upsample(scale_factor=2)  # For a subclass's own `forward`.
+        self.built_as = Architecture(depth, width, depthwise)._asdict() | {"act": act}
+        _use_torch_defaults(self)
+
+    def forward(self, images: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        maps = self.backbone(images)
+        return self.merge(*[maps[name] for name in self.in_features])
+
+
+class YOLOFPN(models.YOLOFPN):
+    def __init__(self, depth: int = 53, in_features: Sequence[str] = _FEATURES) -> None:
+        if depth != 53 or tuple(in_features) != _FEATURES:
+            raise SettingError(f"YOLOFPN takes only depth=53 and in_features={list(_FEATURES)}.")
+        super().__init__()
+        self.built_as = {"backbone": "darknet53"}
+        _use_torch_defaults(self)
+
+
+class YOLOXHead(models.YOLOXHead):
+    def __init__(
+        self,
+        num_classes: int,
+        width: float = 1.0,
+        strides: Sequence[int] = (8, 16, 32),
+        in_channels: Sequence[int] = _CHANNELS,
+        act: Activation = "silu",
+        depthwise: bool = False,
+    ) -> None:
+        channels = [int(each * width) for each in in_channels]
+        super().__init__(num_classes, channels, width, strides=strides, depthwise=depthwise, act=act)
+        _use_torch_defaults(self)
+
+
+class YOLOX(models.YOLOX):
+    def __init__(self, backbone: nn.Module | None = None, head: models.YOLOXHead | None = None) -> None:
+        super().__init__(
+            YOLOPAFPN() if backbone is None else backbone, YOLOXHead(80) if head is None else head
+        )
+
+
+def _use_torch_defaults(module: nn.Module) -> None:
+    """In YOLOX it is `get_model` that sets these, and a file that leaves that out was trained without."""
+    for norm in module.modules():
+        if isinstance(norm, nn.BatchNorm2d):
+            norm.eps, norm.momentum = 1e-5, 0.1

@@ -1,0 +1,85 @@
+"""Stands in for `yolox.utils`."""
+
+import os
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import get_args
+
+from torch import nn
+
+from detector import distributed
+from detector.errors import SettingError
+from detector.optim.schedules import LRSchedule, ScheduleName
+
+NAMES = (
+    "LRScheduler",
+    "freeze_module",
+    "get_local_rank",
+    "get_rank",
+    "get_world_size",
+    "is_main_process",
+    "wait_for_the_master",
+)
+
+get_rank, get_world_size, is_main_process = distributed.rank, distributed.world_size, distributed.is_main
+
+
+def get_local_rank() -> int:
+    return int(os.environ.get("LOCAL_RANK", 0))
+
+
+def wait_for_the_master(local_rank: int | None = None) -> AbstractContextManager[None]:
+    """Rank 0 already builds its data before the others begin."""
+    return nullcontext()
+
+
+def freeze_module(module: nn.Module, name: str | None = None) -> nn.Module:
+    """All of it, or the parts whose names contain `name`."""
+    parts = [part for path, part in module.named_modules() if name is None or name in path]
+    weights = [weight for path, weight in module.named_parameters() if name is None or name in path]
+    if not parts and not weights:
+        raise SettingError(f"freeze_module finds nothing called {name!r}.")
+    for part in parts:
+        part.eval()
+    for weight in weights:
+        weight.requires_grad_(False)
+    return module
+
+
+class LRScheduler:
+    def __init__(
+        self,
+        name: ScheduleName,
+        lr: float,
+        iters_per_epoch: int,
+        total_epochs: int,
+        *,
+        warmup_epochs: float = 0,
+        warmup_lr_start: float | None = None,
+        no_aug_epochs: int = 0,
+        min_lr_ratio: float = 0.2,
+        milestones: Sequence[float] = (),
+        gamma: float = 0.1,
+    ) -> None:
+        if name not in get_args(ScheduleName):
+            raise SettingError(f"LRScheduler has no {name!r}, only {', '.join(get_args(ScheduleName))}.")
+        if name == "multistep" and not milestones:
+            raise SettingError("LRScheduler needs milestones for multistep.")
+        if warmup_lr_start is None:
+            warmup_lr_start = 1e-6 if name == "warmcos" else 0
+        self.lr, self.iters_per_epoch, self.total_epochs = lr, iters_per_epoch, total_epochs
+        self.total_iters = total_epochs * iters_per_epoch
+        self.lr_func = LRSchedule(
+            name,
+            lr,
+            total_steps=self.total_iters,
+            warmup_steps=warmup_epochs * iters_per_epoch,
+            final_steps=no_aug_epochs * iters_per_epoch,
+            warmup_lr=warmup_lr_start,
+            min_lr_ratio=min_lr_ratio,
+            milestones=[epoch * iters_per_epoch for epoch in milestones],
+            gamma=gamma,
+        ).update_lr
+
+    def update_lr(self, iters: int) -> float:
+        return self.lr_func(iters)
