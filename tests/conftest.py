@@ -52,8 +52,10 @@ def logs():
 
 
 @pytest.fixture
-def cli(capsys):
-    """Run the `detector` command in this process."""
+def cli(capsys, monkeypatch, tmp_path_factory):
+    """Run the `detector` command in this process, away from the checkout unless the test has moved already."""
+    if Path.cwd() == Path(__file__).parents[1]:
+        monkeypatch.chdir(tmp_path_factory.mktemp("cwd"))
 
     def run(*words):
         with pytest.raises(SystemExit) as stop:

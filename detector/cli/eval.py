@@ -3,6 +3,8 @@
 import argparse
 from pathlib import Path
 
+from loguru import logger
+
 from detector.cli.console import launched_rank
 from detector.cli.experiment import (
     add_experiment_arguments,
@@ -10,12 +12,27 @@ from detector.cli.experiment import (
     experiment_from,
     ran_as_ranks,
 )
+from detector.cli.trained import best_of_run
 from detector.engine import evaluate
+from detector.errors import SettingError
+from detector.exp import Exp
 from detector.files import write_json
+from detector.reporting.metrics import METRICS_FILE
+
+_WITHOUT_EFFECT = {
+    "seed": "evaluation draws no random numbers",
+    "fuse": "BatchNorm is always fused",
+    "speed": "every evaluation gives the time for an image",
+}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("-c", "--ckpt", required=True, help="a checkpoint file, or `pretrained`")
+    parser.add_argument(
+        "-c",
+        "--ckpt",
+        help="a checkpoint, an ONNX file, or `pretrained` (default: the best of the experiment's run)",
+    )
+    parser.add_argument("-expn", "--experiment-name", metavar="NAME", help="the run's folder in output_dir")
     add_experiment_arguments(parser)
     add_rank_arguments(parser)
     parser.add_argument("-b", "--batch-size", metavar="N", help="images at a time on each rank")
@@ -27,9 +44,27 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--results", type=Path, metavar="FILE", help="write the detections here, as COCO results"
     )
+    parser.add_argument(
+        "--report",
+        type=Path,
+        metavar="DIR",
+        help="write the report here (default: eval_SPLIT in the run's folder)",
+    )
+    parser.add_argument(
+        "--bootstrap", metavar="N", help="give AP a 95%% interval from N resamples, such as 1000"
+    )
+    yolox = parser.add_argument_group("for YOLOX's command lines")
+    yolox.add_argument("--seed", type=int, metavar="N", help="has no effect")
+    for flag in ("--fuse", "--speed"):
+        yolox.add_argument(flag, action="store_const", const=True, help="has no effect")
+    yolox.add_argument("--trt", action="store_true", help="is not supported")
 
 
 def run(args: argparse.Namespace) -> None:
+    if args.trt:
+        raise SettingError(
+            "--trt is not supported. Evaluate the checkpoint, or the ONNX file that the engine is built from."
+        )
     exp = experiment_from(
         args,
         required=False,
@@ -37,11 +72,25 @@ def run(args: argparse.Namespace) -> None:
         test_conf=args.conf,
         nmsthre=args.nms,
         test_size=args.tsize,
+        exp_name=args.experiment_name,
+        bootstrap=args.bootstrap,
     )
+    ckpt, split = args.ckpt or best_of_run(exp), "test" if args.test else "val"
     if ran_as_ranks(args, exp, shares_batches=False):
         return
-    results = evaluate(exp, args.ckpt, split="test" if args.test else "val", results_file=args.results)
+    for flag, reason in _WITHOUT_EFFECT.items():
+        if getattr(args, flag) is not None:
+            logger.warning(f"--{flag} has no effect: {reason}.")
+    report_dir = args.report or _run_folder(Path(ckpt), exp) / f"eval_{split}"
+    results = evaluate(exp, ckpt, split=split, results_file=args.results, report_dir=report_dir)
     if results is not None and launched_rank() == 0:
         print(results.table())
         if args.json:
             write_json(args.json, results.to_json())
+
+
+def _run_folder(ckpt: Path, exp: Exp) -> Path:
+    """Weights that lie in no run's folder may lie among anything, so nothing is written beside them."""
+    if ckpt.with_name(METRICS_FILE).is_file():
+        return ckpt.parent
+    return Path(exp.output_dir, exp.exp_name or ckpt.stem)

@@ -5,6 +5,7 @@ from importlib import import_module
 from typing import Any
 
 import torch
+from loguru import logger
 
 from detector.compat import load_experiment
 from detector.engine.processes import is_launched_rank
@@ -44,9 +45,11 @@ def experiment_from(args: argparse.Namespace, *, required: bool, **flags: Any) -
     }
     given = {name: value for name, value in flags.items() if value is not None}
     settings = parse_overrides(args.settings) | given
-    if args.exp_file and not args.name:
+    if args.exp_file:
+        if args.name:
+            logger.warning("-n has no effect beside -f.")
         return load_experiment(args.exp_file, **settings)
-    return (get_exp(args.exp_file, args.name) if required or args.name else Exp()).update(**settings)
+    return (get_exp(name=args.name) if required or args.name else Exp()).update(**settings)
 
 
 def ran_as_ranks(args: argparse.Namespace, exp: Exp, *, shares_batches: bool) -> bool:

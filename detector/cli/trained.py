@@ -29,10 +29,10 @@ def model_from(args: argparse.Namespace, **flags: Any) -> tuple[Detector, Exp]:
     confidence = args.conf or parse_overrides(args.settings).get("test_conf", CONFIDENCE)
     flags |= {"test_conf": confidence, "nmsthre": args.nms, "test_size": args.tsize}
     exp = experiment_from(args, required=False, exp_name=args.experiment_name, **flags)
-    return load(args.ckpt or _best_of_run(exp), exp, confidence=exp.test_conf, names=_names(args.names)), exp
+    return load(args.ckpt or best_of_run(exp), exp, confidence=exp.test_conf, names=_names(args.names)), exp
 
 
-def _best_of_run(exp: Exp) -> Path:
+def best_of_run(exp: Exp) -> Path:
     if exp.exp_name is None:
         raise SettingError("Give a checkpoint with -c, or the name of a run with -expn.")
     if not (best := RunFolder(Path(exp.output_dir, exp.exp_name)).best).is_file():

@@ -11,6 +11,7 @@ from detector.datasets import Dataset
 from detector.engine.faults import explained_faults
 from detector.engine.network import read_checkpoint
 from detector.engine.processes import fit_to_machine, take_place
+from detector.engine.reports import report
 from detector.engine.sources import check_num_classes, join_classes, load_sources, select_classes
 from detector.engine.stored import Stored, network_of, open_stored
 from detector.engine.validation import Results, Validator
@@ -23,11 +24,17 @@ from detector.reporting.progress import progress_bar
 
 
 def evaluate(
-    exp: Exp, ckpt: str | Path, *, split: str = "val", results_file: Path | None = None
+    exp: Exp,
+    ckpt: str | Path,
+    *,
+    split: str = "val",
+    results_file: Path | None = None,
+    report_dir: Path | None = None,
 ) -> Results | None:
     """Score a checkpoint or an ONNX file, whose saved settings stand in for those that `exp` leaves unset.
 
-    `results_file` receives the detections in COCO's format. A split without labels gives None.
+    `results_file` receives the detections in COCO's format, and `report_dir` the report. A split without
+    labels gives None, and its detections go into `report_dir` if there is no other place for them.
     """
     check_settings(exp)
     watchdog = Watchdog(exp.stall_minutes)
@@ -44,6 +51,8 @@ def evaluate(
         check_num_classes(exp, classes)
         exp.num_classes = len(classes)
         labelled = any(len(dataset.splits[split].boxes) for dataset in sources.values())
+        if not labelled and split == "test" and report_dir is not None and len(sources) == 1:
+            results_file = results_file or report_dir / "detections.json"
         if not labelled and results_file is None:
             raise DataError(
                 f"The {split} split has no boxes to score against. Write detections with --results."
@@ -69,7 +78,15 @@ def evaluate(
             [(name, found)] = detections.items()
             distributed.on_main(lambda: write_results(results_file, validator.stores[name].index, found))
             logger.info(f"Wrote {results_file}")
-        return validator.score(detections) if labelled else None
+        if not labelled:
+            return None
+        results = validator.score(detections, bootstrap=exp.bootstrap)
+        if report_dir is not None and exp.report:
+            weights = Path(stored.path or ckpt)
+            report(
+                report_dir, f"{weights.name} on {split}", str(weights), exp, validator, detections, results
+            )
+        return results
 
 
 def _read_on_main(ckpt: str | Path, exp: Exp) -> Checkpoint:

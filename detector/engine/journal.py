@@ -48,9 +48,9 @@ class Journal:
         with ExitStack() as stack:
             if distributed.is_main():
                 self._metrics = MetricsLog(self._folder.path, history)
-                facts = settings_of(self._exp), self._state.classes, self._timeline.step, self._metrics.rows()
-                for callback in self._callbacks:
-                    stack.enter_context(listening(callback, RunInfo(self._folder.path, *facts)))
+            facts = settings_of(self._exp), self._state.classes, self._timeline.step, self.rows()
+            for callback in self._callbacks:
+                stack.enter_context(listening(callback, RunInfo(self._folder.path, *facts)))
             self._show = stack.enter_context(progress_bar())
             self.speed, self._saved_at = SpeedMeter(), time.monotonic()
             yield
@@ -91,6 +91,10 @@ class Journal:
         for number, (source, store) in enumerate(stores.items() if distributed.is_main() else (), 1):
             name = f"predictions_{number}" if len(stores) > 1 else "predictions"
             self._show_image(name, prediction_sheet(store, detections[source]))
+
+    def rows(self) -> tuple[dict[str, Any], ...]:
+        """Those of `metrics.jsonl`, on rank 0."""
+        return self._metrics.rows() if self._metrics else ()
 
     def checkpoint_overdue(self) -> bool:
         return time.monotonic() - self._saved_at > 60 * self._exp.checkpoint_minutes

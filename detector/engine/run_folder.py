@@ -14,6 +14,7 @@ from detector.checkpoint import Checkpoint, load_checkpoint, save_checkpoint
 from detector.checkpoint.format import DamagedCheckpoint
 from detector.errors import CheckpointError, UsageError
 from detector.files import PARTIAL_SUFFIX, atomic_write, write_text
+from detector.reporting.report.folder import replace_files
 from detector.reporting.trackers.tensorboard import TENSORBOARD_FOLDER
 
 HELD_OUT_FILE, FIRST_BATCH_FILE = "held_out.txt", "first_batch.jpg"
@@ -26,6 +27,7 @@ class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.latest, self.best = path / "latest_ckpt.pth", path / "best_ckpt.pth"
+        self.report = path / "report"
         self._log, self._launch = path / "train_log.txt", path / ".launch"
         self._overwritten = path / "overwritten_run"
         self._latest_step: int | None = None
@@ -97,6 +99,8 @@ class RunFolder:
                     path.replace(self._overwritten / path.name)
             stale += [self._log, self.path / HELD_OUT_FILE, self.path / FIRST_BATCH_FILE]
             shutil.rmtree(self.path / TENSORBOARD_FOLDER, ignore_errors=True)
+            if self.report.is_dir():
+                replace_files(self.report, {})
         for path in stale:
             path.unlink(missing_ok=True)
         write_text(self._launch, launch_id)

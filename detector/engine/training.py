@@ -13,6 +13,7 @@ from detector.engine.assembly import assemble
 from detector.engine.faults import explained_faults
 from detector.engine.journal import Journal
 from detector.engine.processes import shared_heap, take_place
+from detector.engine.reports import report_on_run
 from detector.engine.resuming import Start, adopt_settings, starting_point
 from detector.engine.run_folder import HELD_OUT_FILE, RunFolder
 from detector.engine.sources import load_sources, select_classes
@@ -81,6 +82,8 @@ def train(
             logger.info(
                 f"Finished. The best AP was {state.timeline.best_ap:.4f}; its weights are {folder.best}"
             )
+            if exp.report:
+                report_on_run(state, validator, folder, journal.rows(), watchdog)
         return folder.path
 
 

@@ -110,7 +110,9 @@ class Validator:
             detections[name] = list(self._relabelled(found, name))
         return detections
 
-    def score(self, detections: dict[str, list[Detections]], steps: int | None = None) -> Results:
+    def score(
+        self, detections: dict[str, list[Detections]], steps: int | None = None, bootstrap: int = 0
+    ) -> Results:
         """Scored on rank 0, for every rank. Unless `steps` is 0, an AP of about 0 is explained."""
 
         def scores(name: str) -> Scores:
@@ -121,6 +123,7 @@ class Validator:
                 scorer=exp.scorer,
                 max_detections=exp.max_detections,
                 voc=name in self._voc,
+                bootstrap=bootstrap,
             )
             if result.ap < NEARLY_ZERO and steps != 0:
                 causes = explain_zero_ap(index, detections[name], confidence=exp.test_conf, steps=steps)

@@ -4,6 +4,7 @@ import multiprocessing
 from pathlib import PurePosixPath, PureWindowsPath
 
 from detector.errors import SettingError
+from detector.evaluation.scores import check_bootstrap
 from detector.exp.overrides import normalize
 from detector.exp.settings import Settings
 from detector.models.yolox import OWN_BACKBONES
@@ -11,6 +12,7 @@ from detector.models.yolox import OWN_BACKBONES
 
 def check_settings(exp: Settings, world_size: int = 1) -> None:
     normalize(exp)
+    check_bootstrap(exp.bootstrap)
     name = exp.exp_name or "run"
     parts = world_size * exp.accumulate
     explicit_paths = exp.train_ann or exp.val_ann or exp.train_images or exp.val_images

@@ -16,6 +16,7 @@ OF_THE_MACHINE = frozenset(
         "cache",
         "dist_backend",
         "pretrained_backbone",
+        "report",
     }
 )
 """They change no result, and belong to where a run is started rather than to the run."""

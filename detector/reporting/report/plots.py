@@ -14,9 +14,9 @@ from detector.evaluation.columns import Floats
 from detector.evaluation.precision import RECALLS
 from detector.evaluation.scores import Scores
 from detector.evaluation.thresholds import THRESHOLDS
-from detector.reporting import canvas
-from detector.reporting.canvas import BLUE, INK, MUTED, PALETTE, RED, WIDTH, chart, plain_text, widest
-from detector.reporting.confusion_plot import confusion_plot
+from detector.reporting.report import canvas
+from detector.reporting.report.canvas import BLUE, INK, MUTED, PALETTE, RED, WIDTH, chart, plain_text, widest
+from detector.reporting.report.confusion_plot import confusion_plot
 
 _Namer = Callable[[int], str]
 

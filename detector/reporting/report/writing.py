@@ -8,11 +8,11 @@ from pathlib import Path
 from detector.datasets.index import Index
 from detector.evaluation.analysis import Analysis
 from detector.evaluation.scores import Scores
-from detector.reporting import gallery, tables
-from detector.reporting.folder import replace_files
-from detector.reporting.history_plots import History, history_plots
-from detector.reporting.page import render_page
-from detector.reporting.plots import evaluation_plots
+from detector.reporting.report import gallery, tables
+from detector.reporting.report.folder import replace_files
+from detector.reporting.report.history_plots import History, history_plots
+from detector.reporting.report.page import render_page
+from detector.reporting.report.plots import evaluation_plots
 from detector.structures import Detections
 
 _PAGE = "index.html"

@@ -9,7 +9,7 @@ from matplotlib.colors import to_rgb
 
 from detector.evaluation.analysis import NOTHING
 from detector.evaluation.columns import Rows
-from detector.reporting.canvas import BLUE, INK, RED, WIDTH, chart, plain_text, widest
+from detector.reporting.report.canvas import BLUE, INK, RED, WIDTH, chart, plain_text, widest
 
 _MOST_CLASSES = 14
 _EMPTY = 0.97

@@ -17,7 +17,7 @@ def render_page(**values: Any) -> bytes:
 @cache
 def _template() -> Template:
     environment = Environment(
-        loader=PackageLoader("detector.reporting", "."),
+        loader=PackageLoader("detector.reporting.report", "."),
         autoescape=True,
         undefined=StrictUndefined,
         trim_blocks=True,

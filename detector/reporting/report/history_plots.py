@@ -8,7 +8,7 @@ from matplotlib.axes import Axes
 from matplotlib.ticker import EngFormatter, MaxNLocator
 
 from detector.evaluation.columns import Floats
-from detector.reporting.canvas import BLUE, GREEN, ORANGE, PALETTE, chart, legend, png
+from detector.reporting.report.canvas import BLUE, GREEN, ORANGE, PALETTE, chart, legend, png
 
 History = Sequence[Mapping[str, Any]]
 
