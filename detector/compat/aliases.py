@@ -4,7 +4,6 @@ import sys
 from collections.abc import Callable
 from importlib.abc import Loader, MetaPathFinder
 from importlib.machinery import ModuleSpec
-from pathlib import Path
 from types import ModuleType
 
 from detector.compat.stock import datasets, evaluators, exp, loaders, models, presets, utils
@@ -57,7 +56,7 @@ def install() -> Callable[[], None]:
     real = _take_modules()
     sys.meta_path.insert(0, _STAND_INS)
     # YOLOX is run from a checkout that is on the path, and files import `exps.base` or `my_data` from it.
-    added = {str(Path.cwd())}.difference(sys.path)
+    added = {""}.difference(sys.path)
     sys.path += added
 
     def undo() -> None:

@@ -12,9 +12,10 @@ from torch import nn
 from detector.compat import data, hooks, network
 from detector.compat.attributes import DATA_PATHS, SHARED, is_its_own, settings_in, warn_about_the_unused
 from detector.compat.file import YoloxFile, running
-from detector.compat.pipelines import EVAL_HOOKS, TRAIN_HOOKS, Pipeline, pixels_of, read_pipeline
+from detector.compat.pipelines import HOOKS, Pipeline, pixels_of, read_pipeline, splits_to_read
 from detector.compat.stock import exp as stock
 from detector.datasets import Dataset
+from detector.datasets.folders import SPLITS
 from detector.errors import UsageError
 from detector.exp.experiment import Exp, Scheduler
 from detector.exp.overrides import override, parsed_like
@@ -123,14 +124,18 @@ class TranslatedExp(stock.YoloxDefaults, Exp):
         self._take({name: value for name, value in stated.items() if name not in unused})
         self._copy_inventions()
         if self._file.overrides("get_model"):
-            with self._running():
-                built = network.settings_of_model(network.model_of(self._file))
-                literal = {n: v for n, v in built.items() if v != getattr(theirs if n in SHARED else Exp, n)}
-            self._file.forget("model")
-            self._take(literal)
-            for name, value in built.items():
-                if self._given.get(name) not in (None, value):
-                    self._file.warn(f"get_model builds with {name}={value}, whatever the command says.")
+            self._take_architecture()
+
+    def _take_architecture(self) -> None:
+        """Now, since it chooses the released weights and is compared with a checkpoint's."""
+        with self._running() as theirs:
+            built = network.settings_of_model(network.model_of(self._file))
+            literal = {n: v for n, v in built.items() if v != getattr(theirs if n in SHARED else Exp, n)}
+        self._file.forget("model")
+        self._take(literal)
+        for name, value in built.items():
+            if self._given.get(name) not in (None, value):
+                self._file.warn(f"get_model builds with {name}={value}, whatever the command says.")
 
     def _take(self, settings: Mapping[str, Any]) -> None:
         with running(self._file.path):
@@ -154,14 +159,12 @@ class TranslatedExp(stock.YoloxDefaults, Exp):
         return self._file.seeing({name: v for name, v in ours.items() if v != self._taken.get(name)})
 
     def _builds_its_data(self) -> bool:
-        its_own = self._file.overrides(*TRAIN_HOOKS, *EVAL_HOOKS) or self._file.stated_at_first("dataset")
+        its_own = self._file.overrides(*HOOKS) or self._file.stated_at_first("dataset")
         return its_own and not self.sources
 
     def _read(self, splits: Collection[str]) -> dict[str, Pipeline]:
-        # Where only the training loader is the file's, it alone shows the pixel format.
-        hidden = self._file.overrides("get_data_loader") and not self._file.overrides(*EVAL_HOOKS)
-        for split in ("train", "val", "test"):
-            if split not in self._pipelines and (split in splits or (split == "train" and hidden)):
+        for split in splits_to_read(self._file, splits):
+            if split not in self._pipelines:
                 before = settings_in(self._file)
                 with self._running(_SEEN_BY_LOADERS):
                     pipeline = data.redirected(read_pipeline(self._file, split), split, self._given)
@@ -171,7 +174,7 @@ class TranslatedExp(stock.YoloxDefaults, Exp):
         self._pixels = pixels_of(self._file, self._pipelines)
         if self._pixels is not None:
             self._take({"legacy": self._pixels == LEGACY_PIXELS})
-        return {split: pipeline for split, pipeline in self._pipelines.items() if split in splits}
+        return {split: self._pipelines[split] for split in SPLITS if split in splits}
 
     def _find_pixels_without_data(self) -> None:
         try:

@@ -1,22 +1,24 @@
 """Reading the loader and the evaluator that a file builds: their data set, and their arguments as settings."""
 
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import torch.utils.data as torch_data
 
+from detector.compat.attributes import SHARED
 from detector.compat.file import YoloxFile, additions
 from detector.compat.stock import loaders
 from detector.compat.stock.evaluators import COCOEvaluator, Evaluator, VOCEvaluator
 from detector.compat.stock.exp import call
+from detector.datasets.folders import SPLITS
 from detector.errors import SettingError, some_of
 from detector.pixels import PixelFormat
 
-TRAIN_HOOKS = ("get_data_loader", "get_dataset")
-EVAL_HOOKS = ("get_evaluator", "get_eval_loader", "get_eval_dataset")
+_EVAL_DATA_HOOKS = ("get_eval_loader", "get_eval_dataset")
+HOOKS = ("get_data_loader", "get_dataset", "get_evaluator", *_EVAL_DATA_HOOKS)
 
 _T = TypeVar("_T")
 _SHUFFLERS = (loaders.InfiniteSampler, torch_data.RandomSampler)
@@ -39,12 +41,18 @@ def read_pipeline(file: YoloxFile, split: str) -> Pipeline:
         return _training(file) if split == "train" else _evaluation(file, testdev=split == "test")
 
 
+def splits_to_read(file: YoloxFile, wanted: Collection[str]) -> list[str]:
+    """Where only the training loader is the file's own, it alone shows the pixel format."""
+    needs_train = file.overrides("get_data_loader") and not file.overrides(*_EVAL_DATA_HOOKS)
+    return [split for split in SPLITS if split in wanted or (split == "train" and needs_train)]
+
+
 def pixels_of(file: YoloxFile, pipelines: Mapping[str, Pipeline]) -> PixelFormat | None:
     """A hook that the file leaves to its base follows the others, as the base of its time did."""
     formats = {
         split: pipeline.pixels
         for split, pipeline in pipelines.items()
-        if file.overrides(*(["get_data_loader"] if split == "train" else EVAL_HOOKS))
+        if pipeline.pixels or file.overrides(*(["get_data_loader"] if split == "train" else _EVAL_DATA_HOOKS))
     }
     stated = [pixels for pixels in formats.values() if pixels is not None]
     if len({*formats.values()}) > 1:
@@ -69,7 +77,7 @@ def _training(file: YoloxFile) -> Pipeline:
         file.warn(f"max_labels={transform.max_labels} is not applied: every box is trained on.")
     if transform.p != loaders.TrainTransform.p:
         file.warn(f"TrainTransform's p={transform.p} has no effect, and had none in YOLOX.")
-    if getattr(dataset, "cache", False) is True:
+    if isinstance(cache := getattr(dataset, "cache", None), bool | str) and cache:
         settings["cache"] = getattr(dataset, "cache_type", None) or "ram"
     if size := getattr(batches, "input_dimension", None):
         settings["input_size"] = size
@@ -119,8 +127,6 @@ def _evaluation(file: YoloxFile, testdev: bool) -> Pipeline:
         }
         if evaluator.num_classes != exp.num_classes:
             file.warn(f"the evaluator's num_classes={evaluator.num_classes} is not applied: all are scored.")
-        if getattr(evaluator, "per_class_AR", False):
-            file.warn("per_class_AR is not applied: the table gives each class's AP.")
     else:
         loader = call(exp.get_eval_loader, _BATCH, False, testdev=testdev, legacy=False)
     loader = _checked_loader(file, loader)
@@ -164,7 +170,7 @@ def _departures(file: YoloxFile, settings: dict[str, Any]) -> dict[str, Any]:
     return {
         name: value
         for name, value in settings.items()
-        if _plain(value) != _plain(getattr(file.exp, name, None))
+        if name not in SHARED or _plain(value) != _plain(getattr(file.exp, name))
     }
 
 

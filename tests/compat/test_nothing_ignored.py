@@ -1,0 +1,81 @@
+"""What is not honoured is named, in a warning or an error."""
+
+import re
+
+import pytest
+
+from detector.compat import load_experiment
+from tests.compat.conftest import MACHINE
+from tests.compat.snippets import HEAD, data_of, drawn, loader, model
+
+
+@pytest.mark.parametrize(
+    ("body", "named"),
+    [
+        (loader("perspective=0.001"), "perspective=0.001"),
+        (loader(transform="TrainTransform(0.3)"), "p=0.3"),
+        (loader(sampler="InfiniteSampler(len(data) // 2)"), "size=11"),
+        (loader(sampler="InfiniteSampler(len(data), shuffle=False)"), "InfiniteSampler is not used"),
+        (loader(sampler="torch.utils.data.WeightedRandomSampler([1], 1)"), "WeightedRandomSampler"),
+        (loader(options="collate_fn=list"), "collate_fn"),
+        ("def preprocess(self, inputs, targets, size): pass", "preprocess is never called"),
+        (
+            "def get_evaluator(self, batch_size, is_distributed): return object()",
+            "evaluator object is not run",
+        ),
+        (model("model.head.use_l1 = True"), "use_l1"),
+    ],
+    ids=lambda value: value if len(value) < 30 else "",
+)
+def test_what_is_not_honoured_is_warned_about(written, datadir, logs, body, named):
+    assert len(data_of(load_experiment(written(body, HEAD))).splits["train"]) == 22
+    assert [named in line for line in logs] == [True]
+
+
+@pytest.mark.parametrize(
+    ("body", "head", "message"),
+    [
+        (loader("cutout=True"), HEAD, r"mine.py:6: TypeError: .* 'cutout'"),
+        (
+            loader(transform="TrainTransform(blur=1)"),
+            HEAD,
+            "mine.py:6: .*TrainTransform has no argument 'blur'",
+        ),
+        (
+            loader(transform="Mine()"),
+            HEAD + "\nclass Mine(TrainTransform): __call__ = print",
+            "home-made Mine",
+        ),
+        (loader("degrees=400"), HEAD, "mine.py: degrees is 400"),
+        ("pass", "from yolox.data import MyForksData", r"mine.py:2: .*'MyForksData'.*beside the experiment"),
+        ("pass", "import yolox.tracker", r"mine.py:2: .*yolox.tracker.*beside the experiment"),
+        ("def get_model(self): return torch.nn.Linear(1, 1)", "", "not a Linear"),
+        (
+            model("model.head = Mine(4)"),
+            HEAD + "\nclass Mine(YOLOXHead): get_losses = print",
+            "Mine overrides get_losses",
+        ),
+        ("def get_dataset(self): return [1]", "", "list has no pull_item"),
+        (
+            "def get_dataset(self): return Mine()",
+            HEAD + "\nclass Mine(COCODataset): load_image = print",
+            "load_image",
+        ),
+        (
+            "def get_dataset(self): return COCODataset('nowhere')",
+            HEAD,
+            "no .*nowhere/annotations/instances_train",
+        ),
+        (*drawn("None, [], (), i"), r"pull_item\(0\) must give a BGR image"),
+        (*drawn("image, [[1, 1, 9, 9, 4]], (), i"), r"Drawn\[0\] has the class 4"),
+        (*drawn("image, [[1, 1, 9, 9 + random.random(), 0]], (), i"), "other boxes at each pull_item"),
+        (*drawn("image[99]"), "mine.py:7: IndexError"),
+        ("def get_lr_scheduler(self, lr, steps): return lr", "", "update_lr"),
+        ("def random_resize(self, *_): return 100, 100", "", "multiples of 32"),
+    ],
+    ids=lambda value: value if len(value) < 30 else "",
+)
+def test_what_cannot_run_is_refused(written, datadir, cli, body, head, message):
+    result = cli("train", "-f", written(body, head), "-b", 4, *MACHINE)
+    assert result.returncode == 2
+    assert re.search(message, result.stderr.splitlines()[-1]), result.stderr
