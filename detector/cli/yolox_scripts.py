@@ -75,9 +75,7 @@ def export_command(argv: Sequence[str]) -> list[str]:
     add("words", nargs="*", metavar="key value", help="settings")
     args = parser.parse_intermixed_args(argv)
     if args.no_onnxsim:
-        _say(
-            "--no-onnxsim changes nothing: onnx-simplifier is never run, since the exporter folds constants."
-        )
+        _say("--no-onnxsim changes nothing: onnx-simplifier is never run.")
     if args.dynamic and args.batch_size is not None:
         _say("--batch-size has no meaning with --dynamic.")
     return [

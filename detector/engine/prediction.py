@@ -1,5 +1,6 @@
 """Running a detector over sources, a batch at a time, into writers."""
 
+import errno
 import time
 from collections import Counter
 from collections.abc import Callable, Generator, Iterator, Sequence
@@ -12,7 +13,7 @@ from loguru import logger
 from detector.datasets.images import read_image
 from detector.datasets.progress import progress
 from detector.engine.stopping import StopRequests
-from detector.errors import DataError, SettingError, Stopped, some_of
+from detector.errors import DataError, RunError, SettingError, Stopped, some_of
 from detector.inference.detector import Detector, batched
 from detector.inference.sources import Source
 from detector.inference.video import VideoReader
@@ -38,8 +39,7 @@ def predict(
                 frames += 1
                 counts.update(detector.classes[label] for label in found.labels)
                 prediction = Prediction(frame, found, detector.classes)
-                for writer in writers:
-                    writer.write(prediction)
+                _write(prediction, writers)
             if requests.signal:
                 break
     if frames:
@@ -69,6 +69,16 @@ def check_destinations(sources: Sequence[Source], writers: Sequence[Writer], ove
             )
     if not overwrite:
         raise SettingError(f"{existing[0]} exists. Choose another --output, or add --overwrite.")
+
+
+def _write(prediction: Prediction, writers: Sequence[Writer]) -> None:
+    try:
+        for writer in writers:
+            writer.write(prediction)
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+            raise
+        raise RunError(f"The disk is full, so the results end at {prediction.frame.source.title}.") from error
 
 
 def _batches(

@@ -7,6 +7,8 @@ import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -43,51 +45,53 @@ def to_onnx(
 ) -> Converted:
     onnx = import_extra("onnx")
     import_extra("onnxruntime")  # Now, not after the slow part.
-    opset, inputs, outputs = options.opset, [options.input_name], [options.output_name]
-    if not OLDEST_OPSET <= opset <= (newest := onnx.defs.onnx_opset_version()):
+    opset, newest = options.opset, onnx.defs.onnx_opset_version()
+    if not OLDEST_OPSET <= opset <= newest:
         raise SettingError(f"opset must be from {OLDEST_OPSET} to {newest}, but is {opset}.")
-    if inputs == outputs or not all(inputs + outputs):
+    if len({options.input_name, options.output_name} - {""}) < 2:
         raise SettingError("The input and the output need two different names.")
     with _quietly():
-        if opset >= OPSET:
-            import_extra("onnxscript")
-            program = torch.onnx.export(
-                _trace(module, example, dynamic),
-                input_names=inputs,
-                output_names=outputs,
-                opset_version=opset,
-                dynamic_shapes=({0: "batch"},) if dynamic else None,
-                verbose=False,
-            )
-            assert program is not None
-            model = program.model_proto
-        else:  # What older TensorRT and ncnn read comes only from the TorchScript exporter.
-            file = io.BytesIO()
-            torch.onnx.export(
-                module,
-                (example,),
-                file,  # type: ignore[arg-type]
-                input_names=inputs,
-                output_names=outputs,
-                opset_version=opset,
-                dynamic_axes={options.input_name: {0: "batch"}} if dynamic else None,
-                dynamo=False,
-            )
-            model = onnx.load_from_string(file.getvalue())
+        model = onnx.load_from_string(_graph_of(module, example, dynamic, options))
     if (written := next(entry.version for entry in model.opset_import if not entry.domain)) != opset:
         raise SettingError(f"torch cannot write this model in opset {opset}. Use {written}.")
 
-    # Old runtimes refuse a newer IR than the opset calls for. The notes hold this machine's source paths.
+    # Old runtimes refuse a newer IR than they know, so state the oldest that will do.
     model.ir_version = onnx.helper.find_min_ir_version_for(model.opset_import, ignore_unknown=True)
     graph = model.graph
     for part in (graph, *graph.node, *graph.input, *graph.output, *graph.value_info, *graph.initializer):
-        part.ClearField("metadata_props")
+        part.ClearField("metadata_props")  # Stack traces, with this machine's paths in them.
         part.ClearField("doc_string")
+    # Converters size their buffers by the output's shape, which the exporters leave vague.
+    first, *rest = module(example).shape
+    shape = ["detections" if len(rest) == 1 else "batch" if dynamic else first, *rest]
+    graph.output[0].CopyFrom(
+        onnx.helper.make_tensor_value_info(options.output_name, onnx.TensorProto.FLOAT, shape)
+    )
     onnx.helper.set_model_props(model, metadata)
     content = model.SerializeToString()
     onnx.checker.check_model(content)
     session = open_session(content)
-    return content, lambda pixels: torch.from_numpy(session.run(None, {inputs[0]: pixels.numpy()})[0])
+    return content, lambda pixels: torch.from_numpy(
+        session.run(None, {options.input_name: pixels.numpy()})[0]
+    )
+
+
+def _graph_of(module: nn.Module, example: Tensor, dynamic: bool, options: OnnxOptions) -> bytes:
+    export: Callable[..., Any] = partial(
+        torch.onnx.export,
+        input_names=[options.input_name],
+        output_names=[options.output_name],
+        opset_version=options.opset,
+        verbose=False,
+    )
+    batch = {0: "batch"} if dynamic else {}
+    if options.opset >= OPSET:
+        import_extra("onnxscript")
+        program = export(_trace(module, example, dynamic), dynamic_shapes=(batch,) if dynamic else None)
+        return program.model_proto.SerializeToString()
+    # What older TensorRT and ncnn read comes only from the TorchScript exporter.
+    export(module, (example,), file := io.BytesIO(), dynamic_axes={options.input_name: batch}, dynamo=False)
+    return file.getvalue()
 
 
 def _trace(module: nn.Module, example: Tensor, dynamic: bool) -> torch.export.ExportedProgram:

@@ -1,6 +1,5 @@
 """A trained model that is called on pictures."""
 
-import os
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from itertools import islice
@@ -8,7 +7,6 @@ from pathlib import Path
 from typing import TypeVar, overload
 
 import numpy as np
-import PIL.Image
 import torch
 
 from detector.data.render import letterbox
@@ -75,7 +73,7 @@ class Detector:
         `overlap` of it are searched too, which finds small objects in large pictures.
         """
         check_slicing(tile, overlap)
-        if isinstance(pictures, str | os.PathLike | PIL.Image.Image | np.ndarray):
+        if isinstance(pictures, str | np.ndarray) or not isinstance(pictures, Iterable):
             return self([pictures], channels=channels, tile=tile, overlap=overlap)[0]
         images = (to_bgr(picture, channels) for picture in pictures)
         if tile is None:

@@ -82,7 +82,7 @@ class JsonWriter(Writer):
 
     def close(self) -> None:
         if self._file is not None:
-            with self._file:
+            with suppress(OSError), self._file:  # What failed in `write` has been reported there.
                 self._file.write(self._END)
 
 
