@@ -1,0 +1,227 @@
+import json
+import signal
+import weakref
+from pathlib import Path
+
+import cv2
+import numpy as np
+import pytest
+
+import detector
+from detector.datasets.images import read_image
+from detector.drawing import draw_labelled
+from tests.inference.samples import CLASSES, picture, read_video, write_checkpoint, write_picture, write_video
+
+
+@pytest.fixture(scope="module")
+def checkpoint(tmp_path_factory):
+    return write_checkpoint(tmp_path_factory.mktemp("model") / "small.pth")
+
+
+@pytest.fixture
+def predict(cli, checkpoint, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    return lambda *words: cli("predict", "-c", checkpoint, *words)
+
+
+def rows_of(path="found.json"):
+    return json.loads(Path(path).read_text())
+
+
+def files_in(folder):
+    return sorted(path.relative_to(folder).as_posix() for path in Path(folder).rglob("*") if path.is_file())
+
+
+def test_json_text_and_picture_tell_the_same_as_the_api(predict, checkpoint):
+    path = write_picture(Path("data/images/a.png"))
+    assert (
+        predict(path, "--json", "found.json", "--txt", "--output", "data/out", "--conf", 0.3).returncode == 0
+    )
+    found = detector.load(checkpoint, confidence=0.3)(path)
+    assert 0 < len(found) < len(detector.load(checkpoint)(path))
+    rows = rows_of()
+    assert {tuple(row) for row in rows} == {("file", "bbox", "score", "name")}
+    assert [(row["file"], row["name"]) for row in rows] == [(str(path), CLASSES[n]) for n in found.labels]
+    assert [row["score"] for row in rows] == pytest.approx(found.scores, abs=1e-5)
+    sides = found.boxes[:, 2:] - found.boxes[:, :2]
+    np.testing.assert_allclose(
+        [row["bbox"] for row in rows], np.hstack([found.boxes[:, :2], sides]), atol=0.02
+    )
+    assert 0.05 < (read_image(Path("data/out/a.png")) != picture()).any(axis=2).mean() < 1
+
+    assert Path("data/out/labels/classes.txt").read_text("utf-8").splitlines() == list(CLASSES)
+    table = np.loadtxt("data/out/labels/a.txt")
+    centres = found.boxes[:, :2] + sides / 2
+    np.testing.assert_allclose(table[:, 1:] * ([120, 90] * 2), np.hstack([centres, sides]), atol=0.01)
+    assert table[:, 0].tolist() == found.labels.tolist()
+
+
+def test_equal_and_odd_names_each_get_their_own_results(predict):
+    names = [
+        "x [1]/a.jpg",
+        "x [1]/a.png",
+        "x [1]/deep/a.jpg",
+        "ü 字/a.jpg",
+        "ü 字/b.v2.bmp",
+        "ü 字/classes.jpg",
+    ]
+    for seed, name in enumerate([*names, "x [1]/.hidden.jpg"]):
+        write_picture(Path(name), seed)
+    Path("x [1]/notes.txt").write_text("not a picture")
+    result = predict("x [1]", "ü 字/*", "x [1]/*.png", "--output", "out", "--txt", "--json", "found.json")
+    assert result.returncode == 0, result.stderr
+    assert list(dict.fromkeys(row["file"] for row in rows_of())) == names
+    written = ["x [1]/a.jpg", "x [1]/a-2.png", *names[2:4], "ü 字/b.v2.jpg", names[5]]
+    texts = [f"labels/{name[:-4]}.txt" for name in written]
+    assert files_in("out") == sorted([*written, *texts, "labels/classes.txt"])
+
+
+def test_by_default_results_go_to_a_new_folder_that_later_searches_leave_out(predict):
+    write_picture(Path("a.jpg"))
+    assert predict(".").returncode == predict(".").returncode == 0
+    assert [files_in(folder) for folder in Path("runs/vis_res").iterdir()] == [["a.jpg"], ["a.jpg"]]
+
+
+def test_unreadable_files_are_named_and_the_rest_go_on(predict):
+    good = write_picture(Path("in/c.jpg"))
+    Path("in/a.jpg").write_bytes(good.read_bytes()[:700])
+    Path("in/b.mp4").write_bytes(b"no video")
+    result = predict("in", "--json", "found.json", "--no-save")
+    assert result.returncode == 0
+    assert all(text in result.stderr for text in ("a.jpg: ", "b.mp4: ", "2 of 3"))
+    assert {row["file"] for row in rows_of()} == {str(good)}
+    before = rows_of()
+    assert predict("in/a.jpg", "--json", "found.json").returncode == 2
+    assert rows_of() == before
+    assert not Path("runs").exists()
+
+
+def test_nothing_found_is_an_empty_list_and_an_empty_label_file(predict):
+    predict(
+        write_picture(Path("a.jpg")), "--json", "found.json", "--txt", "--output", "out", "test_conf", "1"
+    )
+    assert rows_of() == []
+    assert Path("out/labels/a.txt").read_text() == ""
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("in --output in --overwrite", "is an input"),
+        ("in --output link --overwrite", "is an input"),
+        ("in --output old", "--overwrite"),
+        ("in --json in/a.jpg", "is an input"),
+        ("in --json old/a.jpg", "not a .json file"),
+        ("absent.jpg", "no file or folder absent.jpg"),
+        ("empty", "no images or videos"),
+        ("in --conf 5", "test_conf"),
+        ("in tsize=64", "no setting 'tsize'"),
+        ("in --overlap 0.3", "--tile"),
+        ("in --names a,b", "3 names"),
+        ("in --show", "no display"),
+        ("test_size=64", "Give a source"),
+    ],
+)
+def test_mistakes_are_explained_and_lose_nothing(predict, monkeypatch, words, message):
+    monkeypatch.setattr("sys.platform", "linux")
+    for name in ("DISPLAY", "WAYLAND_DISPLAY"):
+        monkeypatch.delenv(name, raising=False)
+    before = {path: write_picture(path).read_bytes() for path in (Path("in/a.jpg"), Path("old/a.jpg"))}
+    Path("link").symlink_to("in")
+    Path("empty").mkdir()
+    result = predict(*words.split())
+    assert (result.returncode, message in result.stderr) == (2, True), result.stderr
+    assert {path: path.read_bytes() for path in before} == before
+
+
+def test_names_from_a_file_tiles_and_overwriting(predict, checkpoint):
+    Path("names.txt").write_text("one, or so\ntwo\nthree\n\n")
+    path = write_picture(Path("a.png"), size=(150, 200))
+    write_picture(Path("out/a.png"))
+    predict(
+        path, "--names", "names.txt", "--tile", 96, "--json", "found.json", "--output", "out", "--overwrite"
+    )
+    model = detector.load(checkpoint)
+    assert len(rows_of()) == len(model(path, tile=96)) > len(model(path))
+    assert {row["name"] for row in rows_of()} == {"one, or so", "two", "three"}
+    assert read_image(Path("out/a.png")).shape == (150, 200, 3)
+
+
+def test_a_video_goes_in_and_an_annotated_one_comes_out(predict, checkpoint):
+    write_video(Path("clip.avi"), [picture(seed) for seed in range(7)])
+    frames, _ = read_video("clip.avi")
+    Path("clip.avi").rename("ü: [1].avi")
+    write_video(Path("next.avi"), [picture(size=(48, 64))] * 2)
+    result = predict(
+        "ü: [1].avi", "next.avi", "--output", "out", "--json", "found.json", "--txt", "--conf", 0.3
+    )
+    assert result.returncode == 0, result.stderr
+    annotated, rate = read_video(Path("out/ü: [1].mp4").absolute())
+    assert (len(annotated), rate) == (7, 12)
+    assert [frame.shape for frame in read_video("out/next.mp4")[0]] == [(48, 64, 3)] * 2
+    assert len(files_in("out/labels/ü: [1].frames")) == 7
+    for number, found in enumerate(detector.load(checkpoint, confidence=0.3)(frames, channels="bgr")):
+        rows = [row for row in rows_of() if (row["file"], row["frame"]) == ("ü: [1].avi", number)]
+        assert [row["score"] for row in rows] == pytest.approx(found.scores, abs=1e-4)
+        drawn = draw_labelled(frames[number], found.boxes, found.labels, CLASSES, found.scores)
+        assert (
+            cv2.absdiff(annotated[number], drawn).mean()
+            < cv2.absdiff(annotated[number], frames[number]).mean()
+        )
+
+
+def test_a_cut_off_video_is_used_as_far_as_it_goes_and_named(predict):
+    path = write_video(Path("clip.avi"), [picture(seed) for seed in range(20)])
+    path.write_bytes(path.read_bytes()[: path.stat().st_size // 2])
+    result = predict(path, "--no-save")
+    assert (result.returncode, "of its 20 frames" in result.stderr) == (0, True)
+
+
+class Camera:
+    """Stands in for OpenCV's capture. It never ends, and raises a signal during its 40th frame."""
+
+    def __init__(self, stop):
+        self.stop, self.given, self.most_alive, self.released = stop, [], 0, False
+
+    def read(self):
+        self.most_alive = max(self.most_alive, sum(frame() is not None for frame in self.given))
+        self.given.append(weakref.ref(frame := picture(len(self.given), (91, 121))))
+        if len(self.given) == 40:
+            self.rows_so_far = rows_of()
+            signal.raise_signal(self.stop)
+        return True, frame
+
+    def release(self):
+        self.released = True
+
+    isOpened = set = staticmethod(lambda *_: True)
+    get = staticmethod(lambda _: -1)
+
+
+@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM])
+def test_a_camera_streams_in_constant_memory_and_a_signal_leaves_whole_files(predict, monkeypatch, stop):
+    camera = Camera(stop)
+    with monkeypatch.context() as patch:
+        patch.setattr(cv2, "VideoCapture", {3: camera}.get)
+        assert predict(3, "--json", "found.json", "--output", "out").returncode == 128 + stop
+    assert camera.released
+    assert camera.most_alive <= 3
+    assert (camera.rows_so_far[-1]["frame"], rows_of()[-1]["frame"]) == (38, 39)
+    assert len(read_video("out/camera3.mp4")[0]) == 40
+
+
+def test_a_window_shows_frames_until_q(predict, monkeypatch):
+    shown, keys = [], iter([-1, -1, ord("q")])
+    monkeypatch.setenv("DISPLAY", "stand-in")
+    for name in ("namedWindow", "destroyWindow"):
+        monkeypatch.setattr(cv2, name, lambda *_: None)
+    monkeypatch.setattr(cv2, "imshow", lambda _, image: shown.append(image))
+    monkeypatch.setattr(cv2, "waitKey", lambda _: next(keys))
+    result = predict(write_video(Path("clip.avi"), [picture()] * 9), "--show", "--output", "out")
+    assert (result.returncode, len(shown), len(read_video("out/clip.mp4")[0])) == (0, 3, 3)
+
+
+@pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs Linux's device that is always full")
+def test_a_full_disk_is_told_without_a_traceback(predict):
+    result = predict(write_picture(Path("a.jpg")), "--json", "/dev/full", "--no-save")
+    assert (result.returncode, "The disk is full" in result.stderr) == (1, True)

@@ -1,0 +1,112 @@
+from dataclasses import replace
+
+import numpy as np
+import PIL.Image
+import pytest
+import torch
+
+import detector
+from detector.checkpoint.coco_classes import COCO_CLASSES
+from detector.errors import CheckpointError, DataError, SettingError
+from detector.exp import Exp, Nano
+from detector.pixels import PixelFormat
+from tests.inference.samples import CLASSES, SETTINGS, assert_same, picture, write_checkpoint, write_picture
+
+
+def test_every_kind_of_picture_gives_the_same_detections(small, tmp_path):
+    path, bgr = write_picture(tmp_path / "a.png"), picture()
+    expected = small(path)
+    assert_same(small(str(path)), expected)
+    assert_same(small(bgr, channels="bgr"), expected)
+    assert_same(small(bgr[..., ::-1], channels="rgb"), expected)
+    assert_same(small(PIL.Image.fromarray(bgr[..., ::-1]), channels="bgr"), expected)
+    assert small(bgr, channels="rgb").scores.tolist() != expected.scores.tolist()
+
+
+def test_many_pictures_come_back_in_order_though_their_buffer_is_reused(small):
+    def frames():
+        buffer = picture()
+        for seed in range(6):
+            buffer[:] = picture(seed)
+            yield buffer
+
+    results = small(frames(), channels="bgr")
+    assert len(results) == 6
+    for seed, found in enumerate(results):
+        assert_same(found, small(picture(seed), channels="bgr"))
+    assert small([]) == []
+
+
+def test_boxes_are_in_the_pictures_own_pixels_best_first(small):
+    image = picture(size=(64, 70))
+    found, doubled = small([image, image.repeat(2, 0).repeat(2, 1)], channels="bgr")
+    assert_same(replace(doubled, boxes=doubled.boxes / 2), found)
+    assert found.boxes.min() == 0
+    assert found.boxes.max(axis=0)[2:].tolist() == [70, 64]
+    assert (found.boxes[:, 2:] > found.boxes[:, :2]).all()
+    assert found.scores.tolist() == sorted(found.scores, reverse=True)
+    assert len(found[found.scores > found.scores[2]]) == len(found[:2]) == 2
+
+
+def test_exif_orientation_is_applied_to_files_and_pil_images(small, tmp_path):
+    exif = PIL.Image.Exif()
+    exif[0x0112] = 6
+    PIL.Image.fromarray(np.rot90(picture())[..., ::-1]).save(tmp_path / "turned.png", exif=exif)
+    expected = small(picture(), channels="bgr")
+    assert_same(small(tmp_path / "turned.png"), expected)
+    with PIL.Image.open(tmp_path / "turned.png") as image:
+        assert_same(small(image), expected)
+
+
+def test_the_checkpoints_pixel_format_is_used(small, tmp_path):
+    swapped = detector.load(write_checkpoint(tmp_path / "rgb.pth", pixels=PixelFormat("rgb")), device="cpu")
+    assert_same(swapped(picture(), channels="bgr"), small(picture(), channels="rgb"))
+
+
+@pytest.mark.parametrize(
+    ("given", "options", "error", "message"),
+    [
+        (picture(), {}, SettingError, "channel order"),
+        (picture() / 255, {"channels": "rgb"}, DataError, "float64"),
+        (picture()[None], {"channels": "rgb"}, DataError, "as a list"),
+        (torch.zeros(3, 8, 8), {}, DataError, "Tensor"),
+        (None, {}, DataError, "NoneType"),
+        ("absent.jpg", {}, DataError, "absent.jpg"),
+        (picture(), {"channels": "rgb", "tile": 4}, SettingError, "at least 32"),
+        (picture(), {"channels": "rgb", "tile": 64, "overlap": 20}, SettingError, "overlap"),
+    ],
+)
+def test_what_is_no_clear_picture_is_refused(small, given, options, error, message):
+    with pytest.raises(error, match=message):
+        small(given, **options)
+
+
+def test_class_names_of_a_checkpoint_without_any(tmp_path, shapes, logs):
+    path = write_checkpoint(tmp_path / "bare.pth", bare=True)
+    with pytest.raises(CheckpointError, match="which model"):
+        detector.load(path)
+    exp = Exp().update(**SETTINGS)
+    assert detector.load(path, exp, names=list("abc")).classes == ("a", "b", "c")
+    with pytest.raises(SettingError, match="3 names"):
+        detector.load(path, exp, names=["a"])
+    assert detector.load(path, exp.update(data_dir=tmp_path / "elsewhere")).classes == ("0", "1", "2")
+    assert any("numbered" in line for line in logs)
+    assert detector.load(path, exp.update(classes=CLASSES)).classes == CLASSES
+
+
+def test_class_names_come_from_the_experiments_data(tmp_path, shapes):
+    exp = Exp().update(**SETTINGS, data_dir=shapes)
+    classes = exp.get_data(shapes, ["val"]).classes
+    torch.save(
+        Exp().update(**SETTINGS, num_classes=len(classes)).get_model().state_dict(), tmp_path / "m.pth"
+    )
+    assert detector.load(tmp_path / "m.pth", exp).classes == classes
+
+
+def test_yoloxs_weights_and_its_onnx_file_agree_and_have_cocos_names(real_data):
+    weights = detector.load(real_data / "weights/yolox_nano.pth", Nano(), device="cpu")
+    onnx = detector.load(real_data / "weights/yolox_nano.onnx")
+    assert weights.classes == onnx.classes == COCO_CLASSES
+    photo = real_data / "coco/val2017/000000000776.jpg"
+    assert_same(onnx(photo), found := weights(photo), pixels=0.1)
+    assert weights.classes[found.labels[0]] == "teddy bear"

@@ -1,0 +1,163 @@
+import json
+import sys
+from dataclasses import replace
+
+import cv2
+import numpy as np
+import onnx
+import onnxruntime
+import pytest
+import torch
+
+import detector
+from detector.errors import CheckpointError, RunError, SettingError
+from detector.exp import Exp, Nano
+from detector.inference import exporting
+from detector.pixels import LEGACY_PIXELS
+from tests.inference.samples import CLASSES, assert_same, picture, write_checkpoint
+
+PICTURES = [picture(seed, (70 + 9 * seed, 120)) for seed in range(5)]
+QUICK = 11
+"""The opset that is by far the quickest to export."""
+
+
+def assert_detects_alike(path, original):
+    results = (model(PICTURES, channels="bgr") for model in (detector.load(path), original))
+    for found, expected in zip(*results, strict=True):
+        assert_same(found, expected)
+
+
+def outputs_of(path, images):
+    return onnxruntime.InferenceSession(path).run(["output"], {"images": images})[0]
+
+
+@pytest.fixture(scope="module")
+def raw(small, tmp_path_factory):
+    return detector.export(small, tmp_path_factory.mktemp("raw") / "raw.onnx", opset=QUICK)
+
+
+@pytest.fixture(scope="module")
+def nano(real_data, tmp_path_factory):
+    model = detector.load(real_data / "weights/yolox_nano.pth", Nano(), device="cpu")
+    return detector.export(model, tmp_path_factory.mktemp("nano") / "nano.onnx")
+
+
+@pytest.mark.parametrize(
+    ("form", "batch_size", "opset", "multi_label"),
+    [("decoded", None, 17, False), ("nms", 3, QUICK, True), ("nms", None, None, False)],
+)
+def test_every_form_detects_what_the_checkpoint_does(small, tmp_path, form, batch_size, opset, multi_label):
+    model = replace(small, thresholds=small.thresholds._replace(multi_label=multi_label))
+    path = detector.export(model, tmp_path / "süß [1].onnx", form=form, batch_size=batch_size, opset=opset)
+    assert list(tmp_path.iterdir()) == [path]
+    assert detector.__path__[0].encode() not in path.read_bytes()
+    assert onnxruntime.InferenceSession(path).get_inputs()[0].shape == [batch_size or "batch", 3, 64, 96]
+    assert_detects_alike(path, model)
+
+
+def test_the_file_describes_itself(raw, small):
+    metadata = {entry.key: json.loads(entry.value) for entry in onnx.load(raw).metadata_props}
+    assert metadata["classes"] == list(CLASSES)
+    assert (metadata["form"], metadata["size"], metadata["strides"]) == ("raw", [64, 96], [8, 16, 32])
+    assert metadata["pixels"] == {"channels": "bgr", "mean": None, "std": None}
+    assert metadata["letterbox"]["padding"] == 114
+    assert_detects_alike(raw, small)
+
+
+def test_normalised_pixels_and_decoded_files_without_metadata(tmp_path):
+    weights = dict(torch.load(write_checkpoint(tmp_path / "m.pth"))["model"])
+    weights["backbone.backbone.stem.conv.conv.weight"] = (
+        58 * weights["backbone.backbone.stem.conv.conv.weight"]
+    )
+    weights["backbone.backbone.stem.conv.bn.running_mean"] *= 0
+    model = detector.load(write_checkpoint(tmp_path / "m.pth", model=weights, pixels=LEGACY_PIXELS))
+    path = detector.export(model, tmp_path / "m.onnx", form="decoded", opset=QUICK)
+    assert_detects_alike(path, model)
+    graph = onnx.load(path)
+    graph.ClearField("metadata_props")
+    onnx.save(graph, path)
+    foreign = detector.load(path, Exp().update(legacy=True, nmsthre=0.5))
+    assert_same(foreign(picture(), channels="bgr"), model(picture(), channels="bgr"))
+
+
+def test_a_program_runs_at_any_batch_size_and_with_nothing_to_detect(small, tmp_path):
+    strict = replace(small, thresholds=small.thresholds._replace(confidence=0.4))
+    path = detector.export(strict, tmp_path / "m.pt2", form="nms", batch_size=None)
+    extra = {"metadata.json": ""}
+    program = torch.export.load(path, extra_files=extra).module()
+    assert json.loads(extra["metadata.json"])["classes"] == list(CLASSES)
+    images = [picture(seed, small.size) for seed in range(4)]
+    rows = program(torch.from_numpy(np.stack(images)).permute(0, 3, 1, 2).float())
+    assert len(rows) > 0
+    for number, expected in enumerate(strict(images, channels="bgr")):
+        assert rows[rows[:, 0] == number, 5].tolist() == pytest.approx(expected.scores.tolist(), abs=1e-4)
+    assert program(torch.full((1, 3, 64, 96), torch.nan)).shape == (0, 7)
+    with pytest.raises(CheckpointError, match=r"torch\.export\.load"):
+        detector.load(path)
+
+
+@pytest.mark.parametrize(
+    ("form", "spoil"),
+    [
+        ("raw", lambda output: output + 0.01 * (torch.arange(8) == 6)),
+        ("raw", lambda output: output * torch.nan),
+        ("nms", lambda output: output[::2]),
+        ("nms", lambda output: output + (torch.arange(7) == 2)),
+    ],
+)
+def test_an_export_that_disagrees_never_replaces_the_old_file(small, tmp_path, monkeypatch, form, spoil):
+    monkeypatch.setattr(
+        exporting, "to_onnx", lambda module, *_: (b"new", lambda pixels: spoil(module(pixels)))
+    )
+    (path := tmp_path / "m.onnx").write_bytes(b"old")
+    with pytest.raises(RunError, match="differs from PyTorch"):
+        detector.export(small, path, form=form)
+    assert [file.read_bytes() for file in tmp_path.iterdir()] == [b"old"]
+
+
+def test_nms_is_checked_on_detections_though_the_model_sees_none_in_noise(real_data, tmp_path, monkeypatch):
+    model = detector.load(real_data / "weights/yolox_nano.pth", Nano().update(test_size=128), confidence=0.6)
+    monkeypatch.setattr(exporting, "to_onnx", lambda *_: (b"", lambda pixels: torch.zeros(0, 7)))
+    with pytest.raises(RunError, match="differs from PyTorch"):
+        detector.export(model, tmp_path / "m.onnx", form="nms")
+
+
+@pytest.mark.parametrize(
+    "settings", [{"test_size": 128}, {"rect_eval": True}, {"precision": "fp16"}, {"legacy": True}]
+)
+def test_settings_that_a_graph_cannot_follow_are_refused(raw, settings):
+    with pytest.raises(SettingError, match=next(iter(settings))):
+        detector.load(raw, Exp().update(**settings))
+
+
+def test_damaged_files_and_missing_libraries_are_explained(raw, small, tmp_path, monkeypatch):
+    (tmp_path / "cut.onnx").write_bytes(raw.read_bytes()[:5000])
+    with pytest.raises(CheckpointError, match=r"cut\.onnx cannot be used"):
+        detector.load(tmp_path / "cut.onnx")
+    with pytest.raises(CheckpointError, match="an export already"):
+        detector.export(detector.load(raw), tmp_path / "again.onnx")
+    monkeypatch.setitem(sys.modules, "onnxruntime", None)
+    for attempt in (lambda: detector.load(raw), lambda: detector.export(small, tmp_path / "m.onnx")):
+        with pytest.raises(SettingError, match="pip install onnx"):
+            attempt()
+
+
+def test_the_raw_form_of_nano_is_yoloxs_own_file_in_two_runtimes(nano, real_data):
+    photo = cv2.resize(cv2.imread(str(real_data / "coco/val2017/000000000776.jpg")), (416, 416))
+    images = photo.transpose(2, 0, 1)[None].astype(np.float32)
+    expected = outputs_of(real_data / "weights/yolox_nano.onnx", images)
+    np.testing.assert_allclose(outputs_of(nano, images), expected, atol=1e-3, rtol=0)
+    opencv = cv2.dnn.readNetFromONNX(str(nano))
+    opencv.setInput(images)
+    np.testing.assert_allclose(opencv.forward(), expected, atol=1e-3, rtol=0)
+    first = onnx.load(nano).graph.node[0]
+    assert (first.op_type, first.input[0]) == ("Conv", "images")
+
+
+def test_nanos_export_scores_as_its_checkpoint_does(nano, real_data):
+    exported, original = (
+        detector.evaluate(Nano().update(data_dir=real_data / "coco", device="cpu", report=False), path)
+        for path in (nano, real_data / "weights/yolox_nano.pth")
+    )
+    assert original.ap > 0.3
+    assert exported.to_json()["stats"] == pytest.approx(original.to_json()["stats"], abs=1e-3)
