@@ -5,7 +5,17 @@ from typing import TYPE_CHECKING
 
 __version__ = "0.1.0"
 
-__all__ = ["Callback", "Detections", "Detector", "__version__", "evaluate", "export", "load", "train"]
+__all__ = [
+    "Callback",
+    "Detections",
+    "Detector",
+    "RunInfo",
+    "__version__",
+    "evaluate",
+    "export",
+    "load",
+    "train",
+]
 
 if TYPE_CHECKING:
     from detector.engine.evaluation import evaluate
@@ -13,7 +23,7 @@ if TYPE_CHECKING:
     from detector.engine.training import train
     from detector.inference.detector import Detector
     from detector.inference.exporting import export
-    from detector.reporting.callbacks import Callback
+    from detector.reporting.callbacks import Callback, RunInfo
     from detector.structures import Detections
 else:
     # Imported on first use, so that `detector --help` and the data commands do not wait for torch.
@@ -21,6 +31,7 @@ else:
         "Callback": "reporting.callbacks",
         "Detections": "structures",
         "Detector": "inference.detector",
+        "RunInfo": "reporting.callbacks",
         "evaluate": "engine.evaluation",
         "export": "inference.exporting",
         "load": "engine.loading",

@@ -1,5 +1,6 @@
 import os
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -63,6 +64,16 @@ def cli(capsys, monkeypatch, tmp_path_factory):
         return subprocess.CompletedProcess(words, stop.value.code, *capsys.readouterr())
 
     return run
+
+
+@pytest.fixture
+def own_imports(monkeypatch):
+    """The `yolox` stand-ins last for a process, so this gives the import system back as it was."""
+    monkeypatch.setattr(sys, "meta_path", list(sys.meta_path))
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    yield
+    for name in [name for name in sys.modules if name.partition(".")[0] == "yolox"]:
+        del sys.modules[name]
 
 
 @pytest.fixture(scope="session")

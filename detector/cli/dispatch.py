@@ -2,6 +2,7 @@
 
 import argparse
 import errno
+import os
 import signal
 import sys
 from collections.abc import Sequence
@@ -27,15 +28,20 @@ COMMANDS = {
     "download": "fetch a public data set or YOLOX's released weights",
 }
 
+_READER_LEFT = 128 + 13  # SIGPIPE, which Windows does not name.
 _PATH_MISTAKES = {errno.ENOENT, errno.EEXIST, errno.EACCES, errno.EISDIR, errno.ENOTDIR, errno.EROFS}
 
 
 def main(argv: Sequence[str] | None = None) -> NoReturn:
     try:
         _run(list(sys.argv[1:] if argv is None else argv))
+        sys.stdout.flush()
     except DetectorError as error:
         print_error(str(error))
         sys.exit(error.exit_status)
+    except BrokenPipeError:  # As with `| head`. Python would try once more to flush at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        sys.exit(_READER_LEFT)
     except OSError as error:
         if error.errno not in _PATH_MISTAKES or error.filename is None:
             raise

@@ -9,9 +9,8 @@ from loguru import logger
 from detector.cli.trained import add_model_arguments, model_from
 from detector.errors import SettingError
 from detector.exp.overrides import parse_overrides
-from detector.inference import export
 from detector.inference.conversion import OLDEST_OPSET, OPSET
-from detector.inference.exporting import Format
+from detector.inference.exporting import Format, export
 from detector.inference.forms import Form
 
 

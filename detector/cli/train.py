@@ -12,7 +12,7 @@ from detector.cli.experiment import (
     experiment_from,
     ran_as_ranks,
 )
-from detector.engine import train
+from detector.engine.training import train
 from detector.exp.overrides import parse_overrides
 from detector.reporting.trackers import Tracker
 

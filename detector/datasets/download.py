@@ -14,8 +14,6 @@ from detector.datasets.unpack import unpack
 from detector.errors import DataError, RunError, SettingError, did_you_mean, some_of
 from detector.files import PARTIAL_SUFFIX, cache_folder
 
-__all__ = ["fetch_data_set", "fetch_weights"]
-
 _Entry = TypeVar("_Entry")
 
 

@@ -13,8 +13,6 @@ from detector.datasets.index import Index
 from detector.errors import SettingError
 from detector.structures import Image, Size
 
-__all__ = ["ImageStore"]
-
 _SHAPE_TOLERANCE = 0.01
 """How far width / height may stray from the labels', beyond the rounding of a resized copy."""
 

@@ -20,8 +20,6 @@ from PIL.TiffImagePlugin import TiffImageFile
 from detector.errors import DataError
 from detector.structures import Image, Size
 
-__all__ = ["IMAGE_SUFFIXES", "Header", "UnreadableImage", "read_header", "read_image"]
-
 IMAGE_SUFFIXES = frozenset(
     {".jpg", ".jpeg", ".jpe", ".jfif", ".mpo", ".png", ".bmp", ".ppm", ".pgm", ".webp", ".tif", ".tiff"}
 )
@@ -72,6 +70,11 @@ def read_header(path: Path) -> Header:
 def read_image(path: Path, *, apply_exif: bool = True, reduction: int = 1) -> Image:
     """BGR uint8 pixels. `reduction`, a power of two, divides each side, rounding up."""
     return EncodedImage(path).decode(apply_exif=apply_exif, reduction=reduction)
+
+
+def from_pillow(picture: PIL.Image.Image) -> Image:
+    """Converted just as its file would be. It is not turned."""
+    return _as_bgr(_pillow_decode(picture))
 
 
 class EncodedImage:

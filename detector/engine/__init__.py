@@ -1,6 +1,1 @@
-"""Running an experiment: training it, and evaluating a checkpoint."""
-
-from detector.engine.evaluation import evaluate
-from detector.engine.training import train
-
-__all__ = ["evaluate", "train"]
+"""Running an experiment: training it, and evaluating, loading or calling its checkpoints."""

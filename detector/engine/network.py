@@ -8,7 +8,8 @@ import torch
 from loguru import logger
 
 from detector import distributed
-from detector.checkpoint import Checkpoint, load_checkpoint, load_for_fine_tuning
+from detector.checkpoint import Checkpoint, load_checkpoint
+from detector.checkpoint.weights import load_for_fine_tuning
 from detector.datasets.download import fetch_weights
 from detector.errors import CheckpointError, SettingError, did_you_mean
 from detector.exp import Exp

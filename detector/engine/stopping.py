@@ -56,4 +56,4 @@ class StopRequests:
         self.signal = number
         if number == signal.SIGINT and distributed.is_main():
             # Not through the logger, whose lock the interrupted code may be holding.
-            os.write(2, b"\nSaving after this step. Press Ctrl-C again to stop at once.\n")
+            os.write(2, b"\nFinishing this batch and saving. Press Ctrl-C again to stop at once.\n")

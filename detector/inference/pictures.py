@@ -8,7 +8,7 @@ import numpy as np
 import PIL.Image
 import PIL.ImageOps
 
-from detector.datasets.images import _as_bgr, _pillow_decode, read_image
+from detector.datasets.images import from_pillow, read_image
 from detector.errors import DataError, SettingError
 from detector.structures import Image
 
@@ -21,7 +21,7 @@ def to_bgr(picture: Picture, channels: Channels | None) -> Image:
     if isinstance(picture, str | os.PathLike):
         return read_image(Path(picture))
     if isinstance(picture, PIL.Image.Image):
-        return _as_bgr(_pillow_decode(PIL.ImageOps.exif_transpose(picture) or picture))
+        return from_pillow(PIL.ImageOps.exif_transpose(picture) or picture)
     if not isinstance(picture, np.ndarray):
         raise DataError(f"Expected a path, a PIL image or a NumPy array, but got a {type(picture).__name__}.")
     if picture.dtype != np.uint8 or picture.ndim != 3 or picture.shape[2] != 3 or not picture.size:

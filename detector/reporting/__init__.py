@@ -1,3 +1,1 @@
-"""What a run tells people while it goes: its metrics and its progress."""
-
-__all__: list[str] = []
+"""What a run tells people: progress, metrics, trackers, previews and the report."""

@@ -10,10 +10,10 @@ import torch
 from detector.checkpoint import (
     Checkpoint,
     load_checkpoint,
-    load_for_fine_tuning,
     load_weights,
     save_checkpoint,
 )
+from detector.checkpoint.weights import load_for_fine_tuning
 from detector.errors import CheckpointError
 from detector.models import build_model
 from detector.models.yolox import Architecture

@@ -14,14 +14,10 @@ MACHINE = ("device=cpu", "num_threads=1", "report=false")
 
 
 @pytest.fixture(autouse=True)
-def own_imports(monkeypatch, tmp_path):
-    """The stand-ins last for a process, so each test gets the import system back as it was."""
+def own_folder(own_imports, monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(sys, "meta_path", list(sys.meta_path))
-    monkeypatch.setattr(sys, "path", list(sys.path))
     yield
-    for name in [name for name in sys.modules if name.partition(".")[0] in ("yolox", "tiny_base")]:
-        del sys.modules[name]
+    sys.modules.pop("tiny_base", None)
 
 
 @pytest.fixture(scope="session")

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from detector.inference import postprocess
+from detector.inference.postprocess import postprocess
 from detector.models.grid import Grid, encode
 
 

@@ -8,7 +8,7 @@ import threading
 import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from detector.engine import train
+from detector import train
 from detector.exp import get_exp
 from detector.exp.overrides import parse_overrides
 from detector.reporting.callbacks import Callback, RunInfo

@@ -15,10 +15,10 @@ import harness
 import numpy as np
 from loguru import logger
 
+from detector import evaluate, train
 from detector.data import AspectRatioBatchSampler, YoloBatchSampler
 from detector.data.plan import fitted_size
 from detector.datasets import load_dataset
-from detector.engine import evaluate, train
 from detector.exp import Exp, Nano
 from detector.exp.overrides import parse_overrides
 

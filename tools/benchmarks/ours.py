@@ -12,9 +12,9 @@ import torch
 import workloads
 from workloads import Figures
 
+from detector import evaluate, train
 from detector.data import DataPrefetcher, InfiniteSampler
 from detector.data.prefetcher import map_tensors
-from detector.engine import evaluate, train
 from detector.engine.feed import Feed
 from detector.engine.processes import fit_to_machine
 from detector.engine.trainer import Trainer

@@ -6,6 +6,7 @@ Its trainer and evaluator need CUDA, so short loops here call its loader, model,
 import argparse
 import contextlib
 import io
+import json
 import time
 from collections.abc import Callable
 
@@ -31,6 +32,9 @@ def configuration(args: argparse.Namespace, model: str) -> YoloxConfig:
         "instances_val2017.json",
         "val2017",
     )
+    if (converted := args.data / "annotations/instances_train.json").exists():  # By `detector convert`.
+        config.train_ann, config.train_img_dir = converted.name, "images/train"
+        config.num_classes = len(json.loads(converted.read_text())["categories"])
     if args.workers is not None:
         config.data_num_workers = args.workers
     return config

@@ -3,11 +3,13 @@
     python tools/benchmarks/recipes.py BCCD AQUARIUM yolox_nano.pth [--seeds 0 1] [--jobs 2] [key=value ...]
 
 Each run is `detector train -n yolox-nano -b 8` with only the data, the weights, the size and the epochs given.
---short runs each task for the few epochs in which it should match the published recipe's full run.
+--race instead trains for a few epochs, which should match the published recipe's full run, and sets the whole
+command's time against that run's at the speed that the reference reaches on the same data here.
 """
 
 import argparse
 import json
+import math
 import subprocess
 import sys
 import tempfile
@@ -25,13 +27,15 @@ class Task(NamedTuple):
     pretrained: bool
     size: int
     epochs: int
-    short_epochs: int
+    race_epochs: int
+    published_ap: float
+    """The reference's, with the published recipe and all the epochs."""
 
 
 TASKS = {
-    "aquarium": Task("aquarium", pretrained=True, size=416, epochs=10, short_epochs=4),
-    "bccd-scratch": Task("bccd", pretrained=False, size=320, epochs=30, short_epochs=5),
-    "bccd": Task("bccd", pretrained=True, size=416, epochs=10, short_epochs=4),
+    "aquarium": Task("aquarium", pretrained=True, size=416, epochs=10, race_epochs=4, published_ap=0.235),
+    "bccd-scratch": Task("bccd", pretrained=False, size=320, epochs=30, race_epochs=5, published_ap=0.092),
+    "bccd": Task("bccd", pretrained=True, size=416, epochs=10, race_epochs=4, published_ap=0.561),
 }
 
 
@@ -41,10 +45,16 @@ def train(name: str, seed: int, args: argparse.Namespace) -> tuple[float, float]
     words = ["-n", "yolox-nano", "-b", 8, *["-c", args.weights] * task.pretrained, f"input_size={task.size}"]
     words += [
         f"data_dir={vars(args)[task.data]}",
-        f"max_epoch={task.short_epochs if args.short else task.epochs}",
+        f"max_epoch={task.race_epochs if args.race else task.epochs}",
     ]
     # Only the last epoch is scored, and jobs side by side take a core each.
-    words += [f"seed={seed}", "eval_interval=1000", *["num_threads=1"] * (args.jobs > 1), *args.settings]
+    words += [
+        f"seed={seed}",
+        "eval_interval=1000",
+        "report=false",
+        *["num_threads=1"] * (args.jobs > 1),
+        *args.settings,
+    ]
     with tempfile.TemporaryDirectory() as folder:
         command = [sys.executable, "-m", "detector", "train", *map(str, words), f"output_dir={folder}"]
         started = time.perf_counter()
@@ -57,6 +67,47 @@ def train(name: str, seed: int, args: argparse.Namespace) -> tuple[float, float]
     return ap, seconds
 
 
+def reference_seconds(task: Task, data: Path) -> float:
+    """For its training steps alone: no start, no evaluation, no checkpoints."""
+    with tempfile.TemporaryDirectory() as folder:
+        converted = Path(folder, "coco")
+        subprocess.run(
+            [sys.executable, "-m", "detector", "convert", data, converted, "--to", "coco"],
+            check=True,
+            capture_output=True,
+        )
+        images = len(json.loads((converted / "annotations/instances_train.json").read_text())["images"])
+        words = (
+            f"training --model nano --size {task.size} --batch 8 --warmup 3 --steps 15 --workers 1".split()
+        )
+        speed = harness.measure("peer", [*words, "--data", converted])["images_per_second"]
+    return task.epochs * 8 * math.ceil(images / 8) / speed
+
+
+def race(args: argparse.Namespace) -> None:
+    harness.install_peer()
+    print(
+        "| Task | Published AP | Reference, s | Our epochs | Our AP | Our s | Share of the time |\n"
+        + "|---" * 7
+        + "|"
+    )
+    for name in args.tasks:
+        task = TASKS[name]
+        theirs = reference_seconds(task, vars(args)[task.data])
+        ap, ours = map(fmean, zip(*(train(name, seed, args) for seed in args.seeds), strict=True))
+        reference = f"{task.published_ap} | {theirs:.0f}"
+        print(f"| {name} | {reference} | {task.race_epochs} | {ap:.3f} | {ours:.0f} | {ours / theirs:.2f} |")
+
+
+def accuracy(args: argparse.Namespace) -> None:
+    with ThreadPoolExecutor(args.jobs) as pool:
+        runs = {name: [pool.submit(train, name, seed, args) for seed in args.seeds] for name in args.tasks}
+    print("| Task | Mean AP | Each seed |\n|---|---|---|")
+    for name, results in runs.items():
+        aps = [result.result()[0] for result in results]
+        print(f"| {name} | {fmean(aps):.3f} | {', '.join(f'{ap:.3f}' for ap in aps)} |")
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
@@ -67,18 +118,9 @@ if __name__ == "__main__":
     parser.add_argument("--tasks", nargs="+", choices=TASKS, default=list(TASKS))
     parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1])
     parser.add_argument(
-        "--jobs", type=int, default=1, help="runs at a time; their seconds are then not comparable"
+        "--jobs", type=int, default=1, help="runs at a time, on a thread each; not for --race"
     )
-    parser.add_argument("--short", action="store_true")
+    parser.add_argument("--race", action="store_true")
     arguments = parser.parse_intermixed_args()
-    with ThreadPoolExecutor(arguments.jobs) as pool:
-        runs = {
-            name: [pool.submit(train, name, seed, arguments) for seed in arguments.seeds]
-            for name in arguments.tasks
-        }
-    print(f"{harness.machine()}\n\n| Task | Mean AP | Each seed | Mean seconds |\n|---|---|---|---|")
-    for task_name, results in runs.items():
-        aps, times = zip(*(result.result() for result in results), strict=True)
-        print(
-            f"| {task_name} | {fmean(aps):.3f} | {', '.join(f'{ap:.3f}' for ap in aps)} | {fmean(times):.0f} |"
-        )
+    print(harness.machine(), end="\n\n")
+    (race if arguments.race else accuracy)(arguments)
