@@ -144,7 +144,7 @@ def run_command(line, cli, monkeypatch):
         assert result.returncode == 0, result.stderr
 
 
-@pytest.mark.parametrize(("run", "example"), examples())
+@pytest.mark.parametrize(("run", "example"), list(examples()))
 def test_an_example_works(run, example, workspace, tmp_path, cli, monkeypatch, own_imports):
     monkeypatch.chdir(shutil.copytree(workspace, tmp_path / "home"))
     run(example, cli, monkeypatch)
