@@ -59,8 +59,13 @@ def ran_as_ranks(args: argparse.Namespace, exp: Exp, *, shares_batches: bool) ->
     ranks = args.devices
     if ranks is None:
         ranks = max(torch.cuda.device_count(), 1) if exp.device in (None, "cuda") else 1
-    if min(ranks, args.num_machines) < 1:
-        raise SettingError("-d and --num_machines must be at least 1.")
+    if ranks < 0 or args.num_machines < 1:
+        raise SettingError("-d cannot be negative, and --num_machines must be at least 1.")
+    if ranks == 0:  # YOLOX takes it for one, so it is in many a script.
+        logger.warning("-d counts ranks and chooses no device, so -d 0 runs as -d 1.")
+        ranks = 1
+    if args.num_machines == 1 and (args.dist_url or args.machine_rank):
+        logger.warning("--dist-url and --machine_rank have no effect on one machine.")
     if ranks * args.num_machines == 1:
         return False
     check_settings(exp, ranks * args.num_machines if shares_batches else 1)

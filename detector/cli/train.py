@@ -43,8 +43,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    if "=" in (args.cache or ""):  # A bare --cache, followed by a setting.
-        args.cache, args.settings = "ram", [*args.settings, args.cache]
+    args = _without_swallowed_setting(args)
     if args.occupy:
         logger.warning("--occupy has no effect: a run takes the GPU memory that it needs, and no more.")
     args.settings = _without_wandb_options(args.settings)
@@ -59,6 +58,17 @@ def run(args: argparse.Namespace) -> None:
     exp.auto_batch |= args.batch_size == "auto"
     if not ran_as_ranks(args, exp, shares_batches=True):
         train(exp, args.ckpt, resume=args.resume, overwrite=args.overwrite, start_epoch=args.start_epoch)
+
+
+def _without_swallowed_setting(args: argparse.Namespace) -> argparse.Namespace:
+    """A bare --cache takes the next word for its value, even a `key=value` or the key of a `key value`."""
+    lacks_a_key = sum("=" not in word for word in args.settings) % 2
+    if args.cache in (None, "ram", "disk") or not ("=" in args.cache or lacks_a_key):
+        return args
+    parser = argparse.ArgumentParser()
+    add_arguments(parser)
+    words = ["--cache=ram" if word == "--cache" else word for word in args.argv[1:]]
+    return parser.parse_intermixed_args(words, argparse.Namespace(argv=args.argv))
 
 
 def _without_wandb_options(words: list[str]) -> list[str]:

@@ -10,12 +10,13 @@ from detector.compat.adapter import adapt
 from detector.compat.file import YoloxFile, additions
 from detector.compat.pipelines import Pipeline
 from detector.compat.stock.datasets import VOC_CLASSES, COCODataset, StockDataset, VOCDetection
-from detector.datasets import Dataset, Index
+from detector.datasets import DEFAULT_VAL_FRACTION, Dataset, Index
 from detector.datasets.folders import SPLITS
+from detector.datasets.holdout import hold_out
 from detector.datasets.index_cache import Checked
 from detector.datasets.load import read_split
 from detector.datasets.problems import Kind
-from detector.errors import SettingError, some_of
+from detector.errors import DataError, SettingError, some_of
 
 
 def redirected(pipeline: Pipeline, split: str, given: Mapping[str, Any]) -> Pipeline:
@@ -44,7 +45,7 @@ def redirected(pipeline: Pipeline, split: str, given: Mapping[str, Any]) -> Pipe
 
 def read_dataset(file: YoloxFile, pipelines: Mapping[str, Pipeline]) -> Dataset:
     """Call it while the file is running."""
-    read = {split: _read(file, pipeline.dataset, split) for split, pipeline in pipelines.items()}
+    read = _read_splits(file, pipelines)
     indexes = {split: index for split, (index, _) in read.items()}
     problems = tuple(problem._replace(split=split) for split, (_, found) in read.items() for problem in found)
     last = [*pipelines.values()][-1]
@@ -85,6 +86,12 @@ def usual_paths(folder: Path) -> dict[str, str]:
     return paths
 
 
+def has_annotations(folder: Path, name: str | None) -> bool:
+    return name is not None and any(
+        (place / name).exists() for place in (folder / "annotations", folder, Path())
+    )
+
+
 def with_parent_class(dataset: Dataset, num_classes: int | None) -> Dataset:
     """To YOLOX, Roboflow's unused category 0 is a class, and files and weights count it."""
     parent = next((p.detail for p in dataset.problems if p.kind is Kind.PARENT_CLASS), None)
@@ -102,6 +109,27 @@ def with_parent_class(dataset: Dataset, num_classes: int | None) -> Dataset:
 def _is_stock(dataset: object) -> bool:
     kind = VOCDetection if isinstance(dataset, VOCDetection) else COCODataset
     return isinstance(dataset, kind) and not additions(dataset, kind)
+
+
+def _read_splits(file: YoloxFile, pipelines: Mapping[str, Pipeline]) -> dict[str, Checked]:
+    read: dict[str, Checked] = {}
+    for split, pipeline in pipelines.items():
+        try:
+            read[split] = _read(file, pipeline.dataset, split)
+        except DataError:
+            # The trackers' final models train on all that is labelled, and name the benchmark's test set as val.
+            if "train" not in read or not _is_unlabelled(pipeline.dataset):
+                raise
+            file.warn(
+                f"{pipeline.dataset.json_file} has no boxes, so a tenth of the training images is scored in its "
+                "place. They are trained on too, which flatters the AP."
+            )
+            read[split] = hold_out(read["train"][0], DEFAULT_VAL_FRACTION)[1], []
+    return read
+
+
+def _is_unlabelled(dataset: object) -> bool:
+    return isinstance(dataset, COCODataset) and not len(dataset.source().read().index.boxes)
 
 
 def _read(file: YoloxFile, dataset: Any, split: str) -> Checked:

@@ -48,12 +48,12 @@ class TranslatedExp(stock.YoloxDefaults, Exp):
         assigned = {name: getattr(self, name) for name, v in self._taken.items() if getattr(self, name) != v}
         for name, value in (assigned | settings).items():
             if is_its_own(self._file, name, value):
-                setattr(theirs, name, parsed_like(getattr(theirs, name), name, value))
+                self._file.assign(name, parsed_like(getattr(theirs, name), name, value))
                 continue
             override(self, name, value)
             value = self._given[name] = getattr(self, name)
             if value is not None and (name in SHARED or hasattr(theirs, name)):
-                setattr(theirs, name, value)
+                self._file.assign(name, value)
         self._translate()
         return self
 
@@ -72,8 +72,8 @@ class TranslatedExp(stock.YoloxDefaults, Exp):
                 paths = data.locate(self._file, pipelines)
             self._take(paths)
         else:
-            for name, path in ({} if self.sources else data.usual_paths(folder)).items():
-                setattr(self, name, getattr(self, name) or path)
+            if not self.sources:
+                self._fit_paths(folder, splits)
             dataset = super().get_data(folder, splits)
         return data.with_parent_class(dataset, self.num_classes)
 
@@ -94,7 +94,8 @@ class TranslatedExp(stock.YoloxDefaults, Exp):
         return self._custom_model
 
     def get_optimizer(self, model: nn.Module) -> torch.optim.Optimizer:
-        if self.optimizer_type != "sgd" or not self._file.overrides("get_optimizer"):
+        its_own = self._file.overrides("get_optimizer") or self._file.stated_at_first("optimizer")
+        if self.optimizer_type != "sgd" or not its_own:
             return super().get_optimizer(model)
         with self._running():
             return hooks.optimizer_of(self._file, model, self.batch_size)
@@ -148,6 +149,16 @@ class TranslatedExp(stock.YoloxDefaults, Exp):
                 f"no_aug_epochs ({self.no_aug_epochs}) covers the whole run, so there is no mosaic."
             )
             self.no_aug_epochs, self._taken = self.max_epoch, self._taken | {"no_aug_epochs": self.max_epoch}
+
+    def _fit_paths(self, folder: Path, splits: Collection[str]) -> None:
+        """YOLOX opens only the splits that it uses, so files name annotations that were never there."""
+        unused = {f"{split}_ann" for split in SPLITS if split not in splits} & self._taken.keys()
+        absent = {name for name in unused if not data.has_annotations(folder, getattr(self, name))}
+        self._taken = {name: value for name, value in self._taken.items() if name not in absent}
+        for name in absent:
+            delattr(self, name)
+        for name, path in data.usual_paths(folder).items():
+            setattr(self, name, getattr(self, name) or path)
 
     def _copy_inventions(self) -> None:
         """So that they are saved with the run, and a change is named on resume."""

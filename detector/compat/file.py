@@ -57,7 +57,8 @@ class YoloxFile:
         scopes = [self.exp, *(kind for kind in type(self.exp).__mro__ if kind not in _STOCK)]
         names = (name for scope in scopes for name in vars(scope) if not name.startswith("_"))
         is_data = (name for name in names if name not in _KEPT_BY_HOOKS and hasattr(self.exp, name))
-        return {name: value for name in is_data if not callable(value := getattr(self.exp, name))}
+        with running(self.path):  # A property is code.
+            return {name: value for name in is_data if not callable(value := getattr(self.exp, name))}
 
     @cached_property
     def names_read(self) -> set[str]:
@@ -65,6 +66,10 @@ class YoloxFile:
         members = (m for kind in type(self.exp).__mro__ if kind not in _STOCK for m in vars(kind).values())
         functions = (unwrap(getattr(member, "fget", member)) for member in members)
         return {name for each in functions if hasattr(each, "__code__") for name in _reads(each.__code__)}
+
+    def assign(self, name: str, value: Any) -> None:
+        with running(self.path):  # A property may refuse.
+            setattr(self.exp, name, value)
 
     def stated_at_first(self, name: str) -> bool:
         """Whether `__init__` built what is usually left to a hook."""

@@ -62,7 +62,9 @@ def pixels_of(file: YoloxFile, pipelines: Mapping[str, Pipeline]) -> PixelFormat
 
 def _training(file: YoloxFile) -> Pipeline:
     file.forget("dataset")
-    loader = _checked_loader(file, call(file.exp.get_data_loader, _BATCH, False, no_aug=False))
+    loader = _checked_loader(
+        file, call(file.exp.get_data_loader, _BATCH, False, no_aug=False, cache_img=None)
+    )
     dataset, batches = loader.dataset, loader.batch_sampler
     settings = {"data_num_workers": loader.num_workers, "mosaic_prob": 0} | _sampling(file, loader)
     transform = getattr(dataset, "preproc", None)

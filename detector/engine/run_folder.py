@@ -27,6 +27,7 @@ class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.latest, self.best = path / "latest_ckpt.pth", path / "best_ckpt.pth"
+        self._latest_of_2021 = path / "latest_ckpt.pth.tar"  # Early YOLOX's name for it, and the trackers'.
         self.report = path / "report"
         self._log, self._launch = path / "train_log.txt", path / ".launch"
         self._overwritten = path / "overwritten_run"
@@ -66,7 +67,7 @@ class RunFolder:
     def find_resumable(self) -> Checkpoint | None:
         """The newest whole checkpoint, or None if none has been written yet."""
         damage = None
-        for path in [self.latest] * self.latest.exists() + self._numbered("step")[::-1]:
+        for path in filter(Path.exists, [self.latest, *self._numbered("step")[::-1], self._latest_of_2021]):
             try:
                 checkpoint = load_checkpoint(path)
             except DamagedCheckpoint as error:
@@ -146,7 +147,7 @@ class RunFolder:
         return sorted(paths, key=_number)
 
     def _checkpoints(self) -> list[Path]:
-        named = [path for path in (self.latest, self.best) if path.exists()]
+        named = [path for path in (self.latest, self.best, self._latest_of_2021) if path.exists()]
         return named + self._numbered("step") + self._numbered("epoch")
 
 

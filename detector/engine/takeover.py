@@ -1,13 +1,14 @@
 """Continuing a run that YOLOX began. Its checkpoint has the averaged weights, the momentum and the epoch."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from itertools import chain
 from typing import Any
 
 import torch
 from loguru import logger
 from torch import Tensor
 
-from detector.checkpoint import load_weights
+from detector.checkpoint import Checkpoint, load_weights
 from detector.engine.resuming import Start
 from detector.engine.state import RunState
 from detector.errors import CheckpointError
@@ -41,37 +42,53 @@ def take_over(state: RunState, start: Start, epochs: int) -> None:
     timeline.step = timeline.evaluated_step = timeline.best_step = epochs * timeline.steps_per_epoch
     if start.in_folder:  # Where the weights with that AP are too.
         timeline.best_ap = float(checkpoint.yolox_run.get("best_ap") or 0) or None
-    if state.ema is not None:
-        state.ema.updates.fill_(timeline.step)
-    saved = _momentum_by_name(checkpoint.model, checkpoint.yolox_run.get("optimizer") or {})
-    restored = False
-    for name, parameter in state.model.named_parameters():
-        if name in saved and "momentum_buffer" in state.updater.optimizer.state.get(parameter, ()):
-            state.updater.optimizer.state[parameter]["momentum_buffer"].copy_(saved[name])
-            restored = True
+    ours, moments = state.updater.state_dict(), _moments_by_name(state, checkpoint)
+    restored = {number: moments[name] for number, name in enumerate(ours["parameters"]) if name in moments}
+    state.updater.load_state_dict(
+        ours | {"optimizer": ours["optimizer"] | restored, "ema_updates": timeline.step}
+    )
     logger.warning(
         f"Resuming YOLOX's {checkpoint.path} after epoch {epochs}, with{'' if restored else 'out'} its momentum. "
         "It has neither the raw weights nor the data order, so the run goes on from the averaged weights."
     )
 
 
-def _momentum_by_name(weights: Mapping[str, Tensor], optimizer: Mapping[str, Any]) -> dict[str, Tensor]:
-    """YOLOX's groups are norm weights, other weights and biases, each in the state dict's order.
+def _moments_by_name(state: RunState, checkpoint: Checkpoint) -> dict[str, dict[str, Any]]:
+    """The saved optimiser knows its weights only by number, so a grouping must fit in lengths and shapes."""
+    weights, saved = checkpoint.model, checkpoint.yolox_run.get("optimizer") or {}
+    numbers = [group["params"] for group in saved.get("param_groups", ())]
+    keys = _state_keys(state.updater.optimizer)
+    for groups in _groupings(state, weights):
+        if [*map(len, groups)] != [*map(len, numbers)]:
+            continue
+        found = {
+            name: moments
+            for name, number in zip(chain(*groups), chain(*numbers), strict=True)
+            if (moments := saved["state"].get(number)) and moments.keys() == keys
+        }
+        if all(
+            isinstance(moments[key], Tensor) and moments[key].shape == weights[name].shape
+            for name, moments in found.items()
+            for key in keys - {"step"}
+        ):
+            return found
+    return {}
 
-    An optimiser that was built otherwise gives nothing, since its numbers cannot be matched to names.
-    """
-    groups = [
+
+def _groupings(state: RunState, weights: Mapping[str, Tensor]) -> Iterator[list[list[str]]]:
+    """The experiment's own, then YOLOX's: norm weights, other weights and biases. All in the state dict's order."""
+    names = {parameter: name for name, parameter in state.model.named_parameters()}
+    own = [{names.get(each) for each in group["params"]} for group in state.updater.optimizer.param_groups]
+    yield [[key for key in weights if key in group] for group in own]
+    yield [
         [key for key, tensor in weights.items() if key.endswith(".weight") and tensor.ndim == 1],
         [key for key, tensor in weights.items() if key.endswith(".weight") and tensor.ndim > 1],
         [key for key in weights if key.endswith(".bias")],
     ]
-    numbers = [group["params"] for group in optimizer.get("param_groups", ())]
-    if [*map(len, numbers)] != [*map(len, groups)]:
-        return {}
-    momenta = {
-        name: optimizer["state"].get(number, {}).get("momentum_buffer")
-        for names, own_numbers in zip(groups, numbers, strict=True)
-        for name, number in zip(names, own_numbers, strict=True)
-    }
-    found = {name: momentum for name, momentum in momenta.items() if isinstance(momentum, torch.Tensor)}
-    return found if all(momentum.shape == weights[name].shape for name, momentum in found.items()) else {}
+
+
+def _state_keys(optimizer: torch.optim.Optimizer) -> set[str]:
+    """What it keeps for each weight. Another kind's state is of no use to it."""
+    if isinstance(optimizer, torch.optim.Adam | torch.optim.AdamW):
+        return {"step", "exp_avg", "exp_avg_sq", *["max_exp_avg_sq"] * optimizer.defaults["amsgrad"]}
+    return {"momentum_buffer"} if isinstance(optimizer, torch.optim.SGD) else set()

@@ -55,6 +55,8 @@ def test_what_is_not_honoured_is_warned_about(written, datadir, logs, body, name
             HEAD + "\nclass Mine(YOLOXHead): get_losses = print",
             "Mine overrides get_losses",
         ),
+        ("@property\ndef labels(self): return open('absent')", "", "mine.py:5: FileNotFoundError"),
+        ("@property\ndef batch_size(self): return 2", "", "mine.py: AttributeError: .*'batch_size'"),
         ("def get_dataset(self): return [1]", "", "list has no pull_item"),
         (
             "def get_dataset(self): return Mine()",

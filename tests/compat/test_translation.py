@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from detector.compat import load_experiment
+from detector.errors import DataError
 from detector.pixels import LEGACY_PIXELS, PixelFormat
 from tests.compat.conftest import FILES, MACHINE
 from tests.compat.snippets import HEAD, data_of, loader, model, pixels_of
@@ -106,6 +107,35 @@ def test_a_subclass_can_build_on_a_stock_data_sets_pull_item(written, datadir):
     assert shifted.labels.tolist() == ((stock.labels + 1) % 4).tolist()
 
 
+@pytest.mark.parametrize(("absent", "splits"), [("test", ["train", "val"]), ("train", ["val"])])
+def test_annotations_are_needed_only_for_the_splits_in_use(written, datadir, absent, splits):
+    exp = load_experiment(written(f"{absent}_ann = 'absent.json'"))
+    assert list(data_of(exp, splits).splits) == splits
+    with pytest.raises(DataError, match=r"absent\.json"):
+        data_of(exp.update(), [absent])
+
+
+def test_training_images_are_scored_in_place_of_a_val_without_boxes(written, datadir, tmp_path, logs):
+    document = json.loads((datadir / "mot/annotations/val_half.json").read_text())
+    (tmp_path / "test.json").write_text(json.dumps(document | {"annotations": []}))
+    file = written(
+        f"def get_eval_dataset(self): return MOTDataset(None, {str(tmp_path / 'test.json')!r})", HEAD
+    )
+    train, val = data_of(load_experiment(file)).splits.values()
+    assert len(train) == 22
+    assert {*val.files} < {*train.files}
+    assert "flatters the AP" in logs[-1]
+    with pytest.raises(DataError, match="No boxes"):
+        data_of(load_experiment(file), ["val"])
+
+
+def test_a_loader_gets_every_argument_that_yolox_passes(written, datadir):
+    body = loader("degrees=3").replace("is_distributed", "is_distributed, no_aug, cache_img")
+    exp = load_experiment(written(body, HEAD))
+    data_of(exp)
+    assert exp.degrees == 3
+
+
 def test_empty_folders_with_whole_paths(written, shapes, tmp_path):
     document = json.loads((shapes / "annotations/instances_val.json").read_text())
     for image in document["images"]:
@@ -140,6 +170,15 @@ def test_voc_classes_can_be_given_their_numbers(written, datadir):
         "circle",
         "cross",
     )
+
+
+def test_an_optimiser_that_init_builds_is_used(written):
+    build = "self.optimizer = torch.optim.Adam(self.get_model().parameters())"
+    exp = load_experiment(written(f"def __init__(self): super().__init__(); {build}"), optimizer_type="sgd")
+    network = exp.get_model()
+    optimizer = exp.get_optimizer(network)
+    assert type(optimizer) is torch.optim.Adam
+    assert optimizer.param_groups[0]["params"][0] is next(network.parameters())
 
 
 def test_the_base_optimiser_has_yoloxs_groups_and_is_fused(written):

@@ -81,6 +81,41 @@ def test_a_named_checkpoint_is_resumed_only_if_its_run_can_go_on(
     assert run.checkpoint("best")["step"] > 0
 
 
+@pytest.mark.parametrize(
+    ("theirs", "ours", "is_restored"),
+    [("Adam", "Adam", True), ("SGD", "SGD", True), ("Adam", "SGD", False), ("SGD", "AdamW", False)],
+)
+def test_an_experiments_own_optimiser_gets_the_state_of_its_kind(
+    run, cli, classes, theirs, ours, is_restored
+):
+    options = {"SGD": {"momentum": 0.9}}
+    model = build_model(Architecture(0.33, 0.0625), classes)
+    optimizer = getattr(torch.optim, theirs)(model.head.parameters(), lr=0, **options.get(theirs, {}))
+    for parameter in model.parameters():
+        parameter.grad = torch.randn_like(parameter)
+    optimizer.step()
+    saved = optimizer.state_dict()
+    run.folder.mkdir()
+    # Under the name that the first release and the trackers give it.
+    torch.save(
+        {"model": model.state_dict(), "optimizer": saved, "start_epoch": 1},
+        run.folder / "latest_ckpt.pth.tar",
+    )
+    hook = f"""
+        def get_optimizer(self, model):
+            return torch.optim.{ours}(model.head.parameters(), **{options.get(ours, {})})
+    """
+    words = run.words(exp=STILL + hook)
+    assert "already holds a run" in cli(*words).stderr
+    result = cli(*words, "--resume")
+    assert (result.returncode, run.rows()[0]["epoch"]) == (0, 2), result.stderr
+    assert ("with its momentum" in result.stderr) == is_restored
+    key = "momentum_buffer" if ours == "SGD" else "exp_avg"
+    for number, moments in run.checkpoint()["training"]["updater"]["optimizer"].items():
+        expected = 0.9**6 * saved["state"][number][key] if is_restored else torch.zeros_like(moments[key])
+        torch.testing.assert_close(moments[key], expected)
+
+
 def test_what_cannot_be_resumed_is_refused_and_left_as_it_is(run, cli, classes):
     assert "-e names the epoch" in cli(*run.words(), "-e", 2).stderr
     yolox_checkpoint(run.folder / "latest_ckpt.pth", classes, start_epoch=2)

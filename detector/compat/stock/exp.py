@@ -117,6 +117,8 @@ class Exp(YoloxDefaults):
 
     def get_optimizer(self, batch_size: int) -> torch.optim.Optimizer:
         """Files count on three groups: the norms' weights, the decayed weights and the biases."""
+        if (built := vars(self).get("optimizer")) is not None:
+            return built
         norms, decayed, biases = ([] for _ in range(3))  # type: ignore[var-annotated]
         for name, weight in self.model.named_parameters():
             (biases if name.endswith("bias") else decayed if weight.ndim > 1 else norms).append(weight)
