@@ -12,7 +12,7 @@ from detector.cli.experiment import (
     experiment_from,
     ran_as_ranks,
 )
-from detector.cli.trained import best_of_run
+from detector.cli.trained import best_of_run, check_json_destination
 from detector.engine.evaluation import evaluate
 from detector.errors import SettingError
 from detector.exp import Exp
@@ -76,6 +76,10 @@ def run(args: argparse.Namespace) -> None:
         bootstrap=args.bootstrap,
     )
     ckpt, split = args.ckpt or best_of_run(exp), "test" if args.test else "val"
+    for flag, path in (("--json", args.json), ("--results", args.results)):
+        check_json_destination(flag, path, [ckpt, args.exp_file])
+    if args.json and args.results and args.json.resolve() == args.results.resolve():
+        raise SettingError(f"--json and --results need a file each, but both name {args.json}.")
     if ran_as_ranks(args, exp, shares_batches=False):
         return
     for flag, reason in _WITHOUT_EFFECT.items():
@@ -91,6 +95,6 @@ def run(args: argparse.Namespace) -> None:
 
 def _run_folder(ckpt: Path, exp: Exp) -> Path:
     """Weights that lie in no run's folder may lie among anything, so nothing is written beside them."""
-    if ckpt.with_name(METRICS_FILE).is_file():
+    if (ckpt.parent / METRICS_FILE).is_file():
         return ckpt.parent
     return Path(exp.output_dir, exp.exp_name or ckpt.stem)

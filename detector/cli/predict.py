@@ -10,14 +10,14 @@ from pathlib import Path
 import torch
 from loguru import logger
 
-from detector.cli.check import refuse_to_overwrite_annotations
-from detector.cli.trained import add_model_arguments, model_from
+from detector.cli.trained import add_model_arguments, check_json_destination, model_from
+from detector.datasets.folders import RESULTS_FOLDER
 from detector.engine.prediction import check_destinations, predict
 from detector.errors import SettingError
 from detector.exp import Exp
 from detector.exp.overrides import TYPES
 from detector.inference.detector import OVERLAP, check_slicing
-from detector.inference.sources import RESULTS_FOLDER, Source, find_sources
+from detector.inference.sources import find_sources
 from detector.inference.writers import JsonWriter, PictureWriter, WindowWriter, Writer, YoloWriter
 
 
@@ -67,10 +67,11 @@ def run(args: argparse.Namespace) -> None:
     folder = args.output or _new_folder(exp)
     writers: list[Writer] = []
     if args.json:
-        _check_json(args.json, sources, [detector.path, args.exp_file, args.names])
+        inputs = detector.path, args.exp_file, args.names, *(source.location for source in sources)
+        check_json_destination("--json", args.json, inputs)
         writers.append(JsonWriter(args.json))
     if args.txt:
-        writers.append(YoloWriter(folder / "labels"))
+        writers.append(YoloWriter(folder / "labels", detector.classes, args.overwrite))
     if not args.no_save:
         writers.append(PictureWriter(folder))
     check_destinations(sources, writers, args.overwrite)
@@ -100,13 +101,3 @@ def _new_folder(exp: Exp) -> Path:
     parent, now = Path(exp.output_dir, exp.exp_name or "", RESULTS_FOLDER), time.strftime("%Y_%m_%d_%H_%M_%S")
     folders = (parent / (f"{now}-{number}" if number > 1 else now) for number in count(1))
     return next(folder for folder in folders if not folder.exists())
-
-
-def _check_json(path: Path, sources: Sequence[Source], others: Sequence[str | Path | None]) -> None:
-    inputs = (Path(file) for file in (*others, *(source.location for source in sources)) if file)
-    if path.exists() and any(os.path.exists(file) and path.samefile(file) for file in inputs):  # noqa: PTH110
-        raise SettingError(f"--json would overwrite {path}, which is an input. Choose another file.")
-    # As in `--json *.jpg`, where the shell hands it the first image.
-    if path.is_file() and path.stat().st_size and path.suffix.lower() != ".json" and not path.is_symlink():
-        raise SettingError(f"--json would overwrite {path}, which is not a .json file. Choose another file.")
-    refuse_to_overwrite_annotations(path)

@@ -1,10 +1,15 @@
-"""What `predict` and `export` share: choosing the trained model."""
+"""What `predict`, `export` and `eval` share: choosing the trained model, and sparing the inputs."""
 
 import argparse
+import os
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
 from detector.cli.experiment import add_experiment_arguments, experiment_from
+from detector.datasets.formats.coco import looks_like_coco
+from detector.datasets.formats.sidecars import read_class_names
+from detector.datasets.parsing import class_name
 from detector.engine.loading import load
 from detector.engine.run_folder import RunFolder
 from detector.errors import SettingError
@@ -40,9 +45,26 @@ def best_of_run(exp: Exp) -> Path:
     return best
 
 
-def _names(text: str | None) -> list[str] | None:
+def check_json_destination(flag: str, path: Path | None, inputs: Iterable[str | Path | None]) -> None:
+    """Earlier results may be replaced, but nothing else."""
+    if path is None or not path.is_file():
+        return
+    if any(file and os.path.exists(file) and path.samefile(file) for file in inputs):  # noqa: PTH110
+        content = "is an input"
+    elif path.stat().st_size and path.suffix.lower() != ".json" and not path.is_symlink():
+        content = "is not a .json file"  # As in `--json *.jpg`, where the shell hands it the first image.
+    elif looks_like_coco(path):
+        content = "holds annotations"
+    else:
+        return
+    raise SettingError(f"{flag} would overwrite {path}, which {content}. Choose another file.")
+
+
+def _names(text: str | None) -> Sequence[str] | None:
     if text is None:
         return None
-    is_file = "," not in text and (Path(text).is_file() or text.endswith((".txt", ".names")))
-    names = Path(text).read_text("utf-8-sig", errors="replace").splitlines() if is_file else text.split(",")
-    return [name.strip() for name in names if name.strip()]
+    if not (os.path.isfile(text) or text.endswith((".txt", ".names"))):  # noqa: PTH113  Path fails on a long list.
+        return [class_name(name) for name in text.removesuffix(",").split(",")]
+    if text.lower().endswith((".yaml", ".yml", ".json")):
+        raise SettingError(f"--names takes a file with one name on each line, which {text} is not.")
+    return read_class_names(Path(text))

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Collection, Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -15,13 +16,17 @@ SPLITS = ("train", "val", "test")
 IMAGE_FOLDERS = ("images", "jpegimages", "image", "imgs", "img")
 LABEL_FOLDERS = ("annotations", "labels", "annotation", "label")
 MAX_DEPTH = 8
+RESULTS_FOLDER = "vis_res"
+"""Where predictions go by default, as in YOLOX."""
+OUTPUT_MARK = ".not-data"
+"""A file in the folders of runs, reports and previews, whose pictures would pass for unlabelled images."""
 
 _SPLIT_WORDS = {
     **dict.fromkeys(("train", "training", "trainval"), "train"),
     **dict.fromkeys(("val", "valid", "validation"), "val"),
     **dict.fromkeys(("test", "testing"), "test"),
 }
-_LITTER = ("__MACOSX", "__pycache__", "@eaDir", "Thumbs.db")
+_LITTER = ("__MACOSX", "__pycache__", "@eaDir", "Thumbs.db", "mlruns", RESULTS_FOLDER)
 
 
 def split_of(*names: str) -> str | None:
@@ -38,6 +43,22 @@ def has_meaning(name: str) -> bool:
 def suffix_of(name: str) -> str:
     _, dot, suffix = name.rpartition(".")
     return dot + suffix.lower()
+
+
+def is_left_out(folder: Path) -> bool:
+    """Whether a search from above passes over it, as hidden, litter or our own output."""
+    return _is_litter(folder.name) or os.path.lexists(folder / OUTPUT_MARK)
+
+
+def make_output_folder(folder: Path) -> None:
+    """One that exists may hold the user's data, so it gets no mark."""
+    with suppress(FileExistsError):
+        folder.mkdir(parents=True)
+        (folder / OUTPUT_MARK).touch()
+
+
+def _is_litter(name: str) -> bool:
+    return name.startswith(".") or name in _LITTER
 
 
 @dataclass(frozen=True)
@@ -119,9 +140,10 @@ class Folder:
         try:
             with os.scandir(self.path) as entries:
                 for entry in entries:
-                    if not entry.name.startswith(".") and entry.name not in _LITTER:
+                    if not _is_litter(entry.name):
                         (folders if entry.is_dir() else files).append(entry.name)
         except OSError as error:
             if self.name != "lost+found":
                 raise DataError(f"{self.path} cannot be listed: {error.strerror}.") from None
-        return sorted(files), [Folder(self.path / name) for name in sorted(folders)]
+        paths = (self.path / name for name in sorted(folders))
+        return sorted(files), [Folder(path) for path in paths if not is_left_out(path)]

@@ -1,5 +1,6 @@
 """Evaluating a checkpoint or an ONNX file."""
 
+import copy
 import time
 from pathlib import Path
 
@@ -28,14 +29,15 @@ def evaluate(
     ckpt: str | Path,
     *,
     split: str = "val",
-    results_file: Path | None = None,
-    report_dir: Path | None = None,
+    results_file: str | Path | None = None,
+    report_dir: str | Path | None = None,
 ) -> Results | None:
     """Score a checkpoint or an ONNX file, whose saved settings stand in for those that `exp` leaves unset.
 
     `results_file` receives the detections in COCO's format, and `report_dir` the report. A split without
     labels gives None, and its detections go into `report_dir` if there is no other place for them.
     """
+    exp = copy.copy(exp)  # What this file fills in must not hold for the next.
     check_settings(exp)
     watchdog = Watchdog(exp.stall_minutes)
     with explained_faults(watchdog), take_place(exp, watchdog) as (device, _):
@@ -52,7 +54,7 @@ def evaluate(
         exp.num_classes = len(classes)
         labelled = any(len(dataset.splits[split].boxes) for dataset in sources.values())
         if not labelled and split == "test" and report_dir is not None and len(sources) == 1:
-            results_file = results_file or report_dir / "detections.json"
+            results_file = results_file or Path(report_dir, "detections.json")
         if not labelled and results_file is None:
             raise DataError(
                 f"The {split} split has no boxes to score against. Write detections with --results."
@@ -76,7 +78,9 @@ def evaluate(
         )
         if results_file is not None:
             [(name, found)] = detections.items()
-            distributed.on_main(lambda: write_results(results_file, validator.stores[name].index, found))
+            distributed.on_main(
+                lambda: write_results(Path(results_file), validator.stores[name].index, found)
+            )
             logger.info(f"Wrote {results_file}")
         if not labelled:
             return None
@@ -84,7 +88,13 @@ def evaluate(
         if report_dir is not None and exp.report:
             weights = Path(stored.path or ckpt)
             report(
-                report_dir, f"{weights.name} on {split}", str(weights), exp, validator, detections, results
+                Path(report_dir),
+                f"{weights.name} on {split}",
+                str(weights),
+                exp,
+                validator,
+                detections,
+                results,
             )
         return results
 

@@ -12,6 +12,7 @@ from loguru import logger
 
 from detector import distributed
 from detector.checkpoint import save_checkpoint
+from detector.datasets.folders import OUTPUT_MARK
 from detector.datasets.image_store import ImageStore
 from detector.engine.meters import BatchTroubles, SpeedMeter
 from detector.engine.run_folder import FIRST_BATCH_FILE, RunFolder
@@ -47,6 +48,7 @@ class Journal:
     def open(self, history: str) -> Iterator[None]:
         with ExitStack() as stack:
             if distributed.is_main():
+                (self._folder.path / OUTPUT_MARK).touch()
                 self._metrics = MetricsLog(self._folder.path, history)
             facts = settings_of(self._exp), self._state.classes, self._timeline.step, self.rows()
             for callback in self._callbacks:

@@ -11,7 +11,7 @@ from loguru import logger
 from detector.checkpoint.coco_classes import COCO_CLASSES
 from detector.devices import claim_device
 from detector.engine.stored import Stored, network_of, open_stored
-from detector.errors import CheckpointError, DataError, SettingError, some_of
+from detector.errors import CheckpointError, SettingError, UsageError, some_of
 from detector.exp import Exp
 from detector.exp.checks import check_settings
 from detector.inference.detector import CONFIDENCE, Detector
@@ -72,7 +72,7 @@ def _class_names(stored: Stored, exp: Exp, names: Sequence[str] | None) -> tuple
                 "classes chooses what to train on or to score. Every class of the model is detected."
             )
         return stored.classes
-    if len(classes := exp.classes or _classes_of_data(exp)) == count:
+    if len(classes := exp.classes or _classes_of_data(exp, count)) == count:
         return classes
     if classes:
         logger.warning(f"The experiment's {len(classes)} classes cannot name the {count} of {stored.path}.")
@@ -84,10 +84,17 @@ def _class_names(stored: Stored, exp: Exp, names: Sequence[str] | None) -> tuple
     return tuple(map(str, range(count)))
 
 
-def _classes_of_data(exp: Exp) -> tuple[str, ...]:
+def _classes_of_data(exp: Exp, count: int) -> tuple[str, ...]:
     """A model is often run where its data is not, so that is no error."""
+    folders = [Path(folder) for folder in exp.sources or [exp.data_dir] if folder]
+    # An experiment file may know where its data is. A preset would only find COCO, as YOLOX's own files would.
+    finds_its_own = type(exp).find_data is not Exp.find_data and count != len(COCO_CLASSES)
     try:
-        return exp.get_data(Path(exp.data_dir), ["val"]).classes if exp.data_dir else ()
-    except DataError as error:
-        logger.warning(f"The class names cannot be taken from data_dir: {error}")
+        if not folders and finds_its_own:
+            folders = [exp.find_data(["val"])]
+        return tuple(
+            dict.fromkeys(name for folder in folders for name in exp.get_data(folder, ["val"]).classes)
+        )
+    except UsageError as error:
+        logger.warning(f"The class names cannot be taken from the experiment's data: {error}")
         return ()

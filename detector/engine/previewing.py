@@ -6,6 +6,7 @@ from pathlib import Path
 import torch
 from loguru import logger
 
+from detector.datasets.folders import make_output_folder
 from detector.engine.assembly import assemble
 from detector.engine.faults import explained_faults
 from detector.engine.network import read_checkpoint
@@ -34,6 +35,7 @@ def preview(
         state, feed = assemble(
             exp, device, sources, Start(weights=read_checkpoint(ckpt, exp) if ckpt else None)
         )
+        make_output_folder(folder)
         model, timeline = state.model, state.timeline
         first = (epoch - 1) * timeline.steps_per_epoch
         stream = feed.batches(timeline.plan, first, model.pixels)

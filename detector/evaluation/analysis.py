@@ -77,9 +77,8 @@ class Analysis:
         rows = np.flatnonzero(alone)
         for image, some in groups(found.images[rows]):
             own, mine = index.rows(image), rows[some]
-            as_crowds = np.ones(
-                own.stop - own.start, bool
-            )  # Which gives the share of a detection that is inside.
+            # Against a crowd, the IoU is the share of a detection that lies inside it.
+            as_crowds = np.ones(own.stop - own.start, bool)
             inside = bbox_iou(to_xywh(found.boxes[mine]), to_xywh(index.boxes[own]), as_crowds) >= MATCH_IOU
             alone[mine] = ~(inside & (found.labels[mine, None] == index.labels[own])).any(axis=1)
         return np.flatnonzero(alone)

@@ -20,9 +20,8 @@ class ValidationLoss:
     def __init__(self, loss: nn.Module) -> None:
         self._loss = loss
         self._batches: list[tuple[Tensor, int]] = []
-        self._one_at_a_time = (
-            threading.Lock()
-        )  # Batches run side by side, and a home-made loss may have state.
+        # Batches run side by side, and a home-made loss may have state.
+        self._one_at_a_time = threading.Lock()
 
     def add(
         self, index: Index, images: Sequence[int], ratios: Sequence[float], raw: Tensor, grid: Grid

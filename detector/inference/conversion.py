@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from detector.errors import SettingError
-from detector.inference.onnx_network import import_extra, open_session
+from detector.inference.onnx_network import import_for_onnx, open_session
 
 OPSET = 18
 """The default, and the oldest that torch's present exporter writes."""
@@ -43,8 +43,8 @@ def to_program(module: nn.Module, example: Tensor, dynamic: bool, metadata: dict
 def to_onnx(
     module: nn.Module, example: Tensor, dynamic: bool, metadata: dict[str, str], options: OnnxOptions
 ) -> Converted:
-    onnx = import_extra("onnx")
-    import_extra("onnxruntime")  # Now, not after the slow part.
+    onnx = import_for_onnx("onnx")
+    import_for_onnx("onnxruntime")  # Now, not after the slow part.
     opset, newest = options.opset, onnx.defs.onnx_opset_version()
     if not OLDEST_OPSET <= opset <= newest:
         raise SettingError(f"opset must be from {OLDEST_OPSET} to {newest}, but is {opset}.")
@@ -86,7 +86,7 @@ def _graph_of(module: nn.Module, example: Tensor, dynamic: bool, options: OnnxOp
     )
     batch = {0: "batch"} if dynamic else {}
     if options.opset >= OPSET:
-        import_extra("onnxscript")
+        import_for_onnx("onnxscript")
         program = export(_trace(module, example, dynamic), dynamic_shapes=(batch,) if dynamic else None)
         return program.model_proto.SerializeToString()
     # What older TensorRT and ncnn read comes only from the TorchScript exporter.

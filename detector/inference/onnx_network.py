@@ -1,7 +1,6 @@
 """An ONNX file, ours or YOLOX's, run by ONNX Runtime."""
 
 from collections.abc import Sequence
-from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +9,7 @@ from torch import Tensor
 
 from detector.data.render import PADDING
 from detector.errors import CheckpointError, SettingError
+from detector.extras import import_extra
 from detector.inference.forms import Description
 from detector.inference.postprocess import Thresholds, suppress
 from detector.models.grid import Grid, decode
@@ -20,19 +20,13 @@ _CPU = torch.device("cpu")
 _YOLOX_STRIDES = (8, 16, 32)
 
 
-def import_extra(name: str) -> Any:
-    """One of the `onnx` extra's libraries."""
-    try:
-        return import_module(name)
-    except ImportError as error:
-        raise SettingError(
-            f"ONNX files need {name}, which cannot be imported. Run: pip install onnx onnxruntime onnxscript"
-        ) from error
+def import_for_onnx(name: str) -> Any:
+    return import_extra(name, "onnx", "ONNX")
 
 
 def open_session(model: bytes, device: torch.device = _CPU, threads: int | None = None) -> Any:
     """From memory, so that a file cannot make the runtime read others."""
-    runtime = import_extra("onnxruntime")
+    runtime = import_for_onnx("onnxruntime")
     options = runtime.SessionOptions()
     options.intra_op_num_threads = threads or torch.get_num_threads()
     # Idle threads would spin on the cores that decoding and NMS need.
@@ -42,7 +36,7 @@ def open_session(model: bytes, device: torch.device = _CPU, threads: int | None 
 
 
 def can_run_on(device: torch.device) -> bool:
-    providers = import_extra("onnxruntime").get_available_providers()
+    providers = import_for_onnx("onnxruntime").get_available_providers()
     return device.type == "cpu" or (device.type == "cuda" and "CUDAExecutionProvider" in providers)
 
 

@@ -4,18 +4,20 @@ import glob
 import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cache
 from itertools import count
 from pathlib import Path
 from typing import Literal
 
+from detector.datasets.folders import Folder, is_left_out
 from detector.datasets.images import IMAGE_SUFFIXES
 from detector.errors import DataError
 
 VIDEO_SUFFIXES = frozenset(
     {".mp4", ".m4v", ".mov", ".avi", ".mkv", ".webm", ".mpg", ".mpeg", ".mts", ".ts", ".wmv", ".flv", ".3gp"}
 )
-RESULTS_FOLDER = "vis_res"
-"""Where annotated copies go by default, as in YOLOX. Searches leave it out."""
+_SUFFIXES = IMAGE_SUFFIXES | VIDEO_SUFFIXES
+_MAX_DEPTH = 64
 
 
 @dataclass(frozen=True, slots=True)
@@ -64,38 +66,43 @@ def _is_live(word: str) -> bool:
     return (word.isdecimal() or "://" in word) and not os.path.lexists(word)
 
 
-def _files(word: str, skipped: Path | None) -> list[Path]:
+def _files(word: str, output: Path | None) -> list[Path]:
     """What exists is never taken for a pattern, so brackets in a name need no escaping."""
-    if os.path.lexists(word):
-        if not Path(word).is_dir():
-            return [Path(word)]
-        matches = [Path(word)]
+    if not os.path.lexists(word):
+        base, matches = _matches(word)
+    elif Path(word).is_dir():
+        base, matches = Path(word), [Path(word)]
     else:
-        matches = [path for path in _matches(word) if not (skipped and skipped in path.resolve().parents)]
-        if not matches:
-            raise DataError(f"There is no file or folder {word}, and no file matches it as a pattern.")
-    files = [file for path in matches for file in (_walk(path, skipped) if path.is_dir() else [path])]
-    if not (files := [file for file in files if file.suffix.lower() in IMAGE_SUFFIXES | VIDEO_SUFFIXES]):
-        raise DataError(f"{word} holds no images or videos.")
+        return [Path(word)]
+
+    @cache
+    def is_searched(folder: Path) -> bool:
+        """Only folders below the one that was named are passed over."""
+        return folder == base or (
+            not is_left_out(folder) and folder.resolve() != output and is_searched(folder.parent)
+        )
+
+    found = (file for path in matches for file in (_walk(path) if path.is_dir() else [path]))
+    if not (
+        files := [file for file in found if file.suffix.lower() in _SUFFIXES and is_searched(file.parent)]
+    ):
+        raise DataError(f"{word} holds no images or videos, apart from any earlier results.")
     return files
 
 
-def _matches(pattern: str) -> list[Path]:
-    """The folders that the pattern starts with are taken literally too."""
+def _matches(pattern: str) -> tuple[Path, list[Path]]:
+    """The folder that the pattern starts with, which is taken literally, and what matches below it."""
     path = Path(pattern).expanduser()
     base = next((parent for parent in path.parents if parent.is_dir()), Path())
     names = glob.glob(str(path.relative_to(base)), root_dir=base, recursive=True)  # noqa: PTH207  Skips hidden files.
-    return [base / name for name in sorted(names)]
+    if not names:
+        raise DataError(f"There is no file or folder {pattern}, and no file matches it as a pattern.")
+    return base, [base / name for name in sorted(names)]
 
 
-def _walk(folder: Path, skipped: Path | None) -> Iterator[Path]:
-    for parent, folders, files in os.walk(folder):
-        folders[:] = sorted(
-            name
-            for name in folders
-            if not name.startswith(".") and name != RESULTS_FOLDER and Path(parent, name).resolve() != skipped
-        )
-        yield from (Path(parent, name) for name in sorted(files) if not name.startswith("."))
+def _walk(top: Path) -> Iterator[Path]:
+    for folder in Folder(top).walk(_MAX_DEPTH, skip_closed=True):
+        yield from folder.files(*_SUFFIXES)
 
 
 def _unused(name: str, taken: set[str]) -> str:

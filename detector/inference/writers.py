@@ -12,6 +12,7 @@ from typing import BinaryIO
 
 import cv2
 
+from detector.datasets.formats.sidecars import read_class_names
 from detector.drawing import draw_labelled
 from detector.errors import SettingError
 from detector.inference.sources import Source
@@ -89,8 +90,18 @@ class JsonWriter(Writer):
 class YoloWriter(Writer):
     """Rows of class, centre and size as shares of the image: a file for each image, a folder for each video."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, classes: Sequence[str], overwrite: bool) -> None:
         self._folder, self._has_names = folder, False
+        self._names_file, self._names = folder / "classes.txt", "".join(f"{name}\n" for name in classes)
+        # Other names would change the meaning of the labels that are there.
+        if (
+            not overwrite
+            and self._names_file.is_file()
+            and read_class_names(self._names_file) != tuple(classes)
+        ):
+            raise SettingError(
+                f"{self._names_file} lists other classes. Choose another --output, or add --overwrite."
+            )
 
     def path_for(self, source: Source) -> Path:
         return self._folder / (f"{source.name}.txt" if source.kind == "image" else f"{source.name}.frames")
@@ -98,7 +109,7 @@ class YoloWriter(Writer):
     def write(self, prediction: Prediction) -> None:
         frame, found = prediction.frame, prediction.found
         if not self._has_names:
-            _write(self._folder / "classes.txt", "".join(f"{name}\n" for name in prediction.classes).encode())
+            _write(self._names_file, self._names.encode(errors="backslashreplace"))
             self._has_names = True
         shares = found.boxes / (frame.image.shape[1::-1] * 2)
         rows = (

@@ -225,3 +225,46 @@ def test_a_window_shows_frames_until_q(predict, monkeypatch):
 def test_a_full_disk_is_told_without_a_traceback(predict):
     result = predict(write_picture(Path("a.jpg")), "--json", "/dev/full", "--no-save")
     assert (result.returncode, "The disk is full" in result.stderr) == (1, True)
+
+
+@pytest.mark.parametrize("source", ["data/images", "data/images/*.jpg", "data/*/**/*.jpg", "linked"])
+def test_sources_are_found_inside_the_output_and_behind_links(predict, source):
+    write_picture(Path("data/images/a.jpg"))
+    Path("linked").mkdir()
+    Path("linked/day 1").symlink_to("../data/images")
+    result = predict(source, "--output", "data", "--txt", "--no-save")
+    assert (result.returncode, Path("data/labels/a.txt").exists()) == (0, True), result.stderr
+
+
+def test_another_list_of_classes_is_replaced_only_on_request(predict):
+    Path("data/labels").mkdir(parents=True)
+    (names := Path("data/labels/classes.txt")).write_text("mine\n")
+    flags = "--output", "data", "--txt", "--no-save"
+    assert predict(write_picture(Path("a.jpg")), *flags).returncode == 2
+    assert names.read_text() == "mine\n"
+    assert predict("a.jpg", *flags, "--overwrite").returncode == 0
+    assert predict(write_picture(Path("b.jpg")), *flags).returncode == 0
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "cp1252"])
+def test_names_are_read_as_a_data_sets_are(predict, encoding):
+    Path("mine, new.txt").write_bytes("süß\r\nb \r\nc".encode(encoding))
+    predict(write_picture(Path("a.jpg")), "--names", "mine, new.txt", "--output", "out", "--txt")
+    assert Path("out/labels/classes.txt").read_text("utf-8") == "süß\nb\nc\n"
+
+
+@pytest.mark.parametrize(
+    ("names", "message"),
+    [
+        ("gap.txt", "blank line"),
+        ("data.yaml", "one name on each line"),
+        ("absent.txt", "absent.txt"),
+        ("a,,b,c", "3 names"),
+        ("x" * 300, "3 names"),
+    ],
+)
+def test_doubtful_names_are_refused(predict, names, message):
+    Path("gap.txt").write_text("a\nb\n\nc\n")
+    Path("data.yaml").write_text("train: a\nval: b\nnames: [a, b, c]\n")
+    result = predict(write_picture(Path("a.jpg")), "--names", names)
+    assert (result.returncode, message in result.stderr) == (2, True), result.stderr

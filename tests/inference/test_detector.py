@@ -7,10 +7,24 @@ import torch
 
 import detector
 from detector.checkpoint.coco_classes import COCO_CLASSES
+from detector.compat import load_experiment
 from detector.errors import CheckpointError, DataError, SettingError
 from detector.exp import Exp, Nano
 from detector.pixels import PixelFormat
 from tests.inference.samples import CLASSES, SETTINGS, assert_same, picture, write_checkpoint, write_picture
+
+HARD_CODED = """
+import yolox.exp
+from yolox.data import COCODataset, ValTransform
+
+class Exp(yolox.exp.Exp):
+    def __init__(self):
+        super().__init__()
+        self.num_classes, self.depth, self.width = 4, 0.33, 0.0625
+
+    def get_eval_dataset(self, **options):
+        return COCODataset({!r}, "instances_val.json", "val", self.test_size, ValTransform())
+"""
 
 
 def test_every_kind_of_picture_gives_the_same_detections(small, tmp_path):
@@ -94,13 +108,19 @@ def test_class_names_of_a_checkpoint_without_any(tmp_path, shapes, logs):
     assert detector.load(path, exp.update(classes=CLASSES)).classes == CLASSES
 
 
-def test_class_names_come_from_the_experiments_data(tmp_path, shapes):
-    exp = Exp().update(**SETTINGS, data_dir=shapes)
-    classes = exp.get_data(shapes, ["val"]).classes
-    torch.save(
-        Exp().update(**SETTINGS, num_classes=len(classes)).get_model().state_dict(), tmp_path / "m.pth"
-    )
-    assert detector.load(tmp_path / "m.pth", exp).classes == classes
+def test_class_names_come_from_the_experiments_data(tmp_path, shapes, monkeypatch, own_imports):
+    classes = Exp().get_data(shapes, ["val"]).classes
+    bare, path = Exp().update(**SETTINGS, num_classes=len(classes)), tmp_path / "m.pth"
+    torch.save(bare.get_model().state_dict(), path)
+    for data in ({"data_dir": shapes}, {"sources": [shapes, shapes]}):
+        assert detector.load(path, Exp().update(**SETTINGS, **data)).classes == classes
+
+    (tmp_path / "theirs.py").write_text(HARD_CODED.format(str(shapes)))
+    assert detector.load(path, load_experiment(tmp_path / "theirs.py")).classes == classes
+
+    (tmp_path / "COCO").symlink_to(shapes)
+    monkeypatch.setenv("YOLOX_DATADIR", str(tmp_path))
+    assert detector.load(path, bare).classes == ("0", "1", "2", "3"), "a preset names no data"
 
 
 def test_yoloxs_weights_and_its_onnx_file_agree_and_have_cocos_names(real_data):

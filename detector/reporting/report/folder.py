@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
+from detector.datasets.folders import make_output_folder
 from detector.errors import SettingError, some_of
 from detector.files import atomic_write, write_text
 
@@ -20,6 +21,7 @@ def replace_files(folder: Path, files: Mapping[str, bytes]) -> None:
             f"The report would overwrite {some_of(foreign)} in {folder}, which no report wrote. "
             "Choose another folder."
         )
+    make_output_folder(folder)
     _list(folder, earlier | files.keys())  # First, so that a report cut short can still be replaced.
     for name, content in files.items():
         with atomic_write(folder / name) as file:
