@@ -13,6 +13,10 @@ PARTIAL_SUFFIX = ".partial"
 @contextmanager
 def atomic_write(path: Path) -> Iterator[BinaryIO]:
     """A file that takes the place of `path`, durably, once the block ends without an error."""
+    if path.parent == Path("/dev") or path.is_fifo():  # Such as /dev/stdout, which must not be replaced.
+        with path.open("wb") as stream:
+            yield stream
+        return
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".{path.name}.{os.getpid()}{PARTIAL_SUFFIX}")
     try:
@@ -21,8 +25,13 @@ def atomic_write(path: Path) -> Iterator[BinaryIO]:
             file.flush()
             os.fsync(file.fileno())
         partial.replace(path)
+    except OSError as error:
+        if error.filename == str(partial):  # A name that the user never gave.
+            error.filename = str(path)
+        raise
     finally:
-        partial.unlink(missing_ok=True)
+        with suppress(OSError):  # It must not hide the error that is on its way out.
+            partial.unlink()
     _sync_folder(path.parent)
 
 

@@ -2,6 +2,7 @@
 
 import argparse
 import os
+from pathlib import Path
 from typing import get_args
 
 from loguru import logger
@@ -13,6 +14,7 @@ from detector.cli.experiment import (
     ran_as_ranks,
 )
 from detector.engine.training import train
+from detector.errors import SettingError
 from detector.exp.overrides import parse_overrides
 from detector.reporting.trackers import Tracker
 
@@ -44,8 +46,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     args = _without_swallowed_setting(args)
-    if args.occupy:
-        logger.warning("--occupy has no effect: a run takes the GPU memory that it needs, and no more.")
     args.settings = _without_wandb_options(args.settings)
     exp = experiment_from(
         args,
@@ -56,8 +56,17 @@ def run(args: argparse.Namespace) -> None:
         trackers=() if args.logger == "tensorboard" else args.logger,
     )
     exp.auto_batch |= args.batch_size == "auto"
-    if not ran_as_ranks(args, exp, shares_batches=True):
-        train(exp, args.ckpt, resume=args.resume, overwrite=args.overwrite, start_epoch=args.start_epoch)
+    if ran_as_ranks(args, exp, shares_batches=True):
+        return
+    if args.occupy:
+        logger.warning("--occupy has no effect: a run takes the GPU memory that it needs, and no more.")
+    theirs, ours = (Path(parent, exp.exp_name) for parent in ("YOLOX_outputs", exp.output_dir))
+    if args.resume and not args.ckpt and theirs.is_dir() and not ours.exists():
+        raise SettingError(
+            f"There is no {ours} to resume, but there is {theirs}. Add output_dir={theirs.parent} to continue that "
+            "run, or choose another name with -expn."
+        )
+    train(exp, args.ckpt, resume=args.resume, overwrite=args.overwrite, start_epoch=args.start_epoch)
 
 
 def _without_swallowed_setting(args: argparse.Namespace) -> argparse.Namespace:

@@ -117,6 +117,10 @@ class Folder:
         folders = self.walk(skip_closed=True)
         return any(suffix_of(name) in suffixes for folder in folders for name in folder._listing[0])
 
+    def is_empty(self) -> bool:
+        """Whether it is known to have no file at any depth."""
+        return not any(folder.is_closed() or folder._listing[0] for folder in self.walk())
+
     def is_closed(self) -> bool:
         """Whether it cannot be listed, like another user's folder."""
         try:

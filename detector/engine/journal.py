@@ -26,6 +26,7 @@ from detector.reporting.progress import progress_bar
 from detector.structures import Batch, Detections, Image
 
 _DATA_WAIT_WORTH_ADVICE = 0.3
+_HALVINGS_OF_THE_LOSS_SCALE = 16
 
 
 class Journal:
@@ -38,7 +39,9 @@ class Journal:
         self._state, self._folder = state, folder
         self._exp, self._timeline = state.exp, state.timeline
         most_unreadable = math.ceil(self._exp.max_unreadable * images)
-        longest_streak = min(self._exp.max_skipped_steps, self._timeline.total_steps)
+        # A short run must not finish without having learnt, but fp16's loss scale needs steps to come down.
+        allowance = _HALVINGS_OF_THE_LOSS_SCALE if self._exp.precision == "fp16" else 0
+        longest_streak = min(self._exp.max_skipped_steps, self._timeline.total_steps + allowance)
         self._troubles = BatchTroubles(most_unreadable, longest_streak)
         self._metrics: MetricsLog | None = None
         self._starved_readings = 0

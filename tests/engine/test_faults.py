@@ -101,3 +101,10 @@ def test_images_that_go_bad_in_mid_run(run, cli, tmp_path, split, lost, status):
     assert "Traceback" not in result.stderr
     assert result.stderr.count("stands in") == (lost if split == "train" else 0)
     assert files[0] in result.stderr
+
+
+def test_the_loss_scale_coming_down_is_not_taken_for_divergence_in_a_short_run(run, cli):
+    overflowing = in_loss('terms["obj"] = 1e4 * terms["obj"]')
+    result = cli(*run.words("batch_size=22 precision=fp16", exp=overflowing))
+    assert result.returncode == 0, result.stderr
+    assert run.rows("skipped")[-1]["skipped"] == 2

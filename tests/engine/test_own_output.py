@@ -7,6 +7,8 @@ from pathlib import Path
 import pytest
 
 import detector
+from detector.datasets import load_dataset
+from detector.datasets.folders import make_output_folder
 from detector.exp import Exp
 from tests.datasets.samples import pictures, write, yolos
 from tests.engine.runs import Run
@@ -66,3 +68,9 @@ def test_evaluate_takes_paths_as_text_and_leaves_the_experiment_for_the_next_che
     detector.evaluate(exp, str(ckpt), results_file=str(tmp_path / "found.json"))
     assert json.loads((tmp_path / "found.json").read_text())
     assert vars(exp) == before
+
+
+def test_runs_beside_an_archives_lone_folder_do_not_hide_it(shapes, tmp_path):
+    shutil.copytree(shapes, tmp_path / "export")
+    make_output_folder(tmp_path / "runs/first")
+    assert len(load_dataset(tmp_path).splits["train"]) == 22

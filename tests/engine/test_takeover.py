@@ -26,7 +26,7 @@ def yolox_checkpoint(path, classes, **entries):
     for parameter in model.parameters():
         optimizer.state[parameter]["momentum_buffer"] = 3 * parameter.detach()
     weights = model.head.state_dict(prefix="head.") | model.backbone.state_dict(prefix="backbone.")
-    path.parent.mkdir(exist_ok=True)
+    path.parent.mkdir(parents=True, exist_ok=True)
     torch.save(
         {"model": weights, "optimizer": optimizer.state_dict(), "best_ap": np.float64(0.9)} | entries, path
     )
@@ -125,3 +125,10 @@ def test_what_cannot_be_resumed_is_refused_and_left_as_it_is(run, cli, classes):
     assert "it has done 2 epochs" in result.stderr
     assert "--occupy has no effect" in result.stderr
     assert [path.read_bytes() for path in run.folder.glob("*.pth")] == [before]
+
+
+def test_a_run_in_yoloxs_output_folder_is_not_started_over_elsewhere(run, cli, classes, monkeypatch):
+    monkeypatch.chdir(run.root)
+    yolox_checkpoint(run.root / "YOLOX_outputs" / run.name / "latest_ckpt.pth", classes, start_epoch=1)
+    assert "Add output_dir=YOLOX_outputs" in cli(*run.words(), "--resume").stderr
+    assert "after epoch 1" in cli(*run.words("output_dir=YOLOX_outputs"), "--resume").stderr

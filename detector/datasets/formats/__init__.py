@@ -44,11 +44,13 @@ def _unwrapped(request: Request) -> Request:
     """Step into the lone folders that unpacking an archive leaves around a data set."""
     root = request.root
     for _ in range(_MAX_WRAPPERS):
-        if len(root.folders) != 1 or has_meaning(root.folders[0].name):
+        # A `runs/` that holds only our own output looks empty.
+        folders = [each for each in root.folders if has_meaning(each.name) or not each.is_empty()]
+        if len(folders) != 1 or has_meaning(folders[0].name):
             break
         if any(
             not name.lower().startswith(("readme", "licen")) for name in root.file_names(ANNOTATION_SUFFIXES)
         ):
             break
-        root = root.folders[0]
+        root = folders[0]
     return replace(request, root=root)
