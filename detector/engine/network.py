@@ -56,6 +56,8 @@ def prepare_to_train(model: YOLOX, exp: Exp, weights: Checkpoint | None, classes
     """Give the network its starting weights, and decide what learns."""
     if exp.box_prior:
         model.head.initialize_boxes(exp.box_prior)
+    if exp.class_prior:
+        model.head.initialize_classes(exp.class_prior)
     if weights is not None:
         load_for_fine_tuning(model, weights, classes)
     if exp.sync_bn and distributed.world_size() > 1:

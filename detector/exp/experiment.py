@@ -85,7 +85,8 @@ class Exp(Settings):
         return Augmentation(**values)
 
     def get_optimizer(self, model: nn.Module) -> torch.optim.Optimizer:
-        return build_optimizer(model, self.optimizer_type, self.lr, self.momentum, self.weight_decay)
+        scales = {"backbone.backbone": self.backbone_lr_scale, "head.cls_preds": self.class_lr_scale}
+        return build_optimizer(model, self.optimizer_type, self.lr, self.momentum, self.weight_decay, scales)
 
     def get_lr_scheduler(self, lr: float, iters_per_epoch: int) -> Scheduler:
         return LRSchedule(

@@ -17,6 +17,9 @@ LONG_RUN_SAMPLES = 5_000_000
 FEWEST_AT_ONCE = 4
 """BatchNorm needs about this many images on each rank."""
 
+_TYPICAL_CLASS_TARGET = 0.6
+"""A true class's target is its box's IoU."""
+
 
 @dataclass(frozen=True)
 class Situation:
@@ -27,6 +30,7 @@ class Situation:
     pretrained: bool = False
     box_side: float = 0.0
     """The typical box's side at `input_size`."""
+    classes: int = 1
 
     @classmethod
     def of(cls, indexes: Collection[Index], input_size: Size, world_size: int, pretrained: bool) -> Self:
@@ -37,7 +41,13 @@ class Situation:
             ]
         )
         box_side = round(float(np.median(sides)), 1) if len(sides) else 0.0
-        return cls(sum(map(len, indexes)), world_size, pretrained, box_side)
+        return cls(
+            sum(map(len, indexes)),
+            world_size,
+            pretrained,
+            box_side,
+            max(len(each.classes) for each in indexes),
+        )
 
 
 def apply_recipe(exp: Settings, situation: Situation) -> None:
@@ -77,7 +87,7 @@ def fixed_size_epochs(exp: Settings) -> int:
 
 
 def _short_run(exp: Settings, situation: Situation) -> None:
-    """Few steps: learn the most from each, and augment only as much as there is time to learn from."""
+    """Few steps: learn the most from each, with mosaics for many boxes a step, but nothing that distorts them."""
     _fill(exp, batch_size=_batch_size(exp, situation, most=64))
     steps = exp.max_epoch * math.ceil(situation.images / exp.batch_size)
     averaged_steps = max(steps / 20, 1)
@@ -88,16 +98,21 @@ def _short_run(exp: Settings, situation: Situation) -> None:
         exp,
         optimizer_type="muon",
         warmup_epochs=min(5.0, exp.max_epoch / 20),
-        no_aug_epochs=min(20, round(exp.max_epoch / 4)),
+        no_aug_epochs=min(20, math.ceil(exp.max_epoch / 10), exp.max_epoch - 1),
+        scheduler="warmcos",
         ema_images=averaged_steps * exp.batch_size,
         ema_ramp=averaged_steps,
         box_prior=situation.box_side,
+        mosaic_prob=1.0,
         mosaic_scale=(0.5, 1.5),
         degrees=0.0,
         shear=0.0,
         enable_mixup=False,
         eval_interval=min(10, math.ceil(exp.max_epoch / 10)),
     )
+    if situation.pretrained:  # Keep what the backbone knows, and teach the new classes quickly.
+        class_prior = _TYPICAL_CLASS_TARGET / situation.classes
+        _fill(exp, backbone_lr_scale=0.3, class_lr_scale=5.0, class_prior=class_prior)
 
 
 def _long_run(exp: Settings, situation: Situation) -> None:
@@ -125,7 +140,11 @@ def _published(exp: Settings, situation: Situation) -> None:
         no_aug_epochs=min(15, round(exp.max_epoch / 5)),
         ema_images=5000.0 * exp.batch_size,  # A decay of 0.9998.
         ema_ramp=2000.0,
+        scheduler="yoloxwarmcos",
+        backbone_lr_scale=1.0,
+        class_lr_scale=1.0,
         box_prior=0.0,
+        class_prior=0.0,
         multiscale_interval=10,
         mosaic_prob=0.5 if _is_small(exp) and exp.depthwise else 1.0,
         mosaic_scale=(0.5, 1.5) if _is_small(exp) else (0.1, 2.0),

@@ -95,9 +95,12 @@ class Settings:
     lr: Amount = AUTO
     """The peak rate: `basic_lr_per_img` × `batch_size`."""
     basic_lr_per_img: Amount = AUTO
+    backbone_lr_scale: Amount = AUTO
+    class_lr_scale: Amount = AUTO
+    """The rates of the backbone without its neck, and of the class outputs, as multiples of `lr`."""
     warmup_lr: Amount = 0.0
     min_lr_ratio: Share = 0.05
-    scheduler: ScheduleName = "yoloxwarmcos"
+    scheduler: ScheduleName = AUTO
     milestones: tuple[Positive, ...] = ()
     gamma: Positive = 0.1
     momentum: Annotated[float, Limits(0, 0.9999)] = 0.9
@@ -115,6 +118,8 @@ class Settings:
     """Names of modules that do not learn."""
     box_prior: Amount = AUTO
     """The side in pixels of the boxes that a new head predicts. 0 means one stride."""
+    class_prior: Annotated[float, Limits(0, 0.99)] = AUTO
+    """The score that a new class starts with, whatever the image. 0 means 0.01 and random weights."""
     sync_bn: bool = False
     max_skipped_steps: Count = 25
     """How many non-finite steps in a row end the run."""

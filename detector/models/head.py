@@ -51,6 +51,13 @@ class YOLOXHead(nn.Module):
             log_side = math.log(side / stride)
             cast(Tensor, layer.bias).copy_(torch.tensor([0.5, 0.5, log_side, log_side]))
 
+    @torch.no_grad()
+    def initialize_classes(self, prior: float) -> None:
+        """Start with this score everywhere. Random weights would send noise back into trained features."""
+        for layer in self.cls_preds:
+            cast(Tensor, layer.weight).zero_()
+            cast(Tensor, layer.bias).fill_(math.log(prior / (1 - prior)))
+
     def forward(self, features: Sequence[Tensor]) -> Tensor:
         levels = []
         for level, feature in enumerate(features):

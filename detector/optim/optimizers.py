@@ -1,6 +1,7 @@
 """The optimisers, fused so that a step is a few kernels and can be skipped on the device."""
 
 from collections import defaultdict
+from collections.abc import Mapping
 from typing import Literal
 
 import torch
@@ -17,8 +18,12 @@ def build_optimizer(
     lr: float,
     momentum: float,
     weight_decay: float,
+    lr_scales: Mapping[str, float] | None = None,
 ) -> torch.optim.Optimizer:
-    """Nesterov SGD, AdamW (`momentum` is its first beta) or Muon. Biases and norms are not decayed."""
+    """Nesterov SGD, AdamW (`momentum` is its first beta) or Muon. Biases and norms are not decayed.
+
+    `lr_scales` gives modules, by name, a multiple of the rate. It is left in their groups as `lr_scale`.
+    """
     members = defaultdict(list)
     for name, parameter in model.named_parameters():
         if parameter.requires_grad:
@@ -27,10 +32,16 @@ def build_optimizer(
             orthogonal = (
                 kind == "muon" and is_matrix and min(parameter.shape[:2]) > 1 and "_preds." not in name
             )
-            members[is_matrix, orthogonal].append(parameter)
+            scale = next((x for module, x in (lr_scales or {}).items() if name.startswith(f"{module}.")), 1.0)
+            members[is_matrix, orthogonal, scale].append(parameter)
     groups = [
-        {"params": parameters, "weight_decay": weight_decay * is_matrix, "orthogonal": orthogonal}
-        for (is_matrix, orthogonal), parameters in members.items()
+        {
+            "params": parameters,
+            "weight_decay": weight_decay * is_matrix,
+            "orthogonal": orthogonal,
+            "lr_scale": scale,
+        }
+        for (is_matrix, orthogonal, scale), parameters in members.items()
     ]
     if kind == "sgd":
         return torch.optim.SGD(groups, lr, momentum, nesterov=momentum > 0, fused=True)

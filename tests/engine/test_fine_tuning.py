@@ -132,3 +132,24 @@ def test_a_timm_model_without_feature_maps_of_any_size_is_refused():
     pytest.importorskip("timm")
     with pytest.raises(SettingError, match="gmixer_12_224"):
         build_model(Architecture(0.33, 0.125, backbone="gmixer_12_224"))
+
+
+def test_new_classes_start_at_the_prior_and_each_part_learns_at_its_own_rate(
+    run, other_run, cli, renamed_shapes
+):
+    assert cli(*other_run.words("max_epoch=1")).returncode == 0
+    before, run.data = other_run.checkpoint("best")["model"], renamed_shapes
+    # AdamW's first step moves every weight by the rate itself.
+    one_step = "max_epoch=1 batch_size=10 optimizer_type=adamw lr=0.001 weight_decay=0 ema=false"
+    result = cli(
+        *run.words(f"{one_step} scheduler=multistep milestones=9"), "-c", other_run.folder / "best_ckpt.pth"
+    )
+    assert result.returncode == 0, result.stderr
+    after, new = run.checkpoint()["model"], run.checkpoint()["classes"].index("<wedge> {0}")
+    for key, rate in {
+        "backbone.backbone.dark2.0.conv.weight": 3e-4,
+        "backbone.C3_p3.conv1.conv.weight": 1e-3,
+    }.items():
+        assert (after[key] - before[key]).abs().max() == pytest.approx(rate, rel=0.01)
+    assert after["head.cls_preds.0.weight"][new].abs().max() == pytest.approx(5e-3, rel=0.01)
+    assert after["head.cls_preds.0.bias"][new].sigmoid() == pytest.approx(0.6 / 4, abs=0.001)

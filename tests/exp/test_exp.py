@@ -222,4 +222,5 @@ def test_a_short_run_follows_from_the_data():
         apply_recipe(exp, Situation.of([index], exp.input_size, 1, pretrained=exp is tuned))
     assert (tuned.optimizer_type, tuned.batch_size, tuned.box_prior) == ("muon", 8, 30)
     assert tuned.lr < scratch.lr
+    assert (scratch.backbone_lr_scale, scratch.class_lr_scale, scratch.class_prior) == (1, 1, 0)
     assert tuned.ema_images < 300 * 20 / 10

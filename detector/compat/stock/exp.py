@@ -22,6 +22,7 @@ from detector.compat.stock.utils import LRScheduler
 from detector.data.multiscale import size_in_strides
 from detector.exp.overrides import Defaults, parse_overrides, parsed_like
 from detector.exp.settings import Settings
+from detector.optim.schedules import ScheduleName
 from detector.structures import MAX_STRIDE, Size
 
 
@@ -50,7 +51,8 @@ class Exp(YoloxDefaults):
     translate, mixup_prob, mixup_scale = Settings.translate, Settings.mixup_prob, Settings.mixup_scale
     hsv_prob, flip_prob = Settings.hsv_prob, Settings.flip_prob
     max_epoch, warmup_lr, min_lr_ratio = Settings.max_epoch, Settings.warmup_lr, Settings.min_lr_ratio
-    scheduler, momentum, ema = Settings.scheduler, Settings.momentum, Settings.ema
+    scheduler: ScheduleName = "yoloxwarmcos"
+    momentum, ema = Settings.momentum, Settings.ema
     print_interval, test_conf, nmsthre = Settings.print_interval, Settings.test_conf, Settings.nmsthre
     num_classes, exp_name = 80, "yolox_base"
     train_ann, val_ann, test_ann = (f"instances_{split}2017.json" for split in ("train", "val", "test"))
