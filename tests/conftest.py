@@ -66,7 +66,7 @@ def cli(capsys, monkeypatch, tmp_path_factory):
     return run
 
 
-@pytest.fixture
+@pytest.fixture(autouse=True)
 def own_imports(monkeypatch):
     """The `yolox` stand-ins last for a process, so this gives the import system back as it was."""
     monkeypatch.setattr(sys, "meta_path", list(sys.meta_path))

@@ -145,7 +145,7 @@ def run_command(line, cli, monkeypatch):
 
 
 @pytest.mark.parametrize(("run", "example"), list(examples()))
-def test_an_example_works(run, example, workspace, tmp_path, cli, monkeypatch, own_imports):
+def test_an_example_works(run, example, workspace, tmp_path, cli, monkeypatch):
     monkeypatch.chdir(shutil.copytree(workspace, tmp_path / "home"))
     run(example, cli, monkeypatch)
 

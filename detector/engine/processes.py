@@ -57,6 +57,8 @@ def take_place(exp: Exp, watchdog: Watchdog) -> Iterator[Place]:
             _end_worker(worker)
     # Not after an error: the other ranks may be waiting in a collective, and then this would wait too.
     if joins:
+        # A DDP wrapper that outlived the group would free it with the GIL held, while gloo's threads wait for that.
+        gc.collect()
         dist.destroy_process_group()
 
 

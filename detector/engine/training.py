@@ -12,7 +12,7 @@ from detector.datasets import Dataset
 from detector.engine.assembly import assemble
 from detector.engine.faults import explained_faults
 from detector.engine.journal import Journal
-from detector.engine.processes import shared_heap, take_place
+from detector.engine.processes import Place, shared_heap, take_place
 from detector.engine.reports import report_on_run
 from detector.engine.resuming import Start, adopt_settings, starting_point
 from detector.engine.run_folder import HELD_OUT_FILE, RunFolder
@@ -52,39 +52,44 @@ def train(
     if start_epoch is not None and start_epoch < 1:
         raise SettingError(f"-e counts epochs from 1, but is {start_epoch}.")
     watchdog = Watchdog(exp.stall_minutes)
-    with ExitStack() as stack, explained_faults(watchdog), take_place(exp, watchdog) as (device, launch_id):
+    with ExitStack() as stack, explained_faults(watchdog), take_place(exp, watchdog) as place:
         folder = RunFolder(Path(exp.output_dir, exp.exp_name).resolve())
         distributed.on_main(lambda: stack.enter_context(folder.claimed()))
-        restarted = distributed.on_main(lambda: folder.was_started_by(launch_id))
+        restarted = distributed.on_main(lambda: folder.was_started_by(place.launch_id))
         if not (resume or restarted or overwrite):
             distributed.on_main(folder.check_unused)
         watchdog.enter("reading the checkpoint")
         start = distributed.on_main(lambda: starting_point(exp, folder, ckpt, resume, restarted, start_epoch))
         if start.resumed is not None:
-            adopt_settings(exp, start.resumed, device)
-        trackers = open_trackers(exp.trackers)
-
-        watchdog.enter("reading the data")
-        sources = select_classes(load_sources(exp, ["train", "val"]), exp.classes)
-        state, feed = assemble(exp, device, sources, start)
-        validator = Validator(exp, sources, state.classes, device)
-        listeners = [*trackers, *exp.get_callbacks(), *callbacks]
-        journal = Journal(state, folder, sum(map(len, feed.sources.values())), listeners)
-        trainer = Trainer(state, feed, validator, journal, watchdog)
-        watchdog.enter("trying out the evaluation")
-        validator.rehearse(state.deployed_model)
-
-        distributed.on_main(lambda: _begin(folder, launch_id, start, state, sources))
-        history = start.resumed.training["history"] if start.resumed and start.resumed.training else ""
-        with journal.open(history), watchdog.watching():
-            with shared_heap():
-                trainer.fit()
-            logger.info(
-                f"Finished. The best AP was {state.timeline.best_ap:.4f}; its weights are {folder.best}"
-            )
-            if exp.report:
-                report_on_run(state, validator, folder, journal.rows(), watchdog)
+            adopt_settings(exp, start.resumed, place.device)
+        _run(exp, start, folder, place, watchdog, callbacks)
         return folder.path
+
+
+def _run(
+    exp: Exp, start: Start, folder: RunFolder, place: Place, watchdog: Watchdog, callbacks: Iterable[Callback]
+) -> None:
+    """Whatever refers to the process group is built here, so that it is gone before the ranks part."""
+    trackers = open_trackers(exp.trackers)
+
+    watchdog.enter("reading the data")
+    sources = select_classes(load_sources(exp, ["train", "val"]), exp.classes)
+    state, feed = assemble(exp, place.device, sources, start)
+    validator = Validator(exp, sources, state.classes, place.device)
+    listeners = [*trackers, *exp.get_callbacks(), *callbacks]
+    journal = Journal(state, folder, sum(map(len, feed.sources.values())), listeners)
+    trainer = Trainer(state, feed, validator, journal, watchdog)
+    watchdog.enter("trying out the evaluation")
+    validator.rehearse(state.deployed_model)
+
+    distributed.on_main(lambda: _begin(folder, place.launch_id, start, state, sources))
+    history = start.resumed.training["history"] if start.resumed and start.resumed.training else ""
+    with journal.open(history), watchdog.watching():
+        with shared_heap():
+            trainer.fit()
+        logger.info(f"Finished. The best AP was {state.timeline.best_ap:.4f}; its weights are {folder.best}")
+        if exp.report:
+            report_on_run(state, validator, folder, journal.rows(), watchdog)
 
 
 def _begin(

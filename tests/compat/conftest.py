@@ -14,7 +14,7 @@ MACHINE = ("device=cpu", "num_threads=1", "report=false")
 
 
 @pytest.fixture(autouse=True)
-def own_folder(own_imports, monkeypatch, tmp_path):
+def own_folder(monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
     yield
     sys.modules.pop("tiny_base", None)

@@ -125,7 +125,7 @@ def test_tiles_meet_without_a_seam(blocks, seed):
     covering = Augmentation(mosaic_pivot="centre", mosaic_scale=(3, 3), degrees=30, mixup_prob=0, hsv_prob=0)
     plan = plan_sample(blocks.index.select([2]), 0, (64, 64), True, covering, np.random.default_rng(seed))
     image = render(plan, lambda _: (np.full((64, 64, 3), 200, np.uint8), (64, 64)))
-    assert image.max() <= 202
+    assert image.max() <= 203  # OpenCV 4 rounds positions to 1/32 of a pixel.
     assert (image[8:-8, 8:-8] < 190).mean() < 0.1
 
 

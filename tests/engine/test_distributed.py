@@ -76,6 +76,22 @@ def test_a_signal_to_one_of_three_ranks_stops_all_and_resuming_is_exact(run, oth
     run.assert_same_as(other_run)
 
 
+def test_no_wrapper_outlives_the_process_group(run):
+    """Otherwise a rank can hang at its very end, now and then."""
+    watch = """
+        def __init__(self):
+            import gc
+            destroy = torch.distributed.destroy_process_group
+            def counting():
+                wrappers = [o for o in gc.get_objects() if type(o) is torch.nn.parallel.DistributedDataParallel]
+                print(f"{len(wrappers)} wrappers are left", flush=True)
+                destroy()
+            torch.distributed.destroy_process_group = counting
+    """
+    statuses, output = train_on(2, run, "max_epoch=1", watch)
+    assert (statuses, output.count("0 wrappers are left")) == ([0, 0], 2), output
+
+
 def test_a_non_finite_step_on_one_rank_is_skipped_on_all(run):
     poison = in_loss(
         "terms['obj'] = terms['obj'] + (float('inf') if calls == 2 and distributed.rank() else 0)"

@@ -108,7 +108,7 @@ def test_class_names_of_a_checkpoint_without_any(tmp_path, shapes, logs):
     assert detector.load(path, exp.update(classes=CLASSES)).classes == CLASSES
 
 
-def test_class_names_come_from_the_experiments_data(tmp_path, shapes, monkeypatch, own_imports):
+def test_class_names_come_from_the_experiments_data(tmp_path, shapes, monkeypatch):
     classes = Exp().get_data(shapes, ["val"]).classes
     bare, path = Exp().update(**SETTINGS, num_classes=len(classes)), tmp_path / "m.pth"
     torch.save(bare.get_model().state_dict(), path)
