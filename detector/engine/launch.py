@@ -6,7 +6,6 @@ import signal
 import sys
 import uuid
 from collections.abc import Sequence
-from dataclasses import fields
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -24,22 +23,25 @@ def launch(
 ) -> None:
     """Run `detector <argv>` as each of this machine's ranks, and end as they did."""
     options = _alone() if machines == 1 else _among(machines, machine_rank, url)
-    if "signals_to_handle" in {field.name for field in fields(LaunchConfig)}:
-        options["signals_to_handle"] = ",".join(
-            ["SIGHUP", "SIGQUIT", *(number.name for number in STOP_SIGNALS)]
-        )
     config = LaunchConfig(
         min_nodes=machines, max_nodes=machines, nproc_per_node=ranks, max_restarts=0, **options
     )
     os.environ[LAUNCHER_PID] = str(os.getpid())
     # A rank prints its own error, to which the launcher's account adds nothing.
     logging.getLogger("torch.distributed.elastic").setLevel(logging.CRITICAL)
+    for number in STOP_SIGNALS:
+        signal.signal(number, _pass_on)
     try:
         elastic_launch(config, sys.executable)("-m", "detector", *argv)
     except SignalException as stop:
         raise Stopped(stop.sigval) from None
     except ChildFailedError as error:
         raise _outcome({rank: failure.exitcode for rank, failure in error.failures.items()}) from None
+
+
+def _pass_on(number: int, frame: object) -> None:
+    """The launcher hands this exception's signal to its ranks. By itself it does not listen for SIGUSR1."""
+    raise SignalException("stopped", signal.Signals(number))
 
 
 def _alone() -> dict[str, Any]:
