@@ -17,6 +17,9 @@ LONG_RUN_SAMPLES = 5_000_000
 FEWEST_AT_ONCE = 4
 """BatchNorm needs about this many images on each rank."""
 
+_SETTLING_STEPS = 50
+"""BatchNorm's statistics need about this many steps to forget the mosaics."""
+
 _TYPICAL_CLASS_TARGET = 0.6
 """A true class's target is its box's IoU."""
 
@@ -89,8 +92,9 @@ def fixed_size_epochs(exp: Settings) -> int:
 def _short_run(exp: Settings, situation: Situation) -> None:
     """Few steps: learn the most from each, with mosaics for many boxes a step, but nothing that distorts them."""
     _fill(exp, batch_size=_batch_size(exp, situation, most=64))
-    steps = exp.max_epoch * math.ceil(situation.images / exp.batch_size)
+    steps = _steps(exp, situation)
     averaged_steps = max(steps / 20, 1)
+    final_epochs = math.ceil(max(exp.max_epoch / 10, _SETTLING_STEPS * exp.max_epoch / steps))
     strides = exp.input_size[0] // MAX_STRIDE
     if exp.random_size is None:
         _fill(exp, multiscale_range=0 if exp.max_epoch < 50 else round(strides / 6))
@@ -98,7 +102,7 @@ def _short_run(exp: Settings, situation: Situation) -> None:
         exp,
         optimizer_type="muon",
         warmup_epochs=min(5.0, exp.max_epoch / 20),
-        no_aug_epochs=min(20, math.ceil(exp.max_epoch / 10), exp.max_epoch - 1),
+        no_aug_epochs=min(20, final_epochs, exp.max_epoch // 2),
         scheduler="warmcos",
         ema_images=averaged_steps * exp.batch_size,
         ema_ramp=averaged_steps,
@@ -168,9 +172,16 @@ def _peak_rate(exp: Settings, situation: Situation) -> float:
         scale = 1 if _is_short(exp, situation) else math.sqrt(exp.batch_size / 256)
         return (0.001 if situation.pretrained else 0.004) * scale
     # Muon's steps have a fixed size, so more of them, or wider layers, call for smaller ones.
-    steps = exp.max_epoch * math.ceil(situation.images / exp.batch_size)
+    steps = _steps(exp, situation)
     damping = min(1000 / steps, 1) ** 0.25 * min(0.25 / exp.width, 1) ** 0.5
-    return (0.001 if situation.pretrained else 0.012) * damping
+    if not situation.pretrained:
+        return 0.012 * damping
+    haste = min(max(500 / steps, 1) ** 0.5, 2)  # Very few steps must go as far.
+    return 0.001 * damping * haste
+
+
+def _steps(exp: Settings, situation: Situation) -> int:
+    return exp.max_epoch * math.ceil(situation.images / exp.batch_size)
 
 
 def _fill(exp: Settings, **values: Any) -> None:

@@ -215,6 +215,16 @@ def test_at_cocos_scale_auto_is_the_adamw_recipe():
     assert (exp.random_size, exp.enable_mixup, exp.buckets, exp.box_prior) == ((15, 25), True, "none", 0)
 
 
+@pytest.mark.parametrize(
+    ("images", "epochs", "final_epochs", "rate"),
+    [(448, 10, 1, 0.001), (200, 10, 2, 0.001 * 2**0.5), (16, 10, 5, 0.002), (16, 1, 0, 0.002)],
+)
+def test_few_steps_get_a_longer_final_phase_and_a_higher_rate(images, epochs, final_epochs, rate):
+    exp = Nano().update(max_epoch=epochs)
+    apply_recipe(exp, Situation(images, pretrained=True))
+    assert (exp.no_aug_epochs, exp.lr) == (final_epochs, pytest.approx(rate))
+
+
 def test_a_short_run_follows_from_the_data():
     index = Index.from_records(["a"], [Record("x", (416, 832), [(0, 0, 40, 90)], 0)] * 300)
     scratch, tuned = Nano().update(max_epoch=20), Nano().update(max_epoch=20)
