@@ -46,7 +46,7 @@ def normalize(exp: Settings) -> None:
     """Check every setting that was given, and store it as a plain value of its type."""
     for name in TYPES:
         value = getattr(exp, name)
-        if repr(plain := _converted(name, value)) != repr(value):
+        if not _identical(plain := _converted(name, value), value):
             setattr(exp, name, plain)
 
 
@@ -69,6 +69,15 @@ def settings_of(exp: Settings) -> dict[str, Any]:
     """Everything that is saved with a run: the settings, and invented attributes with plain values."""
     invented = {name: value for name, value in _invented(exp) if _is_plain(value)}
     return {name: getattr(exp, name) for name in TYPES} | invented
+
+
+def _identical(plain: Any, value: Any) -> bool:
+    """Equal in type too: a NumPy number equals a plain one, but cannot be saved."""
+    if type(plain) is not type(value):
+        return False
+    if isinstance(plain, tuple):
+        return len(plain) == len(value) and all(map(_identical, plain, value))
+    return plain == value
 
 
 def _converted(name: str, value: Any) -> Any:
