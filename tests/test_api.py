@@ -23,6 +23,8 @@ import importlib, logging, multiprocessing, os, pickle, pkgutil, random, signal,
 import cv2, matplotlib.figure, numpy, PIL.Image, rich.progress, torch, torch.utils.tensorboard, torchvision
 from loguru import logger
 
+warnings.filterwarnings("ignore", "Please use the new API")  # torch 2.9, on being asked below about TF32.
+
 def state():
     return {
         "logging": (logging.root.level, logging.root.handlers[:], logging.root.manager.disable, repr(logger)),

@@ -163,9 +163,10 @@ def test_a_test_split_without_labels_gives_a_results_file(run, cli, tmp_path):
     shutil.copytree(next(data.glob("val*")), data / "test2017")
     words = "eval", "-c", run.folder / "best_ckpt.pth", "--test", "--conf", "1e-6", f"data_dir={data}"
     words += ("test_ann=image_info_test-dev2017.json",)
-    assert "--results" in cli(*words).stderr
+    assert cli(*words).returncode == 0
     assert cli(*words, "--results", tmp_path / "dev.json").returncode == 0
     found = json.loads((tmp_path / "dev.json").read_text())
+    assert found == json.loads((run.folder / "eval_test/detections.json").read_text())
     assert {each["image_id"] for each in found} == {image["id"] for image in content["images"]}
 
 

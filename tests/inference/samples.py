@@ -53,10 +53,16 @@ def write_checkpoint(path, *, bare=False, **changes):
 
 
 def assert_same(found, expected, pixels=0.02):
-    assert len(expected) > 0
-    assert found.labels.tolist() == expected.labels.tolist()
-    np.testing.assert_allclose(found.boxes, expected.boxes, atol=pixels)
+    """Detections whose scores all but tie may come in either order."""
+    assert len(found) == len(expected) > 0
     np.testing.assert_allclose(found.scores, expected.scores, atol=1e-4)
+    alike = (
+        (found.labels[:, None] == expected.labels)
+        & (abs(found.scores[:, None] - expected.scores) <= 1e-4)
+        & (abs(found.boxes[:, None] - expected.boxes).max(axis=2) <= pixels)
+    )
+    assert alike.any(axis=0).all()
+    assert alike.any(axis=1).all()
 
 
 @cache

@@ -17,7 +17,7 @@ def test_the_preview_is_the_runs_own_first_batch(shapes, tmp_path, cli):
     settings = run.words("max_epoch=2 no_aug_epochs=1 re_prob=0.5 legacy=true")[1:]
     assert cli("preview", *settings, "--batches", 2).returncode == 0
     assert cli("train", *settings).returncode == 0
-    assert sorted(path.name for path in run.folder.glob("preview/*")) == ["step_1.jpg", "step_2.jpg"]
+    assert sorted(path.name for path in run.folder.glob("preview/*.jpg")) == ["step_1.jpg", "step_2.jpg"]
     first = (run.folder / "first_batch.jpg").read_bytes()
     assert (run.folder / "preview/step_1.jpg").read_bytes() == first
 
@@ -28,7 +28,7 @@ def test_the_preview_is_the_runs_own_first_batch(shapes, tmp_path, cli):
         cli("preview", *settings, "--epoch", 2, "--batches", 99, "--output", tmp_path / "last").returncode
         == 0
     )
-    assert {path.stem for path in tmp_path.glob("last/*")} == {f"step_{step}" for step in range(7, 13)}
+    assert {path.stem for path in tmp_path.glob("last/*.jpg")} == {f"step_{step}" for step in range(7, 13)}
     assert cv2.imread(str(tmp_path / "last/step_7.jpg")).shape[0] == 64
     assert cli("preview", *settings, "--epoch", 3).returncode == 2
 
