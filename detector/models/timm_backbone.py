@@ -28,6 +28,7 @@ class TimmBackbone(nn.Module):
     def __init__(self, name: str, pretrained: bool = True) -> None:
         super().__init__()
         self.features = _create(name, pretrained)
+        _skip_pixels_before_convolving(self.features)
         info, config = self.features.feature_info, self.features.pretrained_cfg
         deepest_first = list(enumerate(info.reduction()))[::-1]
         self._levels = [min(deepest_first, key=lambda map: max(map[1] / s, s / map[1]))[0] for s in STRIDES]
@@ -59,6 +60,22 @@ def synchronize_batchnorm(model: nn.Module) -> None:
     """In place. timm's BatchNorms may hold an activation, which torch's converter would drop."""
     uses_timm = any(type(module).__module__.startswith("timm.") for module in model.modules())
     (import_module("timm.layers") if uses_timm else nn.SyncBatchNorm).convert_sync_batchnorm(model)
+
+
+def _skip_pixels_before_convolving(model: nn.Module) -> None:
+    """The same function. On CPUs, torch 2.14 crashes in a strided 1×1 convolution of a channels-last picture."""
+    for conv in model.modules():
+        if type(conv) is nn.Conv2d and (conv.in_channels, conv.kernel_size, conv.padding) == (
+            3,
+            (1, 1),
+            (0, 0),
+        ):
+            conv.register_forward_pre_hook(partial(_subsample, conv.stride))
+            conv.stride = (1, 1)
+
+
+def _subsample(stride: tuple[int, ...], conv: nn.Module, inputs: tuple[Tensor]) -> Tensor:
+    return inputs[0][..., :: stride[0], :: stride[1]]
 
 
 def _create(name: str, pretrained: bool) -> Any:
