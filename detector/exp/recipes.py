@@ -8,6 +8,7 @@ from typing import Any, Self
 import numpy as np
 
 from detector.datasets.index import Index, box_areas
+from detector.exp.overrides import is_set
 from detector.exp.settings import Settings
 from detector.structures import MAX_STRIDE, MIN_SIDE, Size
 
@@ -58,6 +59,7 @@ def apply_recipe(exp: Settings, situation: Situation) -> None:
     if exp.basic_lr_per_img is not None:  # How YOLOX's users state a rate, and they mean SGD.
         _fill(exp, optimizer_type="sgd")
     if exp.recipe == "auto":
+        _follow_given_settings(exp)
         if _is_short(exp, situation):
             _short_run(exp, situation)
         _long_run(exp, situation)
@@ -89,6 +91,16 @@ def fixed_size_epochs(exp: Settings) -> int:
     return min(10, math.ceil(exp.max_epoch / 30), exp.max_epoch - 1)
 
 
+def _follow_given_settings(exp: Settings) -> None:
+    """Whoever tunes a feature means to use it."""
+    if exp.milestones:
+        _fill(exp, scheduler="multistep")
+    if is_set(exp, "min_lr_ratio"):
+        _fill(exp, scheduler="yoloxwarmcos")
+    if is_set(exp, "mixup_prob") or is_set(exp, "mixup_scale"):
+        _fill(exp, enable_mixup=True)
+
+
 def _short_run(exp: Settings, situation: Situation) -> None:
     """Few steps: learn the most from each, with mosaics for many boxes a step, but nothing that distorts them."""
     _fill(exp, batch_size=_batch_size(exp, situation, most=64))
@@ -97,7 +109,8 @@ def _short_run(exp: Settings, situation: Situation) -> None:
     final_epochs = math.ceil(max(exp.max_epoch / 10, _SETTLING_STEPS * exp.max_epoch / steps))
     strides = exp.input_size[0] // MAX_STRIDE
     if exp.random_size is None:
-        _fill(exp, multiscale_range=0 if exp.max_epoch < 50 else round(strides / 6))
+        varies = exp.max_epoch >= 50 or exp.multiscale_interval or exp.fixed_size_epochs is not None
+        _fill(exp, multiscale_range=round(strides / 6) if varies else 0)
     _fill(
         exp,
         optimizer_type="muon",

@@ -226,6 +226,24 @@ def test_few_steps_get_a_longer_final_phase_and_a_higher_rate(images, epochs, fi
     assert (exp.no_aug_epochs, exp.lr) == (final_epochs, pytest.approx(rate))
 
 
+@pytest.mark.parametrize(
+    ("given", "name", "value"),
+    [
+        ({"min_lr_ratio": 0.5}, "scheduler", "yoloxwarmcos"),
+        ({"milestones": "10,20"}, "scheduler", "multistep"),
+        ({"mixup_prob": 0.5}, "enable_mixup", True),
+        ({"mixup_scale": "0.8,1.2"}, "enable_mixup", True),
+        ({"multiscale_interval": 5}, "random_size", (11, 15)),
+        ({"fixed_size_epochs": 0}, "random_size", (11, 15)),
+    ],
+)
+def test_tuning_a_feature_switches_it_on(given, name, value):
+    plain, tuned = Nano().update(max_epoch=30), Nano().update(max_epoch=30, **given)
+    for exp in (plain, tuned):
+        apply_recipe(exp, Situation(448))
+    assert getattr(plain, name) != getattr(tuned, name) == value
+
+
 def test_a_short_run_follows_from_the_data():
     index = Index.from_records(["a"], [Record("x", (416, 832), [(0, 0, 40, 90)], 0)] * 300)
     scratch, tuned = Nano().update(max_epoch=20), Nano().update(max_epoch=20)
