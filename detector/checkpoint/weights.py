@@ -21,14 +21,14 @@ def load_weights(model: nn.Module, checkpoint: Checkpoint) -> None:
     model.load_state_dict(checkpoint.model, strict=False)
 
 
-def load_for_fine_tuning(model: nn.Module, checkpoint: Checkpoint, classes: Sequence[str]) -> None:
-    """Those that fit. Classes that the checkpoint knows by name keep their rows, and the others start afresh."""
+def load_for_fine_tuning(model: nn.Module, checkpoint: Checkpoint, classes: Sequence[str]) -> list[str]:
+    """Those that fit, and the rows of the classes that it knows by name. Returns the keys that are not whole."""
     state, misfits = model.state_dict(), _misfits(model, checkpoint)
     other_classes = checkpoint.classes not in (None, tuple(classes)) or checkpoint.num_classes != len(classes)
     if other_classes:
-        misfits = {
-            key: f"{key} (for other classes)" for key in state if key.startswith(_CLASS_LAYERS)
-        } | misfits
+        for key in (key for key in state if key.startswith(_CLASS_LAYERS)):
+            misfits.setdefault(key, f"{key} (for other classes)")
+    incomplete = list(misfits)
     fitting = {key: tensor for key, tensor in checkpoint.model.items() if key in state and key not in misfits}
     share = sum(tensor.numel() for tensor in fitting.values()) / sum(
         tensor.numel() for tensor in state.values()
@@ -42,10 +42,13 @@ def load_for_fine_tuning(model: nn.Module, checkpoint: Checkpoint, classes: Sequ
         misfits = {key: reason for key, reason in misfits.items() if not key.startswith(_CLASS_LAYERS)}
         if new := [name for name in classes if name not in known]:
             misfits[_CLASS_LAYERS] = f"the classes {some_of(new, 10)}"
+        else:
+            incomplete = list(misfits)
     if misfits:
         logger.warning(f"Not loaded, so trained from scratch: {some_of(misfits.values(), 6)}")
     if unused := [key for key in checkpoint.model if key not in state]:
         logger.warning(f"Not loaded, because the model has no place for them: {some_of(unused)}")
+    return incomplete
 
 
 def _carry_over_classes(model: nn.Module, checkpoint: Checkpoint, classes: Sequence[str]) -> list[str]:

@@ -11,7 +11,7 @@ from detector.data.seeding import shared_seed
 from detector.datasets import Dataset, Index, summarize
 from detector.engine.batch_size import fit_batch_size
 from detector.engine.feed import Feed
-from detector.engine.network import build_network, has_backbone, prepare_to_train
+from detector.engine.network import build_network, has_backbone, prepare_to_train, warn_about_frozen
 from detector.engine.processes import fit_to_machine
 from detector.engine.resuming import Start, check_same_run
 from detector.engine.sources import check_num_classes, join_classes
@@ -50,7 +50,9 @@ def assemble(
 
     torch.manual_seed(exp.seed)
     model = build_network(exp, device, resumed or weights)
-    distributed.main_first(lambda: prepare_to_train(model, exp, weights, classes))
+    fresh = distributed.main_first(lambda: prepare_to_train(model, exp, weights, classes))
+    if resumed is None:
+        warn_about_frozen(model, fresh)
 
     saved = resumed.training["timeline"] if resumed and resumed.training else {}
     timeline = Timeline(exp, saved.get("steps_per_epoch") or math.ceil(images / exp.batch_size))
@@ -69,7 +71,7 @@ def _derive_settings(exp: Exp, device: torch.device, indexes: dict[str, Index], 
     if exp.pretrained_backbone is None:
         loaded = has_backbone(start.resumed or start.weights, exp)
         exp.pretrained_backbone = exp.backbone not in OWN_BACKBONES and not loaded
-    pretrained = start.weights is not None or exp.pretrained_backbone
+    pretrained = has_backbone(start.weights, exp) or exp.pretrained_backbone
     situation = Situation.of(indexes.values(), exp.input_size, distributed.world_size(), pretrained)
     if exp.auto_batch and exp.batch_size is None:
         exp.batch_size = fit_batch_size(exp, situation, device)

@@ -7,13 +7,13 @@ from loguru import logger
 from detector import distributed
 from detector.engine.timeline import Timeline
 
-_FIRST_ESTIMATE_AFTER_STEPS = 10
+_EARLY_ESTIMATES_AFTER_STEPS = frozenset(10 * 2**doublings for doublings in range(12))
 _EVALUATION_OVER_TRAINING = 0.5
 """The time to evaluate an image over the time to train on one, generously."""
 
 
 class TimeBudget:
-    """Measures the pace, evaluations and checkpoints included, soon after the start and after each epoch."""
+    """Measures the pace, evaluations and checkpoints included, often at first and then after each epoch."""
 
     def __init__(self, timeline: Timeline, validation_batches: float) -> None:
         self._timeline, self._validation_batches = timeline, validation_batches
@@ -30,14 +30,14 @@ class TimeBudget:
         if (
             not steps
             or timeline.finished
-            or not (timeline.ends_epoch() or steps == _FIRST_ESTIMATE_AFTER_STEPS)
+            or not (timeline.ends_epoch() or steps in _EARLY_ESTIMATES_AFTER_STEPS)
         ):
             return False
         timeline.seconds, pace = distributed.broadcast(
             (timeline.seconds, (timeline.seconds - self._first[1]) / steps)
         )
-        # Early steps are slow while kernels are tuned, so the plan stays open until an epoch has been timed.
-        least = timeline.epoch + (timeline.step < timeline.steps_per_epoch)
+        # Early steps are slow while kernels are tuned, so they alone never cut a run to one epoch.
+        least = timeline.epoch + (timeline.step < timeline.steps_per_epoch / 4)
         changed = timeline.fit_into_budget(
             pace, pace * self._validation_batches * _EVALUATION_OVER_TRAINING, least
         )

@@ -1,7 +1,7 @@
 """An experiment's network, built and placed for use."""
 
 import fnmatch
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 
 import torch
@@ -11,7 +11,7 @@ from detector import distributed
 from detector.checkpoint import Checkpoint, load_checkpoint
 from detector.checkpoint.weights import load_for_fine_tuning
 from detector.datasets.download import fetch_weights
-from detector.errors import CheckpointError, SettingError, did_you_mean
+from detector.errors import CheckpointError, SettingError, did_you_mean, some_of
 from detector.exp import Exp
 from detector.models import ARCHITECTURES, YOLOX
 from detector.models.timm_backbone import synchronize_batchnorm
@@ -47,24 +47,31 @@ def build_network(exp: Exp, device: torch.device, weights: Checkpoint | None) ->
         model.pixels = LEGACY_PIXELS
     elif exp.legacy is None and weights is not None and weights.pixels and has_backbone(weights, exp):
         model.pixels = weights.pixels
-    if weights is not None and weights.pixels is None:
+    if weights is not None and weights.pixels is None and has_backbone(weights, exp):
         _warn_about_pixels(weights, model.pixels)
     return lay_out(model.to(device), exp)
 
 
-def prepare_to_train(model: YOLOX, exp: Exp, weights: Checkpoint | None, classes: Sequence[str]) -> None:
-    """Give the network its starting weights, and decide what learns."""
+def prepare_to_train(model: YOLOX, exp: Exp, weights: Checkpoint | None, classes: Sequence[str]) -> list[str]:
+    """Give the network its starting weights, and decide what learns. Returns the keys that start afresh."""
     if exp.box_prior:
         model.head.initialize_boxes(exp.box_prior)
     if exp.class_prior:
         model.head.initialize_classes(exp.class_prior)
-    if weights is not None:
-        load_for_fine_tuning(model, weights, classes)
+    fresh = list(model.state_dict()) if weights is None else load_for_fine_tuning(model, weights, classes)
     if exp.sync_bn and distributed.world_size() > 1:
         if next(model.parameters()).device.type != "cuda":
             raise SettingError("sync_bn needs GPUs: torch has no SyncBatchNorm for CPUs.")
         synchronize_batchnorm(model)
     _freeze(model, exp.freeze)
+    return [key for key in fresh if not (exp.pretrained_backbone and key.startswith("backbone.backbone."))]
+
+
+def warn_about_frozen(model: YOLOX, fresh: Collection[str]) -> None:
+    if stuck := [
+        key for key, weight in model.named_parameters() if not weight.requires_grad and key in fresh
+    ]:
+        logger.warning(f"Frozen, although no checkpoint gave them trained values: {some_of(stuck)}")
 
 
 def _freeze(model: YOLOX, patterns: Sequence[str]) -> None:
@@ -91,7 +98,8 @@ def _released(exp: Exp) -> Path:
         if architecture == (exp.depth, exp.width, exp.depthwise, exp.backbone):
             return fetch_weights(name)
     raise CheckpointError(
-        f"No weights were released for depth {exp.depth} and width {exp.width}. Choose a preset, or name a file."
+        f"No weights were released for {exp.backbone} at depth {exp.depth} and width {exp.width}. "
+        + ("Choose a preset, or name a file." if exp.backbone in OWN_BACKBONES else "It needs no -c.")
     )
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
 from loguru import logger
@@ -28,6 +29,7 @@ _FIXED_FOR_A_RUN = (
     "batch_size",
     "freeze",
 )
+_OF_THE_LENGTH = ("lr", "no_aug_epochs", "random_size", "ema_images", "eval_interval")
 _START_OVER = "To start a new run from its weights, give it with -c, another -expn and no --resume."
 
 
@@ -104,8 +106,8 @@ def check_same_run(
             f"{checkpoint.path} was trained on the classes {some_of(checkpoint.classes or (), 10)}, but the data "
             f"now has {some_of(classes, 10)}. {_START_OVER}"
         )
-    if exp.max_epoch * training["timeline"]["steps_per_epoch"] < checkpoint.step:
-        raise SettingError(f"{checkpoint.path} is already past epoch {exp.max_epoch}. Raise max_epoch.")
+    if "max_epoch" in changed:
+        _check_new_length(exp, checkpoint, training["timeline"])
     if training["world_size"] != distributed.world_size():
         ranks = f"The run had {training['world_size']} ranks, and now has {distributed.world_size()}"
         if exp.rank_groups:
@@ -121,3 +123,16 @@ def check_same_run(
             "The run goes on with it, and keeps its number of steps in an epoch."
         )
     return list(changed)
+
+
+def _check_new_length(exp: Exp, checkpoint: Checkpoint, timeline: Mapping[str, Any]) -> None:
+    if exp.max_epoch * timeline["steps_per_epoch"] < checkpoint.step:
+        raise SettingError(f"{checkpoint.path} is already past epoch {exp.max_epoch}. Raise max_epoch.")
+    was_fitted = timeline["shrink"] < 1 and exp.time_budget == checkpoint.settings["time_budget"]
+    if was_fitted and exp.max_epoch > checkpoint.settings["max_epoch"]:
+        raise SettingError(
+            f"The run is limited by its time_budget of {exp.time_budget:g} minutes, not by max_epoch. "
+            "Raise the budget, or set it to 0."
+        )
+    kept = ", ".join(f"{name}={getattr(exp, name)!r}" for name in _OF_THE_LENGTH)
+    logger.info(f"These are not derived again for the new length, so give any that should change: {kept}")

@@ -48,7 +48,8 @@ class Timeline:
         exp.warmup_epochs *= shrink
         exp.milestones = tuple(epoch * shrink for epoch in exp.milestones)
         exp.fixed_size_epochs = math.ceil(exp.fixed_size_epochs * shrink)
-        exp.no_aug_epochs = self._final_epochs = round(exp.no_aug_epochs * shrink)
+        shortest_final_phase = min(exp.no_aug_epochs, epochs - 1, 1)
+        exp.no_aug_epochs = self._final_epochs = max(round(exp.no_aug_epochs * shrink), shortest_final_phase)
         self.total_steps = epochs * self.steps_per_epoch
         self._scheduler = exp.get_lr_scheduler(exp.lr, self.steps_per_epoch)
         sizes = plan_sizes(exp, exp.seed, epochs, self.steps_per_epoch, exp.multiscale_interval)
@@ -115,7 +116,8 @@ class Timeline:
 
     def load_state_dict(self, state: dict[str, Any], *, same_length: bool, same_sizes: bool) -> None:
         self.step, self.evaluated_step = state["step"], state["evaluated_step"]
-        self.best_step, self.best_ap = state["best_step"], state["best_ap"]
+        # A run of another length starts its patience anew, since its rate may have just risen.
+        self.best_step, self.best_ap = state["best_step" if same_length else "step"], state["best_ap"]
         self.seconds, self.stopped_early = state["seconds"], same_length and state["stopped_early"]
         if same_length and state["epochs"] != self.epochs:
             self._replan(state["epochs"], state["shrink"])

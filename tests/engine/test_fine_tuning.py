@@ -1,4 +1,5 @@
 import json
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -6,12 +7,13 @@ import torch
 
 from detector.data.repeats import repeat_rare
 from detector.datasets import Index, Record
+from detector.engine import budget
 from detector.engine.timeline import Timeline
 from detector.errors import SettingError
 from detector.exp import Nano
 from detector.exp.recipes import Situation, apply_recipe
 from detector.models import build_model
-from detector.models.timm_backbone import synchronize_batchnorm
+from detector.models.timm_backbone import TimmBackbone, synchronize_batchnorm
 from detector.models.yolox import Architecture
 from detector.optim import build_optimizer
 from detector.optim.updater import Updater
@@ -25,7 +27,8 @@ def test_frozen_modules_keep_weights_and_statistics_and_every_control_resumes_ex
     start = (run.folder / "best_ckpt.pth").rename(tmp_path / "start.pth")
     controls = "freeze=backbone.backbone,head.stems.*.bn classes=cross,circle repeat_threshold=0.9"
     cli(*other_run.words(controls), "-c", start)
-    assert cli(*run.words(f"{controls} --overwrite", signal_at(4)), "-c", start).returncode == 143
+    stopped = cli(*run.words(f"{controls} --overwrite", signal_at(4)), "-c", start)
+    assert (stopped.returncode, "Frozen, although" in stopped.stderr) == (143, False)
     assert "more times" in cli(*run.words("--resume")).stderr
     run.assert_same_as(other_run)
 
@@ -35,6 +38,14 @@ def test_frozen_modules_keep_weights_and_statistics_and_every_control_resumes_ex
         assert torch.equal(before[key], after[key]) == frozen, key
     assert cli("eval", "-c", run.folder / "best_ckpt.pth", "--json", tmp_path / "scores.json").returncode == 0
     assert list(json.loads((tmp_path / "scores.json").read_text())["per_class"]) == ["cross", "circle"]
+
+
+def test_freezing_what_was_never_trained_is_warned_about(run, other_run, cli, renamed_shapes):
+    warning = "Frozen, although no checkpoint gave them trained values: "
+    assert f"{warning}backbone" in cli(*other_run.words("max_epoch=1 freeze=backbone.backbone")).stderr
+    run.data = renamed_shapes
+    tuned = cli(*run.words("max_epoch=1 freeze=head"), "-c", other_run.folder / "best_ckpt.pth")
+    assert f"{warning}head.cls_preds" in tuned.stderr
 
 
 @pytest.mark.parametrize(
@@ -75,6 +86,32 @@ def test_a_time_budget_shrinks_every_phase_and_never_brings_mosaic_back():
     assert (timeline.finished, timeline.in_final_phase) == (True, True)
 
 
+@pytest.mark.parametrize("epochs", [1.5, 2.5, 5.5, 7.5, 40.5])
+@pytest.mark.parametrize("steps_per_epoch", [30, 900])
+def test_any_time_budget_sees_the_rate_fall_and_the_final_phase(monkeypatch, epochs, steps_per_epoch):
+    exp = Nano().update(time_budget=epochs * steps_per_epoch / 60, seed=0)
+    apply_recipe(exp, Situation(8 * steps_per_epoch))
+    timeline, final_steps = Timeline(exp, steps_per_epoch), 0
+    monkeypatch.setattr(budget, "time", SimpleNamespace(monotonic=lambda: timeline.step))
+    clock = budget.TimeBudget(timeline, validation_batches=0)
+    while not timeline.finished:
+        final_steps += timeline.in_final_phase
+        timeline.step += 1
+        rate = timeline.lr()
+        clock.after_step()
+    assert (timeline.epochs, final_steps > 0) == (int(epochs), epochs >= 2)
+    assert rate < exp.lr / 100
+
+
+def test_a_longer_run_starts_its_patience_anew():
+    exp = Nano().update(max_epoch=100, patience=5, seed=0)
+    apply_recipe(exp, Situation(80))
+    before, extended = Timeline(exp, 10), Timeline(exp, 10)
+    before.step, before.best_step, before.best_ap = 300, 210, 0.5
+    extended.load_state_dict(before.state_dict(), same_length=False, same_sizes=False)
+    assert (before.out_of_patience(), extended.out_of_patience()) == (True, False)
+
+
 def test_a_run_under_a_time_budget_ends_its_whole_schedule_early(run, cli):
     result = cli(*run.words("max_epoch=5000 no_aug_epochs=2600 time_budget=0.05"))
     assert result.returncode == 0, result.stderr
@@ -83,6 +120,8 @@ def test_a_run_under_a_time_budget_ends_its_whole_schedule_early(run, cli):
         last_ap["step"] == last_loss["step"] == 6 * run.checkpoint()["training"]["timeline"]["epochs"] < 3000
     )
     assert last_loss["lr"] <= 0.051 * run.settings()["lr"]
+    extended = cli(*run.words("--resume max_epoch=6000"))
+    assert (extended.returncode, "limited by its time_budget" in extended.stderr) == (2, True)
 
 
 def test_a_timm_backbone_trains_pretrained_with_its_own_pixels(run, cli):
@@ -126,6 +165,23 @@ def test_timm_families_give_yoloxs_anchors_at_any_size(name):
     model.to(memory_format=torch.channels_last)
     Updater(model, build_optimizer(model, "muon", 0.1, 0.9, 0)).begin()
     assert model(images).shape == (2, len(model.grid(images).anchors), 7)
+
+
+def test_a_timm_stem_that_skips_pixels_trains_and_computes_what_timms_does():
+    timm = pytest.importorskip("timm")
+    backbone = TimmBackbone("repvgg_a0", pretrained=False).to(memory_format=torch.channels_last)
+    original = timm.create_model("repvgg_a0", features_only=True)
+    original.load_state_dict(backbone.features.state_dict())
+    images = torch.rand(8, 3, 64, 64)
+    backbone(images.contiguous(memory_format=torch.channels_last))[-1].sum().backward()
+    torch.testing.assert_close(backbone(images)[0], original(images)[2], atol=1e-3, rtol=1e-3)
+
+
+def test_a_backbone_that_the_checkpoint_lacks_learns_as_from_scratch(run, other_run, cli):
+    pytest.importorskip("timm")
+    cli(*other_run.words("max_epoch=1 backbone=mobilenetv3_small_050 pretrained_backbone=false"))
+    assert cli(*run.words("max_epoch=1"), "-c", other_run.folder / "best_ckpt.pth").returncode == 0
+    assert (run.settings()["lr"], run.settings()["backbone_lr_scale"]) == (other_run.settings()["lr"], 1)
 
 
 def test_a_timm_model_without_feature_maps_of_any_size_is_refused():
