@@ -2,6 +2,7 @@
 
 from bisect import bisect_right
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
 from itertools import accumulate
@@ -81,6 +82,17 @@ class TrainDataset(Dataset[Sample]):
             files = tuple(str(store.index.path(tile.index)) for tile in (*plan.tiles, *plan.blended))
             return Sample(pixels, plan.targets, files, tuple(damaged.values()), source, seed)
         raise DataError(f"{len(damaged)} images in a row cannot be read. The last: {damaged.popitem()[1]}")
+
+
+class ThreadedBatches(Dataset[Sample]):
+    """Renders a batch's samples side by side, for a process that has several cores and no loader workers."""
+
+    def __init__(self, dataset: TrainDataset, threads: int) -> None:
+        self.dataset, self.threads = dataset, threads
+
+    def __getitems__(self, items: Sequence[Item]) -> list[Sample]:
+        with ThreadPoolExecutor(self.threads) as pool:
+            return list(pool.map(self.dataset.__getitem__, items))
 
 
 class EvalDataset(Dataset[Sample]):

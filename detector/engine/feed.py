@@ -8,6 +8,7 @@ from loguru import logger
 
 from detector import distributed
 from detector.data import DataLoader, Fetcher, TrainDataset
+from detector.data.dataset import ThreadedBatches
 from detector.data.repeats import repeat_rare
 from detector.data.samplers import StepPlan
 from detector.data.stream import Bucketing, training_batches
@@ -52,7 +53,7 @@ class Feed:
         )
         batch_sampler.set_start_iter(start)
         fetcher = Fetcher(
-            DataLoader(self.dataset, batch_sampler, **loader_options(exp, self.device)),
+            DataLoader(self._loaded(), batch_sampler, **loader_options(exp, self.device)),
             self.device,
             normalize=pixels.mean is not None,
             mean=pixels.mean or (),
@@ -63,6 +64,13 @@ class Feed:
             re_count=exp.re_count,
         )
         return iter(fetcher)
+
+    def _loaded(self) -> TrainDataset | ThreadedBatches:
+        """Images that come from a user's code are never read in threads, which that code may not survive."""
+        from_code = any(index.reader for index in self.sources.values())
+        if self.exp.data_num_workers or self.exp.num_threads == 1 or from_code:
+            return self.dataset
+        return ThreadedBatches(self.dataset, self.exp.num_threads)
 
 
 def largest_input(exp: Exp) -> Size:

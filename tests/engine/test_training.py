@@ -290,3 +290,9 @@ def test_the_released_nano_scores_as_in_the_reference(real_data, cli, tmp_path):
         0.6745,
     ]
     assert json.loads((tmp_path / "scores.json").read_text())["stats"] == pytest.approx(expected, abs=0.002)
+
+
+def test_rendering_in_threads_gives_the_same_run_as_in_a_worker(run, other_run, cli):
+    for each, workers in ((run, 0), (other_run, 1)):
+        assert cli(*each.words(f"num_threads=2 data_num_workers={workers} --cache ram")).returncode == 0
+    run.assert_same_as(other_run)
