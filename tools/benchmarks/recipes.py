@@ -33,9 +33,9 @@ class Task(NamedTuple):
 
 
 TASKS = {
-    "aquarium": Task("aquarium", pretrained=True, size=416, epochs=10, race_epochs=4, published_ap=0.235),
-    "bccd-scratch": Task("bccd", pretrained=False, size=320, epochs=30, race_epochs=5, published_ap=0.092),
-    "bccd": Task("bccd", pretrained=True, size=416, epochs=10, race_epochs=4, published_ap=0.561),
+    "aquarium": Task("aquarium", pretrained=True, size=416, epochs=10, race_epochs=3, published_ap=0.235),
+    "bccd-scratch": Task("bccd", pretrained=False, size=320, epochs=30, race_epochs=4, published_ap=0.092),
+    "bccd": Task("bccd", pretrained=True, size=416, epochs=10, race_epochs=3, published_ap=0.561),
 }
 
 
