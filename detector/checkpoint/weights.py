@@ -51,12 +51,22 @@ def load_for_fine_tuning(model: nn.Module, checkpoint: Checkpoint, classes: Sequ
     return incomplete
 
 
-def _carry_over_classes(model: nn.Module, checkpoint: Checkpoint, classes: Sequence[str]) -> list[str]:
+def knows_classes(checkpoint: Checkpoint, classes: Sequence[str]) -> bool:
+    """Whether it was trained on every one of these, going by their names."""
+    return len(_saved_rows(checkpoint, classes)) == len(classes)
+
+
+def _saved_rows(checkpoint: Checkpoint, classes: Sequence[str]) -> dict[int, int]:
+    """The checkpoint's row for each of the rows that it knows by name."""
     saved = checkpoint.classes or (COCO_CLASSES if checkpoint.num_classes == len(COCO_CLASSES) else ())
     saved_row = {name.casefold(): row for row, name in enumerate(saved)}
-    rows = {
+    return {
         row: saved_row[name.casefold()] for row, name in enumerate(classes) if name.casefold() in saved_row
     }
+
+
+def _carry_over_classes(model: nn.Module, checkpoint: Checkpoint, classes: Sequence[str]) -> list[str]:
+    rows = _saved_rows(checkpoint, classes)
     layers = {key: tensor for key, tensor in model.state_dict().items() if key.startswith(_CLASS_LAYERS)}
     if any(
         key not in checkpoint.model or checkpoint.model[key].shape[1:] != t.shape[1:]

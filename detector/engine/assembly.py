@@ -1,11 +1,14 @@
 """From an experiment and its data to a run's state and batches. Nothing is written."""
 
 import math
+from collections.abc import Sequence
+from dataclasses import replace
 
 import torch
 from loguru import logger
 
 from detector import distributed
+from detector.checkpoint.weights import knows_classes
 from detector.data import RankGroups
 from detector.data.seeding import shared_seed
 from detector.datasets import Dataset, Index, summarize
@@ -43,7 +46,7 @@ def assemble(
     yolox_epochs = distributed.on_main(lambda: epochs_done(start, exp))
     if yolox_epochs is not None and not is_set(exp, "recipe"):
         exp.recipe = "yolox"
-    images = _derive_settings(exp, device, indexes, start)
+    images = _derive_settings(exp, device, indexes, classes, start)
     changed = distributed.on_main(lambda: check_same_run(exp, resumed, classes, data) if resumed else [])
     for name, dataset in sources.items():
         logger.info(f"{name}: " + "\n".join(summarize(dataset, exp.input_size)))
@@ -64,7 +67,9 @@ def assemble(
     return state, Feed(exp, indexes, device)
 
 
-def _derive_settings(exp: Exp, device: torch.device, indexes: dict[str, Index], start: Start) -> int:
+def _derive_settings(
+    exp: Exp, device: torch.device, indexes: dict[str, Index], classes: Sequence[str], start: Start
+) -> int:
     """Returns the number of training images."""
     exp.seed = shared_seed() if exp.seed is None else exp.seed
     fit_to_machine(exp, device)
@@ -73,6 +78,8 @@ def _derive_settings(exp: Exp, device: torch.device, indexes: dict[str, Index], 
         exp.pretrained_backbone = exp.backbone not in OWN_BACKBONES and not loaded
     pretrained = has_backbone(start.weights, exp) or exp.pretrained_backbone
     situation = Situation.of(indexes.values(), exp.input_size, distributed.world_size(), pretrained)
+    if start.weights is not None and knows_classes(start.weights, classes):
+        situation = replace(situation, known_classes=True)
     if exp.auto_batch and exp.batch_size is None:
         exp.batch_size = fit_batch_size(exp, situation, device)
     apply_recipe(exp, situation)

@@ -35,6 +35,8 @@ class Situation:
     box_side: float = 0.0
     """The typical box's side at `input_size`."""
     classes: int = 1
+    known_classes: bool = False
+    """The starting weights were trained on all of them, so there is more to forget than to learn."""
 
     @classmethod
     def of(cls, indexes: Collection[Index], input_size: Size, world_size: int, pretrained: bool) -> Self:
@@ -129,7 +131,8 @@ def _short_run(exp: Settings, situation: Situation) -> None:
     )
     if situation.pretrained:  # Keep what the backbone knows, and teach the new classes quickly.
         class_prior = _TYPICAL_CLASS_TARGET / situation.classes
-        _fill(exp, backbone_lr_scale=0.3, class_lr_scale=5.0, class_prior=class_prior)
+        class_lr_scale = 1.0 if situation.known_classes else 5.0
+        _fill(exp, backbone_lr_scale=0.3, class_lr_scale=class_lr_scale, class_prior=class_prior)
 
 
 def _long_run(exp: Settings, situation: Situation) -> None:
@@ -189,6 +192,8 @@ def _peak_rate(exp: Settings, situation: Situation) -> float:
     damping = min(1000 / steps, 1) ** 0.25 * min(0.25 / exp.width, 1) ** 0.5
     if not situation.pretrained:
         return 0.012 * damping
+    if situation.known_classes:
+        return 0.0005 * damping
     haste = min(max(500 / steps, 1) ** 0.5, 2)  # Very few steps must go as far.
     return 0.001 * damping * haste
 

@@ -40,6 +40,16 @@ def test_frozen_modules_keep_weights_and_statistics_and_every_control_resumes_ex
     assert list(json.loads((tmp_path / "scores.json").read_text())["per_class"]) == ["cross", "circle"]
 
 
+def test_weights_that_know_every_class_are_tuned_more_gently(run, other_run, cli, renamed_shapes):
+    cli(*other_run.words("max_epoch=1"))
+    rates = []
+    for data in (run.data, renamed_shapes):
+        run.data = data
+        cli(*run.words("max_epoch=1 --overwrite"), "-c", other_run.folder / "best_ckpt.pth")
+        rates.append((run.settings()["lr"], run.settings()["class_lr_scale"]))
+    assert rates == [(0.0005, 1), (0.002, 5)]
+
+
 def test_freezing_what_was_never_trained_is_warned_about(run, other_run, cli, renamed_shapes):
     warning = "Frozen, although no checkpoint gave them trained values: "
     assert f"{warning}backbone" in cli(*other_run.words("max_epoch=1 freeze=backbone.backbone")).stderr
