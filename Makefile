@@ -21,7 +21,7 @@ demo: setup
 	$(BIN)/detector eval -c runs/demo/best_ckpt.pth --test
 
 test: setup
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses 2 --dist loadfile
 
 lint: setup
 	$(BIN)/ruff check .

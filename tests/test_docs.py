@@ -15,6 +15,7 @@ import torch
 
 import detector
 from detector.checkpoint.coco_classes import COCO_CLASSES
+from detector.cli import train as train_command
 from detector.datasets.synthetic import draw_shapes
 from detector.engine import training
 from detector.exp import Nano, S
@@ -66,7 +67,7 @@ def workspace(tmp_path_factory):
             return train(exp.update(**SHORT), *arguments, **options)
 
         patch.setattr(training, "train", train_briefly)
-        patch.setattr(import_module("detector.cli.train"), "train", train_briefly)
+        patch.setattr(train_command, "train", train_briefly)
         furnish(root / "home", root / "cache/weights/yolox_s.pth")
         yield root / "home"
 
