@@ -18,11 +18,11 @@ __all__ = [
 ]
 
 if TYPE_CHECKING:
-    from detector.engine.evaluation import evaluate
-    from detector.engine.loading import load
-    from detector.engine.training import train
+    from detector.deploy.export import export
+    from detector.engine.evaluate import evaluate
+    from detector.engine.load import load
+    from detector.engine.train import train
     from detector.inference.detector import Detector
-    from detector.inference.exporting import export
     from detector.reporting.callbacks import Callback, RunInfo
     from detector.structures import Detections
 else:
@@ -32,10 +32,10 @@ else:
         "Detections": "structures",
         "Detector": "inference.detector",
         "RunInfo": "reporting.callbacks",
-        "evaluate": "engine.evaluation",
-        "export": "inference.exporting",
-        "load": "engine.loading",
-        "train": "engine.training",
+        "evaluate": "engine.evaluate",
+        "export": "deploy.export",
+        "load": "engine.load",
+        "train": "engine.train",
     }
 
     def __getattr__(name: str) -> object:

@@ -17,7 +17,7 @@ import detector
 from detector.checkpoint.coco_classes import COCO_CLASSES
 from detector.cli import train as train_command
 from detector.datasets.synthetic import draw_shapes
-from detector.engine import training
+from detector.engine import train as training
 from detector.exp import Nano, S
 from detector.models import ARCHITECTURES, build_model
 from tests.inference.samples import picture, write_picture, write_video

@@ -26,7 +26,7 @@ import torch
 
 from detector.cli import main as detector
 from detector.datasets.synthetic import draw_shapes
-from detector.engine.watchdog import Watchdog
+from detector.runtime.watchdog import Watchdog
 
 EPOCHS, FINAL_EPOCHS, STEPS_PER_EPOCH = 3, 1, 4
 SETTINGS = (

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from detector.datasets import load_dataset
 from detector.datasets.formats.coco import looks_like_coco
-from detector.datasets.report import as_json, audit, describe
+from detector.datasets.summary import as_json, audit, describe
 from detector.errors import SettingError
 from detector.files import write_json
 

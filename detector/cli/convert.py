@@ -6,8 +6,8 @@ from pathlib import Path
 from loguru import logger
 
 from detector.datasets import Dataset, load_dataset
-from detector.datasets.pairing import MissingImages
-from detector.datasets.report import list_problems, overview
+from detector.datasets.discovery.pairing import MissingImages
+from detector.datasets.summary import list_problems, overview
 from detector.datasets.writers import FORMATS, write_dataset
 
 _EXAMPLES = 3

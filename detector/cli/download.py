@@ -5,7 +5,7 @@ from functools import partial
 from pathlib import Path
 
 from detector.datasets.catalogue import DATA_SETS, WEIGHTS
-from detector.datasets.download import fetch_data_set, fetch_weights, look_up
+from detector.hub import fetch_data_set, fetch_weights, look_up
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

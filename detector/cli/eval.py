@@ -13,7 +13,7 @@ from detector.cli.experiment import (
     ran_as_ranks,
 )
 from detector.cli.trained import best_of_run, check_json_destination
-from detector.engine.evaluation import evaluate
+from detector.engine.evaluate import evaluate
 from detector.errors import SettingError
 from detector.exp import Exp
 from detector.files import write_json

@@ -8,11 +8,11 @@ import torch
 from loguru import logger
 
 from detector.compat import load_experiment
-from detector.engine.processes import is_launched_rank
 from detector.errors import SettingError
 from detector.exp import Exp, get_exp
 from detector.exp.checks import check_settings
-from detector.exp.overrides import parse_overrides
+from detector.exp.parse import parse_overrides
+from detector.runtime.process_group import is_launched_rank
 
 
 def add_experiment_arguments(parser: argparse.ArgumentParser) -> None:
@@ -70,6 +70,6 @@ def ran_as_ranks(args: argparse.Namespace, exp: Exp, *, shares_batches: bool) ->
         return False
     check_settings(exp, ranks * args.num_machines if shares_batches else 1)
     # The launcher is slow to import, and most commands do without it.
-    launcher = import_module("detector.engine.launch")
+    launcher = import_module("detector.runtime.launch")
     launcher.launch(args.argv, ranks, args.num_machines, args.machine_rank, args.dist_url)
     return True

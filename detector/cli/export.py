@@ -7,11 +7,11 @@ from typing import get_args
 from loguru import logger
 
 from detector.cli.trained import add_model_arguments, model_from
+from detector.deploy.export import Format, export
+from detector.deploy.onnx import OLDEST_OPSET, OPSET
 from detector.errors import SettingError
-from detector.exp.overrides import parse_overrides
-from detector.inference.conversion import OLDEST_OPSET, OPSET
-from detector.inference.exporting import Format, export
-from detector.inference.forms import Form
+from detector.exp.parse import parse_overrides
+from detector.inference.metadata import Form
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

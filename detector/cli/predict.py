@@ -11,13 +11,13 @@ import torch
 from loguru import logger
 
 from detector.cli.trained import add_model_arguments, check_json_destination, model_from
-from detector.datasets.folders import RESULTS_FOLDER
-from detector.engine.prediction import check_destinations, predict
+from detector.datasets.discovery.folders import RESULTS_FOLDER
 from detector.errors import SettingError
 from detector.exp import Exp
-from detector.exp.overrides import TYPES
+from detector.exp.parse import TYPES
 from detector.inference.detector import OVERLAP, check_slicing
-from detector.inference.sources import find_sources
+from detector.inference.inputs import find_inputs
+from detector.inference.predict import check_destinations, predict
 from detector.inference.writers import JsonWriter, PictureWriter, WindowWriter, Writer, YoloWriter
 
 
@@ -59,7 +59,7 @@ def run(args: argparse.Namespace) -> None:
     check_slicing(args.tile, overlap := OVERLAP if args.overlap is None else args.overlap)
     if args.output and args.no_save and not args.txt:
         raise SettingError("With --no-save and without --txt, nothing goes into --output. Leave one out.")
-    sources = find_sources(words, args.output)
+    sources = find_inputs(words, args.output)
     detector, exp = model_from(args, eval_batch_size=args.batch_size)
     if exp.num_threads:
         torch.set_num_threads(exp.num_threads)

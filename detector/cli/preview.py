@@ -4,7 +4,7 @@ import argparse
 from pathlib import Path
 
 from detector.cli.experiment import add_experiment_arguments, experiment_from
-from detector.engine.previewing import preview
+from detector.engine.preview import preview
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -13,9 +13,9 @@ from detector.cli.experiment import (
     experiment_from,
     ran_as_ranks,
 )
-from detector.engine.training import train
+from detector.engine.train import train
 from detector.errors import SettingError
-from detector.exp.overrides import parse_overrides
+from detector.exp.parse import parse_overrides
 from detector.reporting.trackers import Tracker
 
 _WANDB_VARIABLES = {

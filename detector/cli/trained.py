@@ -10,11 +10,11 @@ from detector.cli.experiment import add_experiment_arguments, experiment_from
 from detector.datasets.formats.coco import looks_like_coco
 from detector.datasets.formats.sidecars import read_class_names
 from detector.datasets.parsing import class_name
-from detector.engine.loading import load
-from detector.engine.run_folder import RunFolder
+from detector.engine.load import load
+from detector.engine.run_dir import RunDir
 from detector.errors import SettingError
 from detector.exp import Exp
-from detector.exp.overrides import parse_overrides
+from detector.exp.parse import parse_overrides
 from detector.inference.detector import CONFIDENCE, Detector
 
 
@@ -40,7 +40,7 @@ def model_from(args: argparse.Namespace, **flags: Any) -> tuple[Detector, Exp]:
 def best_of_run(exp: Exp) -> Path:
     if exp.exp_name is None:
         raise SettingError("Give a checkpoint with -c, or the name of a run with -expn.")
-    if not (best := RunFolder(Path(exp.output_dir, exp.exp_name)).best).is_file():
+    if not (best := RunDir(Path(exp.output_dir, exp.exp_name)).best).is_file():
         raise SettingError(f"No -c was given, and there is no {best}. Give a checkpoint with -c.")
     return best
 

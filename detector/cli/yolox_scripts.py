@@ -6,7 +6,7 @@ import sys
 from collections.abc import Sequence
 
 from detector.errors import SettingError
-from detector.exp.overrides import parse_overrides
+from detector.exp.parse import parse_overrides
 
 
 def demo_command(argv: Sequence[str]) -> list[str]:

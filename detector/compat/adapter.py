@@ -12,15 +12,15 @@ from detector.compat import aliases
 from detector.compat.file import running
 from detector.datasets import Index, Record
 from detector.datasets.checks import check
-from detector.datasets.image_store import same_shape
-from detector.datasets.images import UnreadableImage
+from detector.datasets.discovery.layout import Draft
+from detector.datasets.discovery.pairing import with_distinct_ids
+from detector.datasets.images.decode import UnreadableImage
+from detector.datasets.images.store import same_shape
 from detector.datasets.index import Id
 from detector.datasets.index_cache import Checked
-from detector.datasets.layout import Draft
-from detector.datasets.pairing import with_distinct_ids
-from detector.datasets.progress import progress
 from detector.errors import DataError, SettingError, UsageError
 from detector.exp.loading import run_file
+from detector.progress import progress
 from detector.structures import Image
 
 _PULLED_TWICE = 24

@@ -11,7 +11,7 @@ from detector.compat.file import YoloxFile, additions
 from detector.compat.pipelines import Pipeline
 from detector.compat.stock.datasets import VOC_CLASSES, COCODataset, StockDataset, VOCDetection
 from detector.datasets import DEFAULT_VAL_FRACTION, Dataset, Index
-from detector.datasets.folders import SPLITS
+from detector.datasets.discovery.folders import SPLITS
 from detector.datasets.holdout import hold_out
 from detector.datasets.index_cache import Checked
 from detector.datasets.load import read_split

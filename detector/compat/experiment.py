@@ -15,10 +15,10 @@ from detector.compat.file import YoloxFile, running
 from detector.compat.pipelines import HOOKS, Pipeline, pixels_of, read_pipeline, splits_to_read
 from detector.compat.stock import exp as stock
 from detector.datasets import Dataset
-from detector.datasets.folders import SPLITS
+from detector.datasets.discovery.folders import SPLITS
 from detector.errors import UsageError
 from detector.exp.experiment import Exp, Scheduler
-from detector.exp.overrides import override, parsed_like
+from detector.exp.parse import override, parsed_like
 from detector.models import YOLOX
 from detector.pixels import LEGACY_PIXELS, PixelFormat
 from detector.structures import Size

@@ -13,7 +13,7 @@ from detector.compat.file import YoloxFile, additions
 from detector.compat.stock import loaders
 from detector.compat.stock.evaluators import COCOEvaluator, Evaluator, VOCEvaluator
 from detector.compat.stock.exp import call
-from detector.datasets.folders import SPLITS
+from detector.datasets.discovery.folders import SPLITS
 from detector.errors import SettingError, some_of
 from detector.pixels import PixelFormat
 

@@ -1,5 +1,6 @@
 """From an index to batches on the device. A batch is a function of (seed, step)."""
 
+from detector.data.augment import Augmentation
 from detector.data.buckets import AspectRatioBatchSampler, BucketBatchSampler, LengthBatchSampler
 from detector.data.dataset import TrainDataset, collate
 from detector.data.fetcher import Fetcher
@@ -7,7 +8,6 @@ from detector.data.iter_loader import IterLoader
 from detector.data.loader import DataLoader
 from detector.data.mixing import MetaLoader, RankGroups
 from detector.data.multiscale import random_resize
-from detector.data.plan import Augmentation
 from detector.data.prefetcher import DataPrefetcher
 from detector.data.samplers import InfiniteSampler, YoloBatchSampler
 

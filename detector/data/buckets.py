@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike, NDArray
 from torch.utils.data import Sampler
 
 from detector import distributed
-from detector.data.plan import fitted_size
+from detector.data.augment import fitted_size
 from detector.data.samplers import Item, StreamIndex, check_rank
 from detector.data.seeding import keyed_rng
 from detector.errors import SettingError

@@ -12,12 +12,12 @@ import numpy as np
 import torch
 from torch.utils.data import Dataset, default_collate
 
-from detector.data.plan import Augmentation, plan_sample
+from detector.data.augment import Augmentation, plan_sample
 from detector.data.render import letterbox, render
 from detector.data.samplers import Item, StreamIndex
 from detector.data.seeding import draw_seed, keyed_rng
-from detector.datasets.image_store import ImageStore
-from detector.datasets.images import UnreadableImage
+from detector.datasets.images.decode import UnreadableImage
+from detector.datasets.images.store import ImageStore
 from detector.errors import DataError
 from detector.structures import Batch, Image, Sample, Size
 

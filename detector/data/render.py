@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 import cv2
 import numpy as np
 
-from detector.data.plan import Matrix, Plan, Tile, fitted_size, hulls, scaling, translation
+from detector.data.augment import Matrix, Plan, Tile, fitted_size, hulls, scaling, translation
 from detector.structures import Image, Size
 
 PADDING = 114

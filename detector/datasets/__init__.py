@@ -1,9 +1,9 @@
 """Files on disk, read into one packed and checked index for each split. Nothing here imports torch."""
 
 from detector.datasets.holdout import DEFAULT_VAL_FRACTION
-from detector.datasets.image_store import ImageStore
+from detector.datasets.images.store import ImageStore
 from detector.datasets.index import Index, Record
 from detector.datasets.load import Dataset, load_dataset
-from detector.datasets.report import summarize
+from detector.datasets.summary import summarize
 
 __all__ = ["DEFAULT_VAL_FRACTION", "Dataset", "ImageStore", "Index", "Record", "load_dataset", "summarize"]

@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 from numpy.typing import NDArray
 
-from detector.datasets.layout import Draft
+from detector.datasets.discovery.layout import Draft
 from detector.datasets.problems import Kind, Problem
 from detector.errors import DataError
 

@@ -4,7 +4,7 @@ import hashlib
 
 import numpy as np
 
-from detector.datasets.finder import fold, stem
+from detector.datasets.discovery.finder import fold, stem
 from detector.datasets.index import Index
 from detector.errors import DataError
 

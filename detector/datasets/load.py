@@ -6,14 +6,14 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from detector.datasets.checks import check
-from detector.datasets.folders import LABEL_FOLDERS, SPLITS, Folder, has_meaning
+from detector.datasets.discovery.folders import LABEL_FOLDERS, SPLITS, Folder, has_meaning
+from detector.datasets.discovery.layout import Draft, Layout, Request, Source
+from detector.datasets.discovery.pairing import pair, with_distinct_ids
 from detector.datasets.formats import ANNOTATION_SUFFIXES, find_layout
 from detector.datasets.holdout import hold_out
-from detector.datasets.images import IMAGE_SUFFIXES
+from detector.datasets.images.decode import IMAGE_SUFFIXES
 from detector.datasets.index import Index
 from detector.datasets.index_cache import Checked, cached
-from detector.datasets.layout import Draft, Layout, Request, Source
-from detector.datasets.pairing import pair, with_distinct_ids
 from detector.datasets.problems import Kind, Problem
 from detector.errors import DataError, SettingError, did_you_mean, some_of
 

@@ -14,9 +14,9 @@ from loguru import logger
 
 from detector import __version__
 from detector.datasets.catalogue import Remote
-from detector.datasets.progress import progress
 from detector.errors import DataError, RunError, SettingError
 from detector.files import PARTIAL_SUFFIX
+from detector.progress import progress
 
 MIRROR_VARIABLE = "DETECTOR_MIRROR"
 TIMEOUT_SECONDS = 30.0

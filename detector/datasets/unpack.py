@@ -12,8 +12,8 @@ from functools import partial
 from pathlib import Path, PurePosixPath, PureWindowsPath
 from typing import Any
 
-from detector.datasets.progress import progress
 from detector.errors import DataError, RunError
+from detector.progress import progress
 
 
 @dataclass(frozen=True)

@@ -13,9 +13,9 @@ import numpy as np
 import yaml
 from numpy.typing import NDArray
 
-from detector.datasets.finder import fold, stem
-from detector.datasets.folders import suffix_of
-from detector.datasets.images import IMAGE_SUFFIXES, read_header
+from detector.datasets.discovery.finder import fold, stem
+from detector.datasets.discovery.folders import suffix_of
+from detector.datasets.images.decode import IMAGE_SUFFIXES, read_header
 from detector.datasets.index import Index, to_xywh
 from detector.datasets.load import Dataset
 from detector.errors import DataError

@@ -13,24 +13,29 @@ from detector.data import RankGroups
 from detector.data.seeding import shared_seed
 from detector.datasets import Dataset, Index, summarize
 from detector.engine.batch_size import fit_batch_size
-from detector.engine.feed import Feed
-from detector.engine.network import build_network, has_backbone, prepare_to_train, warn_about_frozen
-from detector.engine.processes import fit_to_machine
-from detector.engine.resuming import Start, check_same_run
+from detector.engine.data import TrainLoader
+from detector.engine.model import (
+    build_network,
+    fit_to_machine,
+    has_backbone,
+    prepare_to_train,
+    warn_about_frozen,
+)
+from detector.engine.resume import Start, check_same_run
+from detector.engine.schedule import Schedule
 from detector.engine.sources import check_num_classes, join_classes
 from detector.engine.state import RunState
 from detector.engine.takeover import epochs_done, take_over
-from detector.engine.timeline import Timeline
 from detector.exp import Exp
 from detector.exp.checks import check_settings
-from detector.exp.overrides import is_set
-from detector.exp.recipes import FEWEST_AT_ONCE, Situation, apply_recipe
+from detector.exp.parse import is_set
+from detector.exp.recipes import FEWEST_AT_ONCE, DataStats, apply_recipe
 from detector.models.yolox import OWN_BACKBONES
 
 
 def assemble(
     exp: Exp, device: torch.device, sources: dict[str, Dataset], start: Start
-) -> tuple[RunState, Feed]:
+) -> tuple[RunState, TrainLoader]:
     """Fills in the settings that `exp` leaves unset."""
     resumed, weights = start.resumed, start.weights
     classes = join_classes(sources)
@@ -58,13 +63,13 @@ def assemble(
         warn_about_frozen(model, fresh)
 
     saved = resumed.training["timeline"] if resumed and resumed.training else {}
-    timeline = Timeline(exp, saved.get("steps_per_epoch") or math.ceil(images / exp.batch_size))
+    timeline = Schedule(exp, saved.get("steps_per_epoch") or math.ceil(images / exp.batch_size))
     state = RunState(exp, model, timeline, classes=classes, sources=sources, data=data)
     if resumed is not None:
         state.restore(resumed, changed)
     elif yolox_epochs is not None:
         take_over(state, start, yolox_epochs)
-    return state, Feed(exp, indexes, device)
+    return state, TrainLoader(exp, indexes, device)
 
 
 def _derive_settings(
@@ -77,7 +82,7 @@ def _derive_settings(
         loaded = has_backbone(start.resumed or start.weights, exp)
         exp.pretrained_backbone = exp.backbone not in OWN_BACKBONES and not loaded
     pretrained = has_backbone(start.weights, exp) or exp.pretrained_backbone
-    situation = Situation.of(indexes.values(), exp.input_size, distributed.world_size(), pretrained)
+    situation = DataStats.of(indexes.values(), exp.input_size, distributed.world_size(), pretrained)
     if start.weights is not None and knows_classes(start.weights, classes):
         situation = replace(situation, known_classes=True)
     if exp.auto_batch and exp.batch_size is None:

@@ -8,11 +8,11 @@ from torch import Tensor
 from torch.autograd.graph import saved_tensors_hooks
 
 from detector import devices, distributed
-from detector.engine.feed import largest_input
-from detector.engine.network import build_network
+from detector.engine.data import largest_input
+from detector.engine.model import build_network
 from detector.errors import RunError
 from detector.exp import Exp
-from detector.exp.recipes import FEWEST_AT_ONCE, Situation, apply_recipe
+from detector.exp.recipes import FEWEST_AT_ONCE, DataStats, apply_recipe
 from detector.models import YOLOX
 
 # Room for gradients of activations, the loss, workspaces and the allocator's slack under multiscale.
@@ -23,7 +23,7 @@ _COPIES_OF_THE_WEIGHTS = 6
 _LARGEST_BATCH, _FEWEST_STEPS_PER_EPOCH = 256, 16
 
 
-def fit_batch_size(exp: Exp, situation: Situation, device: torch.device) -> int:
+def fit_batch_size(exp: Exp, situation: DataStats, device: torch.device) -> int:
     """The largest global batch that every rank has room for at the largest training size."""
     trial = copy.copy(exp)
     apply_recipe(trial, situation)

@@ -5,7 +5,7 @@ import time
 from loguru import logger
 
 from detector import distributed
-from detector.engine.timeline import Timeline
+from detector.engine.schedule import Schedule
 
 _EARLY_ESTIMATES_AFTER_STEPS = frozenset(10 * 2**doublings for doublings in range(12))
 _EVALUATION_OVER_TRAINING = 0.5
@@ -15,7 +15,7 @@ _EVALUATION_OVER_TRAINING = 0.5
 class TimeBudget:
     """Measures the pace, evaluations and checkpoints included, often at first and then after each epoch."""
 
-    def __init__(self, timeline: Timeline, validation_batches: float) -> None:
+    def __init__(self, timeline: Schedule, validation_batches: float) -> None:
         self._timeline, self._validation_batches = timeline, validation_batches
         self._start = time.monotonic() - timeline.seconds
         self._first: tuple[int, float] | None = None

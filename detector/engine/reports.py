@@ -6,18 +6,18 @@ from loguru import logger
 
 from detector import distributed
 from detector.checkpoint import load_checkpoint, load_weights
-from detector.engine.run_folder import RunFolder
+from detector.engine.run_dir import RunDir
 from detector.engine.state import RunState
-from detector.engine.validation import Results, Validator
-from detector.engine.watchdog import Watchdog
+from detector.engine.validator import Results, Validator
 from detector.errors import UsageError
 from detector.exp import Exp
 from detector.reporting.report import Evaluated, History, write_report
+from detector.runtime.watchdog import Watchdog
 from detector.structures import Detections
 
 
 def report_on_run(
-    state: RunState, validator: Validator, folder: RunFolder, history: History, watchdog: Watchdog
+    state: RunState, validator: Validator, folder: RunDir, history: History, watchdog: Watchdog
 ) -> None:
     """On the best weights, which are the ones deployed. The run must be over: they replace its own."""
 

@@ -9,9 +9,9 @@ import torch
 from detector import devices, distributed
 from detector.checkpoint import Checkpoint, load_weights
 from detector.engine.meters import LossMeter
-from detector.engine.timeline import Timeline
+from detector.engine.schedule import Schedule
 from detector.exp import Exp
-from detector.exp.overrides import settings_of
+from detector.exp.parse import settings_of
 from detector.models import YOLOX
 from detector.optim import ModelEMA
 from detector.optim.updater import Updater
@@ -27,7 +27,7 @@ class RunState:
         self,
         exp: Exp,
         model: YOLOX,
-        timeline: Timeline,
+        timeline: Schedule,
         *,
         classes: tuple[str, ...],
         sources: Collection[str],

@@ -7,13 +7,13 @@ import torch
 from loguru import logger
 
 from detector.checkpoint import Checkpoint, load_weights
-from detector.engine.network import build_network, lay_out, read_checkpoint
+from detector.engine.model import build_network, lay_out, read_checkpoint
 from detector.errors import CheckpointError, SettingError
 from detector.exp import Exp
 from detector.exp.inheritance import OF_THE_DEVICE, inherit
-from detector.exp.overrides import is_set
-from detector.inference.networks import Network, TorchNetwork
-from detector.inference.onnx_network import OnnxNetwork, can_run_on
+from detector.exp.parse import is_set
+from detector.inference.backends import Network, TorchNetwork
+from detector.inference.onnx_backend import OnnxNetwork, can_run_on
 from detector.pixels import LEGACY_PIXELS, PixelFormat
 
 Stored = Checkpoint | OnnxNetwork

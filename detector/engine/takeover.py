@@ -9,7 +9,7 @@ from loguru import logger
 from torch import Tensor
 
 from detector.checkpoint import Checkpoint, load_weights
-from detector.engine.resuming import Start
+from detector.engine.resume import Start
 from detector.engine.state import RunState
 from detector.errors import CheckpointError
 from detector.exp import Exp

@@ -11,24 +11,24 @@ from torch import Tensor
 from detector import distributed
 from detector.data.seeding import keyed_seed
 from detector.engine.budget import TimeBudget
-from detector.engine.feed import Feed
-from detector.engine.journal import Journal
+from detector.engine.data import TrainLoader
+from detector.engine.logger import Logger
 from detector.engine.objective import Objective, across_ranks
 from detector.engine.state import RunState
-from detector.engine.stopping import Decision, StopRequests
-from detector.engine.validation import Validator
-from detector.engine.watchdog import Watchdog
+from detector.engine.validator import Validator
 from detector.errors import Stopped
 from detector.evaluation.loss import ValidationLoss
+from detector.runtime.signals import Decision, StopRequests
+from detector.runtime.watchdog import Watchdog
 from detector.structures import Batch
 
 
 @dataclass
 class Trainer:
     state: RunState
-    feed: Feed
+    feed: TrainLoader
     validator: Validator
-    journal: Journal
+    journal: Logger
     watchdog: Watchdog
 
     def __post_init__(self) -> None:

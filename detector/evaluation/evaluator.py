@@ -15,8 +15,8 @@ from detector.data.dataset import EvalDataset
 from detector.data.loader import torch_loader
 from detector.data.prefetcher import DataPrefetcher
 from detector.data.samplers import Item
-from detector.datasets.image_store import ImageStore
-from detector.inference.networks import Network, TorchNetwork
+from detector.datasets.images.store import ImageStore
+from detector.inference.backends import Network, TorchNetwork
 from detector.inference.postprocess import Thresholds
 from detector.models.grid import Grid
 from detector.structures import Batch, Detections, Size

@@ -9,7 +9,6 @@ from loguru import logger
 from rich.cells import cell_len
 
 from detector.datasets.index import Index
-from detector.datasets.report import printable
 from detector.errors import DataError, SettingError
 from detector.evaluation.bootstrap import ap_interval
 from detector.evaluation.coco import UNDEFINED, Scorer, accumulate
@@ -17,6 +16,7 @@ from detector.evaluation.columns import counted, flatten
 from detector.evaluation.matching import Matcher
 from detector.evaluation.voc import VocAP, voc_ap
 from detector.structures import Detections
+from detector.text import printable
 
 SCORERS: tuple[Scorer, ...] = get_args(Scorer)
 MAX_DETECTIONS = 100

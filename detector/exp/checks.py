@@ -5,7 +5,7 @@ from pathlib import PurePosixPath, PureWindowsPath
 
 from detector.errors import SettingError
 from detector.evaluation.scores import check_bootstrap
-from detector.exp.overrides import normalize
+from detector.exp.parse import normalize
 from detector.exp.settings import Settings
 from detector.models.yolox import OWN_BACKBONES
 

@@ -15,7 +15,7 @@ from detector.data.multiscale import size_in_strides
 from detector.datasets import Dataset, load_dataset
 from detector.errors import SettingError
 from detector.exp import recipes
-from detector.exp.overrides import override
+from detector.exp.parse import override
 from detector.exp.settings import Settings
 from detector.losses import YOLOXLoss
 from detector.models import YOLOX, build_model

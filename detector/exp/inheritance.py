@@ -3,7 +3,7 @@
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from detector.exp.overrides import TYPES, is_set, settings_of
+from detector.exp.parse import TYPES, is_set, settings_of
 from detector.exp.settings import Settings
 
 OF_THE_MACHINE = frozenset(

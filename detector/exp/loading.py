@@ -11,7 +11,7 @@ from types import ModuleType
 
 from detector.errors import SettingError, UsageError, did_you_mean
 from detector.exp.experiment import Exp
-from detector.exp.overrides import normalize, warn_about_misspellings
+from detector.exp.parse import normalize, warn_about_misspellings
 from detector.exp.presets import PRESETS
 
 _OTHER_NAMES = {"yolov3": "darknet53", "darknet": "darknet53"}

@@ -8,7 +8,7 @@ from typing import Any, Self
 import numpy as np
 
 from detector.datasets.index import Index, box_areas
-from detector.exp.overrides import is_set
+from detector.exp.parse import is_set
 from detector.exp.settings import Settings
 from detector.structures import MAX_STRIDE, MIN_SIDE, Size
 
@@ -26,7 +26,7 @@ _TYPICAL_CLASS_TARGET = 0.6
 
 
 @dataclass(frozen=True)
-class Situation:
+class DataStats:
     """What a recipe knows beyond the settings."""
 
     images: int
@@ -56,20 +56,20 @@ class Situation:
         )
 
 
-def apply_recipe(exp: Settings, situation: Situation) -> None:
+def apply_recipe(exp: Settings, stats: DataStats) -> None:
     """Give a value to every training setting that has none. Whichever rule gives one first stands."""
     if exp.basic_lr_per_img is not None:  # How YOLOX's users state a rate, and they mean SGD.
         _fill(exp, optimizer_type="sgd")
     if exp.recipe == "auto":
         _follow_given_settings(exp)
-        if _is_short(exp, situation):
-            _short_run(exp, situation)
-        _long_run(exp, situation)
-    _published(exp, situation)
+        if _is_short(exp, stats):
+            _short_run(exp, stats)
+        _long_run(exp, stats)
+    _published(exp, stats)
     _fill(
         exp, test_size=exp.input_size, random_size=random_size(exp), fixed_size_epochs=fixed_size_epochs(exp)
     )
-    _fill(exp, lr=_peak_rate(exp, situation), weight_decay=5e-4 if exp.optimizer_type == "sgd" else 0.05)
+    _fill(exp, lr=_peak_rate(exp, stats), weight_decay=5e-4 if exp.optimizer_type == "sgd" else 0.05)
     _fill(exp, basic_lr_per_img=exp.lr / exp.batch_size)
 
 
@@ -103,10 +103,10 @@ def _follow_given_settings(exp: Settings) -> None:
         _fill(exp, enable_mixup=True)
 
 
-def _short_run(exp: Settings, situation: Situation) -> None:
+def _short_run(exp: Settings, stats: DataStats) -> None:
     """Few steps: learn the most from each, with mosaics for many boxes a step, but nothing that distorts them."""
-    _fill(exp, batch_size=_batch_size(exp, situation, most=64))
-    steps = _steps(exp, situation)
+    _fill(exp, batch_size=_batch_size(exp, stats, most=64))
+    steps = _steps(exp, stats)
     averaged_steps = max(steps / 20, 1)
     final_epochs = math.ceil(max(exp.max_epoch / 10, _SETTLING_STEPS * exp.max_epoch / steps))
     strides = exp.input_size[0] // MAX_STRIDE
@@ -121,7 +121,7 @@ def _short_run(exp: Settings, situation: Situation) -> None:
         scheduler="warmcos",
         ema_images=averaged_steps * exp.batch_size,
         ema_ramp=averaged_steps,
-        box_prior=situation.box_side,
+        box_prior=stats.box_side,
         mosaic_prob=1.0,
         mosaic_scale=(0.5, 1.5),
         degrees=0.0,
@@ -129,18 +129,18 @@ def _short_run(exp: Settings, situation: Situation) -> None:
         enable_mixup=False,
         eval_interval=min(10, math.ceil(exp.max_epoch / 10)),
     )
-    if situation.pretrained:  # Keep what the backbone knows, and teach the new classes quickly.
-        class_prior = _TYPICAL_CLASS_TARGET / situation.classes
-        class_lr_scale = 1.0 if situation.known_classes else 5.0
+    if stats.pretrained:  # Keep what the backbone knows, and teach the new classes quickly.
+        class_prior = _TYPICAL_CLASS_TARGET / stats.classes
+        class_lr_scale = 1.0 if stats.known_classes else 5.0
         _fill(exp, backbone_lr_scale=0.3, class_lr_scale=class_lr_scale, class_prior=class_prior)
 
 
-def _long_run(exp: Settings, situation: Situation) -> None:
+def _long_run(exp: Settings, stats: DataStats) -> None:
     """MMYOLO's changes to the published recipe."""
     _fill(
         exp,
         optimizer_type="adamw",
-        batch_size=_batch_size(exp, situation, most=256),
+        batch_size=_batch_size(exp, stats, most=256),
         no_aug_epochs=min(20, round(exp.max_epoch / 5)),
         ema_images=640_000.0,
         multiscale_interval=1,
@@ -150,9 +150,9 @@ def _long_run(exp: Settings, situation: Situation) -> None:
     )
 
 
-def _published(exp: Settings, situation: Situation) -> None:
+def _published(exp: Settings, stats: DataStats) -> None:
     """YOLOX's recipe. Its warm-up and final phase shrink only where a run is too short for them."""
-    _fill(exp, batch_size=_divisible(64, exp, situation))
+    _fill(exp, batch_size=_divisible(64, exp, stats))
     _fill(
         exp,
         optimizer_type="sgd",
@@ -178,28 +178,28 @@ def _published(exp: Settings, situation: Situation) -> None:
     )
 
 
-def _peak_rate(exp: Settings, situation: Situation) -> float:
+def _peak_rate(exp: Settings, stats: DataStats) -> float:
     if exp.basic_lr_per_img is not None:
         return exp.basic_lr_per_img * exp.batch_size
     if exp.optimizer_type == "sgd":
         return 0.01 / 64 * exp.batch_size
     if exp.optimizer_type == "adamw":
         # 0.004 was tuned for long runs at a batch of 256. Short ones need it at any batch.
-        scale = 1 if _is_short(exp, situation) else math.sqrt(exp.batch_size / 256)
-        return (0.001 if situation.pretrained else 0.004) * scale
+        scale = 1 if _is_short(exp, stats) else math.sqrt(exp.batch_size / 256)
+        return (0.001 if stats.pretrained else 0.004) * scale
     # Muon's steps have a fixed size, so more of them, or wider layers, call for smaller ones.
-    steps = _steps(exp, situation)
+    steps = _steps(exp, stats)
     damping = min(1000 / steps, 1) ** 0.25 * min(0.25 / exp.width, 1) ** 0.5
-    if not situation.pretrained:
+    if not stats.pretrained:
         return 0.012 * damping
-    if situation.known_classes:
+    if stats.known_classes:
         return 0.0005 * damping
-    haste = min(max(500 / steps, 1) ** 0.5, 2)  # Very few steps must go as far.
-    return 0.001 * damping * haste
+    lr_boost = min(max(500 / steps, 1) ** 0.5, 2)  # Very few steps must go as far.
+    return 0.001 * damping * lr_boost
 
 
-def _steps(exp: Settings, situation: Situation) -> int:
-    return exp.max_epoch * math.ceil(situation.images / exp.batch_size)
+def _steps(exp: Settings, stats: DataStats) -> int:
+    return exp.max_epoch * math.ceil(stats.images / exp.batch_size)
 
 
 def _fill(exp: Settings, **values: Any) -> None:
@@ -208,8 +208,8 @@ def _fill(exp: Settings, **values: Any) -> None:
             setattr(exp, name, value)
 
 
-def _is_short(exp: Settings, situation: Situation) -> bool:
-    return situation.images * exp.max_epoch < LONG_RUN_SAMPLES
+def _is_short(exp: Settings, stats: DataStats) -> bool:
+    return stats.images * exp.max_epoch < LONG_RUN_SAMPLES
 
 
 def _is_small(exp: Settings) -> bool:
@@ -217,13 +217,13 @@ def _is_small(exp: Settings) -> bool:
     return exp.width < 0.5
 
 
-def _batch_size(exp: Settings, situation: Situation, most: int) -> int:
+def _batch_size(exp: Settings, stats: DataStats, most: int) -> int:
     """A power of two that leaves at least 128 steps in an epoch: from 8, and 4 to 32 on a rank at a time."""
-    wanted = 2 ** int(math.log2(max(situation.images / 128, 8)))
-    parts = situation.world_size * exp.accumulate
-    return _divisible(max(min(wanted, most, 32 * parts), FEWEST_AT_ONCE * parts), exp, situation)
+    wanted = 2 ** int(math.log2(max(stats.images / 128, 8)))
+    parts = stats.world_size * exp.accumulate
+    return _divisible(max(min(wanted, most, 32 * parts), FEWEST_AT_ONCE * parts), exp, stats)
 
 
-def _divisible(batch_size: int, exp: Settings, situation: Situation) -> int:
-    parts = situation.world_size * exp.accumulate
+def _divisible(batch_size: int, exp: Settings, stats: DataStats) -> int:
+    parts = stats.world_size * exp.accumulate
     return math.ceil(batch_size / parts) * parts

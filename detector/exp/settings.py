@@ -5,7 +5,17 @@ from typing import Annotated, Any, Literal
 from detector.data.erasing import EraseMode
 from detector.datasets import DEFAULT_VAL_FRACTION
 from detector.devices import Precision
-from detector.exp.values import Amount, Count, InputSize, Limits, Location, Natural, Positive, Share, Span
+from detector.exp.values import (
+    Count,
+    InputSize,
+    Limits,
+    Location,
+    Natural,
+    NonNegative,
+    Positive,
+    Probability,
+    Range,
+)
 from detector.models.blocks import Activation
 from detector.optim.optimizers import OptimizerType
 from detector.optim.schedules import ScheduleName
@@ -38,11 +48,11 @@ class Settings:
     test_images: str = AUTO
     classes: tuple[str, ...] = ()
     """Train on these classes only."""
-    repeat_threshold: Share = 0.0
+    repeat_threshold: Probability = 0.0
     """Repeat the images of classes that fewer than this share of the images show."""
     val_fraction: Annotated[float, Limits(0.001, 0.9)] = DEFAULT_VAL_FRACTION
     """The share of train that is held out when there is no validation split."""
-    max_unreadable: Share = 0.01
+    max_unreadable: Probability = 0.01
     sources: tuple[Location, ...] = ()
     """Several data sets to train on together, in place of `data_dir`."""
     source_weights: tuple[Positive, ...] = ()
@@ -61,20 +71,20 @@ class Settings:
     """How many final epochs stay at `input_size`."""
 
     # Augmentation
-    mosaic_prob: Share = AUTO
-    mosaic_scale: Span = AUTO
+    mosaic_prob: Probability = AUTO
+    mosaic_scale: Range = AUTO
     mosaic_pivot: Literal["corner", "centre"] = AUTO
     degrees: Annotated[float, Limits(0, 180)] = AUTO
-    translate: Share = 0.1
+    translate: Probability = 0.1
     shear: Annotated[float, Limits(0, 40)] = AUTO
-    min_visibility: Share = AUTO
+    min_visibility: Probability = AUTO
     """Boxes that keep less than this share of their area are not labelled."""
     enable_mixup: bool = AUTO
-    mixup_prob: Share = 1.0
-    mixup_scale: Span = (0.5, 1.5)
-    hsv_prob: Share = 1.0
-    flip_prob: Share = 0.5
-    re_prob: Share = 0.0
+    mixup_prob: Probability = 1.0
+    mixup_scale: Range = (0.5, 1.5)
+    hsv_prob: Probability = 1.0
+    flip_prob: Probability = 0.5
+    re_prob: Probability = 0.0
     """Random erasing."""
     re_mode: EraseMode = "const"
     re_count: Count = 1
@@ -88,35 +98,35 @@ class Settings:
     """Choose an unset `batch_size` from the device's memory."""
     accumulate: Count = 1
     """Each rank works through its share of a batch in this many parts, to save memory."""
-    warmup_epochs: Amount = AUTO
+    warmup_epochs: NonNegative = AUTO
     no_aug_epochs: Natural = AUTO
     """How many final epochs go without mosaic and mixup, and with the L1 loss."""
     optimizer_type: OptimizerType = AUTO
-    lr: Amount = AUTO
+    lr: NonNegative = AUTO
     """The peak rate: `basic_lr_per_img` × `batch_size`."""
-    basic_lr_per_img: Amount = AUTO
-    backbone_lr_scale: Amount = AUTO
-    class_lr_scale: Amount = AUTO
+    basic_lr_per_img: NonNegative = AUTO
+    backbone_lr_scale: NonNegative = AUTO
+    class_lr_scale: NonNegative = AUTO
     """The rates of the backbone without its neck, and of the class outputs, as multiples of `lr`."""
-    warmup_lr: Amount = 0.0
-    min_lr_ratio: Share = 0.05
+    warmup_lr: NonNegative = 0.0
+    min_lr_ratio: Probability = 0.05
     scheduler: ScheduleName = AUTO
     milestones: tuple[Positive, ...] = ()
     gamma: Positive = 0.1
     momentum: Annotated[float, Limits(0, 0.9999)] = 0.9
-    weight_decay: Amount = AUTO
-    max_grad_norm: Amount = 0.0
+    weight_decay: NonNegative = AUTO
+    max_grad_norm: NonNegative = 0.0
     ema: bool = True
     ema_images: Positive = AUTO
     """How many images the moving average spans."""
     ema_ramp: Positive = AUTO
     patience: Natural = 0
     """After this many epochs without a better AP, jump to the final epochs. 0 never does."""
-    time_budget: Amount = 0.0
+    time_budget: NonNegative = 0.0
     """Minutes into which the whole schedule is fitted. 0 sets no limit."""
     freeze: tuple[str, ...] = ()
     """Names of modules that do not learn."""
-    box_prior: Amount = AUTO
+    box_prior: NonNegative = AUTO
     """The side in pixels of the boxes that a new head predicts. 0 means one stride."""
     class_prior: Annotated[float, Limits(0, 0.99)] = AUTO
     """The score that a new class starts with, whatever the image. 0 means 0.01 and random weights."""
@@ -127,8 +137,8 @@ class Settings:
 
     # Evaluation
     test_size: InputSize = AUTO
-    test_conf: Share = 0.01
-    nmsthre: Share = 0.65
+    test_conf: Probability = 0.01
+    nmsthre: Probability = 0.65
     multi_label: bool = AUTO
     """Let an anchor give a detection for every class above `test_conf`, not only its best."""
     rect_eval: bool = False

@@ -23,10 +23,10 @@ class Limits:
 
 Count = Annotated[int, Limits(1)]
 Natural = Annotated[int, Limits(0)]
-Amount = Annotated[float, Limits(0)]
+NonNegative = Annotated[float, Limits(0)]
 Positive = Annotated[float, "positive"]
-Share = Annotated[float, Limits(0, 1)]
-Span = Annotated[tuple[Positive, Positive], "ascending"]
+Probability = Annotated[float, Limits(0, 1)]
+Range = Annotated[tuple[Positive, Positive], "ascending"]
 Side = Annotated[int, "stride", Limits(MIN_SIDE, 16384)]
 InputSize = tuple[Side, Side]
 Location = Annotated[str, "path"]

@@ -11,10 +11,10 @@ import torch
 
 from detector.data.render import letterbox
 from detector.errors import SettingError
-from detector.inference.networks import Network
+from detector.inference.backends import Network
 from detector.inference.pictures import Channels, Picture, to_bgr
 from detector.inference.postprocess import Thresholds
-from detector.inference.slicing import merge, windows
+from detector.inference.tiling import merge, windows
 from detector.structures import MAX_STRIDE, Detections, Image, Size
 
 T = TypeVar("T")

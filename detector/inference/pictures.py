@@ -8,7 +8,7 @@ import numpy as np
 import PIL.Image
 import PIL.ImageOps
 
-from detector.datasets.images import from_pillow, read_image
+from detector.datasets.images.decode import from_pillow, read_image
 from detector.errors import DataError, SettingError
 from detector.structures import Image
 

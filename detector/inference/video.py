@@ -7,7 +7,7 @@ from typing import cast
 import cv2
 
 from detector.errors import DataError, RunError
-from detector.inference.sources import Source
+from detector.inference.inputs import Input
 from detector.structures import Image
 
 _USUAL_RATE = 30.0
@@ -16,7 +16,7 @@ _USUAL_RATE = 30.0
 class VideoReader:
     """A file, turned upright as its metadata says, or a camera or a stream."""
 
-    def __init__(self, source: Source) -> None:
+    def __init__(self, source: Input) -> None:
         location = source.location
         if source.kind == "video":
             self._capture = cv2.VideoCapture(_for_opencv(Path(location)))

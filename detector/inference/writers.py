@@ -15,14 +15,14 @@ import cv2
 from detector.datasets.formats.sidecars import read_class_names
 from detector.drawing import draw_labelled
 from detector.errors import SettingError
-from detector.inference.sources import Source
+from detector.inference.inputs import Input
 from detector.inference.video import VideoWriter
 from detector.structures import Detections, Image
 
 
 @dataclass(frozen=True)
 class Frame:
-    source: Source
+    source: Input
     image: Image
     number: int | None = None
     """Its place in a video, from 0."""
@@ -42,7 +42,7 @@ class Prediction:
 
 
 class Writer:
-    def path_for(self, source: Source) -> Path | None:
+    def path_for(self, source: Input) -> Path | None:
         """The file or folder that this source alone will get."""
         return None
 
@@ -103,7 +103,7 @@ class YoloWriter(Writer):
                 f"{self._names_file} lists other classes. Choose another --output, or add --overwrite."
             )
 
-    def path_for(self, source: Source) -> Path:
+    def path_for(self, source: Input) -> Path:
         return self._folder / (f"{source.name}.txt" if source.kind == "image" else f"{source.name}.frames")
 
     def write(self, prediction: Prediction) -> None:
@@ -127,7 +127,7 @@ class PictureWriter(Writer):
         self._folder = folder
         self._video: VideoWriter | None = None
 
-    def path_for(self, source: Source) -> Path:
+    def path_for(self, source: Input) -> Path:
         still = ".png" if source.location.lower().endswith(".png") else ".jpg"
         return self._folder / (source.name + (still if source.kind == "image" else ".mp4"))
 

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from detector.boxes import to_corners
-from detector.data.plan import fitted_size
-from detector.datasets.image_store import ImageStore
+from detector.data.augment import fitted_size
+from detector.datasets.images.store import ImageStore
 from detector.drawing import class_colour, draw_labelled
 from detector.files import atomic_write
 from detector.models.grid import Grid

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from pycocotools.coco import COCO
 
 from detector.datasets import Dataset, Index, Record, load_dataset
-from detector.datasets.images import read_image
+from detector.datasets.images.decode import read_image
 from detector.datasets.writers import write_dataset
 from tests.datasets.samples import BOXES, coco, contents, picture, pictures, splitless, voc, write
 

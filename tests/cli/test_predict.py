@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import detector
-from detector.datasets.images import read_image
+from detector.datasets.images.decode import read_image
 from detector.drawing import draw_labelled
 from tests.inference.samples import CLASSES, picture, read_video, write_checkpoint, write_picture, write_video
 

@@ -4,7 +4,7 @@ import textwrap
 
 import torch
 
-from detector.engine.network import build_network
+from detector.engine.model import build_network
 from detector.engine.sources import load_sources
 
 HEAD = "from yolox.data import *; from yolox.models import *; from yolox.evaluators import *"

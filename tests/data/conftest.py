@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 
 from detector.datasets import Index, Record
-from detector.datasets.image_store import ImageStore
+from detector.datasets.images.store import ImageStore
 
 
 @pytest.fixture(scope="session")

@@ -7,12 +7,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from detector.data import Augmentation, TrainDataset
+from detector.data.augment import plan_sample
 from detector.data.dataset import EvalDataset
-from detector.data.plan import plan_sample
 from detector.data.render import render
 from detector.data.samplers import StreamIndex
 from detector.datasets import Index, Record
-from detector.datasets.image_store import ImageStore
+from detector.datasets.images.store import ImageStore
 from detector.errors import DataError
 
 NOTHING = Augmentation(mosaic_prob=0, hsv_prob=0, flip_prob=0)

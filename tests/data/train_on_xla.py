@@ -7,7 +7,7 @@ import torch
 
 from detector.data import DataLoader, Fetcher, InfiniteSampler, TrainDataset, YoloBatchSampler
 from detector.datasets import load_dataset
-from detector.datasets.image_store import ImageStore
+from detector.datasets.images.store import ImageStore
 from detector.losses import YOLOXLoss
 from detector.models import build_model
 from detector.models.yolox import Architecture

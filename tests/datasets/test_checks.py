@@ -6,7 +6,8 @@ import unicodedata
 
 import pytest
 
-from detector.datasets import load_dataset, pairing
+from detector.datasets import load_dataset
+from detector.datasets.discovery import pairing
 from detector.datasets.problems import Kind
 from detector.errors import DataError
 from tests.datasets import samples

@@ -15,10 +15,11 @@ from random import Random
 
 import pytest
 
-from detector.datasets import load_dataset, progress, unpack
+from detector import progress
+from detector.datasets import load_dataset, unpack
 from detector.datasets.catalogue import DATA_SETS, WEIGHTS
-from detector.datasets.download import fetch_data_set, fetch_weights
 from detector.errors import DataError, RunError, SettingError
+from detector.hub import fetch_data_set, fetch_weights
 from tests.datasets import samples
 
 NANO, BCCD = "yolox_nano.pth", "BCCD_Dataset-master.zip"

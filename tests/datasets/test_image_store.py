@@ -9,9 +9,10 @@ import cv2
 import numpy as np
 import pytest
 
-from detector.datasets import image_cache, room
-from detector.datasets.image_store import ImageStore
-from detector.datasets.images import UnreadableImage, read_image
+from detector import resources
+from detector.datasets.images import cache as image_cache
+from detector.datasets.images.decode import UnreadableImage, read_image
+from detector.datasets.images.store import ImageStore
 from detector.datasets.index import Index, Record
 from detector.errors import SettingError
 from tests.datasets.test_images import encode
@@ -277,10 +278,10 @@ CGROUPS = {
 
 @pytest.mark.parametrize("files", CGROUPS.values(), ids=CGROUPS)
 def test_a_cgroup_limit_counts_before_the_machines_memory(tmp_path, monkeypatch, files):
-    large = room.psutil.virtual_memory()._replace(total=400 * GIB, available=300 * GIB)
-    monkeypatch.setattr(room.psutil, "virtual_memory", lambda: large)
-    assert room.room_in_memory(tmp_path) == 200 * GIB
+    large = resources.psutil.virtual_memory()._replace(total=400 * GIB, available=300 * GIB)
+    monkeypatch.setattr(resources.psutil, "virtual_memory", lambda: large)
+    assert resources.room_in_memory(tmp_path) == 200 * GIB
     for name, text in files.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
-    assert room.room_in_memory(tmp_path) == GIB
+    assert resources.room_in_memory(tmp_path) == GIB

@@ -8,8 +8,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from detector.datasets import images
-from detector.datasets.images import IMAGE_SUFFIXES, Header, UnreadableImage, read_header, read_image
+from detector.datasets.images import decode
+from detector.datasets.images.decode import IMAGE_SUFFIXES, Header, UnreadableImage, read_header, read_image
 
 FORMATS = ["JPEG", "PNG", "WEBP", "TIFF", "BMP", "PPM"]
 NOISE = np.random.default_rng(0).integers(0, 256, (50, 70, 3), np.uint8)
@@ -186,7 +186,7 @@ def test_each_refusal_names_its_cause(saved, tmp_path, monkeypatch, read):
     refuses(saved(b"P5 60000 60000 255 \0"), "more than 150,000,000 pixels")
     with pytest.warns(PIL.Image.DecompressionBombWarning):
         refuses(saved(b"P5 13000 12000 255 \0"), "more than 150,000,000 pixels")
-    monkeypatch.setattr(images, "MAX_FILE_BYTES", 100)
+    monkeypatch.setattr(decode, "MAX_FILE_BYTES", 100)
     refuses(saved(encode(NOISE, "PNG")), "the file is over")
 
 

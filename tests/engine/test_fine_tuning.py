@@ -8,10 +8,10 @@ import torch
 from detector.data.repeats import repeat_rare
 from detector.datasets import Index, Record
 from detector.engine import budget
-from detector.engine.timeline import Timeline
+from detector.engine.schedule import Schedule
 from detector.errors import SettingError
 from detector.exp import Nano
-from detector.exp.recipes import Situation, apply_recipe
+from detector.exp.recipes import DataStats, apply_recipe
 from detector.models import build_model
 from detector.models.timm_backbone import TimmBackbone, synchronize_batchnorm
 from detector.models.yolox import Architecture
@@ -85,8 +85,8 @@ def test_a_time_budget_shrinks_every_phase_and_never_brings_mosaic_back():
     exp = Nano().update(
         recipe="yolox", max_epoch=100, warmup_epochs=10, no_aug_epochs=20, time_budget=10, seed=0
     )
-    apply_recipe(exp, Situation(640))
-    timeline = Timeline(exp, steps_per_epoch=10)
+    apply_recipe(exp, DataStats(640))
+    timeline = Schedule(exp, steps_per_epoch=10)
     timeline.step, timeline.seconds = 20, 60
     assert timeline.fit_into_budget(seconds_per_step=3, seconds_to_finish=0, least_epochs=2)
     assert (timeline.epochs, timeline.plan.mosaic_steps, timeline.lr()) == (20, 160, exp.lr)
@@ -100,8 +100,8 @@ def test_a_time_budget_shrinks_every_phase_and_never_brings_mosaic_back():
 @pytest.mark.parametrize("steps_per_epoch", [30, 900])
 def test_any_time_budget_sees_the_rate_fall_and_the_final_phase(monkeypatch, epochs, steps_per_epoch):
     exp = Nano().update(time_budget=epochs * steps_per_epoch / 60, seed=0)
-    apply_recipe(exp, Situation(8 * steps_per_epoch))
-    timeline, final_steps = Timeline(exp, steps_per_epoch), 0
+    apply_recipe(exp, DataStats(8 * steps_per_epoch))
+    timeline, final_steps = Schedule(exp, steps_per_epoch), 0
     monkeypatch.setattr(budget, "time", SimpleNamespace(monotonic=lambda: timeline.step))
     clock = budget.TimeBudget(timeline, validation_batches=0)
     while not timeline.finished:
@@ -115,8 +115,8 @@ def test_any_time_budget_sees_the_rate_fall_and_the_final_phase(monkeypatch, epo
 
 def test_a_longer_run_starts_its_patience_anew():
     exp = Nano().update(max_epoch=100, patience=5, seed=0)
-    apply_recipe(exp, Situation(80))
-    before, extended = Timeline(exp, 10), Timeline(exp, 10)
+    apply_recipe(exp, DataStats(80))
+    before, extended = Schedule(exp, 10), Schedule(exp, 10)
     before.step, before.best_step, before.best_ap = 300, 210, 0.5
     extended.load_state_dict(before.state_dict(), same_length=False, same_sizes=False)
     assert (before.out_of_patience(), extended.out_of_patience()) == (True, False)

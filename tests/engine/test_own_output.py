@@ -8,7 +8,7 @@ import pytest
 
 import detector
 from detector.datasets import load_dataset
-from detector.datasets.folders import make_output_folder
+from detector.datasets.discovery.folders import make_output_folder
 from detector.exp import Exp
 from tests.datasets.samples import pictures, write, yolos
 from tests.engine.runs import Run

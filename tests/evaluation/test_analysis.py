@@ -6,8 +6,8 @@ import pytest
 
 from detector.datasets.index import Index, Record, to_xywh
 from detector.evaluation import score
-from detector.evaluation.analysis import NOTHING, Analysis
-from detector.evaluation.mistakes import Kind
+from detector.evaluation.analysis.analyze import NOTHING, Analysis
+from detector.evaluation.analysis.errors import Kind
 from tests.evaluation.scenes import NOWHERE, A, B, C, found, one_image, random_scene
 
 CAT, DOG = 0, 1

@@ -12,13 +12,13 @@ from detector.errors import SettingError
 from detector.exp import Exp, Nano, S, get_exp
 from detector.exp.checks import check_settings
 from detector.exp.inheritance import changes, inherit
-from detector.exp.overrides import TYPES, parse_overrides, settings_of
+from detector.exp.parse import TYPES, parse_overrides, settings_of
 from detector.exp.presets import PRESETS
-from detector.exp.recipes import Situation, apply_recipe
+from detector.exp.recipes import DataStats, apply_recipe
 from detector.models import ARCHITECTURES
 
 ROOT = Path(__file__).parents[2]
-COCO = Situation(images=118_287)
+COCO = DataStats(images=118_287)
 
 
 def write(tmp_path, body, name="mine.py"):
@@ -172,7 +172,7 @@ def test_the_yolox_recipe_is_the_published_one(name, own):
 )
 def test_every_recipe_gives_a_valid_run_for_any_situation(recipe, images, epochs, ranks, pretrained):
     exp = Nano().update(recipe=recipe, max_epoch=epochs)
-    apply_recipe(exp, Situation(images, ranks, pretrained))
+    apply_recipe(exp, DataStats(images, ranks, pretrained))
     derived = settings_of(exp) | {"output_dir": str(Path("runs").resolve())}
     check_settings(exp, ranks)
     assert settings_of(exp) == derived
@@ -193,7 +193,7 @@ def test_saved_settings_fill_the_gaps_unless_what_they_follow_has_changed():
     apply_recipe(before, COCO)
     exp = Nano().update(basic_lr_per_img=0.01)
     assert inherit(exp, settings_of(before)) == ["input_size", "flip_prob"]
-    apply_recipe(exp, Situation(5))
+    apply_recipe(exp, DataStats(5))
     assert list(changes(exp, settings_of(before))) == ["lr", "basic_lr_per_img"]
     assert (exp.lr, exp.device) == (0.08, None)
 
@@ -205,7 +205,7 @@ def test_the_reference_lists_exactly_the_settings():
 
 def test_at_cocos_scale_auto_is_the_adamw_recipe():
     exp = S()
-    apply_recipe(exp, Situation(118_287, world_size=8, box_side=60))
+    apply_recipe(exp, DataStats(118_287, world_size=8, box_side=60))
     assert (exp.optimizer_type, exp.lr, exp.weight_decay, exp.batch_size) == ("adamw", 0.004, 0.05, 256)
     assert (exp.multiscale_interval, exp.no_aug_epochs, exp.mosaic_pivot, exp.multi_label) == (
         1,
@@ -222,7 +222,7 @@ def test_at_cocos_scale_auto_is_the_adamw_recipe():
 )
 def test_few_steps_get_a_longer_final_phase_and_a_higher_rate(images, epochs, final_epochs, rate):
     exp = Nano().update(max_epoch=epochs)
-    apply_recipe(exp, Situation(images, pretrained=True))
+    apply_recipe(exp, DataStats(images, pretrained=True))
     assert (exp.no_aug_epochs, exp.lr) == (final_epochs, pytest.approx(rate))
 
 
@@ -240,7 +240,7 @@ def test_few_steps_get_a_longer_final_phase_and_a_higher_rate(images, epochs, fi
 def test_tuning_a_feature_switches_it_on(given, name, value):
     plain, tuned = Nano().update(max_epoch=30), Nano().update(max_epoch=30, **given)
     for exp in (plain, tuned):
-        apply_recipe(exp, Situation(448))
+        apply_recipe(exp, DataStats(448))
     assert getattr(plain, name) != getattr(tuned, name) == value
 
 
@@ -248,7 +248,7 @@ def test_a_short_run_follows_from_the_data():
     index = Index.from_records(["a"], [Record("x", (416, 832), [(0, 0, 40, 90)], 0)] * 300)
     scratch, tuned = Nano().update(max_epoch=20), Nano().update(max_epoch=20)
     for exp in (scratch, tuned):
-        apply_recipe(exp, Situation.of([index], exp.input_size, 1, pretrained=exp is tuned))
+        apply_recipe(exp, DataStats.of([index], exp.input_size, 1, pretrained=exp is tuned))
     assert (tuned.optimizer_type, tuned.batch_size, tuned.box_prior) == ("muon", 8, 30)
     assert tuned.lr < scratch.lr
     assert (scratch.backbone_lr_scale, scratch.class_lr_scale, scratch.class_prior) == (1, 1, 0)

@@ -10,9 +10,9 @@ import pytest
 import torch
 
 import detector
+from detector.deploy import export as exporting
 from detector.errors import CheckpointError, RunError, SettingError
 from detector.exp import Exp, Nano
-from detector.inference import exporting
 from detector.pixels import LEGACY_PIXELS
 from tests.inference.samples import CLASSES, assert_same, picture, write_checkpoint
 

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 import detector
 from detector.exp import Nano
-from detector.inference.slicing import merge, windows
+from detector.inference.tiling import merge, windows
 from detector.structures import Detections
 
 WHOLE, LEFT, MIDDLE, RIGHT = SEEN = (0, 0, 260, 100), (0, 0, 100, 100), (80, 0, 180, 100), (160, 0, 260, 100)

@@ -10,7 +10,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from detector import train
 from detector.exp import get_exp
-from detector.exp.overrides import parse_overrides
+from detector.exp.parse import parse_overrides
 from detector.reporting.callbacks import Callback, RunInfo
 from detector.reporting.trackers import services, shields, tensorboard
 from tests.engine.runs import Run, signal_at

@@ -17,10 +17,10 @@ from loguru import logger
 
 from detector import evaluate, train
 from detector.data import AspectRatioBatchSampler, YoloBatchSampler
-from detector.data.plan import fitted_size
+from detector.data.augment import fitted_size
 from detector.datasets import load_dataset
 from detector.exp import Exp, Nano
-from detector.exp.overrides import parse_overrides
+from detector.exp.parse import parse_overrides
 
 
 def padding(exp: Exp) -> float:

@@ -15,12 +15,12 @@ from workloads import Figures
 from detector import evaluate, train
 from detector.data import DataPrefetcher, InfiniteSampler
 from detector.data.prefetcher import map_tensors
-from detector.engine.feed import Feed
-from detector.engine.processes import fit_to_machine
+from detector.engine.data import TrainLoader
+from detector.engine.model import fit_to_machine
 from detector.engine.trainer import Trainer
 from detector.errors import Stopped
 from detector.exp import Exp, get_exp
-from detector.exp.recipes import Situation, apply_recipe
+from detector.exp.recipes import DataStats, apply_recipe
 from detector.losses import YOLOXLoss
 from detector.models.grid import Grid
 from detector.structures import Batch
@@ -49,8 +49,8 @@ def sample(args: argparse.Namespace) -> Figures:
     exp = experiment(args)
     index = exp.get_data(args.data, ["train"]).splits["train"]
     fit_to_machine(exp, CPU)
-    apply_recipe(exp, Situation(len(index)))
-    dataset, indices = Feed(exp, {"photos": index}, CPU).dataset, iter(InfiniteSampler(len(index)))
+    apply_recipe(exp, DataStats(len(index)))
+    dataset, indices = TrainLoader(exp, {"photos": index}, CPU).dataset, iter(InfiniteSampler(len(index)))
     return workloads.cpu_milliseconds_per_sample(lambda _: dataset[exp.input_size, next(indices), True])
 
 

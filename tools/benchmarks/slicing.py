@@ -15,11 +15,11 @@ from torchvision.ops import batched_nms
 from detector import Detections, load
 from detector.data.render import PADDING, letterbox
 from detector.datasets import Index, Record, load_dataset
-from detector.datasets.images import read_image
+from detector.datasets.images.decode import read_image
 from detector.evaluation import score
 from detector.exp import Nano
 from detector.inference.detector import OVERLAP
-from detector.inference.slicing import merge, windows
+from detector.inference.tiling import merge, windows
 from detector.structures import Image
 
 TILE, ACROSS = 416, 5

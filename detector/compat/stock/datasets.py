@@ -14,13 +14,13 @@ import torch.utils.data
 from numpy.typing import NDArray
 
 from detector.checkpoint.coco_classes import COCO_CLASSES as COCO_CLASSES
-from detector.datasets.folders import Folder
+from detector.datasets.discovery.folders import Folder
+from detector.datasets.discovery.layout import ImageSearch, Source
 from detector.datasets.formats.coco import CocoSource
 from detector.datasets.formats.sidecars import Sidecars, read_class_names
 from detector.datasets.formats.voc import VocSource
-from detector.datasets.images import read_image
+from detector.datasets.images.decode import read_image
 from detector.datasets.index import Index
-from detector.datasets.layout import ImageSearch, Source
 from detector.datasets.load import read_split
 from detector.errors import DataError
 from detector.structures import Image, Size

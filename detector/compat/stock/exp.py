@@ -20,7 +20,7 @@ from detector.compat.stock.loaders import (
 from detector.compat.stock.models import YOLOPAFPN, YOLOX, YOLOXHead
 from detector.compat.stock.utils import LRScheduler
 from detector.data.multiscale import size_in_strides
-from detector.exp.overrides import Defaults, parse_overrides, parsed_like
+from detector.exp.parse import Defaults, parse_overrides, parsed_like
 from detector.exp.settings import Settings
 from detector.optim.schedules import ScheduleName
 from detector.structures import MAX_STRIDE, Size

@@ -3,9 +3,9 @@
 from contextlib import suppress
 from dataclasses import replace
 
-from detector.datasets.folders import has_meaning
+from detector.datasets.discovery.folders import has_meaning
+from detector.datasets.discovery.layout import Layout, Request
 from detector.datasets.formats import coco, cvat, voc, yolo
-from detector.datasets.layout import Layout, Request
 from detector.errors import DataError, some_of
 
 # Where a folder holds several formats, files that describe a whole data set come before loose labels.

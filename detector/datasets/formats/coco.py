@@ -14,9 +14,9 @@ import numpy as np
 from msgspec import Struct
 from numpy.typing import NDArray
 
-from detector.datasets.folders import LABEL_FOLDERS, Folder, split_of
+from detector.datasets.discovery.folders import LABEL_FOLDERS, Folder, split_of
+from detector.datasets.discovery.layout import Draft, Layout, Request, Source
 from detector.datasets.index import Id, Index
-from detector.datasets.layout import Draft, Layout, Request, Source
 from detector.datasets.parsing import class_name, decode, peek, read_bytes, side
 from detector.datasets.problems import Kind, Problem
 from detector.errors import DataError, some_of

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from xml.etree.ElementTree import Element
 
-from detector.datasets.finder import stem
-from detector.datasets.folders import LABEL_FOLDERS, Folder, split_of
+from detector.datasets.discovery.finder import stem
+from detector.datasets.discovery.folders import LABEL_FOLDERS, Folder, split_of
+from detector.datasets.discovery.layout import Draft, Layout, Request, Source
 from detector.datasets.index import Index, Record
-from detector.datasets.layout import Draft, Layout, Request, Source
 from detector.datasets.parsing import class_name, number, peek, read_text, read_xml, side
 from detector.datasets.problems import Kind, Problem
 from detector.errors import DataError, some_of

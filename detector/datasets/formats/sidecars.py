@@ -7,9 +7,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple
 
-from detector.datasets.finder import Finder
-from detector.datasets.folders import LABEL_FOLDERS, SPLITS, Folder, split_of
-from detector.datasets.layout import ImageSearch, Request
+from detector.datasets.discovery.finder import Finder
+from detector.datasets.discovery.folders import LABEL_FOLDERS, SPLITS, Folder, split_of
+from detector.datasets.discovery.layout import ImageSearch, Request
 from detector.datasets.parsing import class_name, read_lines, read_text
 from detector.datasets.problems import Kind, Problem
 from detector.errors import DataError, some_of

@@ -7,8 +7,9 @@ from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
-from detector.datasets.finder import stem
-from detector.datasets.folders import LABEL_FOLDERS, Folder
+from detector.datasets.discovery.finder import stem
+from detector.datasets.discovery.folders import LABEL_FOLDERS, Folder
+from detector.datasets.discovery.layout import Draft, Layout, Request, Source
 from detector.datasets.formats.sidecars import (
     Sheet,
     Sidecars,
@@ -18,7 +19,6 @@ from detector.datasets.formats.sidecars import (
     read_class_names,
 )
 from detector.datasets.index import Index, Record
-from detector.datasets.layout import Draft, Layout, Request, Source
 from detector.datasets.parsing import class_name, number, peek, read_xml, side
 from detector.datasets.problems import Kind, Problem
 from detector.errors import DataError

@@ -9,12 +9,12 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from detector.datasets.finder import stem
-from detector.datasets.folders import IMAGE_FOLDERS, LABEL_FOLDERS, Folder, has_meaning, split_of
+from detector.datasets.discovery.finder import stem
+from detector.datasets.discovery.folders import IMAGE_FOLDERS, LABEL_FOLDERS, Folder, has_meaning, split_of
+from detector.datasets.discovery.layout import Draft, Layout, Request, Source
 from detector.datasets.formats.sidecars import Sidecars, arrange, by_folder, label_folders, read_class_names
 from detector.datasets.formats.yolo_rows import holds_rows, is_label_file, read_rows
 from detector.datasets.index import Index, Record
-from detector.datasets.layout import Draft, Layout, Request, Source
 from detector.datasets.parsing import class_name, peek, read_lines, read_yaml
 from detector.datasets.problems import Kind, Problem
 from detector.errors import DataError, some_of

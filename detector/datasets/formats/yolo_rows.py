@@ -4,7 +4,7 @@ import math
 import re
 from pathlib import Path
 
-from detector.datasets.folders import Folder
+from detector.datasets.discovery.folders import Folder
 from detector.datasets.index import base_name
 from detector.datasets.parsing import number, peek, read_lines
 from detector.errors import DataError, some_of

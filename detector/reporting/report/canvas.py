@@ -12,7 +12,7 @@ from matplotlib.figure import Figure
 from matplotlib.textpath import text_to_path
 from PIL import Image as Pillow
 
-from detector.datasets.report import printable
+from detector.text import printable
 
 INK, MUTED, RULE = "#1b2430", "#667085", "#e4e7ec"
 BLUE, ORANGE, GREEN, RED = "#2f6fde", "#e8890c", "#12a077", "#dc3e63"

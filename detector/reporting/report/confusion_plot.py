@@ -7,7 +7,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.colors import to_rgb
 
-from detector.evaluation.analysis import NOTHING
+from detector.evaluation.analysis.analyze import NOTHING
 from detector.evaluation.columns import Rows
 from detector.reporting.report.canvas import BLUE, INK, RED, WIDTH, chart, plain_text, widest
 

@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
-from detector.datasets.folders import make_output_folder
+from detector.datasets.discovery.folders import make_output_folder
 from detector.errors import SettingError, some_of
 from detector.files import atomic_write, write_text
 

@@ -7,12 +7,12 @@ from typing import Literal
 import cv2
 import numpy as np
 
-from detector.datasets.image_store import ImageStore
-from detector.datasets.images import UnreadableImage
+from detector.datasets.images.decode import UnreadableImage
+from detector.datasets.images.store import ImageStore
 from detector.datasets.index import Index, base_name
-from detector.evaluation.analysis import Analysis
+from detector.evaluation.analysis.analyze import Analysis
+from detector.evaluation.analysis.errors import Kind
 from detector.evaluation.columns import Floats
-from detector.evaluation.mistakes import Kind
 
 _WORST_IMAGES, _CLOSE_UPS = 6, 12
 _MOST_MARKS = 300

@@ -7,7 +7,7 @@ from typing import Any
 from jinja2 import Environment, PackageLoader, StrictUndefined, Template
 
 from detector import __version__
-from detector.datasets.report import printable
+from detector.text import printable
 
 
 def render_page(**values: Any) -> bytes:

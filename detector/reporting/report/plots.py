@@ -9,11 +9,11 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.collections import LineCollection
 
-from detector.evaluation.analysis import Analysis
+from detector.evaluation.analysis.analyze import Analysis
+from detector.evaluation.analysis.thresholds import THRESHOLDS
 from detector.evaluation.columns import Floats
 from detector.evaluation.precision import RECALLS
 from detector.evaluation.scores import Scores
-from detector.evaluation.thresholds import THRESHOLDS
 from detector.reporting.report import canvas
 from detector.reporting.report.canvas import BLUE, INK, MUTED, PALETTE, RED, WIDTH, chart, plain_text, widest
 from detector.reporting.report.confusion_plot import confusion_plot

@@ -7,10 +7,10 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from io import StringIO
 from typing import Any
 
-from detector.evaluation.analysis import NOTHING, Analysis
+from detector.evaluation.analysis.analyze import NOTHING, Analysis
+from detector.evaluation.analysis.thresholds import THRESHOLDS, Sweep
 from detector.evaluation.precision import RECALLS
 from detector.evaluation.scores import Scores
-from detector.evaluation.thresholds import THRESHOLDS, Sweep
 
 Row = dict[str, Any]
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from detector.datasets.index import Index
-from detector.evaluation.analysis import Analysis
+from detector.evaluation.analysis.analyze import Analysis
 from detector.evaluation.scores import Scores
 from detector.reporting.report import gallery, tables
 from detector.reporting.report.folder import replace_files

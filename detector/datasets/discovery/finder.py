@@ -1,0 +1,180 @@
+"""Matching the names in annotations, written on another machine, to the files that are here."""
+
+# Paths are plain strings here: a hundred thousand `Path` objects would take longer than all the rest.
+# ruff: noqa: PTH113, PTH118
+
+import os
+import re
+import unicodedata
+from collections import defaultdict
+from collections.abc import Collection, Sequence
+from functools import cached_property
+from itertools import product
+from pathlib import Path
+from typing import NamedTuple
+from urllib.parse import unquote
+
+from detector.datasets.discovery.folders import IMAGE_FOLDERS, LABEL_FOLDERS, Folder, split_of, suffix_of
+from detector.datasets.images.decode import IMAGE_SUFFIXES
+from detector.datasets.index import base_name
+
+_KNOWN_SUFFIXES = IMAGE_SUFFIXES | {".txt", ".xml"}
+_ROLES = frozenset(("", ".", "..", *IMAGE_FOLDERS, *LABEL_FOLDERS))
+
+
+def stem(name: str) -> str:
+    """The base name without an image's or a label's suffix; other dots are part of the name."""
+    name = base_name(name)
+    return name.rpartition(".")[0] if suffix_of(name) in _KNOWN_SUFFIXES else name
+
+
+def fold(name: str) -> str:
+    """The same for names that differ only in letter case, or in how macOS spells accents."""
+    return unicodedata.normalize("NFC", name).casefold()
+
+
+class Match(NamedTuple):
+    fits: Sequence[str]
+    """The files that fit best. The name is found when there is exactly one."""
+    exact: bool = False
+
+    @property
+    def file(self) -> str | None:
+        return self.fits[0] if len(self.fits) == 1 else None
+
+
+class Finder:
+    """Files with certain suffixes, at any depth below some folders."""
+
+    def __init__(
+        self, folders: Sequence[Folder], suffixes: Collection[str], anchors: Sequence[Path] = ()
+    ) -> None:
+        """Names may also be exact paths relative to one of `anchors`, or absolute if there is any."""
+        self._anchors, self._of_images = anchors, suffixes == IMAGE_SUFFIXES
+        self._relative: dict[str, list[str]] = defaultdict(list)
+        self.listed: list[str] = []
+        self.files: dict[str, str] = {}
+        """Every file, and its path below the folder that was searched."""
+        for top in folders:
+            # An image that is out of reach is reported as missing, but labels would be lost unseen.
+            for folder in top.walk(skip_closed=self._of_images):
+                self.listed.append(str(folder.path))
+                prefix = os.path.join(folder.path, "")
+                below = "".join(f"{part}/" for part in folder.path.relative_to(top.path).parts)
+                for name in folder.file_names(suffixes):
+                    if prefix + name not in self.files:
+                        self.files[prefix + name] = below + name
+                        self._relative[below + name].append(prefix + name)
+
+    def find_all(self, names: Sequence[str]) -> list[Match]:
+        """A match for each name. A missing `b/1.jpg` never takes the file of `a/1.jpg`."""
+        matches = [self._find(name) for name in names]
+        for i, match in enumerate(matches):
+            if not match.fits and (plain := _from_url(names[i])) != names[i]:
+                matches[i] = Match(self._find(plain).fits)
+        matches = self._within_their_clips(names, matches)
+        claims = defaultdict(list)
+        for i, match in enumerate(matches):
+            claims[match.file].append(i)
+        for file, rivals in claims.items():
+            if file is not None and len(rivals) > 1:
+                home = set(_places(file))
+                merit = {i: (matches[i].exact, len(home.intersection(_places(names[i])))) for i in rivals}
+                best = max(merit.values())
+                tied = len({_places(names[i]) for i in rivals if merit[i] == best}) > 1
+                for i in rivals:
+                    if not matches[i].exact and (tied or merit[i] < best):
+                        matches[i] = Match(())
+        return matches
+
+    def _within_their_clips(self, names: Sequence[str], matches: list[Match]) -> list[Match]:
+        """A file must share as many folders with its name as the others do, or it is another clip's.
+
+        Where no stem repeats, an image in the wrong folder has merely been moved.
+        """
+        if all(match.exact for match in matches) or not any("/" in below for below in self.files.values()):
+            return matches
+        if self._of_images and not _stems_repeat(names) and not _stems_repeat(self.files.values()):
+            return matches
+        pairs = list(zip(names, matches, strict=True))
+        usual = max((_shared(name, self.files.get(match.file or "", ""))[0] for name, match in pairs))
+
+        def fits(name: str, file: str) -> bool:
+            shared, possible = _shared(name, self.files.get(file, ""))
+            return shared >= min(usual, possible)
+
+        return [m if m.exact else Match([file for file in m.fits if fits(name, file)]) for name, m in pairs]
+
+    def _find(self, name: str) -> Match:
+        name = name.replace("\\", "/")
+        if len(files := self._relative.get(name, ())) == 1:
+            return Match(files, exact=True)
+        if suffix_of(name) in IMAGE_SUFFIXES:
+            for anchor in self._anchors:
+                if os.path.isfile(file := os.path.join(anchor, name)):
+                    return Match([os.path.normpath(file)], exact=True)
+        # The longest end of the path that some file has, so that frame 1 of a clip meets no other frame 1.
+        places, key = _places(name), fold(stem(name))
+        ends = (self._by_end.get((*places[at:], key)) for at in range(len(places) + 1))
+        files = next(filter(None, ends), [])
+        files = [file for file in files if not _in_other_splits(name, self.files[file])]
+        return Match(_closest(name, files) if len(files) > 1 else files)
+
+    @cached_property
+    def _by_end(self) -> dict[tuple[str, ...], list[str]]:
+        """The files by their stem alone, and by their folders and stem."""
+        table = defaultdict(list)
+        for file, below in self.files.items():
+            # Some tools call the labels of a.jpg a.jpg.txt, so either side may carry one suffix more.
+            keys = {fold(key) for key in (base_name(below), stem(below), stem(stem(below)))}
+            for places, key in product({(), _places(below)}, keys):
+                table[*places, key].append(file)
+        return table
+
+
+def _places(path: str) -> tuple[str, ...]:
+    """The folder names that say which file is meant, unlike `images` or `labels`."""
+    return tuple(part for part in fold(path).replace("\\", "/").split("/")[:-1] if part not in _ROLES)
+
+
+def _shared(name: str, file: str) -> tuple[int, int]:
+    """How many of their innermost folders two paths share, and how many they could."""
+    ends = [[split_of(part) or part for part in reversed(_places(path))] for path in (name, file)]
+    return len(os.path.commonprefix(ends)), min(map(len, ends))  # noqa: RUF071 - compares lists of parts
+
+
+def _stems_repeat(paths: Collection[str]) -> bool:
+    """Whether two folders use one stem, as clips do for their frames."""
+    homes: dict[str, tuple[str, ...]] = {}
+    return any(homes.setdefault(stem(path), _places(path)) != _places(path) for path in paths)
+
+
+def _from_url(name: str) -> str:
+    """Label Studio names an image by its address: `/data/local-files/?d=my%20cat.jpg`, or a signed link."""
+    return unquote(re.sub(r"^.*\?d=", "", name).partition("?")[0])
+
+
+def _in_other_splits(name: str, file: str) -> bool:
+    if "/" not in name or "/" not in file:
+        return False
+    return {split_of(*_places(path)[-1:]) for path in (name, file)} >= {"train", "val"}
+
+
+def _closest(name: str, files: list[str]) -> list[str]:
+    """Those that share the most folder names with `name`, and then the most of its spelling."""
+    wanted, base = set(_places(name)), base_name(name)
+    places = [_places(file) for file in files]
+    common = len(os.path.commonprefix(places))  # noqa: RUF071 - compares tuples of parts, not characters
+    is_label = suffix_of(name) not in IMAGE_SUFFIXES
+    merits = [
+        (
+            len(wanted.intersection(place[common:])),
+            # Label files mirror the images' tree, so a folder that the name lacks counts against a file.
+            -len(place) if is_label or suffix_of(file) not in IMAGE_SUFFIXES else 0,
+            fold(base_name(file)) == fold(base),
+            stem(file) == stem(base),
+        )
+        for file, place in zip(files, places, strict=True)
+    ]
+    best = max(merits)
+    return [file for file, merit in zip(files, merits, strict=True) if merit == best]

@@ -1,0 +1,146 @@
+"""What passes between finding a data set's files, reading them and checking the result."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from detector.datasets.discovery.folders import IMAGE_FOLDERS, LABEL_FOLDERS, Folder, split_of
+from detector.datasets.images.decode import IMAGE_SUFFIXES
+from detector.datasets.index import Index
+from detector.datasets.problems import Kind, Problem
+from detector.errors import DataError, some_of
+
+
+@dataclass
+class Draft:
+    """One split as its files state it. A size of 0 is unknown."""
+
+    index: Index
+    origins: list[str]
+    """The annotation file of each image."""
+    watched: list[str]
+    """Every file and folder that was read."""
+    problems: list[Problem] = field(default_factory=list)
+    aliases: dict[int, str] = field(default_factory=dict)
+    """Another name to try for an image that is not found."""
+    fractions: bool = False
+    """Whether boxes are shares of the image's size."""
+    named_by_labels: bool = False
+    """Whether the names are those of label files, so that images are expected to differ from them."""
+
+
+@dataclass(frozen=True)
+class ImageSearch:
+    """Where a split's images may be."""
+
+    folders: tuple[Folder, ...]
+    anchors: tuple[Path, ...] = ()
+    """Other folders to which a name may be an exact relative path."""
+    whole: bool = False
+    """Whether all images in `folders` belong to the split, those without labels as background."""
+
+
+@dataclass(frozen=True)
+class Source(ABC):
+    """How to read one split. Its `repr` is its key in the cache, so the fields must say it all."""
+
+    images: ImageSearch
+
+    @property
+    @abstractmethod
+    def location(self) -> str:
+        """Where the annotations are, for messages."""
+
+    @abstractmethod
+    def read(self) -> Draft: ...
+
+    def read_classes(self) -> Draft:
+        """A draft of which only the classes count. Formats that declare theirs have a shorter way."""
+        return self.read()
+
+
+@dataclass(frozen=True)
+class Layout:
+    name: str
+    root: Path
+    sources: Mapping[str, Source]
+    problems: Sequence[Problem] = ()
+
+
+@dataclass(frozen=True)
+class Request:
+    """What the user pointed at."""
+
+    root: Folder
+    file: Path | None
+    """The file that was given in place of a folder."""
+    images: Folder | None
+    annotations: Mapping[str, Path]
+    image_dirs: Mapping[str, tuple[Folder, ...]]
+    needs_test: bool
+
+    def split_of(self, path: Path) -> str | None:
+        """The split that a file's or folder's name stands for, or that of a folder around it."""
+        inside = path.is_relative_to(self.root.path)
+        return split_of(*reversed(path.relative_to(self.root.path).parts if inside else path.parts[-2:]))
+
+    def assign(self, files: Collection[Path]) -> dict[str, Path]:
+        """The one annotation file of each split. A file that names none is train, unless another is."""
+        found: dict[str | None, list[Path]] = {}
+        for file in files:
+            if file not in self.annotations.values():
+                found.setdefault(self.split_of(file), []).append(file)
+        splitless = found.pop(None, [])
+        found["train"] = found.get("train") or splitless
+        chosen = dict(self.annotations)
+        for split, rivals in found.items():
+            if split is None or split in chosen:
+                continue
+            if len(rivals) == 1:
+                chosen[split] = rivals[0]
+            elif rivals and (split != "test" or self.needs_test):
+                raise DataError(
+                    f"{self.root.path} has several annotation files for {split}: "
+                    f"{some_of(file.name for file in rivals)}. "
+                    f"Choose one with {split}_ann=FILE, or give that file in place of the folder."
+                )
+        return chosen
+
+    def unread(self, files: Collection[Path], chosen: Mapping[str, Path]) -> list[Problem]:
+        """The annotation files that `assign` passed over, unless it was the user who chose."""
+        skipped = [] if self.annotations else [file for file in files if file not in chosen.values()]
+        return [Problem(Kind.UNREAD_LABELS, str(file)) for file in skipped]
+
+    def search(self, split: str, near: Sequence[Folder], subset: str = "") -> ImageSearch:
+        """Where the images are for annotations in the folders `near`.
+
+        `subset` is the name that tied the annotations to their split, such as `instances_val2017`,
+        or a name that stands for no split but may be a folder's, such as CVAT's `default`.
+        """
+        if given := self.image_dirs.get(split):
+            return ImageSearch(given, tuple(folder.path for folder in given))
+        folders = tuple(dict.fromkeys(found for one in near for found in self._image_folders(one, subset)))
+        if self.images:
+            return ImageSearch(folders)
+        return ImageSearch(folders, tuple(dict.fromkeys([near[0].path, self.root.path])))
+
+    def _image_folders(self, near: Folder, subset: str) -> list[Folder]:
+        bases = [self.images] if self.images else [near.twin(LABEL_FOLDERS, IMAGE_FOLDERS), near, self.root]
+        holders = [
+            holder for base in bases if base for holder in (base.child(*IMAGE_FOLDERS), base) if holder
+        ]
+        if split := split_of(subset):
+            for holder in holders:
+                own = [f for f in holder.folders if split_of(f.name) == split and f.holds(IMAGE_SUFFIXES)]
+                if own:
+                    return [folder for folder in own if subset.lower().endswith(folder.name.lower())] or own
+        elif subset:
+            for holder in holders:
+                if (namesake := holder.child(subset)) and namesake.holds(IMAGE_SUFFIXES):
+                    return [namesake]
+        if found := next((holder for holder in holders if holder.holds(IMAGE_SUFFIXES)), None):
+            return [found]
+        around = Folder(self.root.path.parent)
+        beside = None if self.images or around.is_closed() else around.child(*IMAGE_FOLDERS)
+        return [beside or holders[-1]]

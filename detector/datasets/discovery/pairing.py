@@ -1,0 +1,227 @@
+"""Giving each record of a draft its image: the file, the true size and which way up it was labelled."""
+
+import os
+import time
+from collections import Counter
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from detector.datasets.checks import MAX_COORDINATE
+from detector.datasets.discovery.finder import Finder, Match, stem
+from detector.datasets.discovery.folders import has_meaning
+from detector.datasets.discovery.layout import Draft, ImageSearch
+from detector.datasets.images.decode import IMAGE_SUFFIXES, Header, UnreadableImage, read_header
+from detector.datasets.index import Index, Strings
+from detector.datasets.problems import Kind, Problem
+from detector.errors import DataError, some_of
+
+MAX_UNREADABLE_SHARE = 0.1
+MAX_UNREADABLE_IN_SMALL_SET = 5
+
+_HEADER_THREADS = 8
+_HEADERS_PER_ROUND = 2048
+_HEADERS_TIMED = 64
+
+
+class MissingImages(DataError):
+    """Too many of a split's images are missing or unreadable."""
+
+
+def pair(draft: Draft, search: ImageSearch, *, need_images: bool, need_sizes: bool, scored: bool) -> Draft:
+    """The draft with files and sizes, and without the images that cannot be read.
+
+    A `scored` split may lose none, since its AP would then be another data set's.
+    """
+    draft = replace(draft, index=replace(draft.index, files=Strings.pack(_presumed_files(draft, search))))
+    if not need_images and not search.whole and not _in_doubt(draft.index).any():
+        return draft
+    draft, matches = _locate(draft, search)
+    unsized = (draft.index.sizes == 0).any(axis=1)
+    needed = need_images | (unsized & (need_sizes or draft.fractions))
+    faults = _inspect(draft, matches, np.flatnonzero(needed | _in_doubt(draft.index)).tolist())
+    lost = {i: fault for i, fault in faults.items() if needed[i]}
+    draft.problems += [Problem(Kind.UNREADABLE_IMAGE, draft.origins[i], fault) for i, fault in lost.items()]
+    for i in faults:
+        if unsized[i] and not needed[i]:
+            draft.index.sizes[i] = _enclosing_size(draft.index, i)
+    # YOLO's split is its folder of images, so a label file left behind there loses the score nothing.
+    only_strays = draft.fractions and search.whole and not any(matches[i].fits for i in lost)
+    if len(lost) > _allowance(len(matches), scored and not only_strays):
+        raise MissingImages(
+            f"{len(lost):,} of {len(matches):,} images are missing or unreadable in "
+            f"{some_of((folder.path for folder in search.folders), 3)}: {some_of(lost.values(), 3)}. "
+            + ("" if need_images else "The labels state no sizes, so the images are needed. ")
+            + "Restore them, remove their labels, or name the images' folder (--images DIR)."
+        )
+    # Outside the folders that are watched already, a missing image may yet turn up at its exact path.
+    draft.watched += [str(anchor / draft.index.names[i]) for i in faults for anchor in search.anchors]
+    if lost:
+        kept = [i for i in range(len(matches)) if i not in lost]
+        draft = replace(draft, index=draft.index.select(kept), origins=[draft.origins[i] for i in kept])
+    return replace(draft, index=_in_pixels(draft.index)) if draft.fractions else draft
+
+
+def with_distinct_ids(index: Index) -> Index:
+    """Where ids are file stems, those that repeat (frames of several clips) give way to the whole name."""
+    ids = list(index.ids)
+    uses = Counter(ids)
+    if len(uses) == len(ids):
+        return index
+    distinct = (
+        name if uses[image_id] > 1 else image_id for image_id, name in zip(ids, index.names, strict=True)
+    )
+    return replace(index, ids=Strings.pack(distinct))
+
+
+def _in_doubt(index: Index) -> NDArray[np.bool_]:
+    """The images with no stated size, or with one that would cost them a box if it were wrong."""
+    doubtful: NDArray[np.bool_] = (index.sizes == 0).any(axis=1)
+    owners = index.owners()
+    doubtful[owners[(index.boxes[:, :2] >= index.sizes[owners, ::-1]).any(axis=1)]] = True
+    return doubtful
+
+
+def _enclosing_size(index: Index, i: int) -> NDArray[np.float64]:
+    """A stand-in size that leaves every box inside its image."""
+    ends = index.boxes[index.rows(i), :1:-1]
+    size: NDArray[np.float64] = np.ceil(ends.max(axis=0, where=ends < MAX_COORDINATE, initial=1))
+    return size
+
+
+def _presumed_files(draft: Draft, search: ImageSearch) -> list[str]:
+    """Where the images would be, without looking."""
+    prefix = f"{search.folders[0].path}{os.sep}"
+    if not draft.named_by_labels:
+        return [prefix + name for name in draft.index.names]
+    suffixes = (Path(draft.aliases.get(i, "")).suffix.lower() for i in range(len(draft.index)))
+    return [
+        prefix + stem(name) + (suffix if suffix in IMAGE_SUFFIXES else ".jpg")
+        for name, suffix in zip(draft.index.names, suffixes, strict=True)
+    ]
+
+
+def _locate(draft: Draft, search: ImageSearch) -> tuple[Draft, list[Match]]:
+    """The draft with the files that were found and the images that have no labels, and how each matched."""
+    finder = Finder(search.folders, IMAGE_SUFFIXES, search.anchors)
+    matches = _match(draft, finder)
+    files = [match.file or presumed for match, presumed in zip(matches, draft.index.files, strict=True)]
+    background = _unlabelled(finder, matches, search) if search.whole else []
+    index = _with_background(draft.index, [finder.files[file] for file in background])
+    located = replace(
+        draft,
+        index=replace(index, files=Strings.pack(files + background)),
+        origins=draft.origins + background,
+        watched=draft.watched + finder.listed,
+        problems=list(draft.problems),
+    )
+    return located, matches + [Match([file], exact=True) for file in background]
+
+
+def _match(draft: Draft, finder: Finder) -> list[Match]:
+    matches = finder.find_all(list(draft.index.names))
+    taken = {match.file for match in matches}
+    retried = [i for i in draft.aliases if matches[i].file is None]
+    for i, match in zip(retried, finder.find_all([draft.aliases[i] for i in retried]), strict=True):
+        if match.file and match.file not in taken:
+            matches[i] = match
+            taken.add(match.file)
+    return matches
+
+
+def _unlabelled(finder: Finder, matches: Sequence[Match], search: ImageSearch) -> list[str]:
+    """Background images. In a folder that is not just for images, only those that lie among labelled ones."""
+    claimed = {file for match in matches for file in match.fits}
+    homes = {file.rpartition(os.sep)[0] for file in claimed}
+    anywhere = all(has_meaning(folder.name) for folder in search.folders)
+    return [f for f in finder.files if f not in claimed and (anywhere or f.rpartition(os.sep)[0] in homes)]
+
+
+def _with_background(index: Index, names: Sequence[str]) -> Index:
+    """The index with more images, of unknown size and without boxes."""
+    added = len(names)
+    return replace(
+        index,
+        names=Strings.pack([*index.names, *names]),
+        ids=Strings.pack([*index.ids, *map(stem, names)]),
+        id_is_number=np.pad(index.id_is_number, (0, added)),
+        sizes=np.pad(index.sizes, ((0, added), (0, 0))),
+        apply_exif=np.pad(index.apply_exif, (0, added), constant_values=True),
+        offsets=np.pad(index.offsets, (0, added), mode="edge"),
+    )
+
+
+def _inspect(draft: Draft, matches: Sequence[Match], images: Sequence[int]) -> dict[int, str]:
+    """Bring the draft, in place, in line with these images' headers. Returns what is wrong with the rest."""
+    found = {i: file for i in images if (file := matches[i].file)}
+    headers = dict(zip(found, _read_headers(list(found.values())), strict=True))
+    draft.watched += found.values()
+    names, lost = list(draft.index.names), {}
+    for i in images:
+        origin, header = draft.origins[i], headers.get(i) or _why_not_found(names[i], matches[i])
+        if isinstance(header, str):
+            lost[i] = header
+            continue
+        if not matches[i].exact and not draft.named_by_labels:
+            draft.problems.append(Problem(Kind.RENAMED_IMAGE, origin, f"{names[i]} is {found[i]}"))
+        if finding := _settle_size(draft.index, i, header):
+            kind, detail = finding
+            draft.problems.append(Problem(kind, origin, f"{found[i]}: {detail}"))
+    return lost
+
+
+def _read_headers(files: Sequence[str]) -> list[Header | str]:
+    """Threads hide the wait for a cold or remote disk, but on a warm one they only fight over the GIL."""
+    headers: list[Header | str] = []
+    with ThreadPoolExecutor(_HEADER_THREADS) as pool:
+        for start in range(0, len(files), _HEADERS_PER_ROUND):
+            batch = files[start : start + _HEADERS_PER_ROUND]
+            wall, cpu = time.perf_counter(), time.process_time()
+            headers += map(_header_or_fault, batch[:_HEADERS_TIMED])
+            waited = time.perf_counter() - wall > 3 * (time.process_time() - cpu)
+            headers += (pool.map if waited else map)(_header_or_fault, batch[_HEADERS_TIMED:])
+    return headers
+
+
+def _header_or_fault(file: str) -> Header | str:
+    try:
+        return read_header(Path(file))
+    except UnreadableImage as error:
+        return str(error).rstrip(".")
+
+
+def _settle_size(index: Index, i: int, header: Header) -> tuple[Kind, str] | None:
+    """Pixels follow the labels: an image stays unturned if its stated size fits it only as stored."""
+    height, width = stated = tuple(index.sizes[i].tolist())
+    if stated == header.turned_size:
+        return None
+    if stated == (header.height, header.width):
+        index.apply_exif[i] = False
+        return Kind.UNTURNED_IMAGE, f"orientation {header.orientation}"
+    index.sizes[i] = real_height, real_width = header.turned_size
+    if height and width:
+        return Kind.WRONG_SIZE, f"stated {width} × {height}, really {real_width} × {real_height}"
+    return None
+
+
+def _why_not_found(name: str, match: Match) -> str:
+    return f"{name!r} could be any of {some_of(match.fits, 3)}" if match.fits else f"no image fits {name!r}"
+
+
+def _allowance(images: int, scored: bool) -> float:
+    """How many of a split's images may be lost: never all."""
+    if scored or not images:
+        return 0
+    return min(max(MAX_UNREADABLE_SHARE * images, MAX_UNREADABLE_IN_SMALL_SET), images - 1)
+
+
+def _in_pixels(index: Index) -> Index:
+    sizes = index.sizes[index.owners()].astype(np.float64)
+    with np.errstate(over="ignore", invalid="ignore"):  # The boxes are not checked yet.
+        return replace(
+            index, boxes=index.boxes * sizes[:, [1, 0, 1, 0]], areas=index.areas * sizes.prod(axis=1)
+        )

@@ -1,0 +1,77 @@
+"""The pixels of an index's images, no larger than the network needs."""
+
+from typing import get_args
+
+import cv2
+import PIL
+from loguru import logger
+
+from detector import __version__
+from detector.datasets.images.cache import CacheKind, ImageCache, reclaim_memory
+from detector.datasets.images.decode import EncodedImage, UnreadableImage
+from detector.datasets.index import Index
+from detector.errors import SettingError
+from detector.structures import Image, Size
+
+_SHAPE_TOLERANCE = 0.01
+"""How far width / height may stray from the labels', beyond the rounding of a resized copy."""
+
+
+class ImageStore:
+    """Reads the images of `index`, each of which will be fitted into an input of at most `largest`.
+
+    With a `cache` they are decoded once, for all the workers and ranks of a machine, to the same pixels.
+    """
+
+    def __init__(self, index: Index, largest: Size, cache: CacheKind | None = None) -> None:
+        if cache not in (None, *get_args(CacheKind)):
+            raise SettingError(f"cache must be 'ram' or 'disk', not {cache!r}.")
+        self.index = index
+        self._largest = largest
+        reclaim_memory()
+        self._cache = self._open_cache(cache) if cache else None
+
+    def read(self, i: int) -> Image:
+        """Image `i` as its labels see it. Scale by its shape, not by `index.sizes[i]`; never write to it."""
+        cached = self._cache.get(i) if self._cache else None
+        return self._decode(i) if cached is None else cached
+
+    def _open_cache(self, kind: CacheKind) -> ImageCache | None:
+        index = self.index
+        if index.reader is not None:
+            logger.warning("Images that come from code are not cached, since nothing tells when they change.")
+            return None
+        decoders = f"{__version__} {cv2.__version__} {PIL.__version__} {tuple(self._largest)}"
+        recipe = decoders.encode() + index.sizes.tobytes() + index.apply_exif.tobytes()
+        try:
+            return ImageCache(kind, [index.path(i) for i in range(len(index))], recipe, self._decode)
+        except OSError as error:
+            logger.warning(f"Images are not cached, because the {kind} cache cannot be written: {error}")
+            return None
+
+    def _decode(self, i: int) -> Image:
+        if self.index.reader is not None:
+            return self.index.reader(self.index.files[i])
+        path, apply_exif = self.index.path(i), bool(self.index.apply_exif[i])
+        image = EncodedImage(path)
+        size = image.header.turned_size if apply_exif else (image.header.height, image.header.width)
+        height, width = self.index.sizes[i].tolist()
+        if not same_shape(size, (height, width)):
+            raise UnreadableImage(
+                f"{path}: it is {size[1]}×{size[0]} pixels, but its labels are for {width}×{height}, so its "
+                "boxes would be misplaced. Restore the image that was labelled, or correct the stated size."
+            )
+        return image.decode(apply_exif=apply_exif, reduction=_reduction(size, self._largest))
+
+
+def _reduction(size: Size, largest: Size) -> int:
+    """The largest power of two that leaves an image at least as large as it is when fitted."""
+    surplus = max(size[0] // largest[0], size[1] // largest[1], 1)
+    return 1 << (surplus.bit_length() - 1)
+
+
+def same_shape(first: Size, second: Size) -> bool:
+    """Whether one could be a resized copy of the other."""
+    (small_height, small_width), (height, width) = sorted((first, second))
+    one, other = small_height * width, small_width * height
+    return abs(one - other) <= max(height, width, _SHAPE_TOLERANCE * one)

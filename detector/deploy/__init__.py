@@ -1,0 +1,1 @@
+"""Exporting a detector to files that run without this package."""

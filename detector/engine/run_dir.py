@@ -1,0 +1,155 @@
+"""A run's folder: who may use it, and the checkpoints in it. Only rank 0 touches it."""
+
+import os
+import re
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+from loguru import logger
+
+from detector.checkpoint import Checkpoint, load_checkpoint, save_checkpoint
+from detector.checkpoint.format import DamagedCheckpoint
+from detector.errors import CheckpointError, UsageError
+from detector.files import PARTIAL_SUFFIX, atomic_write, write_text
+from detector.reporting.report.folder import replace_files
+from detector.reporting.trackers.tensorboard import TENSORBOARD_FOLDER
+
+HELD_OUT_FILE, FIRST_BATCH_FILE = "held_out.txt", "first_batch.jpg"
+
+# A killed run's workers hold its lock for a moment longer.
+_LOCK_WAIT_SECONDS = 3
+
+
+class RunDir:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.latest, self.best = path / "latest_ckpt.pth", path / "best_ckpt.pth"
+        self._latest_of_2021 = path / "latest_ckpt.pth.tar"  # Early YOLOX's name for it, and the trackers'.
+        self.report = path / "report"
+        self._log, self._launch = path / "train_log.txt", path / ".launch"
+        self._overwritten = path / "overwritten_run"
+        self._latest_step: int | None = None
+        self._lines_before_begin: list[str] | None = []
+
+    @contextmanager
+    def claimed(self) -> Iterator[None]:
+        """Keep other runs out, and copy the log into the folder, with the error that ends the run."""
+        self.path.mkdir(parents=True, exist_ok=True)
+        lock = FileLock(self.path / ".lock")
+        try:
+            lock.acquire(timeout=_LOCK_WAIT_SECONDS)
+        except Timeout:
+            raise UsageError(
+                f"Another run is using {self.path}. Stop it, or name this one with -expn."
+            ) from None
+        sink = logger.add(
+            self._write_log, format="{time:YYYY-MM-DD HH:mm:ss} {level} {message}", level="INFO"
+        )
+        try:
+            yield
+        except Exception as error:
+            self._write_log(f"{type(error).__name__}: {error}\n" if str(error) else "")
+            raise
+        finally:
+            logger.remove(sink)
+            lock.release()
+
+    def check_unused(self) -> None:
+        if self._checkpoints():
+            raise UsageError(
+                f"{self.path} already holds a run. Continue it with --resume, replace it with --overwrite, "
+                "or choose another name with -expn."
+            )
+
+    def find_resumable(self) -> Checkpoint | None:
+        """The newest whole checkpoint, or None if none has been written yet."""
+        damage = None
+        for path in filter(Path.exists, [self.latest, *self._numbered("step")[::-1], self._latest_of_2021]):
+            try:
+                checkpoint = load_checkpoint(path)
+            except DamagedCheckpoint as error:
+                damage = damage or error
+                logger.warning(f"{error} Looking for an earlier one.")
+            else:
+                self._latest_step = checkpoint.step if path == self.latest else None
+                return checkpoint
+        if damage or self._checkpoints():
+            raise CheckpointError(
+                f"{self.path} has no whole checkpoint to resume from. Start a new run with another -expn, "
+                "from -c best_ckpt.pth if that file is there."
+            )
+        return None
+
+    def was_started_by(self, launch_id: str) -> bool:
+        return self._launch.exists() and self._launch.read_text(encoding="utf-8") == launch_id
+
+    def begin(self, launch_id: str, step: int, fresh: bool) -> None:
+        """Clear away what does not belong to a run that stands at `step`. Other files are left alone."""
+        stale = [
+            *self.path.glob(f".*{PARTIAL_SUFFIX}"),
+            *(p for p in self._numbered("step") if _number(p) > step),
+        ]
+        if fresh:
+            self._latest_step = None
+            if checkpoints := self._checkpoints():  # Kept until the new run has shown that it can save.
+                self._overwritten.mkdir(exist_ok=True)
+                for path in [*checkpoints, *filter(Path.exists, [self._log])]:
+                    path.replace(self._overwritten / path.name)
+            stale += [self._log, self.path / HELD_OUT_FILE, self.path / FIRST_BATCH_FILE]
+            shutil.rmtree(self.path / TENSORBOARD_FOLDER, ignore_errors=True)
+            if self.report.is_dir():
+                replace_files(self.report, {})
+        for path in stale:
+            path.unlink(missing_ok=True)
+        write_text(self._launch, launch_id)
+        lines, self._lines_before_begin = self._lines_before_begin or [], None
+        self._write_log("".join(lines))
+
+    def keep_yolox_checkpoints(self) -> None:
+        """Ours are about to take their names."""
+        for path in (self.latest, self.best):
+            if path.exists() and not (copy := path.with_name(f"yolox_{path.name}")).exists():
+                with atomic_write(copy) as file:
+                    file.write(path.read_bytes())
+
+    def save_latest(self, checkpoint: Checkpoint, keep: int) -> None:
+        """The one that it replaces stays as `step_N_ckpt.pth`, up to `keep` files in all."""
+        if keep > 1 and self._latest_step not in (None, checkpoint.step) and self.latest.exists():
+            self._set_aside(self.path / f"step_{self._latest_step}_ckpt.pth")
+        save_checkpoint(checkpoint, self.latest)
+        self._latest_step = checkpoint.step
+        shutil.rmtree(self._overwritten, ignore_errors=True)
+        for path in self._numbered("step")[::-1][keep - 1 :]:
+            path.unlink()
+
+    def for_epoch(self, epoch: int) -> Path:
+        return self.path / f"epoch_{epoch}_ckpt.pth"
+
+    def _write_log(self, text: str) -> None:
+        if self._lines_before_begin is not None:  # Until then, the log may be another run's.
+            self._lines_before_begin.append(text)
+            return
+        with suppress(OSError), self._log.open("a", encoding="utf-8", errors="backslashreplace") as file:
+            file.write(text)
+
+    def _set_aside(self, path: Path) -> None:
+        path.unlink(missing_ok=True)
+        try:
+            os.link(self.latest, path)  # A second name, so that there is a latest at every moment.
+        except OSError:
+            self.latest.replace(path)
+
+    def _numbered(self, kind: str) -> list[Path]:
+        paths = [path for path in self.path.iterdir() if re.fullmatch(rf"{kind}_\d+_ckpt\.pth", path.name)]
+        return sorted(paths, key=_number)
+
+    def _checkpoints(self) -> list[Path]:
+        named = [path for path in (self.latest, self.best, self._latest_of_2021) if path.exists()]
+        return named + self._numbered("step") + self._numbered("epoch")
+
+
+def _number(path: Path) -> int:
+    return int(path.name.split("_")[1])

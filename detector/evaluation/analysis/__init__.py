@@ -1,0 +1,1 @@
+"""Where a model fails: confusions, kinds of error and confidence thresholds."""

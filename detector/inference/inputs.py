@@ -1,0 +1,113 @@
+"""From the words on a command line to images, videos and cameras, each with a name of its own."""
+
+import glob
+import os
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cache
+from itertools import count
+from pathlib import Path
+from typing import Literal
+
+from detector.datasets.discovery.folders import Folder, is_left_out
+from detector.datasets.images.decode import IMAGE_SUFFIXES
+from detector.errors import DataError
+
+VIDEO_SUFFIXES = frozenset(
+    {".mp4", ".m4v", ".mov", ".avi", ".mkv", ".webm", ".mpg", ".mpeg", ".mts", ".ts", ".wmv", ".flv", ".3gp"}
+)
+_SUFFIXES = IMAGE_SUFFIXES | VIDEO_SUFFIXES
+_MAX_DEPTH = 64
+
+
+@dataclass(frozen=True, slots=True)
+class Input:
+    kind: Literal["image", "video", "live"]
+    location: str
+    """A path as it was given, a camera's number, or a stream's URL."""
+    name: str
+    """A relative path without a suffix, for what is written about it. No other source has it."""
+
+    @property
+    def title(self) -> str:
+        """For messages and results, which must not show the password in a stream's URL."""
+        scheme, slashes, rest = self.location.partition("://")
+        return scheme + slashes + rest.rpartition("@")[2] if self.kind == "live" else self.location
+
+
+def find_inputs(words: Sequence[str], output: Path | None = None) -> list[Input]:
+    """Each file once, in the order given, and then the live sources. Searches do not enter `output`."""
+    live = list(dict.fromkeys(word for word in words if _is_live(word)))
+    skipped = output and output.resolve()
+    files = {
+        os.path.abspath(file): file  # noqa: PTH100  A link keeps its own name.
+        for word in words
+        if word not in live
+        for file in _files(word, skipped)
+    }
+    try:
+        root = os.path.commonpath([Path(path).parent for path in files])
+    except ValueError:  # There are none, or they are on several drives.
+        root = None
+
+    taken = {"classes"}  # The list of names that lies among YOLO labels.
+    sources = []
+    for path, file in files.items():
+        name = Path(path).relative_to(root or Path(path).anchor).with_suffix("").as_posix()
+        is_video = file.suffix.lower() in VIDEO_SUFFIXES
+        sources.append(Input("video" if is_video else "image", str(file), _unused(name, taken)))
+    names = (f"camera{word}" if word.isdecimal() else "stream" for word in live)
+    return sources + [
+        Input("live", word, _unused(name, taken)) for word, name in zip(live, names, strict=True)
+    ]
+
+
+def _is_live(word: str) -> bool:
+    return (word.isdecimal() or "://" in word) and not os.path.lexists(word)
+
+
+def _files(word: str, output: Path | None) -> list[Path]:
+    """What exists is never taken for a pattern, so brackets in a name need no escaping."""
+    if not os.path.lexists(word):
+        base, matches = _matches(word)
+    elif Path(word).is_dir():
+        base, matches = Path(word), [Path(word)]
+    else:
+        return [Path(word)]
+
+    @cache
+    def is_searched(folder: Path) -> bool:
+        """Only folders below the one that was named are passed over."""
+        return folder == base or (
+            not is_left_out(folder) and folder.resolve() != output and is_searched(folder.parent)
+        )
+
+    found = (file for path in matches for file in (_walk(path) if path.is_dir() else [path]))
+    if not (
+        files := [file for file in found if file.suffix.lower() in _SUFFIXES and is_searched(file.parent)]
+    ):
+        raise DataError(f"{word} holds no images or videos, apart from any earlier results.")
+    return files
+
+
+def _matches(pattern: str) -> tuple[Path, list[Path]]:
+    """The folder that the pattern starts with, which is taken literally, and what matches below it."""
+    path = Path(pattern).expanduser()
+    base = next((parent for parent in path.parents if parent.is_dir()), Path())
+    names = glob.glob(str(path.relative_to(base)), root_dir=base, recursive=True)  # noqa: PTH207  Skips hidden files.
+    if not names:
+        raise DataError(f"There is no file or folder {pattern}, and no file matches it as a pattern.")
+    return base, [base / name for name in sorted(names)]
+
+
+def _walk(top: Path) -> Iterator[Path]:
+    for folder in Folder(top).walk(_MAX_DEPTH, skip_closed=True):
+        yield from folder.files(*_SUFFIXES)
+
+
+def _unused(name: str, taken: set[str]) -> str:
+    """Many file systems ignore case."""
+    candidates = (name if number == 1 else f"{name}-{number}" for number in count(1))
+    name = next(candidate for candidate in candidates if candidate.casefold() not in taken)
+    taken.add(name.casefold())
+    return name

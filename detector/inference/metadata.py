@@ -1,0 +1,65 @@
+"""What an exported file says about itself."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass
+from typing import Literal, Self
+
+from detector import __version__
+from detector.data.render import PADDING
+from detector.inference.postprocess import Thresholds
+from detector.pixels import PixelFormat
+from detector.structures import Size
+
+Form = Literal["raw", "decoded", "nms"]
+
+FORMAT_VERSION = 1
+
+_OUTPUTS = {
+    "raw": "(batch, anchors, 5 + classes): x offset, y offset, ln width, ln height in strides, objectness, classes",
+    "decoded": "(batch, anchors, 5 + classes): centre x, centre y, width, height in pixels, objectness, classes",
+    "nms": "(detections, 7): image in the batch, x1, y1, x2, y2, score, class",
+}
+
+
+@dataclass(frozen=True)
+class Description:
+    """All that a program needs to feed an exported network and to read its output."""
+
+    form: Form
+    classes: tuple[str, ...] | None
+    """YOLOX's own exports do not name them."""
+    size: Size
+    strides: tuple[int, ...]
+    pixels: PixelFormat
+    thresholds: Thresholds | None
+    """Built into the `nms` form. For the others, those that the model was exported with."""
+
+    def to_metadata(self) -> dict[str, str]:
+        """Each value is JSON."""
+        resizing = {"resize": "bilinear, keeping the aspect ratio", "place": "top-left", "padding": PADDING}
+        entries = {
+            "format_version": FORMAT_VERSION,
+            "detector_version": __version__,
+            "form": self.form,
+            "output": _OUTPUTS[self.form],
+            "classes": self.classes,
+            "size": self.size,
+            "strides": self.strides,
+            "pixels": asdict(self.pixels),
+            "letterbox": resizing,
+            "thresholds": self.thresholds and self.thresholds._asdict(),
+        }
+        return {key: json.dumps(value) for key, value in entries.items()}
+
+    @classmethod
+    def from_metadata(cls, metadata: Mapping[str, str]) -> Self:
+        version, form, classes, size, strides, pixels, thresholds = (
+            json.loads(metadata[key])
+            for key in ("format_version", "form", "classes", "size", "strides", "pixels", "thresholds")
+        )
+        if version > FORMAT_VERSION or form not in _OUTPUTS:
+            raise ValueError("a later version of detector wrote it")
+        mean, std = (pixels[key] and tuple(pixels[key]) for key in ("mean", "std"))
+        pixels = PixelFormat(pixels["channels"], mean, std)
+        return cls(form, tuple(classes), (size[0], size[1]), tuple(strides), pixels, Thresholds(**thresholds))

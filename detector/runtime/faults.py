@@ -1,0 +1,63 @@
+"""Recognising the failures that have a known remedy."""
+
+import errno
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+
+from detector import distributed
+from detector.errors import DetectorError, RunError
+from detector.runtime.watchdog import Watchdog
+
+_NO_ROOM = {errno.ENOSPC, errno.EDQUOT, errno.EFBIG}
+_SHARED_MEMORY = re.compile(r"shared memory|Bus error|(write to|resize|mmap.*) file </torch_", re.IGNORECASE)
+_OUT_OF_MEMORY = re.compile(r"out of memory|can't allocate memory|not enough memory|bad_alloc", re.IGNORECASE)
+_DEAD_WORKER = re.compile(r"DataLoader worker \(pid.*(killed by signal|exited unexpectedly)[^.]*")
+_LOST_RANK = re.compile(r"Connection (closed|reset) by peer|Broken pipe|remote process exited")
+
+
+@contextmanager
+def explained_faults(watchdog: Watchdog) -> Iterator[None]:
+    try:
+        yield
+    except DetectorError as error:
+        # torch re-raises a worker's error with the worker's whole traceback as its message.
+        _, relayed, message = str(error).rpartition(f"{type(error).__module__}.{type(error).__name__}: ")
+        if relayed:
+            raise type(error)(message.strip()) from error
+        raise
+    except (RuntimeError, OSError, MemoryError) as error:
+        if remedy := _remedy(error, watchdog.stage):
+            raise RunError(remedy) from error
+        raise
+
+
+def _remedy(error: Exception, stage: str) -> str | None:
+    text = f"{error} {error.__cause__ or ''}"
+    if _SHARED_MEMORY.search(text):
+        return (
+            "The loader's workers ran out of shared memory. Enlarge /dev/shm (in Docker: --shm-size=8g or "
+            "--ipc=host), or lower data_num_workers; 0 needs none."
+        )
+    if isinstance(error, torch.OutOfMemoryError | MemoryError) or _OUT_OF_MEMORY.search(text):
+        return (
+            f"Out of memory while {stage}. Raise accumulate, which keeps the batch, or lower -b, input_size or "
+            "eval_batch_size."
+        )
+    if dead := _DEAD_WORKER.search(text):
+        return (
+            f"{dead[0]}. Usually the system killed it for lack of memory: lower data_num_workers or drop "
+            "--cache ram, and continue with --resume. data_num_workers=0 shows any other cause."
+        )
+    if isinstance(error, OSError) and error.errno in _NO_ROOM:
+        return (
+            f"The disk is full ({error.strerror}), found while {stage}. The checkpoints written so far are "
+            "whole: make room, or lower keep_checkpoints, and continue with --resume."
+        )
+    if isinstance(error, RuntimeError) and distributed.world_size() > 1 and _LOST_RANK.search(text):
+        return (
+            f"Rank {distributed.rank()} lost another rank while {stage}. That rank's own error is the cause."
+        )
+    return None
