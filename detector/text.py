@@ -1,6 +1,23 @@
 """Text for terminals and logs, in which names from users' files stay text."""
 
+import io
+from collections.abc import Iterable
+
+from rich.console import Console
+from rich.table import Column, Table
+from rich.text import Text
+
 
 def printable(text: str) -> str:
-    """Names come from files, and must not steer the terminal or break a line."""
+    """Escape control characters. Names come from files, and must not steer the terminal or break a line."""
     return text if text.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+
+
+def table(rows: Iterable[Iterable[str]]) -> str:
+    """Lay out rows of cells as plain text, with the first column aligned left and the others right."""
+    cells = [[Text(printable(cell)) for cell in row] for row in rows]
+    grid = Table.grid(Column(), *(Column(justify="right") for _ in cells[0][1:]), padding=(0, 2))
+    for row in cells:
+        grid.add_row(*row)
+    Console(file=(text := io.StringIO()), width=100_000, color_system=None, force_jupyter=False).print(grid)
+    return "\n".join(line.rstrip() for line in text.getvalue().splitlines())

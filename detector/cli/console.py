@@ -6,6 +6,19 @@ import sys
 
 from loguru import logger
 
+# The library's messages name its arguments, in backticks. On the command line, each is a flag.
+_FLAGS = {
+    "`ckpt`": "-c",
+    "`exp`": "-f or -n",
+    "`images`": "--images",
+    "`names`": "--names",
+    "`output`": "--output",
+    "`overwrite=True`": "--overwrite",
+    "`results_file`": "--results",
+    "`resume=True`": "--resume",
+    "`start_epoch`": "-e",
+}
+
 
 def launched_rank() -> int:
     """This process's rank according to its launcher, which holds before and after the process group."""
@@ -20,7 +33,7 @@ def set_up_console() -> None:
     logger.remove()
     logger.add(
         # Looked up for each line, because a progress bar replaces the stream to keep lines above itself.
-        lambda line: print(line, end="", file=sys.stderr, flush=True),
+        lambda line: print(_with_flags(line), end="", file=sys.stderr, flush=True),
         level="ERROR" if launched_rank() else "INFO",
         format=lambda record: (
             "<dim>{time:HH:mm:ss}</dim> "
@@ -35,4 +48,10 @@ def set_up_console() -> None:
 
 def print_error(message: str) -> None:
     if message:
-        print(f"error: {message}", file=sys.stderr, flush=True)
+        print(f"error: {_with_flags(message)}", file=sys.stderr, flush=True)
+
+
+def _with_flags(message: str) -> str:
+    for argument, flag in _FLAGS.items():
+        message = message.replace(argument, flag)
+    return message

@@ -18,7 +18,7 @@ from detector.errors import CheckpointError, DataError, SettingError, some_of
 from detector.evaluation import write_results
 from detector.exp import Exp
 from detector.exp.checks import check_settings
-from detector.reporting.progress import progress_bar
+from detector.progress import progress
 from detector.runtime.faults import explained_faults
 from detector.runtime.process_group import init_distributed
 from detector.runtime.watchdog import Watchdog
@@ -62,13 +62,12 @@ def evaluate(
         network = network_of(stored, exp, device)
         validator = Validator(exp, selected, classes, network.device, split=split)
 
-        started, done = time.perf_counter(), 0
-        with watchdog.watching(), progress_bar() as show:
+        started = time.perf_counter()
+        with watchdog.watching(), progress("Evaluating", len(validator)) as advance:
 
             def go_on(images: int) -> bool:
-                nonlocal done
                 watchdog.enter("evaluating")
-                show(done := done + images * distributed.world_size(), len(validator), "evaluating")
+                advance(images * distributed.world_size())
                 return True
 
             detections = validator.detect(network, go_on) or {}

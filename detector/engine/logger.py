@@ -19,10 +19,10 @@ from detector.engine.run_dir import FIRST_BATCH_FILE, RunDir
 from detector.engine.state import RunState
 from detector.engine.validator import Results
 from detector.exp.parse import settings_of
+from detector.progress import progress
 from detector.reporting.callbacks import Callback, RunInfo, listening
 from detector.reporting.metrics import MetricsLog
 from detector.reporting.preview import batch_sheet, prediction_sheet, save_sheet
-from detector.reporting.progress import progress_bar
 from detector.structures import Batch, Detections, Image
 
 _DATA_WAIT_WORTH_ADVICE = 0.3
@@ -54,7 +54,9 @@ class Logger:
             facts = settings_of(self._exp), self._state.classes, self._timeline.step, self.rows()
             for callback in self._callbacks:
                 stack.enter_context(listening(callback, RunInfo(self._folder.path, *facts)))
-            self._show = stack.enter_context(progress_bar())
+            self._show = stack.enter_context(
+                progress("", self._timeline.total_steps, self._timeline.step, log=False)
+            )
             self.speed, self._saved_at = SpeedMeter(), time.monotonic()
             yield
 
@@ -65,9 +67,7 @@ class Logger:
             sheet = batch_sheet(batch, self._state.model.pixels, self._state.classes)
             save_sheet(sheet, self._folder.path / FIRST_BATCH_FILE)
             self._show_image("first_batch", sheet)
-        self._show(
-            timeline.step, timeline.total_steps, f"epoch {timeline.epoch}/{timeline.epochs}{self._status}"
-        )
+        self._show(1, f"epoch {timeline.epoch}/{timeline.epochs}{self._status}", timeline.total_steps)
         if timeline.step % self._exp.print_interval == 0 or timeline.ends_epoch():
             skipped, streak = int(updater.skipped), int(updater.streak)
             self._troubles.check(timeline.step, skipped, streak)

@@ -222,7 +222,7 @@ def test_a_terminal_gets_a_progress_bar(run, tmp_path):
     )
     assert command.wait() == 0
     assert "━" in command.output
-    assert "ETA" in command.output
+    assert "epoch 2/2  loss" in command.output
 
 
 def test_yoloxs_script_names_are_the_same_commands(run, monkeypatch):
