@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from detector.boxes import to_corners
+from detector.data.prefetcher import to_device
 from detector.data.render import PADDING
 from detector.data.seeding import keyed_rng
 from detector.errors import SettingError
@@ -97,7 +98,7 @@ def _first_harmless(tries: Tensor, targets: Tensor | None) -> Sequence[Tensor]:
 
 
 def _send(values: NDArray[np.floating], device: torch.device) -> Tensor:
-    return torch.from_numpy(values.astype(np.float32)).to(device, non_blocking=True)
+    return to_device(torch.from_numpy(values.astype(np.float32)), device)
 
 
 def _noise(images: Tensor, seed: int) -> Tensor:

@@ -43,6 +43,7 @@ class Fetcher:
         flip_channels: bool = False,
         seed: int = 0,
         use_mp_loader: bool = False,
+        channels_last: bool = True,
     ) -> None:
         if normalize and not len(mean) == len(std) == torch.Size(normalize_shape).numel():
             raise SettingError(f"mean {mean} and std {std} do not fit normalize_shape {normalize_shape}.")
@@ -51,6 +52,7 @@ class Fetcher:
         self._erasing = RandomErasing(re_prob, re_mode, re_count, num_aug_splits)
         self._on_device = _xla_loader(loader, device) if use_mp_loader else _prefetched(loader, device)
         self._mixup = _MixupSwitch.attach(loader)
+        self.channels_last = channels_last
         self._passes = 0
 
     @property
@@ -102,6 +104,8 @@ class Fetcher:
         return replace(batch, images=images) if isinstance(batch, Batch) else (images, targets, *rest)
 
     def _convert(self, images: Tensor) -> Tensor:
+        if not self.channels_last:
+            images = images.contiguous()
         if self.flip_channels:
             images = images.flip(-3)
         if self._statistics is not None:

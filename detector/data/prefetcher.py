@@ -1,6 +1,7 @@
 """Moving batches to the device one step ahead of their use."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
+from contextlib import nullcontext
 from dataclasses import fields, is_dataclass, replace
 from typing import Any, cast
 
@@ -49,14 +50,8 @@ class DataPrefetcher:
     def _stage(self, batches: Iterator[Any]) -> Any:
         """Start the next batch's copy."""
         batch = next(batches, _END)
-        if self._stream is None:
-            return map_tensors(lambda tensor: tensor.to(self.device), batch)
-        with torch.cuda.stream(self._stream):
-            return map_tensors(self._copy_without_waiting, batch)
-
-    def _copy_without_waiting(self, tensor: Tensor) -> Tensor:
-        # Only a copy from pinned memory leaves the host free. Pinning what is pinned costs nothing.
-        return (tensor.pin_memory() if tensor.is_cpu else tensor).to(self.device, non_blocking=True)
+        with nullcontext() if self._stream is None else torch.cuda.stream(self._stream):
+            return map_tensors(lambda tensor: to_device(tensor, self.device), batch)
 
     def _claim(self, batch: Any) -> Any:
         """Hand a staged batch over to the stream that computes."""
@@ -71,6 +66,16 @@ class DataPrefetcher:
             return tensor
 
         return map_tensors(keep_alive, batch)
+
+
+def to_device(tensor: Tensor, device: torch.device) -> Tensor:
+    """Copy a tensor to the device, without making the host wait if that is CUDA. It may be freed at once.
+
+    CUDA keeps pinned memory alive until its copy is done. MPS would read a freed tensor, so there the copy blocks.
+    """
+    if device.type == "cuda" and tensor.is_cpu:
+        return tensor.pin_memory().to(device, non_blocking=True)
+    return tensor.to(device)
 
 
 def map_tensors(function: Callable[[Tensor], Tensor], value: Any) -> Any:

@@ -8,6 +8,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.data import DataLoader as TorchLoader
 from torch.utils.data import TensorDataset
 
@@ -94,6 +95,32 @@ def test_erasing_never_reads_a_value_on_the_host():
     with FakeTensorMode(allow_non_fake_inputs=True):
         erased = RandomErasing(1, "rand", 2)(torch.empty(2, 3, 32, 32), torch.empty(2, 4, 5), [1, 2], True)
     assert erased.shape == (2, 3, 32, 32)
+
+
+@pytest.mark.parametrize("re_mode", ["const", "rand", "pixel"])
+@pytest.mark.parametrize("options", [{"normalize": False}, {"flip_channels": True}, {"re_prob": 1}])
+def test_images_are_channels_last_or_contiguous_as_asked(options, re_mode):
+    images = torch.arange(2 * 8 * 8 * 3).to(torch.uint8).view(2, 8, 8, 3).permute(0, 3, 1, 2)
+    last, first = (fetch_one(images, channels_last=on, re_mode=re_mode, **options) for on in (True, False))
+    assert last.is_contiguous(memory_format=torch.channels_last)
+    assert first.is_contiguous()
+    assert torch.equal(first, last)
+
+
+def test_only_copies_to_cuda_are_left_unfinished():
+    """MPS reads the source of a non-blocking copy later, when a temporary may have been freed."""
+    copies = []
+
+    class WatchCopies(TorchDispatchMode):
+        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+            if function is torch.ops.aten._to_copy.default and args[0].is_cpu and "device" in kwargs:
+                copies.append(kwargs.get("non_blocking", False))
+            return function(*args, **(kwargs or {}))
+
+    with WatchCopies():
+        list(Fetcher([(torch.zeros(2, 3, 8, 8), torch.ones(2, 1, 5))], "meta", re_prob=1, re_mode="pixel"))
+    assert len(copies) >= 4
+    assert not any(copies)
 
 
 def test_the_mixup_switch_lands_on_the_next_batch_of_running_workers(blocks):
