@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -40,7 +40,41 @@ class Sample:
     source: int = 0
     """Which data set of a mix it comes from."""
     seed: int = 0
-    """For augmentation that is drawn later, on the device."""
+    """The key for augmentation that is drawn after rendering: a custom transform, and random erasing."""
+
+    @property
+    def boxes(self) -> NDArray[np.float32]:
+        """(n, 4): a copy of the boxes as x1, y1, x2, y2. Change them with `replace`."""
+        centres, sides = self.targets[:, 1:3], self.targets[:, 3:]
+        return np.hstack([centres - sides / 2, centres + sides / 2])
+
+    @property
+    def labels(self) -> NDArray[np.int64]:
+        """(n,): a copy of the class indices."""
+        return self.targets[:, 0].astype(np.int64)
+
+    def replace(
+        self,
+        *,
+        image: ArrayLike | None = None,
+        boxes: ArrayLike | None = None,
+        labels: ArrayLike | None = None,
+    ) -> Sample:
+        """Return this sample with another (height, width, 3) image, (n, 4) corner boxes or (n,) labels.
+
+        Each may be an array, a CPU tensor or a list. To add or drop boxes, give both `boxes` and `labels`.
+        """
+        classes = self.targets[:, 0] if labels is None else np.asarray(labels)
+        geometry = self.targets[:, 1:]
+        if boxes is not None:
+            corners = np.asarray(boxes, np.float32).reshape(len(np.asarray(boxes)), 4)
+            geometry = np.hstack([(corners[:, :2] + corners[:, 2:]) / 2, corners[:, 2:] - corners[:, :2]])
+        if len(classes) != len(geometry):
+            raise ValueError(
+                f"There are {len(geometry)} boxes but {len(classes)} labels. Replace both together."
+            )
+        targets = np.column_stack([classes, geometry]).astype(np.float32)
+        return replace(self, image=self.image if image is None else np.asarray(image), targets=targets)
 
 
 @dataclass(frozen=True)

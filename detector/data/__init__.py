@@ -10,10 +10,13 @@ from detector.data.mixing import MetaLoader, RankGroups
 from detector.data.multiscale import random_resize
 from detector.data.prefetcher import DataPrefetcher
 from detector.data.samplers import InfiniteSampler, YoloBatchSampler
+from detector.data.transform import Transform
+from detector.structures import Batch, Sample
 
 __all__ = [
     "AspectRatioBatchSampler",
     "Augmentation",
+    "Batch",
     "BucketBatchSampler",
     "DataLoader",
     "DataPrefetcher",
@@ -23,7 +26,9 @@ __all__ = [
     "LengthBatchSampler",
     "MetaLoader",
     "RankGroups",
+    "Sample",
     "TrainDataset",
+    "Transform",
     "YoloBatchSampler",
     "collate",
     "random_resize",

@@ -16,6 +16,7 @@ from detector.data.augment import Augmentation, plan_sample
 from detector.data.render import letterbox, render
 from detector.data.samplers import Item, StreamIndex
 from detector.data.seeding import draw_seed, keyed_rng
+from detector.data.transform import Transform, TransformRunner
 from detector.datasets.images.decode import UnreadableImage
 from detector.datasets.images.store import ImageStore
 from detector.errors import DataError
@@ -36,11 +37,14 @@ class TrainDataset(Dataset[Sample]):
         images: ImageStore | Sequence[ImageStore],
         input_size: Size,
         augmentation: Augmentation | None = None,
+        transform: Transform | None = None,
     ) -> None:
         self.stores = [images] if isinstance(images, ImageStore) else list(images)
         self._starts = [0, *accumulate(len(store.index) for store in self.stores[:-1])]
         self.input_size = input_size
         self.augmentation = augmentation or Augmentation()
+        num_classes = max(len(store.index.classes) for store in self.stores)
+        self._transform = None if transform is None else TransformRunner(transform, num_classes)
         self._mixup = torch.tensor(True).share_memory_()
 
     @property
@@ -56,6 +60,12 @@ class TrainDataset(Dataset[Sample]):
         return sum(len(store.index) for store in self.stores)
 
     def __getitem__(self, item: Item | int) -> Sample:
+        return self._transformed(self._rendered(item))
+
+    def _transformed(self, sample: Sample) -> Sample:
+        return sample if self._transform is None else self._transform(sample)
+
+    def _rendered(self, item: Item | int) -> Sample:
         dim, image, mosaic = item if isinstance(item, tuple) else (None, item, True)
         if not isinstance(image, StreamIndex):
             image = StreamIndex.at(image, int(torch.randint(2**62, ())), 0)
@@ -92,7 +102,9 @@ class ThreadedBatches(Dataset[Sample]):
 
     def __getitems__(self, items: Sequence[Item]) -> list[Sample]:
         with ThreadPoolExecutor(self.threads) as pool:
-            return list(pool.map(self.dataset.__getitem__, items))
+            samples = list(pool.map(self.dataset._rendered, items))
+        # One at a time: a custom transform may use the global generators, or state of its own.
+        return [self.dataset._transformed(sample) for sample in samples]
 
 
 class EvalDataset(Dataset[Sample]):

@@ -1,0 +1,96 @@
+"""Custom augmentation: running the function from `Exp.get_transform` reproducibly, and checking its result."""
+
+import random
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from typing import Any
+
+import cloudpickle  # type: ignore[import-untyped]
+import numpy as np
+import torch
+
+from detector.data.seeding import keyed_rng, keyed_seed
+from detector.errors import SettingError
+from detector.structures import Sample
+
+Transform = Callable[[Sample, np.random.Generator], Sample]
+"""A custom augmentation. It may change a sample's pixels and boxes, in place too, but not the image's size."""
+
+
+@dataclass
+class TransformRunner:
+    """Calls a `Transform` so that its result depends on the sample's place in the stream alone."""
+
+    function: Transform
+    num_classes: int
+
+    def __call__(self, sample: Sample) -> Sample:
+        """Return the transformed sample, with its boxes clipped to the image and those of a pixel or less dropped.
+
+        Raises `SettingError` if the function returns anything that cannot be trained on.
+        """
+        shape = sample.image.shape
+        with _seeded_global_generators(keyed_seed(sample.seed, "global generators") % 2**32):
+            result = self.function(sample, keyed_rng(sample.seed, "transform"))
+        if fault := _find_fault(result, shape, self.num_classes):
+            raise SettingError(f"The function from get_transform returned {fault}")
+        clipped = result.boxes.clip(0, (shape[1], shape[0]) * 2)
+        if not np.allclose(clipped, result.boxes, atol=0.01):  # Rounding is no reason to change a box's bits.
+            result = result.replace(boxes=clipped)
+        targets = result.targets[result.targets[:, 3:].min(axis=1) > 1].astype(np.float32)
+        # The image is copied, since it may be a reversed view or a buffer that the function uses again.
+        return replace(sample, image=result.image.copy(), targets=targets)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Pickle the function by value, so that lambdas and closures reach spawned workers too."""
+        return _unpickle, (cloudpickle.dumps(self.function), self.num_classes)
+
+
+def _unpickle(function: bytes, num_classes: int) -> TransformRunner:
+    return TransformRunner(cloudpickle.loads(function), num_classes)
+
+
+@contextmanager
+def _seeded_global_generators(seed: int) -> Iterator[None]:
+    """Seed the global generators of Python, NumPy and torch's CPU for a while: torchvision draws from the last."""
+    python_state, numpy_state = random.getstate(), np.random.get_state()  # noqa: NPY002
+    try:
+        with torch.random.fork_rng(devices=[]):
+            # The seeds differ because the three share an algorithm, and would draw alike.
+            random.seed(seed)
+            np.random.seed(seed ^ 1)  # noqa: NPY002
+            torch.default_generator.manual_seed(seed ^ 2)
+            yield
+    finally:
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)  # noqa: NPY002
+
+
+def _find_fault(result: object, shape: tuple[int, ...], num_classes: int) -> str | None:
+    """Say what is wrong with a transform's result, and the remedy. `shape` is that of the image it was given."""
+    if not isinstance(result, Sample):
+        return (
+            f"{_describe(result)}, not a Sample. End it with `return sample.replace(image=..., boxes=...)`."
+        )
+    image, targets = result.image, result.targets
+    if not isinstance(image, np.ndarray) or image.dtype != np.uint8 or image.shape != shape:
+        return (
+            f"an image that is {_describe(image)}, but was given a uint8 array of shape {shape}. Keep the type and "
+            "the size, which a whole batch shares: resize or pad after a crop, and leave normalising to the trainer."
+        )
+    if not isinstance(targets, np.ndarray) or targets.dtype.kind not in "fiu" or targets.shape[1:] != (5,):
+        return f"targets that are {_describe(targets)}, not an (n, 5) array. Use `sample.replace(boxes=...)`."
+    if not np.isfinite(targets[:, 1:]).all():
+        return "a box with a NaN or an infinite coordinate. Drop such boxes, with their labels."
+    if (targets[:, 3:] < 0).any():
+        return "a box of negative width or height. Corners are x1, y1, x2, y2: swap them after a flip."
+    if unknown := set(targets[:, 0].tolist()) - set(range(num_classes)):
+        return f"the class {min(unknown):g}, but the dataset's classes are numbered 0 to {num_classes - 1}."
+    return None
+
+
+def _describe(value: object) -> str:
+    if isinstance(value, np.ndarray | torch.Tensor):
+        return f"a {value.dtype} {type(value).__name__} of shape {tuple(value.shape)}"
+    return "None" if value is None else f"a {type(value).__name__}"
