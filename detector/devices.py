@@ -3,93 +3,214 @@
 import ctypes
 import os
 import platform
+import subprocess
 from contextlib import AbstractContextManager, nullcontext
 from typing import Literal
 
-import psutil
 import torch
+from loguru import logger
 
-from detector.errors import SettingError
+from detector import resources
+from detector.errors import RunError, SettingError
 
 Precision = Literal["fp32", "bf16", "fp16"]
 
 
 def default_device() -> torch.device:
-    """CUDA, else Apple's MPS, else the CPU."""
+    """Return the current CUDA device, else Apple's MPS, else the CPU."""
     if torch.cuda.is_available():
         return torch.device("cuda", torch.cuda.current_device())
     return torch.device("mps" if torch.backends.mps.is_available() else "cpu")
 
 
+def default_ranks(device_name: str | None) -> int:
+    """Return how many ranks a command starts unless told: one for each GPU that torch can use.
+
+    Rank n takes GPU n, so counting stops at the first GPU that this build of torch has no kernels for.
+    """
+    if device_name not in (None, "cuda") or is_windows() or not torch.cuda.is_available():
+        return 1
+    gpus = torch.cuda.device_count()
+    if gpus == 1:
+        return 1
+    return max(next((number for number in range(gpus) if not _has_kernels(number)), gpus), 1)
+
+
 def claim_device(name: str | None) -> torch.device:
-    """This process's device. Each rank of a machine takes the GPU of its local rank."""
+    """Return this process's device, ready for use. Plain "cuda" is the GPU of the process's local rank.
+
+    Without a name it is the best device that works, and a GPU that torch cannot use gets a warning.
+    A device that was named and does not work raises an error with the remedy.
+    """
+    if name is None:
+        return _claim_best_device()
     try:
-        device = torch.device(name or default_device().type)
+        device = torch.device(name)
     except RuntimeError:
         device = None
     if device is None or device.type not in ("cpu", "cuda", "mps"):
         raise SettingError(f"device must be cpu, cuda, cuda:N or mps, but is {name!r}.")
-    if device.type == "mps" and local_world_size() > 1 and name is None:
-        return torch.device("cpu")
     if device.type == "mps" and not torch.backends.mps.is_available():
         raise SettingError("device is mps, but this machine or this build of torch has none. Use device=cpu.")
-    if device.type == "cuda":
-        number = (device.index or 0) + int(os.environ.get("LOCAL_RANK", 0))
-        if number >= torch.cuda.device_count():
-            raise SettingError(
-                f"GPU {number} is needed, but torch sees {torch.cuda.device_count()}. Lower -d, or use device=cpu."
-            )
-        device = torch.device("cuda", number)
+    if device.type != "cuda":
+        return device
+    if not torch.cuda.is_available():
+        raise SettingError(f"device is {name}. {unusable_gpu() or 'torch sees no GPU.'} Or use device=cpu.")
+    return _claim_gpu(device.index)
+
+
+def unusable_gpu() -> str | None:
+    """Say why torch sees no GPU although NVIDIA's driver lists one, and what to install. Otherwise None."""
+    if torch.cuda.is_available() or os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
+        return None
+    query = ["nvidia-smi", "--query-gpu=name,driver_version", "--format=csv,noheader"]
+    try:
+        cards = subprocess.run(query, capture_output=True, text=True, timeout=10, check=True).stdout
+    except (OSError, subprocess.SubprocessError):
+        return None
+    card, _, driver = cards.partition("\n")[0].rpartition(", ")
+    if not card:
+        return None
+    if torch.version.cuda is None:
+        return f"torch {torch.__version__} was built without CUDA, so it cannot use the {card}. {install_advice()}"
+    return (
+        f"torch {torch.__version__} cannot start CUDA {torch.version.cuda} on the {card}, usually because its "
+        f"driver ({driver}) is too old. Update the driver, or replace torch. {install_advice()}"
+    )
+
+
+def install_advice(backend: str = "auto") -> str:
+    """Return a sentence with the commands that install another build of torch. "auto" follows the driver."""
+    return (
+        "To install a build that fits, run 'pip install uv' and then "
+        f"'python -m uv pip install --reinstall torch torchvision --torch-backend={backend}'."
+    )
+
+
+class _NoKernels(SettingError):
+    """This build of torch was not compiled for the GPU."""
+
+
+def _claim_best_device() -> torch.device:
+    alone = local_world_size() == 1
+    if torch.cuda.is_available():
+        try:
+            return _claim_gpu(None)
+        except _NoKernels as error:
+            if not alone:  # The other ranks may have GPUs that work.
+                raise
+            logger.warning(f"Running on the CPU. {error}")
+    elif torch.backends.mps.is_available() and alone:
+        return torch.device("mps")
+    elif problem := unusable_gpu():
+        logger.warning(f"Running on the CPU. {problem}")
+    return torch.device("cpu")
+
+
+def _claim_gpu(number: int | None) -> torch.device:
+    if number is None:
+        number = int(os.environ.get("LOCAL_RANK", 0))
+    if number >= torch.cuda.device_count():
+        raise SettingError(
+            f"GPU {number} is needed, but torch sees {torch.cuda.device_count()}, counted from 0. "
+            "Start fewer ranks, or name another device."
+        )
+    device = torch.device("cuda", number)
+    try:
         torch.cuda.set_device(device)
+        torch.ones(1, device=device).cpu()
+    except RuntimeError as error:
+        cause = str(error).partition("\n")[0]
+        if "no kernel image" not in cause:
+            raise RunError(
+                f"GPU {number} cannot be used ({cause}). See with nvidia-smi whether another program holds it, "
+                "or name another device."
+            ) from error
+        # The builds for CUDA 12.6 are the last that have the cards before Turing.
+        backend = "cu126" if torch.cuda.get_device_capability(number) < (7, 5) else "auto"
+        raise _NoKernels(
+            f"torch {torch.__version__} has no kernels for GPU {number}, a {torch.cuda.get_device_name(number)}. "
+            f"{install_advice(backend)} CUDA_VISIBLE_DEVICES chooses among several GPUs."
+        ) from error
     return device
 
 
+def _has_kernels(number: int) -> bool:
+    """Tell from the build's list of architectures. Trying a kernel would make the launcher occupy the GPU."""
+    if torch.version.hip:
+        return True
+    major, minor = torch.cuda.get_device_capability(number)
+    for architecture in torch.cuda.get_arch_list():  # Machine code such as sm_86, or PTX such as compute_90.
+        form, _, version = architecture.partition("_")
+        built_for = divmod(int(version.rstrip("af")), 10)
+        if built_for <= (major, minor) and (form == "compute" or built_for[0] == major):
+            return True
+    return False
+
+
+def is_windows() -> bool:
+    """Tell whether this is Windows, where torch has neither NCCL nor the libuv that its rendezvous needs."""
+    return platform.system() == "Windows"
+
+
+def supports_channels_last(device: torch.device) -> bool:
+    """Tell whether a network may train in channels-last layout. On MPS, BatchNorm's gradient is then wrong."""
+    return device.type != "mps"
+
+
 def default_precision(device: torch.device) -> Precision:
+    """Return mixed precision for CUDA (bf16 where the card has it, else fp16), and fp32 elsewhere."""
     if device.type != "cuda":
         return "fp32"
     return "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp16"
 
 
 def kind(device: torch.device) -> str:
-    """Devices of one kind run well with the same precision and threads."""
+    """Name the kind of device, such as "cuda bf16". One kind runs well with one precision and thread count."""
     return f"{device.type} {default_precision(device)}"
 
 
 def autocast(device: torch.device, precision: Precision) -> AbstractContextManager[object]:
+    """Return the context in which a forward pass runs in this precision."""
     if precision == "fp32":
         return nullcontext()
     return torch.autocast(device.type, torch.bfloat16 if precision == "bf16" else torch.float16)
 
 
 def local_world_size() -> int:
+    """Return the number of ranks on this machine."""
     return int(os.environ.get("LOCAL_WORLD_SIZE", 1))
 
 
 def cores_per_rank() -> int:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return max(cores // local_world_size(), 1)
+    """Return this rank's share of the cores, within a container's CPU quota."""
+    return max(resources.usable_cores() // local_world_size(), 1)
 
 
 def default_workers(device: torch.device) -> int:
-    """An accelerator needs every spare core to feed it. A CPU needs its cores for the network."""
+    """Return the number of loader workers. An accelerator needs every spare core; a CPU needs its own."""
     cores = cores_per_rank()
     return cores // 8 if device.type == "cpu" else min(max(cores - 1, 1), 16)
 
 
 def default_threads(device: torch.device) -> int:
-    """It does not follow the worker count, because on a CPU it decides the last bits of every result."""
+    """Return the number of torch's threads.
+
+    It does not follow data_num_workers, because on a CPU it decides the last bits of every result.
+    """
     spare = cores_per_rank() - default_workers(device)
     return min(spare, torch.get_num_threads()) if device.type == "cpu" else 1
 
 
 def free_memory(device: torch.device) -> int:
-    """The bytes that this rank can still use."""
+    """Return the bytes that this rank can still use on the device."""
     if device.type == "cuda":
         return torch.cuda.mem_get_info(device)[0]
-    return psutil.virtual_memory().available // local_world_size()
+    return resources.available_memory() // local_world_size()
 
 
 def prefer_fast_kernels(device: torch.device) -> None:
+    """On CUDA, allow TF32 and let cuDNN tune its kernels."""
     if device.type == "cuda":
         torch.set_float32_matmul_precision("high")  # TF32, which convolutions use by default.
         torch.backends.cudnn.benchmark = True  # Multiscale has few sizes, and each is tuned once.

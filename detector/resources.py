@@ -1,5 +1,7 @@
-"""How many bytes a cache may still take, leaving enough for the training that it serves."""
+"""The cores, memory and disk that this process may use, within the limits of its container or Slurm job."""
 
+import math
+import os
 import shutil
 from collections.abc import Iterator
 from contextlib import suppress
@@ -7,52 +9,79 @@ from pathlib import Path, PurePosixPath
 
 import psutil
 
-_GIB = 2**30
+GIB = 2**30
 
-# For each version of cgroups: the folder of the memory hierarchy, and the names of its three numbers.
-_CGROUP_V2 = ("", "memory.max", "memory.current", "")
-_CGROUP_V1 = ("memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_")
-
-
-def room_on_disk(folder: Path) -> int:
-    """Leaves a tenth of the disk, or 5 GiB if that is less, for checkpoints."""
-    disk = shutil.disk_usage(folder)
-    return disk.free - min(disk.total // 10, 5 * _GIB)
+# For each version of cgroups: the files of the limit and the usage, and the prefix of the statistics.
+_MEMORY_FILES = {
+    1: ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
+    2: ("memory.max", "memory.current", ""),
+}
+# Together they hold the CPU time allowed in a period, and then the period.
+_QUOTA_FILES = {1: ("cpu.cfs_quota_us", "cpu.cfs_period_us"), 2: ("cpu.max",)}
 
 
-def room_in_shared_memory(folder: Path) -> int:
-    """Leaves a quarter, and at least 1 GiB, because a loader's workers pass their batches through it."""
-    shared = shutil.disk_usage(folder)
-    return shared.free - max(shared.total // 4, _GIB)
+def usable_cores(root: Path = Path("/")) -> int:
+    """Count the cores that this process may run on, or those that its CPU quota pays for if they are fewer."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    for version, folder in _cgroups(root, "cpu"):
+        with suppress(OSError, ValueError):  # No such level in a container, or a quota of "max".
+            words = " ".join((folder / name).read_text() for name in _QUOTA_FILES[version]).split()
+            quota, period = map(int, words)
+            if quota > 0:
+                cores = min(cores, math.ceil(quota / period))
+    return cores
+
+
+def available_memory(root: Path = Path("/")) -> int:
+    """Return the bytes that can still be taken before the machine or a cgroup runs out."""
+    return min(available for _, available in _memory_limits(root))
 
 
 def room_in_memory(root: Path = Path("/")) -> int:
-    """Leaves a quarter, and at least 2 GiB, of the machine's memory and of every cgroup's limit."""
-    machine = psutil.virtual_memory()
-    limits = [(machine.total, machine.available), *_cgroup_limits(root)]
-    return min(available - max(total // 4, 2 * _GIB) for total, available in limits)
+    """Return the bytes that a cache may take. A quarter of each limit, at least 2 GiB, stays for training."""
+    return min(available - max(total // 4, 2 * GIB) for total, available in _memory_limits(root))
 
 
-def _cgroup_limits(root: Path) -> Iterator[tuple[int, int]]:
-    """(limit, available) for this process's cgroup and each above it: containers and Slurm set them."""
+def room_on_disk(folder: Path) -> int:
+    """Return the bytes that a cache may take. A tenth of the disk, at most 5 GiB, stays for checkpoints."""
+    disk = shutil.disk_usage(folder)
+    return disk.free - min(disk.total // 10, 5 * GIB)
+
+
+def room_in_shared_memory(folder: Path) -> int:
+    """Return the bytes that a cache may take. A quarter, at least 1 GiB, stays for the workers' batches."""
+    shared = shutil.disk_usage(folder)
+    return shared.free - max(shared.total // 4, GIB)
+
+
+def _cgroups(root: Path, controller: str) -> Iterator[tuple[int, Path]]:
+    """Yield the version and folder of this process's cgroup, and of each one above it."""
     try:
         memberships = (root / "proc/self/cgroup").read_text().splitlines()
     except OSError:
         return
     for _, controllers, group in (line.split(":", 2) for line in memberships):
-        if controllers and "memory" not in controllers.split(","):
+        if controllers and controller not in controllers.split(","):
             continue
-        hierarchy, limit_name, usage_name, prefix = _CGROUP_V1 if controllers else _CGROUP_V2
+        version, hierarchy = (1, controller) if controllers else (2, "")
         innermost = PurePosixPath(group.lstrip("/"))
         for level in (innermost, *innermost.parents):
-            folder = root / "sys/fs/cgroup" / hierarchy / level
-            with suppress(OSError, ValueError):  # No such level in a container, or a limit of "max".
-                limit, usage = (int((folder / name).read_text()) for name in (limit_name, usage_name))
-                yield limit, limit - usage + _reclaimable(folder, prefix)
+            yield version, root / "sys/fs/cgroup" / hierarchy / level
+
+
+def _memory_limits(root: Path) -> Iterator[tuple[int, int]]:
+    """Yield the total and the available bytes of the machine, and of each cgroup that has a limit."""
+    machine = psutil.virtual_memory()
+    yield machine.total, machine.available
+    for version, folder in _cgroups(root, "memory"):
+        limit_name, usage_name, prefix = _MEMORY_FILES[version]
+        with suppress(OSError, ValueError):  # No such level in a container, or a limit of "max".
+            limit, usage = (int((folder / name).read_text()) for name in (limit_name, usage_name))
+            yield limit, limit - usage + _reclaimable(folder, prefix)
 
 
 def _reclaimable(folder: Path, prefix: str) -> int:
-    """Usage includes files that were merely read, which the kernel drops when it needs the memory."""
+    """Return the part of the usage that is merely cached files, which the kernel drops when it must."""
     with suppress(OSError, ValueError):
         stats = dict(line.split() for line in (folder / "memory.stat").read_text().splitlines())
         return sum(int(stats.get(prefix + name, 0)) for name in ("active_file", "inactive_file"))

@@ -13,19 +13,20 @@ from typing import NoReturn
 from detector import __version__
 from detector.cli.console import print_error, set_up_console
 from detector.errors import DetectorError, UsageError, did_you_mean
+from detector.runtime.ownership import as_command
 
 # Each is a module of this package with `add_arguments(parser)` and `run(args)`. Only the chosen one is
 # imported, so that `detector --help` and the data commands do not wait for torch.
 COMMANDS = {
     "train": "train a model",
-    "eval": "evaluate a checkpoint on a data set",
+    "eval": "evaluate a checkpoint on a dataset",
     "predict": "detect objects in images, video or a camera",
     "export": "write a checkpoint as ONNX or a torch.export program",
     "preview": "draw augmented batches as the model will see them",
-    "score": "score a COCO results file against a data set",
-    "check": "describe a data set and say what is wrong with it",
-    "convert": "write a data set in another format",
-    "download": "fetch a public data set or YOLOX's released weights",
+    "score": "score a COCO results file against a dataset",
+    "check": "describe a dataset and say what is wrong with it",
+    "convert": "write a dataset in another format",
+    "download": "fetch a public dataset or YOLOX's released weights",
 }
 
 _READER_LEFT = 128 + 13  # SIGPIPE, which Windows does not name.
@@ -33,6 +34,7 @@ _PATH_MISTAKES = {errno.ENOENT, errno.EEXIST, errno.EACCES, errno.EISDIR, errno.
 
 
 def main(argv: Sequence[str] | None = None) -> NoReturn:
+    """Run the command in `argv`, by default the process's arguments, and exit with its status."""
     try:
         _run(list(sys.argv[1:] if argv is None else argv))
         sys.stdout.flush()
@@ -62,7 +64,8 @@ def _run(argv: list[str]) -> None:
     command.add_arguments(parser)
     args = parser.parse_intermixed_args(argv[1:], argparse.Namespace(argv=argv))
     set_up_console()
-    command.run(args)
+    with as_command():
+        command.run(args)
 
 
 def _top_parser() -> argparse.ArgumentParser:

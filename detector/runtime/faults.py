@@ -20,6 +20,7 @@ _LOST_RANK = re.compile(r"Connection (closed|reset) by peer|Broken pipe|remote p
 
 @contextmanager
 def explained_faults(watchdog: Watchdog) -> Iterator[None]:
+    """Turn the block's failures into errors that name the stage and the remedy, where one is known."""
     try:
         yield
     except DetectorError as error:
@@ -43,18 +44,22 @@ def _remedy(error: Exception, stage: str) -> str | None:
         )
     if isinstance(error, torch.OutOfMemoryError | MemoryError) or _OUT_OF_MEMORY.search(text):
         return (
-            f"Out of memory while {stage}. Raise accumulate, which keeps the batch, or lower -b, input_size or "
+            f"Out of memory while {stage}. Raise accumulate, which keeps the batch, or lower batch_size, input_size or "
             "eval_batch_size."
         )
     if dead := _DEAD_WORKER.search(text):
         return (
             f"{dead[0]}. Usually the system killed it for lack of memory: lower data_num_workers or drop "
-            "--cache ram, and continue with --resume. data_num_workers=0 shows any other cause."
+            "cache=ram, and continue with `resume=True`. data_num_workers=0 shows any other cause."
         )
     if isinstance(error, OSError) and error.errno in _NO_ROOM:
         return (
             f"The disk is full ({error.strerror}), found while {stage}. The checkpoints written so far are "
-            "whole: make room, or lower keep_checkpoints, and continue with --resume."
+            "whole: make room, or lower keep_checkpoints, and continue with `resume=True`."
+        )
+    if "Duplicate GPU detected" in text:
+        return (
+            "Several ranks took the same GPU. Use device=cuda, and choose the GPUs with CUDA_VISIBLE_DEVICES."
         )
     if isinstance(error, RuntimeError) and distributed.world_size() > 1 and _LOST_RANK.search(text):
         return (

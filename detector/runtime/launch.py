@@ -14,7 +14,7 @@ from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 from torch.distributed.launcher.api import LaunchConfig, elastic_launch
 
 from detector.errors import RunError, SettingError, Stopped, UsageError
-from detector.runtime.process_group import LAUNCHER_PID
+from detector.runtime.process_group import LAUNCHER_PID, check_ranks
 from detector.runtime.signals import STOP_SIGNALS
 
 
@@ -22,6 +22,7 @@ def launch(
     argv: Sequence[str], ranks: int, machines: int = 1, machine_rank: int = 0, url: str | None = None
 ) -> None:
     """Run `detector <argv>` as each of this machine's ranks, and end as they did."""
+    check_ranks(ranks * machines)
     options = _alone() if machines == 1 else _among(machines, machine_rank, url)
     config = LaunchConfig(
         min_nodes=machines, max_nodes=machines, nproc_per_node=ranks, max_restarts=0, **options
@@ -40,7 +41,7 @@ def launch(
 
 
 def _pass_on(number: int, frame: object) -> None:
-    """The launcher hands this exception's signal to its ranks. By itself it does not listen for SIGUSR1."""
+    """Have the launcher hand the signal to its ranks. By itself it does not listen for SIGUSR1."""
     raise SignalException("stopped", signal.Signals(number))
 
 
@@ -70,14 +71,19 @@ def _among(machines: int, machine_rank: int, url: str | None) -> dict[str, Any]:
 
 
 def _outcome(statuses: dict[int, int]) -> Exception:
+    """Turn the failed ranks' exit statuses into the launcher's own error. It is silent if they have spoken."""
     for rank, status in statuses.items():
         if status == UsageError.exit_status:
             return UsageError()
-        if status > 128:
+        if status - 128 in signal.valid_signals():
             return Stopped(status - 128)
+        if status > 128 or status < -signal.NSIG:  # Such as Windows' 0xC0000005, with or without a sign.
+            return RunError(
+                f"Rank {rank} crashed with status 0x{status & 0xFFFFFFFF:X}. Continue with `resume=True`."
+            )
         if status < 0 and status != -signal.SIGTERM:
             return RunError(
                 f"Rank {rank} was ended by {signal.Signals(-status).name}. SIGKILL usually means that the "
-                "machine ran out of memory. Continue with --resume."
+                "machine ran out of memory. Continue with `resume=True`."
             )
     return RunError()

@@ -10,40 +10,53 @@ from contextlib import contextmanager, nullcontext
 from datetime import timedelta
 from typing import NamedTuple
 
+import psutil
 import torch
 import torch.distributed as dist
 
 from detector import devices, distributed
 from detector.errors import SettingError
+from detector.runtime.ownership import is_launched_rank
 from detector.runtime.watchdog import Watchdog
-from detector.runtime.workers import end_worker, exit_unless
+from detector.runtime.workers import end_worker, exit_if_guard_probe, exit_unless
+
+__all__ = ["LAUNCHER_PID", "Place", "check_ranks", "init_distributed", "is_launched_rank"]
 
 LAUNCHER_PID = "DETECTOR_LAUNCHER_PID"
 
 
 class Place(NamedTuple):
+    """Where this process computes, and which launch it belongs to."""
+
     device: torch.device
     launch_id: str
     """The same after an elastic restart, and different for any other start."""
 
 
-def is_launched_rank() -> bool:
-    """Whether torchrun, or `-d`, started this process."""
-    return {"LOCAL_RANK", "RANK", "WORLD_SIZE"} <= os.environ.keys()
+def check_ranks(world_size: int) -> None:
+    """Refuse several ranks on Windows."""
+    if world_size > 1 and devices.is_windows():
+        raise SettingError(
+            f"{world_size} ranks were asked for, but on Windows only one can run: torch has neither NCCL nor "
+            "libuv there. Choose one GPU with device=cuda:N, or use WSL 2 for several."
+        )
 
 
 @contextmanager
 def init_distributed(device_name: str | None, backend: str | None, watchdog: Watchdog) -> Iterator[Place]:
     """Claim a device and join the other ranks. On the way out, leave no worker behind."""
-    device = devices.claim_device(device_name)
+    exit_if_guard_probe()
     joins = is_launched_rank() and not distributed.is_active()
+    if joins:
+        check_ranks(int(os.environ["WORLD_SIZE"]))
+        joins = not devices.is_windows()  # A lone rank needs no group.
+    device = devices.claim_device(device_name)
     others, launch_id = set(multiprocessing.active_children()), uuid.uuid4().hex
     try:
         # A lone process may take as long as it likes to read its data. Ranks would time out waiting for it.
         with watchdog.watching() if joins else nullcontext():
             if joins:
-                launcher = int(os.environ.get(LAUNCHER_PID, os.getppid()))
-                exit_unless(lambda: os.getppid() == launcher)
+                _exit_with_launcher()
                 watchdog.enter("waiting for the other ranks to start")
                 launch_id = _join_group(device, backend, watchdog.minutes)
             yield Place(device, launch_id)
@@ -57,14 +70,29 @@ def init_distributed(device_name: str | None, backend: str | None, watchdog: Wat
         dist.destroy_process_group()
 
 
+def _exit_with_launcher() -> None:
+    """End this rank when its launcher ends. A wrapper, such as a venv's redirector, may stand between them."""
+    parent, launcher = os.getppid(), os.environ.get(LAUNCHER_PID)
+
+    def launcher_lives() -> bool:
+        if launcher is None:
+            return os.getppid() == parent
+        try:
+            return psutil.Process(int(launcher)).status() != psutil.STATUS_ZOMBIE
+        except psutil.NoSuchProcess:
+            return False
+
+    exit_unless(launcher_lives, f"Rank {os.environ['RANK']} ends, because its launcher has ended.\n")
+
+
 def _join_group(device: torch.device, backend: str | None, stall_minutes: float) -> str:
-    """Returns the launch's id."""
+    """Join the process group, and return the launch's id."""
     if backend == "nccl" and device.type != "cuda":
         raise SettingError("NCCL needs GPUs. Leave the backend unset, or use gloo.")
     # With NCCL too, gloo carries what lives on the host, so that agreeing on it never waits for a GPU.
     backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" and backend != "gloo" else "gloo"
-    # Longer than the watchdog's limit, since the watchdog can name the stage.
-    timeout = timedelta(minutes=stall_minutes + 2)
+    # The watchdog must come first, since it can name the stage, and a resumed run may yet raise its limit.
+    timeout = timedelta(days=1, minutes=stall_minutes)
     store, rank, world_size = next(dist.rendezvous("env://", timeout=timeout))
     launch_id = store.compare_set("detector/launch", "", uuid.uuid4().hex).decode()
     store = dist.PrefixStore(_agree_on_attempt(store, rank, world_size), store)
@@ -73,7 +101,7 @@ def _join_group(device: torch.device, backend: str | None, stall_minutes: float)
 
 
 def _agree_on_attempt(store: dist.Store, rank: int, world_size: int) -> str:
-    """A fresh name for this attempt. torchrun keeps its store over restarts, with the dead ranks' addresses in it."""
+    """Agree on a fresh key prefix. torchrun keeps its store over restarts, with dead ranks' addresses in it."""
     token = uuid.uuid4().hex
     if rank:
         store.set(f"detector/token/{rank}", token)

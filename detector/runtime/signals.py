@@ -12,22 +12,29 @@ import torch
 import torch.distributed as dist
 
 from detector import distributed
+from detector.runtime.ownership import may_end_process
 
 STOP_SIGNALS = [getattr(signal, name) for name in ("SIGTERM", "SIGINT", "SIGUSR1") if hasattr(signal, name)]
 
 
 class Decision(NamedTuple):
+    """What all ranks do after a step."""
+
     signal: int
     """The signal to stop for, or 0."""
     save: bool
+    """Whether to write a checkpoint."""
 
 
 class StopRequests:
+    """Remembers a stop signal in `signal`, so that the work can end at a point of its own choosing."""
+
     def __init__(self) -> None:
         self.signal = 0
 
     @contextmanager
     def listening(self) -> Iterator[None]:
+        """Catch the stop signals during the block. Only the main thread can."""
         handled = STOP_SIGNALS if threading.current_thread() is threading.main_thread() else []
         before = {number: signal.signal(number, self._note) for number in handled}
         try:
@@ -52,7 +59,9 @@ class StopRequests:
     def _note(self, number: int, frame: FrameType | None) -> None:
         # Only Ctrl-C can be insisted on: a scheduler and a launcher may each send the same SIGTERM.
         if self.signal == signal.SIGINT:
-            os._exit(128 + signal.SIGINT)
+            if may_end_process():
+                os._exit(128 + signal.SIGINT)
+            raise KeyboardInterrupt
         self.signal = number
         if number == signal.SIGINT and distributed.is_main():
             # Not through the logger, whose lock the interrupted code may be holding.

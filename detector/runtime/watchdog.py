@@ -1,4 +1,4 @@
-"""Ending a run that has stalled, and saying where."""
+"""Noticing that a run has stalled, and saying where."""
 
 import faulthandler
 import os
@@ -9,8 +9,15 @@ from contextlib import contextmanager
 
 from loguru import logger
 
+from detector.runtime.ownership import may_end_process
+
 
 class Watchdog:
+    """Reports a stage that lasts longer than `minutes`, which may be changed at any time.
+
+    A command or a launched rank is then ended, so that a scheduler can restart it. A library call goes on.
+    """
+
     def __init__(self, minutes: float) -> None:
         self.minutes = minutes
         self._active = False
@@ -22,6 +29,7 @@ class Watchdog:
 
     @contextmanager
     def watching(self) -> Iterator[None]:
+        """Watch from another thread for as long as the block lasts. Blocks may be nested."""
         if self._active:
             yield
             return
@@ -35,17 +43,23 @@ class Watchdog:
             self._active = False
 
     def _watch(self, done: threading.Event) -> None:
-        limit = 60 * self.minutes
-        tick = min(limit / 10, 5)
-        # Ticks are counted rather than time, so that a job that was suspended is not taken for stalled.
-        since, ticks = self._since, 0
-        while not done.wait(tick):
-            since, ticks = self._since, ticks + 1 if since == self._since else 0
-            if ticks * tick >= limit:
-                logger.error(
-                    f"Rank {os.environ.get('RANK', 0)} stalled for {self.minutes:g} minutes while {self.stage}. "
-                    "If that is expected, raise stall_minutes. Continue with --resume. Its threads were here:"
-                )
-                faulthandler.dump_traceback(2)
-                # The main thread is stuck in native code, where no exception would reach it.
-                os._exit(1)
+        # Ticks are added up, not read from a clock, so that a suspended job is not taken for stalled.
+        since, waited, reported = self._since, 0.0, False
+        while not done.wait(tick := min(60 * self.minutes / 10, 1)):
+            waited += tick
+            if since != self._since:
+                since, waited, reported = self._since, 0.0, False
+            elif waited >= 60 * self.minutes and not reported:
+                self._report()
+                reported = True
+
+    def _report(self) -> None:
+        ends = may_end_process()
+        outcome = "Continue with `resume=True`." if ends else "It is left running."
+        logger.error(
+            f"Rank {os.environ.get('RANK', 0)} stalled for {self.minutes:g} minutes while {self.stage}. "
+            f"If that is expected, raise stall_minutes. {outcome} Its threads were here:"
+        )
+        faulthandler.dump_traceback(2)
+        if ends:
+            os._exit(1)  # The main thread is stuck in native code, where no exception would reach it.
