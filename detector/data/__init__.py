@@ -4,8 +4,7 @@ from detector.data.augment import Augmentation
 from detector.data.buckets import AspectRatioBatchSampler, BucketBatchSampler, LengthBatchSampler
 from detector.data.dataset import TrainDataset, collate
 from detector.data.fetcher import Fetcher
-from detector.data.iter_loader import IterLoader
-from detector.data.loader import DataLoader
+from detector.data.loader import DataLoader, IterLoader
 from detector.data.mixing import MetaLoader, RankGroups
 from detector.data.multiscale import random_resize
 from detector.data.prefetcher import DataPrefetcher

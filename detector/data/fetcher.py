@@ -11,7 +11,7 @@ from torch.utils.data import get_worker_info
 
 from detector import distributed
 from detector.data.erasing import EraseMode, RandomErasing
-from detector.data.iter_loader import find_part
+from detector.data.loader import find_part
 from detector.data.prefetcher import DataPrefetcher
 from detector.data.seeding import keyed_seed
 from detector.errors import SettingError

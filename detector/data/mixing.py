@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from detector import distributed
-from detector.data.iter_loader import IterLoader, find_part
+from detector.data.loader import IterLoader, find_part
 from detector.data.samplers import InfiniteSampler, check_rank
 from detector.data.seeding import keyed_rng, keyed_seed
 from detector.errors import DataError, SettingError

@@ -10,7 +10,7 @@ from loguru import logger
 
 from detector import distributed
 from detector.data.buckets import AspectRatioBatchSampler, BucketBatchSampler, LengthBatchSampler
-from detector.data.iter_loader import IterLoader
+from detector.data.loader import IterLoader
 from detector.data.mixing import MetaLoader, RankGroups
 from detector.data.samplers import InfiniteSampler, StepPlan, StreamIndex, YoloBatchSampler
 from detector.data.seeding import keyed_seed
