@@ -15,15 +15,18 @@ IMAGENET_STD = (0.229, 0.224, 0.225)
 
 @dataclass(frozen=True)
 class PixelFormat:
-    """Channel order, with mean and deviation on a 0–1 scale in that order. The default is YOLOX's."""
+    """A model's input format: the channel order, and the mean and standard deviation on a 0–1 scale in that order.
+
+    The default is YOLOX's: BGR, 0–255, not normalised.
+    """
 
     channels: Literal["bgr", "rgb"] = "bgr"
     mean: tuple[float, ...] | None = None
     std: tuple[float, ...] | None = None
-    """Without a mean and a deviation, pixels stay 0–255."""
+    """Without `mean` and `std`, pixels stay 0–255."""
 
     def convert(self, images: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
-        """(batch, 3, height, width) BGR 0–255, as the network wants it. `images` is left as it was."""
+        """Convert (batch, 3, height, width) BGR 0–255 images to the model's input. `images` is left as it was."""
         if self.channels == "rgb":
             images = images.flip(-3)
         if self.mean is None or self.std is None:
@@ -31,10 +34,10 @@ class PixelFormat:
         return standardize(images, self.mean, self.std).to(dtype)
 
     def restore(self, inputs: Tensor) -> Tensor:
-        """The uint8 BGR images that `convert` turns into these."""
+        """Convert a model's (batch, 3, height, width) inputs back to uint8 BGR images."""
         if self.mean is not None and self.std is not None:
-            centre, spread = _statistics(self.mean, self.std, inputs.device)
-            inputs = inputs * spread.view(-1, 1, 1) + centre.view(-1, 1, 1)
+            mean_255, std_255 = _statistics(self.mean, self.std, inputs.device)
+            inputs = inputs * std_255.view(-1, 1, 1) + mean_255.view(-1, 1, 1)
         images = inputs.float().round().clamp(0, 255).to(torch.uint8)
         return images.flip(-3) if self.channels == "rgb" else images
 
@@ -46,12 +49,12 @@ LEGACY_PIXELS = PixelFormat("rgb", IMAGENET_MEAN, IMAGENET_STD)
 def standardize(
     images: Tensor, mean: tuple[float, ...], std: tuple[float, ...], shape: tuple[int, ...] = (-1, 1, 1)
 ) -> Tensor:
-    """0–255 pixels as fp32 standard scores. `shape` says how `mean` and `std` broadcast."""
-    centre, spread = _statistics(mean, std, images.device)
-    return images.to(torch.float32, copy=True).sub_(centre.view(shape)).div_(spread.view(shape))
+    """Normalise 0–255 pixels to fp32 standard scores. `shape` says how `mean` and `std` broadcast."""
+    mean_255, std_255 = _statistics(mean, std, images.device)
+    return images.to(torch.float32, copy=True).sub_(mean_255.view(shape)).div_(std_255.view(shape))
 
 
 @lru_cache(maxsize=16)
 def _statistics(mean: tuple[float, ...], std: tuple[float, ...], device: torch.device) -> tuple[Tensor, ...]:
-    """Cached, because a copy from the host would make every step wait for the device."""
+    """Put mean and std on the device, on a 0–255 scale. Cached, as a copy would make every step wait."""
     return tuple(torch.tensor([255 * value for value in values], device=device) for values in (mean, std))

@@ -24,21 +24,23 @@ MAX_STRIDE = 32
 """The coarsest feature map's stride: every input size is a multiple of it."""
 
 MIN_SIDE = 2 * MAX_STRIDE
+"""The least height or width of a training input."""
 
 
 @dataclass(frozen=True)
 class Sample:
-    """One network input with its labels."""
+    """One training image with its ground-truth boxes, as a custom transform receives and returns it."""
 
     image: Image
+    """(height, width, 3), uint8 BGR."""
     targets: NDArray[np.float32]
     """(n, 5): class, centre x, centre y, width, height, in the pixels of `image`."""
     files: tuple[str, ...] = ()
-    """The images that show in it."""
+    """The paths of the images that show in it: several, with mosaic or mixup."""
     unreadable: tuple[str, ...] = ()
     """What was wrong with each image that had to be replaced."""
     source: int = 0
-    """Which data set of a mix it comes from."""
+    """Which dataset of a mix it comes from."""
     seed: int = 0
     """The key for augmentation that is drawn after rendering: a custom transform, and random erasing."""
 
@@ -79,24 +81,28 @@ class Sample:
 
 @dataclass(frozen=True)
 class Batch:
-    """Stacked samples. It unpacks as `images, targets = batch`."""
+    """The stacked samples of one step. It unpacks as `images, targets = batch`."""
 
     images: Tensor
-    """(batch, 3, height, width), channels last; uint8 BGR as it leaves the loader."""
+    """(batch, 3, height, width): uint8 BGR and channels-last from the loader, ready for the model from a `Fetcher`."""
     targets: Tensor
     """(batch, most boxes, 5) as in `Sample`, padded with zeros."""
     counts: Tensor
     """(batch,): how many rows of `targets` are real."""
     files: tuple[str, ...] = ()
+    """The paths of all the images that show in the batch."""
     unreadable: tuple[str, ...] = ()
+    """What was wrong with each image that had to be replaced."""
     source: int = 0
+    """Which dataset of a mix the batch comes from."""
     seeds: tuple[int, ...] = ()
+    """Each sample's `seed`."""
 
     def __iter__(self) -> Iterator[Tensor]:
         return iter((self.images, self.targets))
 
     def pin_memory(self) -> Batch:
-        """Called by torch's DataLoader."""
+        """Return the batch in pinned memory. torch's DataLoader calls this."""
         return replace(
             self,
             images=self.images.pin_memory(),
@@ -107,11 +113,12 @@ class Batch:
 
 @dataclass(frozen=True)
 class Detections:
-    """What a model found in one image."""
+    """The boxes that a model predicts in one image, with their confidence scores and classes."""
 
     boxes: NDArray[np.floating]
     """(n, 4): x1, y1, x2, y2 in the image's own pixels."""
     scores: NDArray[np.floating]
+    """(n,): confidences, from 0 to 1."""
     labels: NDArray[np.integer]
     """(n,): class indices."""
 
@@ -119,12 +126,12 @@ class Detections:
         return len(self.scores)
 
     def __getitem__(self, which: slice | NDArray[np.bool_] | NDArray[np.integer]) -> Detections:
-        """Some of them, as in `found[found.scores > 0.5]`."""
+        """Select some of the detections, as in `detections[detections.scores > 0.5]`."""
         if isinstance(which, int | np.integer):  # Python would iterate with these, and get rows of no length.
             raise TypeError("Select with a mask, a slice or an array. To loop, zip boxes, scores and labels.")
         return Detections(self.boxes[which], self.scores[which], self.labels[which])
 
 
 def snap_to_stride(length: float) -> int:
-    """The nearest length that a network can train at."""
+    """Round a length in pixels to the nearest that a network can train at."""
     return max(round(length / MAX_STRIDE) * MAX_STRIDE, MIN_SIDE)

@@ -1,4 +1,8 @@
-"""From an index to batches on the device. A batch is a function of (seed, step)."""
+"""The data layer: from a dataset's index to augmented batches on the device.
+
+A batch is a function of (seed, step), whatever the number of workers, which is what makes resuming exact.
+Built-in augmentation is planned in `augment` and drawn in `render`; `transform` runs a custom one.
+"""
 
 from detector.data.augment import Augmentation
 from detector.data.buckets import AspectRatioBatchSampler, BucketBatchSampler, LengthBatchSampler

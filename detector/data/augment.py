@@ -1,29 +1,31 @@
-"""Planning a sample: every random draw and every box, before any pixel is touched.
+"""Built-in augmentation, part one: planning a sample's random draws and boxes before any pixel is touched.
 
-Coordinates are continuous: an image spans [0, width] × [0, height], and pixel centres lie at halves.
+All geometry ends up in one matrix for each image, so `render` resamples it only once. Coordinates are
+continuous: an image spans [0, width] × [0, height], and pixel centres lie at halves.
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
 import numpy as np
 from numpy.typing import NDArray
 
+from detector.boxes import area, letterbox_ratio, to_centres
 from detector.datasets.index import Index
 from detector.structures import Size
 
 Matrix = NDArray[np.float64]
 """A 3×3 affine map of (x, y, 1)."""
 
-HSV_SHIFTS = (5, 30, 30)
+_HSV_STRENGTH = (5, 30, 30)
 _MIXUP_TRIES = 20
 
 
 @dataclass(frozen=True)
 class Augmentation:
-    """How training images are varied. The fields are the settings of the same names."""
+    """The built-in augmentation of training images. The fields are the settings of the same names."""
 
     mosaic_prob: float = 1.0
     mosaic_scale: tuple[float, float] = (0.1, 2.0)
@@ -40,7 +42,7 @@ class Augmentation:
 
 @dataclass(frozen=True)
 class Tile:
-    """The part `crop` (x1, y1, x2, y2) of image `index`, and the map from that image to the output."""
+    """One image's part in a sample: the `crop` (x1, y1, x2, y2) of image `index`, and its map to the output."""
 
     index: int
     crop: NDArray[np.float64]
@@ -49,12 +51,17 @@ class Tile:
 
 @dataclass(frozen=True)
 class Plan:
+    """Everything that was drawn at random for one sample. `render` turns it into pixels."""
+
     size: Size
     tiles: Sequence[Tile]
+    """The images that show: one, or up to four in a mosaic."""
     blended: Sequence[Tile]
-    """Mixup: a second picture, averaged with the first."""
-    hsv: tuple[int, int, int]
+    """Mixup: a second image, averaged with the first."""
+    hsv: Sequence[int]
+    """The shifts of hue, saturation and value."""
     targets: NDArray[np.float32]
+    """(n, 5), as in `Sample`."""
 
 
 def plan_sample(
@@ -62,57 +69,69 @@ def plan_sample(
     image: int,
     size: Size,
     mosaic: bool,
-    augmentation: Augmentation,
+    aug: Augmentation,
     rng: np.random.Generator,
-    usable: Callable[[int], int] = int,
+    damaged: Container[int] = (),
 ) -> Plan:
-    """`usable` maps each chosen image to the one to use, so that a damaged file can be stood in for."""
-    aug = augmentation
+    """Draw the augmentation of one image at `size`, and work out its ground-truth boxes.
+
+    Without `mosaic` there is no mosaic, affine map or mixup. Where a `damaged` image is drawn, the next one in the
+    index stands in for it. Stored runs resume into the same batches only while the draws from `rng` keep their order.
+    """
     flip = _mirror(size[1]) if rng.random() < aug.flip_prob else np.eye(3)
-    shifts = rng.uniform(-1, 1, 3) * HSV_SHIFTS * rng.integers(2, size=3) * (rng.random() < aug.hsv_prob)
+    hsv = rng.uniform(-1, 1, 3) * _HSV_STRENGTH * rng.integers(2, size=3)
+    if rng.random() >= aug.hsv_prob:
+        hsv[:] = 0
+    image = _next_readable(image, index, damaged)
     blended = []
     if mosaic and rng.random() < aug.mosaic_prob:
-        images = [usable(i) for i in (image, *rng.integers(len(index), size=3))]
+        images = [image, *(_next_readable(i, index, damaged) for i in rng.integers(len(index), size=3))]
         tiles = _mosaic(index, images, size, flip @ _affine(size, aug, rng), rng)
         if rng.random() < aug.mixup_prob:
-            partner = usable(_labelled_image(index, rng))
-            blended = [fitted(index, partner, size, flip @ _mixup_placement(size, aug.mixup_scale, rng))]
+            partner = _next_readable(_labelled_image(index, rng), index, damaged)
+            blended = [
+                _fitted_tile(index, partner, size, flip @ _mixup_placement(size, aug.mixup_scale, rng))
+            ]
     else:
-        tiles = [fitted(index, usable(image), size, flip)]
-    tiles = [tile for tile in tiles if _shows(tile, size)]
+        tiles = [_fitted_tile(index, image, size, flip)]
+    tiles = [tile for tile in tiles if _is_visible(tile, size)]
     targets = [_targets(index, tile, size, aug.min_visibility) for tile in (*tiles, *blended)]
-    hue, saturation, value = (int(shift) for shift in shifts)
-    everything = np.concatenate([np.empty((0, 5)), *targets], dtype=np.float32)
-    return Plan(size, tiles, blended, (hue, saturation, value), everything)
+    all_targets = np.concatenate([np.empty((0, 5)), *targets], dtype=np.float32)
+    return Plan(size, tiles, blended, hsv.astype(int).tolist(), all_targets)
 
 
 def fitted_size(image_size: Sequence[int], size: Size) -> Size:
-    """The largest size of the image's shape that fits, truncated as YOLOX does."""
-    height, width = image_size
-    ratio = min(size[0] / height, size[1] / width)
-    return max(int(height * ratio), 1), max(int(width * ratio), 1)
+    """Return the (height, width) of an image once it is letterboxed into `size`, truncated as YOLOX does."""
+    ratio = letterbox_ratio(image_size, size)
+    return max(int(image_size[0] * ratio), 1), max(int(image_size[1] * ratio), 1)
 
 
-def fitted(index: Index, image: int, size: Size, then: Matrix) -> Tile:
-    """The whole image, fitted into the top-left of `size` and then moved."""
+def _fitted_tile(index: Index, image: int, size: Size, then: Matrix) -> Tile:
+    """Fit the whole image into the top-left of `size`, and `then` move it."""
     height, width = index.sizes[image].tolist()
     new_height, new_width = fitted_size((height, width), size)
-    crop = np.array([0.0, 0.0, width, height])
-    return Tile(image, crop, then @ scaling(new_width / width, new_height / height))
+    return Tile(image, frame((height, width)), then @ scaling(new_width / width, new_height / height))
+
+
+def frame(size: Sequence[int]) -> NDArray[np.float64]:
+    """Return the corner box that covers an image of this (height, width)."""
+    return np.array([0.0, 0.0, size[1], size[0]])
 
 
 def hulls(boxes: NDArray[np.floating], matrix: NDArray[np.floating]) -> NDArray[np.float64]:
-    """The upright boxes around these corner boxes once they are mapped."""
+    """Map (..., 4) corner boxes by an affine matrix, and return the upright boxes around them."""
     centre = (boxes[..., :2] + boxes[..., 2:]) / 2 @ matrix[:2, :2].T + matrix[:2, 2]
     half = (boxes[..., 2:] - boxes[..., :2]) / 2 @ np.abs(matrix[:2, :2]).T
     return np.concatenate([centre - half, centre + half], axis=-1)
 
 
 def scaling(x: float, y: float) -> Matrix:
+    """Return the matrix that scales about the origin."""
     return np.array([[x, 0, 0], [0, y, 0], [0, 0, 1.0]])
 
 
 def translation(x: float, y: float) -> Matrix:
+    """Return the matrix that shifts right and down."""
     return np.array([[1, 0, x], [0, 1, y], [0, 0, 1.0]])
 
 
@@ -123,20 +142,19 @@ def _mirror(width: float) -> Matrix:
 def _mosaic(
     index: Index, images: list[int], size: Size, affine: Matrix, rng: np.random.Generator
 ) -> list[Tile]:
-    """Four images that meet at one point of a double-size canvas, which is never drawn."""
-    canvas = np.array([0.0, 0.0, 2 * size[1], 2 * size[0]])
+    """Place four images so that they meet at one point of a double-size canvas, which is never drawn."""
     x, y = int(rng.uniform(0.5, 1.5) * size[1]), int(rng.uniform(0.5, 1.5) * size[0])
     tiles = []
     for image, (left, above) in zip(images, [(1, 1), (0, 1), (1, 0), (0, 0)], strict=True):
         height, width = fitted_size(index.sizes[image].tolist(), size)
-        whole = fitted(index, image, size, translation(x - left * width, y - above * height))
-        crop = _clip(whole.crop, hulls(canvas, np.linalg.inv(whole.matrix)))
+        whole = _fitted_tile(index, image, size, translation(x - left * width, y - above * height))
+        crop = _clip(whole.crop, hulls(2 * frame(size), np.linalg.inv(whole.matrix)))
         tiles.append(Tile(image, crop, affine @ whole.matrix))
     return tiles
 
 
 def _affine(size: Size, aug: Augmentation, rng: np.random.Generator) -> Matrix:
-    """From the mosaic's canvas to the output."""
+    """Draw the rotation, scale, shear and shift that map the mosaic's canvas to the output."""
     height, width = size
     angle, shear_x, shear_y = np.radians(rng.uniform(-1, 1, 3) * (aug.degrees, aug.shear, aug.shear))
     scale = rng.uniform(*aug.mosaic_scale)
@@ -158,34 +176,35 @@ def _mixup_placement(size: Size, scales: tuple[float, float], rng: np.random.Gen
 
 
 def _labelled_image(index: Index, rng: np.random.Generator) -> int:
-    """An image with boxes, unless they are so rare that a few tries find none."""
+    """Draw an image with boxes, unless they are so rare that a few tries find none."""
     tries = rng.integers(len(index), size=_MIXUP_TRIES)
     return int(tries[np.argmax(index.offsets[tries + 1] > index.offsets[tries])])
 
 
-def _shows(tile: Tile, size: Size) -> bool:
-    """Whether the tile meets the output: two rectangles do unless an axis of either one separates them."""
-    output = np.array([0.0, 0.0, size[1], size[0]])
-    return bool(
-        _areas(_clip(hulls(tile.crop, tile.matrix), output)) > 0
-        and _areas(_clip(hulls(output, np.linalg.inv(tile.matrix)), tile.crop)) > 0
-    )
+def _next_readable(image: int, index: Index, damaged: Container[int]) -> int:
+    while image in damaged:
+        image = (image + 1) % len(index)
+    return int(image)
+
+
+def _is_visible(tile: Tile, size: Size) -> bool:
+    """Tell whether the tile meets the output: two rectangles do unless an axis of either separates them."""
+    if area(_clip(hulls(tile.crop, tile.matrix), frame(size))) <= 0:
+        return False
+    return bool(area(_clip(hulls(frame(size), np.linalg.inv(tile.matrix)), tile.crop)) > 0)
 
 
 def _targets(index: Index, tile: Tile, size: Size, min_visibility: float) -> NDArray[np.float64]:
+    """Return the (n, 5) targets of a tile, clipped to the output. Boxes of a pixel or less are dropped."""
     boxes, labels = index.targets(tile.index)
     cropped = _clip(boxes, tile.crop)
-    moved = _clip(hulls(cropped, tile.matrix), np.array([0.0, 0.0, size[1], size[0]]))
-    sides = moved[:, 2:] - moved[:, :2]
-    keep = (sides.min(axis=1) > 1) & (_areas(cropped) > 0)
+    moved = _clip(hulls(cropped, tile.matrix), frame(size))
+    targets = np.column_stack([labels, to_centres(moved)])
+    keep = (targets[:, 3:].min(axis=1) > 1) & (area(cropped) > 0)
     if min_visibility:
-        keep &= _areas(moved) >= min_visibility * _areas(hulls(boxes, tile.matrix))
-    return np.column_stack([labels, moved[:, :2] + sides / 2, sides])[keep]
+        keep &= area(moved) >= min_visibility * area(hulls(boxes, tile.matrix))
+    return targets[keep]
 
 
 def _clip(boxes: NDArray[np.floating], bounds: NDArray[np.float64]) -> NDArray[np.float64]:
     return np.minimum(np.maximum(boxes, bounds[[0, 1, 0, 1]]), bounds[[2, 3, 2, 3]])
-
-
-def _areas(boxes: NDArray[np.float64]) -> NDArray[np.float64]:
-    return (boxes[..., 2] - boxes[..., 0]) * (boxes[..., 3] - boxes[..., 1])

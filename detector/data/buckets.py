@@ -1,4 +1,4 @@
-"""Batches of like images, formed from the index before anything is decoded."""
+"""Bucket samplers: batches of like images, formed from the index before anything is decoded."""
 
 import math
 from collections import defaultdict
@@ -8,16 +8,15 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 from torch.utils.data import Sampler
 
-from detector import distributed
 from detector.data.augment import fitted_size
-from detector.data.samplers import Item, StreamIndex, check_rank
+from detector.data.samplers import Item, StreamIndex, resolve_rank
 from detector.data.seeding import keyed_rng
 from detector.errors import SettingError
 from detector.structures import MAX_STRIDE, Size, snap_to_stride
 
 
 class BucketBatchSampler(Sampler[list[int]]):
-    """Lists of indices that share a key; `keys` has one for each image.
+    """A batch sampler whose batches hold images that share a key. `keys` has one for each image.
 
     Every image appears in every epoch: a bucket's last batch is filled up with repeats from that bucket.
     All ranks take `batch_size` images from the same bucket at each step. Call `set_epoch` to reshuffle.
@@ -40,9 +39,7 @@ class BucketBatchSampler(Sampler[list[int]]):
             raise SettingError("Buckets need at least one image, and a batch_size of at least 1.")
         self.buckets = {key: np.array(indices) for key, indices in members.items()}
         self.batch_size, self.shuffle, self.seed = batch_size, shuffle, seed
-        self.rank = distributed.rank() if rank is None else rank
-        self.world_size = distributed.world_size() if world_size is None else world_size
-        check_rank(self.rank, self.world_size)
+        self.rank, self.world_size = resolve_rank(rank, world_size)
         self.epoch = self.start_iter = 0
 
     def __len__(self) -> int:
@@ -50,16 +47,14 @@ class BucketBatchSampler(Sampler[list[int]]):
 
     def __iter__(self) -> Iterator[list[int]]:
         batches = self._global_batches()
-        first_position = self.epoch * batches.size
+        slots = range(self.rank, batches.shape[1], self.world_size)
         for step in range(self.start_iter, len(batches)):
-            positions = range(first_position + step * batches.shape[1], first_position + batches.size)
-            yield [
-                self._place(batches[step, slot], positions[slot])
-                for slot in range(self.rank, batches.shape[1], self.world_size)
-            ]
+            first_position = self.epoch * batches.size + step * batches.shape[1]
+            yield [self._place(batches[step, slot], first_position + slot) for slot in slots]
         self.start_iter = 0
 
     def set_epoch(self, epoch: int) -> None:
+        """Choose the shuffle of the coming passes."""
         self.epoch = epoch
 
     def set_start_iter(self, batches: int) -> None:
@@ -73,22 +68,22 @@ class BucketBatchSampler(Sampler[list[int]]):
         return math.ceil(len(indices) / (self.batch_size * self.world_size))
 
     def _global_batches(self) -> NDArray[np.int64]:
+        """Return this epoch's image indices for all ranks, as (steps, global batch size)."""
         rng = keyed_rng(self.seed, "buckets", self.epoch)
-
-        def mix(array: NDArray[np.int64]) -> NDArray[np.int64]:
-            return rng.permutation(array) if self.shuffle else array
-
-        width = self.batch_size * self.world_size
-        filled = [
-            np.resize(mix(bucket), (self._batches_in(bucket), width)) for bucket in self.buckets.values()
-        ]
-        return mix(np.concatenate(filled))
+        filled = []
+        for bucket in self.buckets.values():
+            indices = rng.permutation(bucket) if self.shuffle else bucket
+            filled.append(np.resize(indices, (self._batches_in(bucket), self.batch_size * self.world_size)))
+        batches = np.concatenate(filled)
+        return rng.permutation(batches) if self.shuffle else batches
 
 
 class AspectRatioBatchSampler(BucketBatchSampler):
-    """Buckets each image under the nearest in shape of `sizes`, which are derived if not given.
+    """A batch sampler that groups images by aspect ratio, so that less of the input is padding.
 
-    Inside a `YoloBatchSampler`, a batch's dim is its bucket's size, scaled as multiscale scales `input_size`.
+    `image_sizes` is (images, 2): height and width. Each image goes under the nearest in shape of `sizes`, which are
+    derived if not given. Inside a `YoloBatchSampler`, a batch's dim is its bucket's size, scaled as multiscale
+    scales `input_size`.
     """
 
     def __init__(
@@ -116,7 +111,7 @@ class AspectRatioBatchSampler(BucketBatchSampler):
 
 
 class LengthBatchSampler(BucketBatchSampler):
-    """Buckets by a count, such as frames in a clip or boxes in an image.
+    """A batch sampler that groups images by a count each, such as frames in a clip or boxes in an image.
 
     Lengths above `max_length` count as `max_length`, and each bucket spans `bucket_width` lengths.
     """
@@ -140,30 +135,30 @@ class LengthBatchSampler(BucketBatchSampler):
 
 
 def derive_bucket_sizes(image_sizes: ArrayLike, input_size: Size, min_share: float = 0.1) -> list[Size]:
-    """The sizes that the images take when fitted into `input_size`, less those that too few would use."""
+    """Return the sizes that the images take in `input_size`, less those that under `min_share` would use."""
     shapes, counts = np.unique(np.asarray(image_sizes), axis=0, return_counts=True)
     fitted = (fitted_size(shape, input_size) for shape in shapes.tolist())
     sizes = sorted({(snap_to_stride(height), snap_to_stride(width)) for height, width in fitted})
     while True:
-        users = np.bincount(_nearest_shape(shapes, sizes), counts, len(sizes))
-        if users.min() >= min_share * counts.sum():
+        images_per_size = np.bincount(_nearest_shape(shapes, sizes), counts, len(sizes))
+        if images_per_size.min() >= min_share * counts.sum():
             return sizes
-        del sizes[users.argmin()]
+        del sizes[images_per_size.argmin()]
 
 
 def evaluation_batches(
     image_sizes: NDArray[np.integer], size: Size, batch_size: int, rectangular: bool
 ) -> list[list[Item]]:
-    """Every image once. Rectangular batches hold like shapes, and are padded no more than they need."""
-    order = (
-        np.argsort(_log_aspects(image_sizes), kind="stable") if rectangular else np.arange(len(image_sizes))
-    )
+    """Batch every image once. Rectangular batches hold like shapes, and are padded no more than they need."""
+    order = np.arange(len(image_sizes))
+    if rectangular:
+        order = np.argsort(_log_aspects(image_sizes), kind="stable")
     batches: list[list[Item]] = []
     for first in range(0, len(order), batch_size):
         images, dim = order[first : first + batch_size].tolist(), size
         if rectangular:
             needed = np.max([fitted_size(image_sizes[image].tolist(), size) for image in images], axis=0)
-            dim = tuple((-(-needed // MAX_STRIDE) * MAX_STRIDE).tolist())
+            dim = tuple((np.ceil(needed / MAX_STRIDE).astype(int) * MAX_STRIDE).tolist())
         batches.append([(dim, image, False) for image in images])
     return batches
 
@@ -174,4 +169,5 @@ def _log_aspects(sizes: ArrayLike) -> NDArray[np.float64]:
 
 
 def _nearest_shape(image_sizes: ArrayLike, sizes: Sequence[Size]) -> NDArray[np.intp]:
+    """Return, for each image, the position in `sizes` of the nearest aspect ratio."""
     return np.abs(_log_aspects(image_sizes)[:, None] - _log_aspects(sizes)).argmin(axis=1)

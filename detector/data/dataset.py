@@ -1,10 +1,10 @@
-"""From a sampler's items to samples, and from samples to a batch."""
+"""Datasets that turn a sampler's items into samples, and `collate`, which stacks samples into a batch."""
 
 from bisect import bisect_right
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import replace
-from functools import partial
 from itertools import accumulate
 from typing import Any
 
@@ -26,10 +26,11 @@ _MOST_REPLACEMENTS_PER_SAMPLE = 20
 
 
 class TrainDataset(Dataset[Sample]):
-    """Augmented samples of one data set, or of several: end to end, unless an index has a `source`.
+    """A dataset of training `Sample`s: built-in `augmentation` first, then the custom `transform`, if there is one.
 
-    Takes `(dim, index, mosaic)` items, or bare indices. With an index from one of our samplers, the sample
-    depends on its place in the stream alone; with a plain int, on torch's random state.
+    It takes `(dim, index, mosaic)` items, or bare indices. Several stores are indexed end to end, unless an index
+    has a `source`. With an index from one of our samplers, the sample depends on its place in the stream alone;
+    with a plain int, on torch's random state.
     """
 
     def __init__(
@@ -49,7 +50,7 @@ class TrainDataset(Dataset[Sample]):
 
     @property
     def mixup_enabled(self) -> bool:
-        """Held in shared memory, so that setting it reaches running workers."""
+        """Whether mixup is on. It is held in shared memory, so that setting it reaches running workers."""
         return bool(self._mixup)
 
     @mixup_enabled.setter
@@ -70,32 +71,33 @@ class TrainDataset(Dataset[Sample]):
         if not isinstance(image, StreamIndex):
             image = StreamIndex.at(image, int(torch.randint(2**62, ())), 0)
         source, first = image.source, 0
-        if source is None:
+        if source is None:  # The index runs through all the stores.
             source = bisect_right(self._starts, image) - 1
             first = self._starts[source]
         store = self.stores[source]
-        augmentation = self.augmentation if self.mixup_enabled else replace(self.augmentation, mixup_prob=0)
+        aug = self.augmentation if self.mixup_enabled else replace(self.augmentation, mixup_prob=0)
         damaged: dict[int, str] = {}
-        stand_in = partial(_next_usable, damaged=damaged, count=len(store.index))
+
+        def read(i: int) -> tuple[Image, Sequence[int]]:
+            try:
+                return store.read(i), store.index.sizes[i].tolist()
+            except UnreadableImage as error:
+                damaged[i] = str(error)
+                raise
 
         # A damaged image shows only when it is read. The same draws are then made again without it.
         while len(damaged) < min(len(store.index), _MOST_REPLACEMENTS_PER_SAMPLE):
             rng = keyed_rng(image.seed, "sample", image.position)
             seed = draw_seed(rng)
-            plan = plan_sample(
-                store.index, image - first, dim or self.input_size, mosaic, augmentation, rng, stand_in
-            )
-            try:
-                pixels = render(plan, partial(_read, store, damaged))
-            except UnreadableImage:
-                continue
+            plan = plan_sample(store.index, image - first, dim or self.input_size, mosaic, aug, rng, damaged)
             files = tuple(str(store.index.path(tile.index)) for tile in (*plan.tiles, *plan.blended))
-            return Sample(pixels, plan.targets, files, tuple(damaged.values()), source, seed)
+            with suppress(UnreadableImage):
+                return Sample(render(plan, read), plan.targets, files, tuple(damaged.values()), source, seed)
         raise DataError(f"{len(damaged)} images in a row cannot be read. The last: {damaged.popitem()[1]}")
 
 
 class ThreadedBatches(Dataset[Sample]):
-    """Renders a batch's samples side by side, for a process that has several cores and no loader workers."""
+    """A dataset that renders a batch's samples in threads, for a process with several cores and no workers."""
 
     def __init__(self, dataset: TrainDataset, threads: int) -> None:
         self.dataset, self.threads = dataset, threads
@@ -108,7 +110,7 @@ class ThreadedBatches(Dataset[Sample]):
 
 
 class EvalDataset(Dataset[Sample]):
-    """Images fitted into `size` and padded to each item's dim. An unreadable one is an error."""
+    """A dataset of images letterboxed into `size` and padded to each item's dim. An unreadable one is an error."""
 
     def __init__(self, store: ImageStore, size: Size) -> None:
         self.store, self.size = store, size
@@ -124,7 +126,7 @@ class EvalDataset(Dataset[Sample]):
 
 
 def collate(samples: Sequence[Any]) -> Any:
-    """Stack `Sample`s into a `Batch`. Anything else is collated as torch does."""
+    """Stack `Sample`s into a `Batch`, padding their targets with zeros. Anything else is collated as torch does."""
     if not isinstance(samples[0], Sample):
         return default_collate(list(samples))
     counts = [len(sample.targets) for sample in samples]
@@ -141,17 +143,3 @@ def collate(samples: Sequence[Any]) -> Any:
         source=samples[0].source,
         seeds=tuple(sample.seed for sample in samples),
     )
-
-
-def _read(store: ImageStore, damaged: dict[int, str], image: int) -> tuple[Image, Sequence[int]]:
-    try:
-        return store.read(image), store.index.sizes[image].tolist()
-    except UnreadableImage as error:
-        damaged[image] = str(error)
-        raise
-
-
-def _next_usable(image: int, damaged: dict[int, str], count: int) -> int:
-    while image in damaged:
-        image = (image + 1) % count
-    return int(image)

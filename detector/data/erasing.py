@@ -9,26 +9,27 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from detector.boxes import to_corners
+from detector.boxes import area, to_corners
 from detector.data.prefetcher import to_device
 from detector.data.render import PADDING
 from detector.data.seeding import keyed_rng
 from detector.errors import SettingError
 
 EraseMode = Literal["const", "rand", "pixel"]
+"""What fills an erased rectangle: grey, one random colour, or noise."""
 
-AREA_SHARE = (0.02, 1 / 3)
-MOST_ELONGATED = 1 / 0.3
-MOST_OF_AN_OBJECT = 0.5
+_AREA_RANGE = (0.02, 1 / 3)
+_MAX_ASPECT_RATIO = 1 / 0.3
+_MAX_BOX_COVERAGE = 0.5
 _TRIES = 8
-_RAW_PIXEL_SPREAD = 58.0
+_RAW_PIXEL_STD = 58.0
 
 
 @dataclass(frozen=True)
 class RandomErasing:
-    """Covers `count` rectangles of an image with grey (`const`), a colour each (`rand`) or noise (`pixel`).
+    """Random erasing: covers `count` rectangles of an image with grey, a colour each or noise, as `mode` says.
 
-    Together they never cover more than half of a labelled box. The first of `splits` equal parts of a batch
+    Together they never cover more than half of a ground-truth box. The first of `splits` equal parts of a batch
     stays clean.
     """
 
@@ -46,7 +47,11 @@ class RandomErasing:
     def __call__(
         self, images: Tensor, targets: Tensor | None, seeds: Sequence[int], normalized: bool
     ) -> Tensor:
-        """`targets` are as in `Batch`. Each image's rectangles follow from its own seed."""
+        """Return erased copies of (batch, channels, height, width) images, without making the host wait.
+
+        `targets` are as in `Batch`, and each image's rectangles follow from its own seed. `normalized` says whether the
+        images are standard scores or 0–255.
+        """
         height, width = images.shape[-2:]
         drawn = [self._draw(seed, height, width, images.shape[1]) for seed in seeds]
         tries, colours = (np.stack(part) for part in zip(*drawn, strict=True))
@@ -54,42 +59,47 @@ class RandomErasing:
             tries[: len(images) // self.splits] = 0
         rectangles = _first_harmless(_send(tries, images.device), targets)
 
-        fills = _send(colours * (self.mode == "rand"), images.device)[..., None, None].unbind(1)
+        if self.mode == "const":
+            colours *= 0  # They are standard scores, so this is grey.
+        fills = _send(colours, images.device)[..., None, None].unbind(1)
         if self.mode == "pixel":
             fills = (_noise(images, seeds[0]),) * self.count
         x, y = torch.arange(width, device=images.device), torch.arange(height, device=images.device)[:, None]
         for rectangle, fill in zip(rectangles, fills, strict=True):
             x1, y1, x2, y2 = rectangle.T[..., None, None, None]
             if not normalized:
-                fill = (PADDING + _RAW_PIXEL_SPREAD * fill).clamp(0, 255)
+                fill = (PADDING + _RAW_PIXEL_STD * fill).clamp(0, 255)
             kept = ((x < x1) | (x >= x2)) | ((y < y1) | (y >= y2))
+            # Copied into a like tensor, because `where` may change the memory layout.
             images = torch.empty_like(images).copy_(images.where(kept, fill.to(images.dtype)))
         return images
 
     def _draw(self, seed: int, height: int, width: int, channels: int) -> tuple[NDArray[np.floating], ...]:
-        """(count, tries, 4) rectangles, all empty if this image is spared, and (count, channels) colours."""
+        """Draw (count, tries, 4) rectangles, all empty if this image is spared, and (count, channels) colours."""
         rng = keyed_rng(seed, "erasing")
         shape, size = (self.count, _TRIES, 1), np.array([width, height])
-        area = rng.uniform(*AREA_SHARE, shape) * height * width / self.count
-        aspect = MOST_ELONGATED ** rng.uniform(-1, 1, shape)
-        sides = np.sqrt(area * aspect ** np.array([1, -1])).round().clip(1, size)
+        areas = rng.uniform(*_AREA_RANGE, shape) * height * width / self.count
+        aspect = _MAX_ASPECT_RATIO ** rng.uniform(-1, 1, shape)
+        sides = np.sqrt(areas * aspect ** np.array([1, -1])).round().clip(1, size)
         corner = np.floor(rng.random(sides.shape) * (size - sides + 1))
-        rectangles = np.concatenate([corner, corner + sides], axis=-1) * (rng.random() < self.probability)
+        rectangles = np.concatenate([corner, corner + sides], axis=-1)
+        if rng.random() >= self.probability:
+            rectangles[:] = 0
         return rectangles, rng.standard_normal((self.count, channels))
 
 
 def _first_harmless(tries: Tensor, targets: Tensor | None) -> Sequence[Tensor]:
-    """For each of the rectangles, the first try that leaves enough of every box; an empty one if none does."""
+    """Choose among (batch, count, tries, 4) rectangles, and return `count` tensors of (batch, 4).
+
+    Each is the first try that leaves enough of every box, or is empty if none does.
+    """
     if targets is None:
         return tries[:, :, 0].unbind(1)
     boxes = to_corners(targets[:, None, :, 1:].float())
-    allowance = MOST_OF_AN_OBJECT * (boxes[..., 2:] - boxes[..., :2]).prod(-1)
+    allowance = _MAX_BOX_COVERAGE * area(boxes)
     chosen = []
     for options in tries[..., None, :].unbind(1):
-        sides = torch.minimum(options[..., 2:], boxes[..., 2:]) - torch.maximum(
-            options[..., :2], boxes[..., :2]
-        )
-        covered = sides.clamp(min=0).prod(-1)
+        covered = area(options.maximum(boxes[..., :2].tile(2)).minimum(boxes[..., 2:].tile(2)))
         harmless = (covered <= allowance).all(-1, keepdim=True)
         first = harmless & (harmless.cumsum(1) == 1)
         chosen.append((options[:, :, 0] * first).sum(1))

@@ -20,10 +20,12 @@ from detector.structures import Batch
 
 
 class Fetcher:
-    """A loader's batches on the device, with their images ready for a network.
+    """An iterable of a loader's batches on the device, with their images cast, normalised and randomly erased.
 
-    A batch is a `Batch`, or a sequence that starts with images and targets. `mean` and `std` are on a 0–1
-    scale and apply to 0–255 pixels, after `flip_channels` has turned BGR into RGB if it is set.
+    A batch is a `Batch`, or a sequence that starts with (batch, channels, height, width) images and their targets.
+    `mean` and `std` are on a 0–1 scale and apply to 0–255 pixels, after `flip_channels` has turned BGR into RGB if
+    it is set. Images keep the loader's memory layout, which in a `Batch` is channels-last; `channels_last=False`
+    makes them contiguous.
     """
 
     def __init__(
@@ -50,33 +52,37 @@ class Fetcher:
         self.loader, self.dtype, self.flip_channels, self.seed = loader, dtype, flip_channels, seed
         self._statistics = (tuple(mean), tuple(std), tuple(normalize_shape)) if normalize else None
         self._erasing = RandomErasing(re_prob, re_mode, re_count, num_aug_splits)
-        self._on_device = _xla_loader(loader, device) if use_mp_loader else _prefetched(loader, device)
-        self._mixup = _MixupSwitch.attach(loader)
+        self._on_device = loader
+        if use_mp_loader:
+            self._on_device = _xla_loader(loader, device)
+        elif not isinstance(loader, DataPrefetcher):
+            self._on_device = DataPrefetcher(loader, device)
+        self._mixup_owner = _SwitchableCollate.attach(loader) or self.dataset
         self.channels_last = channels_last
         self._passes = 0
 
     @property
     def sampler(self) -> Any:
+        """The loader's sampler, or None."""
         return getattr(find_part(self.loader, "sampler"), "sampler", None)
 
     @property
     def dataset(self) -> Any:
+        """The loader's dataset, or None."""
         return getattr(find_part(self.loader, "dataset"), "dataset", None)
 
     @property
     def mixup_enabled(self) -> bool:
-        """The switch of the loader's data set or collate function. Setting it reaches running workers."""
-        owner = self._mixup or self.dataset
-        return bool(getattr(owner, "mixup_enabled", False))
+        """Whether the loader's dataset or collate function uses mixup. Setting it reaches running workers."""
+        return bool(getattr(self._mixup_owner, "mixup_enabled", False))
 
     @mixup_enabled.setter
     def mixup_enabled(self, enabled: bool) -> None:
         if enabled == self.mixup_enabled:
             return
-        owner = self._mixup or self.dataset
-        if not hasattr(owner, "mixup_enabled"):
-            raise SettingError("Neither the loader's data set nor its collate_fn has a mixup_enabled switch.")
-        owner.mixup_enabled = enabled
+        if not hasattr(self._mixup_owner, "mixup_enabled"):
+            raise SettingError("Neither the loader's dataset nor its collate_fn has a mixup_enabled switch.")
+        self._mixup_owner.mixup_enabled = enabled
         if (loader := find_part(self.loader, "discard_prefetched")) is not None:
             loader.discard_prefetched()
 
@@ -116,15 +122,16 @@ class Fetcher:
         return [keyed_seed(self.seed, "fetcher", distributed.rank(), epoch, step, i) for i in range(count)]
 
 
-class _MixupSwitch:
-    """Stands in for a collate function that has a `mixup_enabled` attribute, of which each worker has a copy."""
+class _SwitchableCollate:
+    """Wraps a collate function with a `mixup_enabled` attribute, to keep the workers' copies of it in step."""
 
     def __init__(self, collate: Callable[[Any], Any], enabled: bool) -> None:
         self._collate: Any = collate
         self._enabled = torch.tensor(enabled).share_memory_()
 
     @classmethod
-    def attach(cls, loader: Any) -> "_MixupSwitch | None":
+    def attach(cls, loader: Any) -> "_SwitchableCollate | None":
+        """Wrap the loader's collate function in place and return the wrapper, or None if it has no switch."""
         owner = find_part(loader, "collate_fn")
         if owner is None or not hasattr(owner.collate_fn, "mixup_enabled"):
             return None
@@ -147,16 +154,10 @@ class _MixupSwitch:
         return self._collate(samples)
 
 
-def _prefetched(loader: Any, device: torch.device | str | None) -> DataPrefetcher:
-    return loader if isinstance(loader, DataPrefetcher) else DataPrefetcher(loader, device)
-
-
 def _xla_loader(loader: Any, device: torch.device | str | None) -> Any:
     try:
-        torch_xla, parallel = (
-            import_module("torch_xla"),
-            import_module("torch_xla.distributed.parallel_loader"),
-        )
+        torch_xla = import_module("torch_xla")
+        parallel = import_module("torch_xla.distributed.parallel_loader")
     except ModuleNotFoundError as error:
         raise SettingError("use_mp_loader needs torch_xla, of the same version as torch.") from error
     return parallel.MpDeviceLoader(loader, torch_xla.device() if device is None else torch.device(device))

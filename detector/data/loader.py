@@ -17,31 +17,35 @@ from detector.structures import Size
 
 
 class DataLoader:
-    """torch's DataLoader over any batch sampler. `options` are torch's, such as `num_workers`."""
+    """A loader whose changes of size and mosaic land on the very next batch, however far its workers have run ahead.
+
+    It wraps torch's DataLoader over any batch sampler. `options` are torch's, such as `num_workers`.
+    """
 
     def __init__(self, dataset: Any, batch_sampler: Iterable[Sequence[Any]], **options: Any) -> None:
         if not isinstance(batch_sampler, YoloBatchSampler):
             batch_sampler = YoloBatchSampler(batch_sampler, None, drop_last=False)
         self.dataset, self.batch_sampler = dataset, batch_sampler
         self.switches = 0
-        self._feed = _Feed(batch_sampler)
-        self._torch_loader = torch_loader(dataset, self._feed, **options)
+        self._replaying = _ReplayingSampler(batch_sampler)
+        self._torch_loader = torch_loader(dataset, self._replaying, **options)
 
     @property
     def sampler(self) -> Any:
+        """The sampler of indices inside the batch sampler."""
         return self.batch_sampler.sampler
 
     def __len__(self) -> int:
         return len(self.batch_sampler)
 
-    def __iter__(self) -> "Batches":
-        self._feed.begin()
-        return Batches(self, self._feed, self._torch_loader)
+    def __iter__(self) -> "LoaderIterator":
+        self._replaying.begin()
+        return LoaderIterator(self)
 
     def change_input_dim(
         self, multiple: int | Size = 32, random_range: tuple[int, int] | None = (10, 19)
     ) -> Size:
-        """Set the size to `multiple` times a number from `random_range` (inclusive; None means 1)."""
+        """Set and return the size: `multiple` times a draw from `random_range` (inclusive; None means 1)."""
         factor = 1 if random_range is None else random.randint(*random_range)
         height, width = (multiple, multiple) if isinstance(multiple, int) else multiple
         size = factor * height, factor * width
@@ -51,6 +55,7 @@ class DataLoader:
         return size
 
     def close_mosaic(self) -> None:
+        """Switch mosaic and mixup off from the next batch on."""
         if self.batch_sampler.mosaic:
             self.batch_sampler.mosaic = False
             self.discard_prefetched()
@@ -60,35 +65,36 @@ class DataLoader:
         self.switches += 1
 
 
-class Batches(Iterator[Any]):
-    """One pass over a `DataLoader`."""
+class LoaderIterator(Iterator[Any]):
+    """One pass over a `DataLoader`, which restarts its workers' queue after each switch."""
 
-    def __init__(self, loader: DataLoader, feed: "_Feed", source: torch.utils.data.DataLoader[Any]) -> None:
-        self._loader, self._feed, self._source = loader, feed, source
+    def __init__(self, loader: DataLoader) -> None:
+        self._loader, self._replaying = loader, loader._replaying
         self._restart()
 
     @property
     def stale(self) -> bool:
+        """Whether the loader has been switched since the waiting batches were ordered."""
         return self._switches != self._loader.switches
 
     def __next__(self) -> Any:
         if self.stale:
             self._restart()
         batch = next(self._batches)
-        self._last = self._feed.in_flight.popleft()
+        self._last = self._replaying.in_flight.popleft()
         return batch
 
     def take_back(self) -> None:
         """Count the last batch as not handed out: a prefetcher was still holding it at a switch."""
-        self._feed.in_flight.appendleft(self._last)
+        self._replaying.in_flight.appendleft(self._last)
 
     def _restart(self) -> None:
-        self._feed.recall()
+        self._replaying.recall()
         self._switches = self._loader.switches
-        self._batches = iter(self._source)
+        self._batches = iter(self._loader._torch_loader)
 
 
-class _Feed:
+class _ReplayingSampler:
     """The batch sampler that torch sees. It remembers what is in flight, to be able to issue it again."""
 
     def __init__(self, batch_sampler: YoloBatchSampler) -> None:
@@ -96,22 +102,27 @@ class _Feed:
         self.begin()
 
     def begin(self) -> None:
+        """Start a new pass."""
         self._steps = self._batch_sampler.steps()
         self._recalled: deque[tuple[int, Sequence[int]]] = deque()
         self.in_flight: deque[tuple[int, Sequence[int]]] = deque()
 
     def recall(self) -> None:
+        """Queue the steps that are in flight to be issued again, before any new ones."""
         self._recalled.extendleft(reversed(self.in_flight))
         self.in_flight.clear()
 
     def __iter__(self) -> Iterator[list[Item]]:
-        while step := self._recalled.popleft() if self._recalled else next(self._steps, None):
+        while True:
+            step = self._recalled.popleft() if self._recalled else next(self._steps, None)
+            if step is None:
+                return
             self.in_flight.append(step)
             yield self._batch_sampler.items(*step)
 
 
 class IterLoader(Iterator[Any]):
-    """Starts the loader again whenever it runs out, after calling `set_epoch` on its sampler.
+    """An endless iterator that starts a loader again when it runs out, after calling its sampler's `set_epoch`.
 
     `epoch` is that of the last batch. With `use_distributed`, a sampler that cannot reshuffle is warned about.
     """
@@ -140,7 +151,7 @@ class IterLoader(Iterator[Any]):
             self._batches, self._handed_out = self._stream(start=batches), batches
 
     def _stream(self, start: int | None) -> Iterator[Any]:
-        """With no `start`, from wherever the loader itself has been told to begin."""
+        """Yield batches for ever from batch `start`, or with None from where the loader was told to begin."""
         length = max(len(self), 1) if self._endless or start else 1
         if self._endless:
             for count, batch in enumerate(self._pass(start), start or 0):
@@ -153,11 +164,10 @@ class IterLoader(Iterator[Any]):
                 shuffler.set_epoch(self.epoch)
             yield from self._pass(skip if lap == laps else None)
             if self._handed_out == before and lap > laps:  # The first pass may have been skipped whole.
-                raise DataError(
-                    "The loader gave no batch. Is it empty, or smaller than a batch with drop_last?"
-                )
+                raise DataError("The loader gave no batch: it is empty, or drop_last dropped its only one.")
 
     def _pass(self, skip: int | None) -> Iterator[Any]:
+        """Begin a pass after `skip` batches: by seeking if the loader can, or else by loading them."""
         if skip is not None and (seeker := find_part(self.loader, "set_start_iter")) is not None:
             seeker.set_start_iter(skip)
             return iter(self.loader)
@@ -165,23 +175,23 @@ class IterLoader(Iterator[Any]):
 
 
 def find_part(loader: Any, attribute: str) -> Any:
-    """The outermost of a loader, the loaders it wraps and their samplers that has this attribute, or None."""
+    """Return the outermost of a loader, the loaders it wraps and their samplers with this attribute, or None."""
     if loader is None or hasattr(loader, attribute):
         return loader
-    inner = (getattr(loader, name, None) for name in ("loader", "batch_sampler", "sampler"))
-    return find_part(next((part for part in inner if part is not None), None), attribute)
+    for name in ("loader", "batch_sampler", "sampler"):
+        if (inner := getattr(loader, name, None)) is not None:
+            return find_part(inner, attribute)
+    return None
 
 
 def torch_loader(dataset: Any, batch_sampler: Any, **options: Any) -> torch.utils.data.DataLoader[Any]:
-    """torch's DataLoader with the defaults that suit this data layer."""
-    defaults = {
-        "collate_fn": collate,
-        "persistent_workers": options.get("num_workers", 0) > 0,
-        "worker_init_fn": use_one_thread,
-    }
-    return torch.utils.data.DataLoader(dataset, batch_sampler=batch_sampler, **(defaults | options))
+    """Build torch's DataLoader with our `collate` and with persistent, single-threaded workers."""
+    options.setdefault("collate_fn", collate)
+    options.setdefault("persistent_workers", options.get("num_workers", 0) > 0)
+    options.setdefault("worker_init_fn", _use_one_thread)
+    return torch.utils.data.DataLoader(dataset, batch_sampler=batch_sampler, **options)
 
 
-def use_one_thread(worker: int) -> None:
+def _use_one_thread(worker: int) -> None:
     """Workers are the parallelism: a thread pool in each would only fight the others for cores."""
     cv2.setNumThreads(0)

@@ -1,4 +1,4 @@
-"""Training on several sources: one after another by step, or side by side by rank."""
+"""Training on several datasets: one after another by step, or side by side by rank."""
 
 import math
 from collections.abc import Iterator, Mapping
@@ -8,13 +8,13 @@ import numpy as np
 
 from detector import distributed
 from detector.data.loader import IterLoader, find_part
-from detector.data.samplers import InfiniteSampler, check_rank
+from detector.data.samplers import InfiniteSampler, resolve_rank
 from detector.data.seeding import keyed_rng, keyed_seed
 from detector.errors import DataError, SettingError
 
 
 class MetaLoader:
-    """Yields `(name, batch)` in a shuffled order of sources, which is rank 0's on every rank.
+    """A loader that mixes several, yielding `(name, batch)` in a shuffled order that is the same on every rank.
 
     In one pass each loader appears as often as it has batches, or in proportion to `weights`, starting again
     when it runs out. A later pass repeats the order of sources with the batches that come next.
@@ -45,15 +45,14 @@ class MetaLoader:
         self.start_iter = skip_num - self._passes_skipped * len(self._order)
 
     def __len__(self) -> int:
-        """The batches of the coming pass."""
+        """Count the batches of the coming pass."""
         return len(self._order) - self.start_iter
 
     def __iter__(self) -> Iterator[tuple[str, Any]]:
         skipped = np.bincount(self._order[: self.start_iter], minlength=len(self.names))
-        for stream, used in zip(
-            self._streams, (self._passes_skipped + self.epoch) * self._counts + skipped, strict=True
-        ):
-            stream.set_start_iter(int(used))
+        used = (self._passes_skipped + self.epoch) * self._counts + skipped
+        for stream, batches in zip(self._streams, used.tolist(), strict=True):
+            stream.set_start_iter(batches)
         for source in self._order[self.start_iter :]:
             yield self.names[source], next(self._streams[source])
         self.epoch, self.start_iter = self.epoch + 1, 0
@@ -66,9 +65,11 @@ class MetaLoader:
     __repr__ = __str__
 
     def set_epoch(self, epoch: int) -> None:
+        """Choose which pass comes next, counted from the one that `skip_num` led into."""
         self.epoch = epoch
 
     def set_start_iter(self, batches: int) -> None:
+        """Begin this many batches into the pass, until a pass has been completed."""
         self.start_iter = batches
 
     def _draw_order(self, weights: Mapping[str, float] | None, seed: int) -> np.ndarray:
@@ -83,7 +84,7 @@ class MetaLoader:
 
 
 class RankGroups:
-    """Gives each source a share of the ranks, at least one, in the order of `shares`.
+    """A division of the ranks among sources, at least one each, in proportion to `shares` and in their order.
 
     `name` is this rank's source; `rank` and `world_size` are its place in that source's group.
     """
@@ -91,9 +92,7 @@ class RankGroups:
     def __init__(
         self, shares: Mapping[str, float], rank: int | None = None, world_size: int | None = None
     ) -> None:
-        rank = distributed.rank() if rank is None else rank
-        world_size = distributed.world_size() if world_size is None else world_size
-        check_rank(rank, world_size)
+        rank, world_size = resolve_rank(rank, world_size)
         if len(shares) < 2 or min(shares.values()) <= 0:
             raise SettingError(f"Rank groups need two sources or more with shares above 0, but got {shares}.")
         if world_size < len(shares):
@@ -110,16 +109,16 @@ class RankGroups:
         return "ranks per source: " + ", ".join(f"{name}: {size}" for name, size in self.sizes.items())
 
     def sampler(self, size: int, shuffle: bool = True, seed: int = 0) -> InfiniteSampler:
-        """This rank's stream of its source's `size` images, sharded over its group alone."""
-        sampler = InfiniteSampler(
-            size, shuffle, keyed_seed(seed, "source", list(self.sizes).index(self.name))
-        )
+        """Return this rank's stream of its source's `size` images, sharded over its group alone."""
+        source = list(self.sizes).index(self.name)
+        sampler = InfiniteSampler(size, shuffle, keyed_seed(seed, "source", source))
+        # Set afterwards, since the constructor would take a group of one for "ask the process group".
         sampler.rank, sampler.world_size = self.rank, self.world_size
         return sampler
 
 
 def apportion(total: int, weights: list[float]) -> list[int]:
-    """Whole shares of `total` in proportion to the weights, with at least one for each weight above zero."""
+    """Divide `total` into whole shares in proportion to the weights, with at least one for each above zero."""
     if not all(0 <= weight < math.inf for weight in weights) or sum(weights) == 0:
         raise SettingError(f"Weights must be finite, not negative and not all zero, but are {weights}.")
     exact = total * np.array(weights) / sum(weights)

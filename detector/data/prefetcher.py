@@ -8,14 +8,14 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
-from detector.data.loader import Batches
+from detector.data.loader import LoaderIterator
 from detector.devices import default_device
 
 _END = object()
 
 
 class DataPrefetcher:
-    """A loader's batches, on the device. On CUDA, each copy overlaps the step before it.
+    """An iterable of a loader's batches on the device. On CUDA, each copy overlaps the step before it.
 
     Iterating makes a pass over the loader and keeps each batch's structure. `next()` is YOLOX's interface.
     """
@@ -36,12 +36,12 @@ class DataPrefetcher:
             current = self._claim(staged)
             staged = self._stage(batches)
             yield current
-            if isinstance(batches, Batches) and batches.stale and staged is not _END:
+            if isinstance(batches, LoaderIterator) and batches.stale and staged is not _END:
                 batches.take_back()
                 staged = self._stage(batches)
 
     def next(self) -> tuple[Any, Any]:
-        """The next `(images, targets)`, then `(None, None)` once the loader is exhausted."""
+        """Return the next `(images, targets)`, or `(None, None)` once the loader is exhausted."""
         if self._pass is None:
             self._pass = iter(self)
         images, targets, *_ = next(self._pass, (None, None))
@@ -79,7 +79,7 @@ def to_device(tensor: Tensor, device: torch.device) -> Tensor:
 
 
 def map_tensors(function: Callable[[Tensor], Tensor], value: Any) -> Any:
-    """The same structure of dataclasses, mappings, tuples and lists, with `function` applied to its tensors."""
+    """Apply `function` to the tensors in nested dataclasses, mappings, tuples and lists, keeping the structure."""
     if isinstance(value, Tensor):
         return function(value)
     if is_dataclass(value) and not isinstance(value, type):

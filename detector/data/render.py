@@ -1,4 +1,4 @@
-"""Rendering a plan: each visible image is resampled once, straight into the uint8 output."""
+"""Built-in augmentation, part two: each visible image is resampled once, straight into the uint8 output."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -6,16 +6,18 @@ from collections.abc import Callable, Sequence
 import cv2
 import numpy as np
 
-from detector.data.augment import Matrix, Plan, Tile, fitted_size, hulls, scaling, translation
+from detector.data.augment import Matrix, Plan, Tile, fitted_size, frame, hulls, scaling, translation
 from detector.structures import Image, Size
 
 PADDING = 114
+"""The grey that fills an input where no image shows."""
 
 Reader = Callable[[int], tuple[Image, Sequence[int]]]
-"""An image's pixels, perhaps decoded at a reduced size, and the (height, width) that its labels refer to."""
+"""Gives an image's pixels, perhaps decoded at a reduced size, and the (height, width) that its labels refer to."""
 
 
 def render(plan: Plan, read: Reader) -> Image:
+    """Draw a planned sample into a new (height, width, 3) BGR image."""
     image = _draw(plan.tiles, plan.size, read)
     if plan.blended:
         cv2.addWeighted(image, 0.5, _draw(plan.blended, plan.size, read), 0.5, 0, dst=image)
@@ -25,7 +27,10 @@ def render(plan: Plan, read: Reader) -> Image:
 
 
 def letterbox(image: Image, fit: Size, canvas: Size, image_size: Sequence[int] | None = None) -> Image:
-    """The image as a network sees it outside training: scaled into `fit`, top-left on a padded `canvas`."""
+    """Scale an image into `fit`, keeping its shape, and put it at the top-left of a padded `canvas`.
+
+    This is what a network sees outside training. If the image was decoded reduced, `image_size` is its full size.
+    """
     height, width = fitted_size(image_size or image.shape[:2], fit)
     output = _blank(canvas)
     cv2.resize(image, (width, height), dst=output[:height, :width], interpolation=cv2.INTER_LINEAR)
@@ -51,7 +56,7 @@ def _draw(tiles: Sequence[Tile], size: Size, read: Reader) -> Image:
 def _paste(pixels: Image, matrix: Matrix, output: Image, onto_blank: bool) -> None:
     """Resample into the part of the output that the pixels cover."""
     # Rounded, so that an edge on a whole pixel is recognised as one.
-    hull = hulls(np.array([0.0, 0.0, pixels.shape[1], pixels.shape[0]]), matrix).round(6).tolist()
+    hull = hulls(frame(pixels.shape), matrix).round(6).tolist()
     x1, y1 = (max(math.floor(edge), 0) for edge in hull[:2])
     x2, y2 = (max(math.ceil(edge), 0) for edge in hull[2:])
     window = output[y1:y2, x1:x2]
@@ -76,7 +81,10 @@ def _paste(pixels: Image, matrix: Matrix, output: Image, onto_blank: bool) -> No
 
 
 def _shift_hsv(image: Image, hue: int, saturation: int, value: int) -> None:
-    """Saturating additions, several times faster than a look-up table. A hue past 180 wraps by itself."""
+    """Shift the colours in place. Hue is in OpenCV's units, of which 180 go round the circle.
+
+    Saturating additions are several times faster than a look-up table, and a hue past 180 wraps by itself.
+    """
     # Taking the channels in reverse negates the hue, so that it too only ever has to rise.
     there, back = (
         (cv2.COLOR_BGR2HSV, cv2.COLOR_HSV2BGR) if hue >= 0 else (cv2.COLOR_RGB2HSV, cv2.COLOR_HSV2RGB)

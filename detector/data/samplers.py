@@ -1,4 +1,4 @@
-"""The order of the images, and the size and mosaic flag of each batch."""
+"""Samplers: the order of the images, and the size and mosaic flag of each batch."""
 
 import itertools
 import math
@@ -16,21 +16,26 @@ from detector.errors import SettingError
 from detector.structures import Size, snap_to_stride
 
 Item = tuple[Size | None, int, bool]
-"""What a data set is asked for: (dim, index, mosaic)."""
+"""What a dataset is asked for: (dim, index, mosaic). A dim of None means the dataset's own size."""
 
 
 class StreamIndex(int):
-    """An image's index that also knows its place in the stream. To any other data set it is a plain int."""
+    """An image's index that also knows its place in the stream, from which its augmentation is drawn.
+
+    To any other dataset it is a plain int.
+    """
 
     seed: int
     position: int
+    """How many samples come before it in the stream that all ranks share."""
     source: int | None = None
-    """Which data set of a mix it indexes."""
+    """Which dataset of a mix it indexes."""
     bucket: tuple[Size, Size] | None = None
     """Its bucket's size, and the input size that this stands for."""
 
     @classmethod
     def at(cls, index: int, seed: int, position: int) -> Self:
+        """Return `index` as it stands at `position` of the stream that `seed` shuffles."""
         placed = cls(index)
         placed.seed, placed.position = seed, position
         return placed
@@ -59,9 +64,8 @@ class InfiniteSampler(Sampler[int]):
             raise SettingError(f"A sampler needs size >= 1 and start >= 0, but got {size} and {start}.")
         if world_size == 1 and distributed.is_active():
             rank, world_size = distributed.rank(), distributed.world_size()
-        check_rank(rank, world_size)
         self.size, self.shuffle, self.start = size, shuffle, start
-        self.rank, self.world_size = rank, world_size
+        self.rank, self.world_size = resolve_rank(rank, world_size)
         self.seed = shared_seed() if seed is None else seed
 
     def __len__(self) -> int:
@@ -71,7 +75,7 @@ class InfiniteSampler(Sampler[int]):
         return self.iter_from(0)
 
     def iter_from(self, count: int) -> Iterator[int]:
-        """This rank's stream without its first `count` indices, at no cost for those."""
+        """Yield this rank's stream without its first `count` indices, which cost nothing to skip."""
         position = self.start + (self.rank - self.start) % self.world_size + count * self.world_size
         while True:
             lap, offset = divmod(position, self.size)
@@ -87,19 +91,21 @@ class InfiniteSampler(Sampler[int]):
 
 @dataclass(frozen=True)
 class StepPlan:
-    """What was decided ahead of use for every step of a run."""
+    """The input size and the use of mosaic at every step of a run, decided before it starts."""
 
     sizes: NDArray[np.int16]
     """(steps, 2). Batches prefetched past the end take the last size."""
     mosaic_steps: int
+    """How many steps, from the first, use mosaic and mixup."""
 
     def size_at(self, step: int) -> Size:
+        """Return the (height, width) of a step, counted from 0."""
         height, width = self.sizes[min(step, len(self.sizes) - 1)].tolist()
         return height, width
 
 
 class YoloBatchSampler(Sampler[list[Item]]):
-    """Batches of `(dim, index, mosaic)`, with one dim and one flag a batch.
+    """A batch sampler that yields lists of `(dim, index, mosaic)`, with one dim and one mosaic flag a batch.
 
     They are the current `input_dimension` and `mosaic`, or are looked up by step in a `plan`.
     With `batch_size=None`, `sampler` already yields lists of indices, as the bucket samplers do.
@@ -133,19 +139,19 @@ class YoloBatchSampler(Sampler[list[Item]]):
         self.start_iter = batches
 
     def steps(self) -> Iterator[tuple[int, Sequence[int]]]:
-        """Each step with its indices."""
+        """Yield each step's number and its indices, from `start_iter` on."""
         stream = _skip(self.sampler, self.start_iter * (self.batch_size or 1))
-        yield from enumerate(
-            self._chunks(stream, self.batch_size) if self.batch_size else stream, self.start_iter
-        )
+        batches = self._chunks(stream, self.batch_size) if self.batch_size else stream
+        yield from enumerate(batches, self.start_iter)
         self.start_iter = 0
 
     def items(self, step: int, indices: Sequence[int]) -> list[Item]:
-        """The batch for these indices, as things stand now."""
+        """Return a step's items, at the size and with the mosaic flag that hold now."""
         dim, mosaic = self.input_dimension, self.mosaic
         if self.plan is not None:
             dim, mosaic = dim or self.plan.size_at(step), mosaic and step < self.plan.mosaic_steps
         if bucket := getattr(indices[0], "bucket", None):
+            # Multiscale scales a bucket's size as it scales the input size.
             (height, width), base = bucket
             drawn = dim or base
             dim = snap_to_stride(height * drawn[0] / base[0]), snap_to_stride(width * drawn[1] / base[1])
@@ -157,9 +163,13 @@ class YoloBatchSampler(Sampler[list[Item]]):
                 yield chunk
 
 
-def check_rank(rank: int, world_size: int) -> None:
+def resolve_rank(rank: int | None, world_size: int | None) -> tuple[int, int]:
+    """Return a checked rank and world size, taking either from the process group where it is None."""
+    rank = distributed.rank() if rank is None else rank
+    world_size = distributed.world_size() if world_size is None else world_size
     if not 0 <= rank < world_size:
         raise SettingError(f"rank must be at least 0 and below world_size ({world_size}), but is {rank}.")
+    return rank, world_size
 
 
 def _skip(sampler: Iterable[Any], count: int) -> Iterator[Any]:

@@ -4,7 +4,6 @@ import random
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from typing import Any
 
 import cloudpickle  # type: ignore[import-untyped]
 import numpy as np
@@ -42,13 +41,12 @@ class TransformRunner:
         # The image is copied, since it may be a reversed view or a buffer that the function uses again.
         return replace(sample, image=result.image.copy(), targets=targets)
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __getstate__(self) -> bytes:
         """Pickle the function by value, so that lambdas and closures reach spawned workers too."""
-        return _unpickle, (cloudpickle.dumps(self.function), self.num_classes)
+        return cloudpickle.dumps((self.function, self.num_classes))
 
-
-def _unpickle(function: bytes, num_classes: int) -> TransformRunner:
-    return TransformRunner(cloudpickle.loads(function), num_classes)
+    def __setstate__(self, state: bytes) -> None:
+        self.function, self.num_classes = cloudpickle.loads(state)
 
 
 @contextmanager
@@ -70,9 +68,7 @@ def _seeded_global_generators(seed: int) -> Iterator[None]:
 def _find_fault(result: object, shape: tuple[int, ...], num_classes: int) -> str | None:
     """Say what is wrong with a transform's result, and the remedy. `shape` is that of the image it was given."""
     if not isinstance(result, Sample):
-        return (
-            f"{_describe(result)}, not a Sample. End it with `return sample.replace(image=..., boxes=...)`."
-        )
+        return f"{_describe(result)}, not a Sample. End it with `return sample.replace(image=...)`."
     image, targets = result.image, result.targets
     if not isinstance(image, np.ndarray) or image.dtype != np.uint8 or image.shape != shape:
         return (

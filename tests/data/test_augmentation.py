@@ -1,3 +1,4 @@
+from collections import Counter
 from dataclasses import replace
 
 import cv2
@@ -23,10 +24,6 @@ def sample_of(store, augmentation, position, size=(128, 160), mosaic=True):
     return TrainDataset(store, size, augmentation)[size, index, mosaic]
 
 
-def corners(targets):
-    return np.hstack([targets[:, 1:3] - targets[:, 3:] / 2, targets[:, 1:3] + targets[:, 3:] / 2])
-
-
 def pixels_of(image, label, margin):
     """Where this class's channel stands out, which survives blending, grey padding and colour shifts."""
     image = image.astype(int)
@@ -50,7 +47,7 @@ sizes = st.sampled_from([(128, 128), (96, 192), (160, 96)])
 def test_every_objects_pixels_lie_in_a_box_of_its_class(blocks, augmentation, size, position):
     sample = sample_of(blocks, augmentation, position, size)
     assert (sample.image.shape, sample.image.dtype) == ((*size, 3), np.uint8)
-    boxes = corners(sample.targets)
+    boxes = sample.boxes
     assert (boxes > -1e-3).all()
     assert (boxes[:, 2:] < np.array(size[::-1]) + 1e-3).all()
     assert (sample.targets[:, 3:] > 1).all()
@@ -66,25 +63,27 @@ def test_every_objects_pixels_lie_in_a_box_of_its_class(blocks, augmentation, si
 @given(augmentations, sizes, st.integers(0, 10**6))
 def test_without_rotation_every_box_is_filled_by_its_object(blocks, augmentation, size, position):
     sample = sample_of(blocks, replace(augmentation, degrees=0, shear=0, hsv_prob=0), position, size)
-    for label, (x1, y1, x2, y2) in zip(sample.targets[:, 0], corners(sample.targets), strict=True):
+    for label, (x1, y1, x2, y2) in zip(sample.targets[:, 0], sample.boxes, strict=True):
         inside = sample.image[int(y1) + 4 : max(int(y2) - 3, 0), int(x1) + 4 : max(int(x2) - 3, 0)]
         assert (inside[..., int(label)] > 120).all()
 
 
-@given(st.integers(0, 10**6))
-def test_a_rotated_box_is_tight_to_within_a_pixel_or_so(blocks, position):
+def test_a_rotated_box_is_tight_to_within_a_pixel_or_so(blocks):
     turning = Augmentation(
         mosaic_scale=(0.4, 0.4), mosaic_pivot="centre", translate=0, degrees=10, mixup_prob=0, hsv_prob=0
     )
-    sample = sample_of(blocks, turning, position, (320, 320))
-    for label in set(sample.targets[:, 0].astype(int)):
-        # Opened, to leave out slivers at a mosaic's edge, whose boxes of a pixel or less are dropped.
-        mask = pixels_of(sample.image, label, 60).astype(np.uint8)
-        ys, xs = np.nonzero(cv2.morphologyEx(mask, cv2.MORPH_OPEN, np.ones((3, 3))))
-        boxes = corners(sample.targets[sample.targets[:, 0] == label])
-        if sample.targets[:, 3:].min() > 12:
-            around_all = [*boxes[:, :2].min(0), *boxes[:, 2:].max(0)]
-            assert around_all == pytest.approx([xs.min(), ys.min(), xs.max() + 1, ys.max() + 1], abs=3)
+    slack = []
+    for position in range(40):
+        sample = sample_of(blocks, turning, position, (320, 320))
+        thick = sample.targets[:, 3:].min(axis=1) > 12  # Resampling fades a sliver at a mosaic's edge.
+        for label, (x1, y1, x2, y2) in zip(
+            sample.labels[thick], sample.boxes[thick].round().astype(int), strict=True
+        ):
+            ys, xs = np.nonzero(pixels_of(sample.image[y1:y2, x1:x2], label, 60))
+            slack.append(max(xs.min(), ys.min(), x2 - x1 - 1 - xs.max(), y2 - y1 - 1 - ys.max()))
+    assert len(slack) > 250
+    assert np.mean(np.array(slack) <= 1) > 0.95
+    assert max(slack) <= 3
 
 
 @pytest.mark.parametrize("image", range(8))
@@ -96,7 +95,24 @@ def test_an_unaugmented_sample_is_what_evaluation_sees(blocks, image):
     assert np.array_equal(closed.image, evaluated)
 
 
-def test_only_tiles_that_show_are_read_and_as_many_show_as_in_the_reference(blocks):
+def test_the_images_that_are_read_are_those_that_show():
+    """Image i is solid in its own colour. A tile may show so little that no pixel has its pure colour."""
+    index = Index.from_records(["a"], [Record(str(i), (48, 64)) for i in range(100)])
+    plain = Augmentation(mixup_prob=0, hsv_prob=0)
+    read, shown = [], []
+
+    def solid(i):
+        read.append(i)
+        return np.full((48, 64, 3), (i, 255, 0), np.uint8), (48, 64)
+
+    for seed in range(100):
+        image = render(plan_sample(index, 0, (64, 64), True, plain, np.random.default_rng(seed)), solid)
+        shown += set(image[(image[..., 1] == 255) & (image[..., 2] == 0), 0].tolist())
+    assert len(read) < 300  # Of 400 in the mosaics.
+    assert sum((Counter(read) - Counter(shown)).values()) < 0.1 * len(read)
+
+
+def test_as_many_tiles_show_as_in_yolox():
     square = Index.from_records(
         ["a"], [Record("x", (480, 640)), Record("y", (640, 480)), Record("z", (427, 640))]
     )
@@ -135,6 +151,34 @@ def test_mostly_hidden_boxes_can_be_left_out(blocks):
         for share in (0, 0.5, 0.99)
     ]
     assert counts[0] > counts[1] > counts[2] > 0
+
+
+@pytest.mark.parametrize(
+    ("augmentation", "count", "means"),
+    [
+        (Augmentation(), 281, [0.9751, 85.4299, 53.1729, 32.034, 18.6854]),
+        (
+            Augmentation(mosaic_prob=0.5, mosaic_pivot="centre", min_visibility=0.3, hsv_prob=0.5),
+            208,
+            [1.0433, 80.3893, 56.4781, 37.5443, 20.6429],
+        ),
+        (Augmentation(mosaic_prob=0), 105, [1.0, 81.0992, 50.6668, 44.3823, 21.5325]),
+        (Augmentation(degrees=0, shear=0, mixup_prob=0.5), 216, [0.9537, 85.7905, 56.9236, 27.0402, 15.1376]),
+    ],
+)
+def test_seeded_boxes_are_those_that_stored_runs_were_trained_on(blocks, augmentation, count, means):
+    """The figures were recorded from the first release. A changed draw would change a resumed run's batches."""
+    targets = np.concatenate([sample_of(blocks, augmentation, position).targets for position in range(40)])
+    assert len(targets) == count
+    assert targets.mean(axis=0, dtype=float) == pytest.approx(means, abs=1e-3)
+
+
+def test_seeded_colour_shifts_are_those_that_stored_runs_were_trained_on(blocks):
+    plans = (
+        plan_sample(blocks.index, 0, (64, 64), False, Augmentation(), np.random.default_rng(i))
+        for i in range(4)
+    )
+    assert [list(plan.hsv) for plan in plans] == [[0, -27, -29], [0, 0, 26], [0, 18, -24], [0, 0, 0]]
 
 
 def test_a_crowded_image_keeps_every_box(blocks):

@@ -15,7 +15,7 @@ from torch.utils.data import TensorDataset
 from detector.data import DataLoader, DataPrefetcher, Fetcher, InfiniteSampler, TrainDataset, YoloBatchSampler
 from detector.data.erasing import RandomErasing
 from detector.errors import SettingError
-from detector.pixels import IMAGENET_MEAN, IMAGENET_STD, LEGACY_PIXELS
+from detector.pixels import LEGACY_PIXELS
 
 
 def fetch_one(images, targets=None, **options):
@@ -26,8 +26,9 @@ def fetch_one(images, targets=None, **options):
 def test_it_normalises_and_casts_without_touching_the_callers_tensor(dtype):
     images = torch.randint(256, (4, 3, 16, 16), generator=torch.Generator().manual_seed(0)).to(dtype)
     before = images.clone()
-    mean, std = (torch.tensor(values).view(3, 1, 1) for values in (IMAGENET_MEAN, IMAGENET_STD))
-    torch.testing.assert_close(fetch_one(images), (images / 255 - mean) / std)
+    black_and_white = fetch_one(torch.tensor([0, 255], dtype=dtype).expand(1, 3, 1, 2))
+    imagenet_range = torch.tensor([[-2.1179, 2.2489], [-2.0357, 2.4286], [-1.8044, 2.64]])
+    torch.testing.assert_close(black_and_white[0, :, 0], imagenet_range, atol=1e-4, rtol=0)
     torch.testing.assert_close(fetch_one(images, flip_channels=True), LEGACY_PIXELS.convert(images))
     assert fetch_one(images, dtype=torch.bfloat16).dtype == torch.bfloat16
     assert torch.equal(fetch_one(images, normalize=False), images.float())

@@ -21,7 +21,7 @@ from tests.processes import on_ranks
 
 
 class Counting(list):
-    """A data set that notes what it was asked for."""
+    """A dataset that notes what it was asked for."""
 
     def __init__(self, size):
         super().__init__(range(size))
@@ -121,6 +121,19 @@ def test_shares_add_up_and_nobody_gets_nothing(total, weights):
     shares = apportion(total, weights)
     assert (sum(shares), min(shares) >= 1) == (total, True)
     assert all(abs(n - total * w / sum(weights)) < len(weights) for n, w in zip(shares, weights, strict=True))
+
+
+@pytest.mark.parametrize(
+    ("total", "weights", "shares"),
+    [
+        (8, [3, 1], [6, 2]),
+        (10, [0.46, 0.33, 0.21], [5, 3, 2]),
+        (4, [100, 1, 1], [2, 1, 1]),
+        (3, [1, 0], [3, 0]),
+    ],
+)
+def test_shares_are_the_nearest_whole_numbers(total, weights, shares):
+    assert apportion(total, weights) == shares
 
 
 def mix_on_a_rank():
