@@ -1,4 +1,4 @@
-"""Describe a data set and say what is wrong with it. Exits with 0 if it can be trained on."""
+"""Describe a dataset and say what is wrong with it. Exits with 0 if it can be trained on."""
 
 import argparse
 from pathlib import Path
@@ -13,7 +13,7 @@ _EXAMPLES = 10
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("data", type=Path, help="a data set, or its annotation file or folder")
+    parser.add_argument("data", type=Path, help="a dataset, or its annotation file or folder")
     parser.add_argument("--images", type=Path, metavar="DIR", help="where the images are, if elsewhere")
     parser.add_argument("--tsize", type=int, default=640, metavar="N", help="input size to measure boxes at")
     parser.add_argument(

@@ -2,8 +2,8 @@
 
 from detector.datasets.holdout import DEFAULT_VAL_FRACTION
 from detector.datasets.images.store import ImageStore
-from detector.datasets.index import Index, Record
-from detector.datasets.load import Dataset, load_dataset
+from detector.datasets.index import Dataset, Index, Record
+from detector.datasets.load import load_dataset
 from detector.datasets.summary import summarize
 
 __all__ = ["DEFAULT_VAL_FRACTION", "Dataset", "ImageStore", "Index", "Record", "load_dataset", "summarize"]

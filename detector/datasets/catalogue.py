@@ -23,7 +23,7 @@ class Remote:
 
 
 @dataclass(frozen=True)
-class PublicSet:
+class PublicDataset:
     """Archives that unpack into one folder."""
 
     summary: str
@@ -43,8 +43,8 @@ _COCO_VAL = Remote(_COCO, "zips/val2017.zip", "442b8da7639aecaf257c1dceb8ba8c80"
 _VOC = "https://thor.robots.ox.ac.uk/pascal/VOC"
 _YOLOX = "https://github.com/Megvii-BaseDetection/YOLOX/releases/download/0.1.1rc0"
 
-DATA_SETS = {
-    "coco": PublicSet(
+DATASETS = {
+    "coco": PublicDataset(
         "COCO 2017, train and val",
         "COCO",
         (_COCO_LABELS, _COCO_VAL, _COCO_TRAIN),
@@ -55,13 +55,13 @@ DATA_SETS = {
             "val2017",
         ),
     ),
-    "coco-val": PublicSet(
+    "coco-val": PublicDataset(
         "COCO 2017, val alone",
         "COCO-val",
         (_COCO_LABELS, _COCO_VAL),
         ("annotations/instances_val2017.json", "val2017"),
     ),
-    "voc": PublicSet(
+    "voc": PublicDataset(
         "Pascal VOC 2007 and 2012 trainval, and 2007 test",
         "VOCdevkit",
         (
@@ -76,7 +76,7 @@ DATA_SETS = {
         ),
         root="VOCdevkit",
     ),
-    "bccd": PublicSet(
+    "bccd": PublicDataset(
         "BCCD, a few hundred photos of blood cells",
         "BCCD",
         (

@@ -1,18 +1,27 @@
 """The checks and repairs that the boxes of every format go through."""
 
-from collections import Counter
+import hashlib
+import os
+from collections import Counter, defaultdict
+from collections.abc import Callable, Hashable, Iterable, Mapping
+from contextlib import suppress
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 
 from detector.datasets.discovery.layout import Draft
+from detector.datasets.index import Index, base_name
 from detector.datasets.problems import Kind, Problem
 from detector.errors import DataError
 
 MAX_COORDINATE = 1e9
 ROUNDING = 0.5
 """A box may overshoot its image by this many pixels before that is worth a mention."""
+
+_Entry = tuple[str, str]
+"""A split and a file."""
 
 
 def check(draft: Draft) -> Draft:
@@ -25,7 +34,7 @@ def check(draft: Draft) -> Draft:
     solid = finite & (x2 > x1) & (y2 > y1)
     usable = solid & (x2 > 0) & (y2 > 0) & (x1 < width) & (y1 < height)
     spills = (x1 < -ROUNDING) | (y1 < -ROUNDING) | (x2 > width + ROUNDING) | (y2 > height + ROUNDING)
-    if not draft.fractions:
+    if not draft.normalized:
         _refuse_fractions(draft, finite & (np.minimum(height, width) > 2))
 
     problems = list(draft.problems)
@@ -36,17 +45,16 @@ def check(draft: Draft) -> Draft:
         Kind.CLIPPED_BOX: usable & spills,
     }
     for kind, rows in findings.items():
-        problems += _blame(draft, kind, owners[rows])
+        problems += _per_image(draft, kind, owners[rows])
+    origin = draft.origins[0] if draft.origins else ""
     for name, uses in Counter(index.classes).items():
         if uses > 1:
-            problems.append(
-                Problem(Kind.MERGED_CLASS, draft.origins[0] if draft.origins else "", name, uses - 1)
-            )
+            problems.append(Problem(Kind.MERGED_CLASS, origin, name, uses - 1))
     index = index.keep_boxes(usable).with_classes(list(dict.fromkeys(index.classes)))
     return replace(draft, index=index, problems=problems)
 
 
-def _blame(draft: Draft, kind: Kind, owners: NDArray[np.int64]) -> list[Problem]:
+def _per_image(draft: Draft, kind: Kind, owners: NDArray[np.int64]) -> list[Problem]:
     """One problem for each image that owns some of the boxes in question."""
     images, counts = np.unique(owners, return_counts=True)
     return [
@@ -66,3 +74,57 @@ def _refuse_fractions(draft: Draft, telling: NDArray[np.bool_]) -> None:
             f"{origin}: the boxes look like fractions of the image, since none is over a pixel wide. "
             "This format takes pixels: multiply by the image's width and height."
         )
+
+
+def repeated_boxes(splits: Mapping[str, Index]) -> list[Problem]:
+    problems = []
+    for split, index in splits.items():
+        rows = np.column_stack([index.owners(), index.labels, index.boxes])
+        rows = rows[np.lexsort(rows.T)]
+        repeats = rows[1:][(rows[1:] == rows[:-1]).all(axis=1)]
+        images, counts = np.unique(repeats[:, 0].astype(np.int64), return_counts=True)
+        for i, times in zip(images.tolist(), counts.tolist(), strict=True):
+            problems.append(Problem(Kind.DUPLICATE_BOX, index.files[i], "", times, split))
+    return problems
+
+
+def repeated_images(splits: Mapping[str, Index], *, thorough: bool) -> list[Problem]:
+    """Files with the same bytes. Unless `thorough`, only those that train and val both have a name for."""
+    entries = [(split, file) for split, index in splits.items() for file in index.files]
+    groups = [entries]
+    if not thorough:
+        groups = _refine(groups, base_name)
+        groups = [group for group in groups if {"train", "val"} <= {split for split, _ in group}]
+    # Each step reads more of fewer files.
+    for key in (os.path.getsize, _digest_of_start, _digest):
+        groups = _refine(groups, key)
+    problems = []
+    for group in groups:
+        first: dict[str, str] = {}
+        for split, file in group:
+            if split in first:
+                problems.append(Problem(Kind.DUPLICATE_IMAGE, file, f"same as {first[split]}", split=split))
+            elif split == "val" and "train" in first:
+                problems.append(Problem(Kind.LEAKED_IMAGE, file, f"same as {first['train']}", split=split))
+            first.setdefault(split, file)
+    return problems
+
+
+def _refine(groups: Iterable[list[_Entry]], key: Callable[[str], Hashable]) -> list[list[_Entry]]:
+    """Split each group by `key`, and keep what is still alike. An unreadable file is like no other."""
+    alike = defaultdict(list)
+    for number, group in enumerate(groups):
+        for entry in group:
+            with suppress(OSError, ValueError):
+                alike[number, key(entry[1])].append(entry)
+    return [group for group in alike.values() if len(group) > 1]
+
+
+def _digest_of_start(file: str) -> bytes:
+    with Path(file).open("rb") as stream:
+        return hashlib.sha256(stream.read(8192)).digest()
+
+
+def _digest(file: str) -> bytes:
+    with Path(file).open("rb") as stream:
+        return hashlib.file_digest(stream, "sha256").digest()

@@ -16,9 +16,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from detector.boxes import area
+from detector.datasets.problems import Problem
 from detector.structures import Image, Size
 
 Id = int | str
+"""An image's or a category's id, as its annotation file writes it."""
+
+_BOX_COLUMNS = ("boxes", "labels", "areas", "crowd", "difficult")
 
 
 @dataclass(frozen=True, eq=False)
@@ -218,7 +223,7 @@ class Index:
         return relabelled.keep_boxes(labels >= 0)
 
     def fingerprint(self) -> str:
-        """A hash of all that training sees, the same wherever the data set's folder is."""
+        """A hash of all that training sees, the same wherever the dataset's folder is."""
         file_names = [base_name(file) for file in self.files]
         digest = hashlib.sha256(json.dumps([self.classes, file_names]).encode())
         for array in (self.sizes, self.apply_exif, self.offsets, self.boxes, self.labels, self.crowd):
@@ -226,15 +231,20 @@ class Index:
         return digest.hexdigest()[:16]
 
     def _with_rows(self, rows: NDArray[np.int64], offsets: NDArray[np.int64]) -> Index:
-        return replace(
-            self,
-            offsets=offsets,
-            boxes=self.boxes[rows],
-            labels=self.labels[rows],
-            areas=self.areas[rows],
-            crowd=self.crowd[rows],
-            difficult=self.difficult[rows],
-        )
+        return replace(self, offsets=offsets, **{name: getattr(self, name)[rows] for name in _BOX_COLUMNS})
+
+
+@dataclass(frozen=True)
+class Dataset:
+    layout: str
+    """COCO, VOC, YOLO or CVAT."""
+    root: Path
+    classes: tuple[str, ...]
+    splits: dict[str, Index]
+    """Those of train, val and test that were asked for. All have the dataset's classes."""
+    problems: tuple[Problem, ...] = ()
+    held_out: bool = False
+    """Whether val was taken out of train."""
 
 
 def base_name(path: str) -> str:
@@ -243,8 +253,8 @@ def base_name(path: str) -> str:
 
 
 def box_areas(boxes: NDArray[np.float64]) -> NDArray[np.float64]:
-    with np.errstate(invalid="ignore", over="ignore"):  # unchecked boxes may hold anything
-        return (boxes[:, 2] - boxes[:, 0]) * (boxes[:, 3] - boxes[:, 1])
+    with np.errstate(invalid="ignore", over="ignore"):  # Unchecked boxes may hold anything.
+        return area(boxes)
 
 
 def to_xywh(boxes: NDArray[np.float64]) -> NDArray[np.float64]:

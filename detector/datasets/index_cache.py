@@ -59,7 +59,8 @@ def _stamp(paths: Iterable[str]) -> tuple[str, int]:
                 states.append(sorted(os.listdir(path)))  # noqa: PTH208
             else:
                 states.append((status.st_size, status.st_mtime_ns, status.st_ctime_ns))
-                latest = status.st_mtime_ns if latest < status.st_mtime_ns <= now else latest
+                if status.st_mtime_ns <= now:
+                    latest = max(latest, status.st_mtime_ns)
         except (OSError, ValueError):
             states.append(None)
     return hashlib.sha256(json.dumps(states).encode()).hexdigest(), latest
@@ -85,9 +86,7 @@ def _save(path: Path, draft: Draft, started: int) -> None:
         with atomic_write(path) as file:
             np.savez(file, header=np.frombuffer(json.dumps(header).encode(), np.uint8), **arrays)
     except OSError as error:
-        logger.warning(
-            "The index cannot be cached in {}: {}. Set DETECTOR_CACHE.", path.parent, error.strerror
-        )
+        logger.warning(f"The index cannot be cached in {path.parent}: {error.strerror}. Set DETECTOR_CACHE.")
 
 
 def _load(path: Path) -> Checked | None:
@@ -97,9 +96,9 @@ def _load(path: Path) -> Checked | None:
         def value(name: str) -> tuple[Any, ...] | NDArray[Any] | Strings:
             if name in header:
                 return tuple(header[name])
-            return (
-                arrays[name] if name in arrays else Strings(arrays[f"{name}.data"], arrays[f"{name}.offsets"])
-            )
+            if name in arrays:
+                return arrays[name]
+            return Strings(arrays[f"{name}.data"], arrays[f"{name}.offsets"])
 
         if _stamp(value("watched"))[0] == header["stamp"]:
             columns: dict[str, Any] = {name: value(name) for name in _COLUMNS}

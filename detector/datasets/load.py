@@ -2,33 +2,20 @@
 
 import os
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 
 from detector.datasets.checks import check
 from detector.datasets.discovery.folders import LABEL_FOLDERS, SPLITS, Folder, has_meaning
-from detector.datasets.discovery.layout import Draft, Layout, Request, Source
+from detector.datasets.discovery.layout import Draft, Layout, Request, SplitReader
 from detector.datasets.discovery.pairing import pair, with_distinct_ids
 from detector.datasets.formats import ANNOTATION_SUFFIXES, find_layout
 from detector.datasets.holdout import hold_out
 from detector.datasets.images.decode import IMAGE_SUFFIXES
-from detector.datasets.index import Index
+from detector.datasets.index import Dataset, Index
 from detector.datasets.index_cache import Checked, cached
 from detector.datasets.problems import Kind, Problem
 from detector.errors import DataError, SettingError, did_you_mean, some_of
-
-
-@dataclass(frozen=True)
-class Dataset:
-    layout: str
-    """COCO, VOC, YOLO or CVAT."""
-    root: Path
-    classes: tuple[str, ...]
-    splits: dict[str, Index]
-    """Those of train, val and test that were asked for. All have the data set's classes."""
-    problems: tuple[Problem, ...] = ()
-    held_out: bool = False
-    """Whether val was taken out of train."""
 
 
 def load_dataset(
@@ -42,7 +29,7 @@ def load_dataset(
     need_images: bool = True,
     need_sizes: bool = True,
 ) -> Dataset:
-    """Read the data set at `path`: its folder, or its annotation file or folder.
+    """Read the dataset at `path`: its folder, or its annotation file or folder.
 
     Args:
         images: Where the images are, if not with the annotations.
@@ -61,11 +48,10 @@ def load_dataset(
     for split in (*(splits or ()), *(annotations or ()), *(image_dirs or ())):
         if split not in SPLITS:
             raise SettingError(f"Splits are train, val and test, not {split!r}.{did_you_mean(split, SPLITS)}")
-    layout = find_layout(
-        _request(path, images, annotations or {}, image_dirs or {}, "test" in (splits or ()))
-    )
-    held_out = val_fraction > 0 and "train" in layout.sources and "val" not in layout.sources
-    available = [split for split in SPLITS if split in layout.sources or (split == "val" and held_out)]
+    request = _request(path, images, annotations or {}, image_dirs or {}, "test" in (splits or ()))
+    layout = find_layout(request)
+    held_out = val_fraction > 0 and "train" in layout.readers and "val" not in layout.readers
+    available = [split for split in SPLITS if split in layout.readers or (split == "val" and held_out)]
     wanted = available if splits is None else splits
     for split in wanted:
         if split not in available:
@@ -90,52 +76,51 @@ def _read_splits(
 ) -> tuple[dict[str, Index], tuple[str, ...], list[Problem]]:
     """The classes are train's, then any that only val has, then any that only test has."""
     indexes, names, problems = {}, list[str](), []
-    for split in (split for split in SPLITS if split in layout.sources):
-        source = layout.sources[split]
+    for split in sorted(layout.readers, key=SPLITS.index):
+        reader = layout.readers[split]
         if split not in needed:
-            names += _read_classes(source) if split != "test" else ()
+            if split != "test":
+                names += _read_classes(reader)
             continue
         try:
-            indexes[split], found = read_split(source, split, need_images, need_sizes)
+            indexes[split], found = read_split(reader, split, need_images, need_sizes)
+            names += indexes[split].classes
         except DataError as error:
             if split != "test" or not optional_test or not indexes:
                 raise
-            found = [Problem(Kind.UNREAD_SPLIT, source.location, str(error))]
-        names += indexes[split].classes if split in indexes else ()
+            found = [Problem(Kind.UNREAD_SPLIT, reader.location, str(error))]
         problems += [problem._replace(split=split) for problem in found]
     return indexes, tuple(dict.fromkeys(names)), problems
 
 
-def read_split(source: Source, split: str, need_images: bool = True, need_sizes: bool = True) -> Checked:
+def read_split(reader: SplitReader, split: str, need_images: bool = True, need_sizes: bool = True) -> Checked:
     """One split, paired with its images and checked."""
 
     def build() -> Draft:
-        draft = source.read()
+        draft = reader.read()
         if split != "test" and not len(draft.index.boxes):
             raise DataError(
-                f"No boxes found for {split} in {source.location} ({len(draft.index):,} images"
+                f"No boxes found for {split} in {reader.location} ({len(draft.index):,} images"
                 f"{_dropped(draft)}). Check that the labels are there, and were exported with boxes."
             )
-        scored = split != "train"
-        draft = check(
-            pair(draft, source.images, need_images=need_images, need_sizes=need_sizes, scored=scored)
-        )
+        draft = pair(draft, reader.images, need_images, need_sizes, scored=split != "train")
+        draft = check(draft)
         if split != "test" and draft.index.crowd.all():
             raise DataError(
-                f"No usable boxes for {split} in {source.location} ({draft.index.crowd.sum():,} crowds"
+                f"No usable boxes for {split} in {reader.location} ({draft.index.crowd.sum():,} crowds"
                 f"{_dropped(draft)}). Check that the boxes are in this format's units."
             )
         return replace(draft, index=with_distinct_ids(draft.index))
 
-    return cached(f"{source!r} {split} {need_images} {need_sizes}", build)
+    return cached(f"{reader!r} {split} {need_images} {need_sizes}", build)
 
 
-def _read_classes(source: Source) -> tuple[str, ...]:
+def _read_classes(reader: SplitReader) -> tuple[str, ...]:
     def build() -> Draft:
-        draft = source.read_classes()
+        draft = reader.read_classes()
         return Draft(draft.index.select([]), [], draft.watched)
 
-    return cached(f"{source!r} classes", build)[0].classes
+    return cached(f"{reader!r} classes", build)[0].classes
 
 
 def _dropped(draft: Draft) -> str:
@@ -155,28 +140,25 @@ def _request(
     image_dirs: Mapping[str, str | Path],
     needs_test: bool,
 ) -> Request:
-    given = _find(path, "The data set", [Path()])
+    given = _find(path, "The dataset", [Path()])
     file = given if given.is_file() else None
     if file and file.suffix == ".py":
-        raise DataError(
-            f"{file} is an experiment, not a data set. To use the data that it makes, give it with -f."
-        )
+        raise DataError(f"{file} is an experiment, not a dataset. To use its data, give it with `exp`.")
     if file and file.suffix.lower() not in ANNOTATION_SUFFIXES:
         raise DataError(
             f"{file} is not an annotation file ({', '.join(ANNOTATION_SUFFIXES)}). "
-            "Give the data set's folder, unpacking it first if this is an archive."
+            "Give the dataset's folder, unpacking it first if this is an archive."
         )
     root = Folder(given.parent if file else given)
-    # Annotations alone are part of the data set around them.
+    # Annotations alone are part of the dataset around them.
     only_labels = root.name.lower() in LABEL_FOLDERS and not root.holds(IMAGE_SUFFIXES)
     if only_labels or (file and file.suffix.lower() in (".json", ".xml") and has_meaning(root.name)):
         root = Folder(root.path.parent)
     image_root = _folder(images, "The images", [Path(), root.path]) if images else None
     label_places = [root, root.child(*LABEL_FOLDERS), root.descend(["imagesets", "main"])]
     image_places = [image_root, root, root.child("images")]
-    label_paths, image_paths = (
-        [*(f.path for f in folders if f), Path()] for folders in (label_places, image_places)
-    )
+    label_paths = [*(folder.path for folder in label_places if folder), Path()]
+    image_paths = [*(folder.path for folder in image_places if folder), Path()]
     return Request(
         root,
         file,

@@ -16,6 +16,8 @@ from detector.errors import DataError
 MAX_BYTES = {".json": 2**32, ".xml": 2**30, ".yaml": 2**20, ".yml": 2**20}
 MAX_OTHER_BYTES = 2**28
 MAX_YAML_DEPTH = 16
+NOT_TEXT = r"\x00-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff\ufffe\uffff"
+"""The characters that XML or a list of names cannot hold, as the inside of a regular expression's `[]`."""
 
 _BYTE_ORDER_MARKS = {  # UTF-32 comes first because its mark starts with UTF-16's.
     "utf-32": (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE),

@@ -1,4 +1,4 @@
-"""What was repaired, left out or found suspicious while a data set was read."""
+"""What was repaired, left out or found suspicious while a dataset was read."""
 
 from enum import Enum
 from typing import NamedTuple

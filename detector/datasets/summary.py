@@ -1,4 +1,4 @@
-"""A data set in words: the short form that precedes training, and the full one of `detector check`."""
+"""A dataset in words: the short form that precedes training, and the full one of `detector check`."""
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
@@ -9,9 +9,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from detector.datasets.duplicates import repeated_boxes, repeated_images
-from detector.datasets.index import Index
-from detector.datasets.load import Dataset
+from detector.datasets.checks import repeated_boxes, repeated_images
+from detector.datasets.index import Dataset, Index
 from detector.datasets.problems import Kind, Problem
 from detector.errors import some_of
 from detector.structures import Size
@@ -34,7 +33,7 @@ def summarize(dataset: Dataset, input_size: Size) -> list[str]:
 
 
 def audit(dataset: Dataset) -> Dataset:
-    """The data set with the problems that take too long to look for before every run."""
+    """The dataset with the problems that take too long to look for before every run."""
     found = (*repeated_boxes(dataset.splits), *repeated_images(dataset.splits, thorough=True))
     return replace(dataset, problems=dataset.problems + found)
 

@@ -1,4 +1,4 @@
-"""A data set that is drawn, not downloaded: shapes on varied backgrounds, in COCO's layout."""
+"""A dataset that is drawn, not downloaded: shapes on varied backgrounds, in COCO's layout."""
 
 from pathlib import Path
 
@@ -6,7 +6,8 @@ import cv2
 import numpy as np
 from numpy.typing import NDArray
 
-from detector.files import write_json
+from detector.datasets.formats import coco
+from detector.datasets.index import Dataset, Index, Record
 from detector.structures import Image
 
 Outline = NDArray[np.float64]
@@ -50,26 +51,16 @@ def draw_shapes(
 
 def _draw_split(folder: Path, split: str, count: int, size: int, rng: np.random.Generator) -> None:
     (folder / split).mkdir(parents=True, exist_ok=True)
-    images: list[dict[str, object]] = []
-    annotations: list[dict[str, object]] = []
+    records = []
     for image_id in range(1, count + 1):
         image, name = _background(size, rng), f"{split}_{image_id:06d}.jpg"
-        for label, (x, y, width, height) in _add_shapes(image, rng):
-            annotations.append(
-                {
-                    "id": len(annotations) + 1,
-                    "image_id": image_id,
-                    "category_id": label + 1,
-                    "bbox": [x, y, width, height],
-                    "area": round(width * height, 2),
-                    "iscrowd": 0,
-                }
-            )
+        labels, boxes = zip(*_add_shapes(image, rng), strict=True)
+        corners = [(x, y, x + width, y + height) for x, y, width, height in boxes]
+        areas = [round(width * height, 2) for _, _, width, height in boxes]
+        records.append(Record(name, image.shape[:2], corners, labels, areas=areas))
         (folder / split / name).write_bytes(cv2.imencode(".jpg", image)[1].tobytes())
-        images.append({"id": image_id, "file_name": name, "height": image.shape[0], "width": image.shape[1]})
-    categories = [{"id": label + 1, "name": name} for label, name in enumerate(SHAPES)]
-    document = {"info": {}, "images": images, "annotations": annotations, "categories": categories}
-    write_json(folder / "annotations" / f"instances_{split}.json", document, indent=None)
+    index = Index.from_records(list(SHAPES), records)
+    coco.write(Dataset("drawn", folder, index.classes, {split: index}), {split: list(index.names)}, folder)
 
 
 def _background(size: int, rng: np.random.Generator) -> Image:

@@ -12,7 +12,7 @@ from pycocotools.coco import COCO
 
 from detector.datasets import Dataset, Index, Record, load_dataset
 from detector.datasets.images.decode import read_image
-from detector.datasets.writers import write_dataset
+from detector.datasets.write import write_dataset
 from tests.datasets.samples import BOXES, coco, contents, picture, pictures, splitless, voc, write
 
 TARGETS = ["coco", "yolo", "voc"]
@@ -44,7 +44,7 @@ boxes = st.tuples(st.floats(0, 49), st.floats(0, 39), st.floats(51, 100), st.flo
 @pytest.mark.parametrize("to", TARGETS)
 @settings(max_examples=20)
 @given(classes=st.lists(names, min_size=1, max_size=4, unique=True), data=st.data())
-def test_any_data_set_comes_back_as_it_was_written(to, classes, data):
+def test_any_dataset_comes_back_as_it_was_written(to, classes, data):
     with TemporaryDirectory() as temporary:
         folder = Path(temporary)
 
@@ -141,7 +141,7 @@ def test_nothing_is_overwritten(cli, tmp_path, out):
     assert snapshot(tmp_path) == before
 
 
-def test_a_failure_leaves_no_half_written_data_set(cli, tmp_path, monkeypatch):
+def test_a_failure_leaves_no_half_written_dataset(cli, tmp_path, monkeypatch):
     def refuse(source, target):
         raise PermissionError(13, "Permission denied", source)
 

@@ -1,4 +1,4 @@
-"""One small data set, and the means to write it in every format without the package's own writers."""
+"""One small dataset, and the means to write it in every format without the package's own writers."""
 
 import json
 from io import BytesIO

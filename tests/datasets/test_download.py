@@ -17,9 +17,9 @@ import pytest
 
 from detector import progress
 from detector.datasets import load_dataset, unpack
-from detector.datasets.catalogue import DATA_SETS, WEIGHTS
+from detector.datasets.catalogue import DATASETS, WEIGHTS
 from detector.errors import DataError, RunError, SettingError
-from detector.hub import fetch_data_set, fetch_weights
+from detector.hub import fetch_dataset, fetch_weights
 from tests.datasets import samples
 
 NANO, BCCD = "yolox_nano.pth", "BCCD_Dataset-master.zip"
@@ -110,11 +110,11 @@ def contents(folder):
 
 
 def publish(server, monkeypatch, name, archives):
-    """Serve small stand-ins for a data set's archives, with their checksums in the catalogue."""
-    pairs = list(zip(DATA_SETS[name].archives, archives, strict=True))
+    """Serve small stand-ins for a dataset's archives, with their checksums in the catalogue."""
+    pairs = list(zip(DATASETS[name].archives, archives, strict=True))
     server.files |= {remote.name: data for remote, data in pairs}
     remotes = tuple(replace(remote, md5=md5(data)) for remote, data in pairs)
-    monkeypatch.setitem(DATA_SETS, name, replace(DATA_SETS[name], archives=remotes))
+    monkeypatch.setitem(DATASETS, name, replace(DATASETS[name], archives=remotes))
 
 
 def test_ranks_download_weights_once(server, nano):
@@ -178,19 +178,19 @@ def test_offline_it_says_where_to_put_the_weights_and_then_uses_them(cli, nano):
 @pytest.mark.usefixtures("offline")
 def test_offline_it_lists_every_archive_and_checks_those_put_there(tmp_path):
     with pytest.raises(RunError) as refusal:
-        fetch_data_set("voc", tmp_path)
-    paths = [tmp_path / "downloads" / remote.name for remote in DATA_SETS["voc"].archives]
+        fetch_dataset("voc", tmp_path)
+    paths = [tmp_path / "downloads" / remote.name for remote in DATASETS["voc"].archives]
     assert all(str(path) in str(refusal.value) for path in paths)
     paths[0].write_bytes(b"something else")
     with pytest.raises(DataError, match="MD5"):
-        fetch_data_set("voc", tmp_path)
+        fetch_dataset("voc", tmp_path)
     assert paths[0].exists()
 
     (tmp_path / "downloads" / BCCD).write_bytes(bccd())
-    assert contents(fetch_data_set("bccd", tmp_path)) == CELLS
+    assert contents(fetch_dataset("bccd", tmp_path)) == CELLS
 
 
-def test_the_command_unpacks_a_data_set_once(cli, server, tmp_path):
+def test_the_command_unpacks_a_dataset_once(cli, server, tmp_path):
     server.files[BCCD] = bccd({"BCCD_Dataset-master/plot.py": b""})
     for _ in range(2):
         assert cli("download", "bccd", "--dir", tmp_path).stdout == f"{tmp_path / 'BCCD'}\n"
@@ -206,12 +206,12 @@ def test_archives_merge_into_one_folder(server, monkeypatch, tmp_path):
     ]
     tars = [tarred({f"VOCdevkit/{name}": data for name, data in part.items()}) for part in parts]
     publish(server, monkeypatch, "voc", tars)
-    assert contents(fetch_data_set("voc", tmp_path)) == parts[0] | parts[1] | parts[2]
+    assert contents(fetch_dataset("voc", tmp_path)) == parts[0] | parts[1] | parts[2]
 
     labels = {f"annotations/instances_{split}2017.json": b"{}" for split in ("train", "val")}
     parts = [labels, {"val2017/1.jpg": b"1"}, {"train2017/2.jpg": b"2"}]
     publish(server, monkeypatch, "coco", map(zipped, parts))
-    assert contents(fetch_data_set("coco", tmp_path)) == parts[0] | parts[1] | parts[2]
+    assert contents(fetch_dataset("coco", tmp_path)) == parts[0] | parts[1] | parts[2]
 
 
 def zip_link():
@@ -236,7 +236,7 @@ BAD_ARCHIVES = {
 def test_a_bad_archive_leaves_nothing_behind(server, tmp_path, archive, cause):
     server.files[BCCD] = archive
     with pytest.raises(DataError, match=f"{BCCD}.*{cause}"):
-        fetch_data_set("bccd", tmp_path / "sets")
+        fetch_dataset("bccd", tmp_path / "sets")
     assert [path.name for path in (*tmp_path.iterdir(), *(tmp_path / "sets").iterdir())] == [
         "sets",
         "downloads",
@@ -247,7 +247,7 @@ def test_a_bad_archive_leaves_nothing_behind(server, tmp_path, archive, cause):
 def test_a_tar_may_hold_only_plain_files(server, monkeypatch, tmp_path, kind):
     publish(server, monkeypatch, "voc", [tarred({"VOCdevkit/VOC2007/Annotations": b""}, kind)] * 3)
     with pytest.raises(DataError, match="is a link or a device"):
-        fetch_data_set("voc", tmp_path)
+        fetch_dataset("voc", tmp_path)
 
 
 def test_an_archive_too_large_for_the_disk_is_not_unpacked(server, monkeypatch, tmp_path):
@@ -255,7 +255,7 @@ def test_an_archive_too_large_for_the_disk_is_not_unpacked(server, monkeypatch, 
     nearly_full = unpack.shutil.disk_usage(tmp_path)._replace(free=100)
     monkeypatch.setattr(unpack.shutil, "disk_usage", lambda _: nearly_full)
     with pytest.raises(RunError, match="unpacking needs"):
-        fetch_data_set("bccd", tmp_path)
+        fetch_dataset("bccd", tmp_path)
 
 
 def test_mistakes_are_refused_before_any_download(cli, server, tmp_path, monkeypatch):
@@ -305,7 +305,7 @@ def look_alikes(name):
         for split, stems in (("train", "ab"), ("val", "c"))
     }
     archives = [as_published(labels), samples.pictures("val2017", "c"), samples.pictures("train2017", "ab")]
-    return [zipped(files) for files in archives[: len(DATA_SETS[name].archives)]]
+    return [zipped(files) for files in archives[: len(DATASETS[name].archives)]]
 
 
 @pytest.mark.parametrize(
@@ -319,7 +319,7 @@ def look_alikes(name):
 )
 def test_what_is_downloaded_loads_as_it_is(server, monkeypatch, tmp_path, name, stems):
     publish(server, monkeypatch, name, look_alikes(name))
-    dataset = load_dataset(fetch_data_set(name, tmp_path / "datasets"))
+    dataset = load_dataset(fetch_dataset(name, tmp_path / "datasets"))
     found = {split: samples.contents(index) for split, index in dataset.splits.items()}
     assert found == {split: samples.expected(some) for split, some in stems.items()}
     assert not dataset.problems

@@ -178,7 +178,7 @@ def test_layouts_are_found_from_the_folder_alone(tmp_path, name):
         ("CVAT tasks", "val.xml", {"val": VAL}),
     ],
 )
-def test_an_annotation_file_or_folder_can_stand_for_the_data_set(tmp_path, name, part, stems):
+def test_an_annotation_file_or_folder_can_stand_for_the_dataset(tmp_path, name, part, stems):
     dataset = load_dataset(write(tmp_path, WITH_SPLITS[name]) / part)
     assert {s: contents(index) for s, index in dataset.splits.items()} == {
         s: expected(stems[s]) for s in stems

@@ -1,4 +1,4 @@
-"""Data sets as real tools exported them."""
+"""Datasets as real tools exported them."""
 
 import numpy as np
 import pytest

@@ -1,1 +1,1 @@
-"""Finding a data set's annotation files and images, from its folder alone."""
+"""Finding a dataset's annotation files and images, from its folder alone."""

@@ -47,10 +47,10 @@ class Finder:
     """Files with certain suffixes, at any depth below some folders."""
 
     def __init__(
-        self, folders: Sequence[Folder], suffixes: Collection[str], anchors: Sequence[Path] = ()
+        self, folders: Sequence[Folder], suffixes: Collection[str], base_dirs: Sequence[Path] = ()
     ) -> None:
-        """Names may also be exact paths relative to one of `anchors`, or absolute if there is any."""
-        self._anchors, self._of_images = anchors, suffixes == IMAGE_SUFFIXES
+        """Names may also be exact paths relative to one of `base_dirs`, or absolute if there is any."""
+        self._base_dirs, self._of_images = base_dirs, suffixes == IMAGE_SUFFIXES
         self._relative: dict[str, list[str]] = defaultdict(list)
         self.listed: list[str] = []
         self.files: dict[str, str] = {}
@@ -110,8 +110,8 @@ class Finder:
         if len(files := self._relative.get(name, ())) == 1:
             return Match(files, exact=True)
         if suffix_of(name) in IMAGE_SUFFIXES:
-            for anchor in self._anchors:
-                if os.path.isfile(file := os.path.join(anchor, name)):
+            for base_dir in self._base_dirs:
+                if os.path.isfile(file := os.path.join(base_dir, name)):
                     return Match([os.path.normpath(file)], exact=True)
         # The longest end of the path that some file has, so that frame 1 of a clip meets no other frame 1.
         places, key = _places(name), fold(stem(name))

@@ -1,4 +1,4 @@
-"""Looking around a data set's folders, and what their names mean."""
+"""Looking around a dataset's folders, and what their names mean."""
 
 from __future__ import annotations
 

@@ -1,13 +1,14 @@
-"""What passes between finding a data set's files, reading them and checking the result."""
+"""What passes between finding a dataset's files, reading them and checking the result."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import cast
 
 from detector.datasets.discovery.folders import IMAGE_FOLDERS, LABEL_FOLDERS, Folder, split_of
 from detector.datasets.images.decode import IMAGE_SUFFIXES
-from detector.datasets.index import Index
+from detector.datasets.index import Index, Record
 from detector.datasets.problems import Kind, Problem
 from detector.errors import DataError, some_of
 
@@ -24,7 +25,7 @@ class Draft:
     problems: list[Problem] = field(default_factory=list)
     aliases: dict[int, str] = field(default_factory=dict)
     """Another name to try for an image that is not found."""
-    fractions: bool = False
+    normalized: bool = False
     """Whether boxes are shares of the image's size."""
     named_by_labels: bool = False
     """Whether the names are those of label files, so that images are expected to differ from them."""
@@ -35,14 +36,14 @@ class ImageSearch:
     """Where a split's images may be."""
 
     folders: tuple[Folder, ...]
-    anchors: tuple[Path, ...] = ()
+    base_dirs: tuple[Path, ...] = ()
     """Other folders to which a name may be an exact relative path."""
     whole: bool = False
     """Whether all images in `folders` belong to the split, those without labels as background."""
 
 
 @dataclass(frozen=True)
-class Source(ABC):
+class SplitReader(ABC):
     """How to read one split. Its `repr` is its key in the cache, so the fields must say it all."""
 
     images: ImageSearch
@@ -53,18 +54,49 @@ class Source(ABC):
         """Where the annotations are, for messages."""
 
     @abstractmethod
-    def read(self) -> Draft: ...
+    def read(self) -> Draft:
+        """Read the annotations as they are written, without opening an image."""
 
     def read_classes(self) -> Draft:
         """A draft of which only the classes count. Formats that declare theirs have a shorter way."""
         return self.read()
 
 
+Source = SplitReader  # As detector.compat still calls it.
+
+
+@dataclass(frozen=True)
+class FileReader(SplitReader):
+    """A reader for formats that keep a whole split in one file."""
+
+    file: Path
+
+    @property
+    def location(self) -> str:
+        """The annotation file."""
+        return str(self.file)
+
+    def draft(self, index: Index, problems: list[Problem]) -> Draft:
+        """Return a draft whose images all come from this file."""
+        return Draft(index, [self.location] * len(index), [self.location], problems)
+
+
+def index_by_class_name(records: Sequence[Record], declared: Sequence[str]) -> Index:
+    """Pack records whose `labels` are class names: the declared classes first, then the rest alphabetically."""
+    names = [cast(list[str], record.labels) for record in records]
+    classes = list(dict.fromkeys([*declared, *sorted(set().union(*names))]))
+    label_of = {name: label for label, name in enumerate(classes)}
+    labels = ([label_of[name] for name in own] for own in names)
+    return Index.from_records(
+        classes, (replace(r, labels=own) for r, own in zip(records, labels, strict=True))
+    )
+
+
 @dataclass(frozen=True)
 class Layout:
     name: str
     root: Path
-    sources: Mapping[str, Source]
+    readers: Mapping[str, SplitReader]
     problems: Sequence[Problem] = ()
 
 

@@ -32,17 +32,17 @@ class MissingImages(DataError):
     """Too many of a split's images are missing or unreadable."""
 
 
-def pair(draft: Draft, search: ImageSearch, *, need_images: bool, need_sizes: bool, scored: bool) -> Draft:
+def pair(draft: Draft, search: ImageSearch, need_images: bool, need_sizes: bool, *, scored: bool) -> Draft:
     """The draft with files and sizes, and without the images that cannot be read.
 
-    A `scored` split may lose none, since its AP would then be another data set's.
+    A `scored` split may lose none, since its AP would then be another dataset's.
     """
     draft = replace(draft, index=replace(draft.index, files=Strings.pack(_presumed_files(draft, search))))
     if not need_images and not search.whole and not _in_doubt(draft.index).any():
         return draft
     draft, matches = _locate(draft, search)
     unsized = (draft.index.sizes == 0).any(axis=1)
-    needed = need_images | (unsized & (need_sizes or draft.fractions))
+    needed = need_images | (unsized & (need_sizes or draft.normalized))
     faults = _inspect(draft, matches, np.flatnonzero(needed | _in_doubt(draft.index)).tolist())
     lost = {i: fault for i, fault in faults.items() if needed[i]}
     draft.problems += [Problem(Kind.UNREADABLE_IMAGE, draft.origins[i], fault) for i, fault in lost.items()]
@@ -50,20 +50,20 @@ def pair(draft: Draft, search: ImageSearch, *, need_images: bool, need_sizes: bo
         if unsized[i] and not needed[i]:
             draft.index.sizes[i] = _enclosing_size(draft.index, i)
     # YOLO's split is its folder of images, so a label file left behind there loses the score nothing.
-    only_strays = draft.fractions and search.whole and not any(matches[i].fits for i in lost)
+    only_strays = draft.normalized and search.whole and not any(matches[i].fits for i in lost)
     if len(lost) > _allowance(len(matches), scored and not only_strays):
         raise MissingImages(
             f"{len(lost):,} of {len(matches):,} images are missing or unreadable in "
             f"{some_of((folder.path for folder in search.folders), 3)}: {some_of(lost.values(), 3)}. "
             + ("" if need_images else "The labels state no sizes, so the images are needed. ")
-            + "Restore them, remove their labels, or name the images' folder (--images DIR)."
+            + "Restore them, remove their labels, or name the images' folder with `images`."
         )
     # Outside the folders that are watched already, a missing image may yet turn up at its exact path.
-    draft.watched += [str(anchor / draft.index.names[i]) for i in faults for anchor in search.anchors]
+    draft.watched += [str(base_dir / draft.index.names[i]) for i in faults for base_dir in search.base_dirs]
     if lost:
         kept = [i for i in range(len(matches)) if i not in lost]
         draft = replace(draft, index=draft.index.select(kept), origins=[draft.origins[i] for i in kept])
-    return replace(draft, index=_in_pixels(draft.index)) if draft.fractions else draft
+    return replace(draft, index=_in_pixels(draft.index)) if draft.normalized else draft
 
 
 def with_distinct_ids(index: Index) -> Index:
@@ -72,9 +72,7 @@ def with_distinct_ids(index: Index) -> Index:
     uses = Counter(ids)
     if len(uses) == len(ids):
         return index
-    distinct = (
-        name if uses[image_id] > 1 else image_id for image_id, name in zip(ids, index.names, strict=True)
-    )
+    distinct = (name if uses[own] > 1 else own for own, name in zip(ids, index.names, strict=True))
     return replace(index, ids=Strings.pack(distinct))
 
 
@@ -107,7 +105,7 @@ def _presumed_files(draft: Draft, search: ImageSearch) -> list[str]:
 
 def _locate(draft: Draft, search: ImageSearch) -> tuple[Draft, list[Match]]:
     """The draft with the files that were found and the images that have no labels, and how each matched."""
-    finder = Finder(search.folders, IMAGE_SUFFIXES, search.anchors)
+    finder = Finder(search.folders, IMAGE_SUFFIXES, search.base_dirs)
     matches = _match(draft, finder)
     files = [match.file or presumed for match, presumed in zip(matches, draft.index.files, strict=True)]
     background = _unlabelled(finder, matches, search) if search.whole else []
@@ -222,6 +220,5 @@ def _allowance(images: int, scored: bool) -> float:
 def _in_pixels(index: Index) -> Index:
     sizes = index.sizes[index.owners()].astype(np.float64)
     with np.errstate(over="ignore", invalid="ignore"):  # The boxes are not checked yet.
-        return replace(
-            index, boxes=index.boxes * sizes[:, [1, 0, 1, 0]], areas=index.areas * sizes.prod(axis=1)
-        )
+        boxes, areas = index.boxes * sizes[:, [1, 0, 1, 0]], index.areas * sizes.prod(axis=1)
+    return replace(index, boxes=boxes, areas=areas)

@@ -3,8 +3,8 @@
 import json
 import re
 from collections import Counter
+from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
 from typing import Any, TypeVar
@@ -15,11 +15,12 @@ from msgspec import Struct
 from numpy.typing import NDArray
 
 from detector.datasets.discovery.folders import LABEL_FOLDERS, Folder, split_of
-from detector.datasets.discovery.layout import Draft, Layout, Request, Source
-from detector.datasets.index import Id, Index
+from detector.datasets.discovery.layout import Draft, FileReader, Layout, Request
+from detector.datasets.index import Dataset, Id, Index, to_xywh
 from detector.datasets.parsing import class_name, decode, peek, read_bytes, side
 from detector.datasets.problems import Kind, Problem
 from detector.errors import DataError, some_of
+from detector.files import write_json
 
 _T = TypeVar("_T")
 _WrittenId = int | float | str
@@ -70,16 +71,16 @@ class _Outlines(Struct):
     annotations: list[_Outline]
 
 
-def detect(request: Request) -> Layout | None:
+def find_layout(request: Request) -> Layout | None:
     if any(file.suffix.lower() != ".json" for file in (request.file, *request.annotations.values()) if file):
         return None
     files = [request.file] if request.file else _candidates(request.root)
-    chosen, sources = request.assign(files), {}
+    chosen, readers = request.assign(files), {}
     for split, file in chosen.items():
         own_name = file.stem.partition("instances_")[2]
         subset = file.stem if split_of(file.stem) else request.split_of(file) or own_name
-        sources[split] = CocoSource(request.search(split, [Folder(file.parent)], subset), file)
-    return Layout("COCO", request.root.path, sources, request.unread(files, chosen)) if sources else None
+        readers[split] = CocoReader(request.search(split, [Folder(file.parent)], subset), file)
+    return Layout("COCO", request.root.path, readers, request.unread(files, chosen)) if readers else None
 
 
 def looks_like_coco(file: Path) -> bool:
@@ -102,21 +103,12 @@ def _candidates(root: Folder) -> list[Path]:
     return look_in([root.child(*LABEL_FOLDERS)]) or look_in([*tops, *(t.child(*LABEL_FOLDERS) for t in tops)])
 
 
-@dataclass(frozen=True)
-class CocoSource(Source):
-    file: Path
-
-    @property
-    def location(self) -> str:
-        return str(self.file)
-
+class CocoReader(FileReader):
     def read_classes(self) -> Draft:
         categories = self._ranked(self._parse(_Declarations).categories)
-        if _parents(categories):  # Only the annotations tell whether a parent is used.
+        if _parent(categories):  # Only the annotations tell whether a parent is used.
             return self.read()
-        return Draft(
-            Index.from_records([_name(category) for category in categories], []), [], [self.location]
-        )
+        return self.draft(Index.from_records([_name(category) for category in categories], []), [])
 
     def read(self) -> Draft:
         document, problems = self._parse(_Document), list[Problem]()
@@ -141,7 +133,7 @@ class CocoSource(Source):
             difficult=np.array([annotation.difficult for annotation in annotations], np.bool_),
         )
         self._refuse_corners(index, problems)
-        return Draft(index, [self.location] * len(index), [self.location], problems)
+        return self.draft(index, problems)
 
     def _parse(self, schema: type[_T]) -> _T:
         data = read_bytes(self.file)
@@ -195,10 +187,9 @@ class CocoSource(Source):
         categories = self._ranked(declared)
         written = [annotation.category_id for annotation in annotations]
         used = {_key(category_id) for category_id in set(written)}
-        for parent in _parents(categories):
-            if _key(parent.id) not in used:
-                categories.remove(parent)
-                problems.append(Problem(Kind.PARENT_CLASS, self.location, _name(parent)))
+        if (parent := _parent(categories)) and _key(parent.id) not in used:
+            categories.remove(parent)
+            problems.append(Problem(Kind.PARENT_CLASS, self.location, _name(parent)))
         labels = _look_up(written, [category.id for category in categories])
         if (labels < 0).any():
             known = {_key(category.id): category.name for category in categories}
@@ -260,15 +251,15 @@ class CocoSource(Source):
         )
 
 
-def _parents(categories: list[_Category]) -> list[_Category]:
-    """Roboflow files all classes under a category 0 that is named after the project."""
-    return [
-        parent
-        for parent in categories[:1]
-        if _key(parent.id) == "0"
-        and parent.supercategory != parent.name
-        and any(child.supercategory == parent.name for child in categories[1:])
-    ]
+CocoSource = CocoReader  # As detector.compat still calls it.
+
+
+def _parent(categories: list[_Category]) -> _Category | None:
+    """Return the category 0, named after the project, under which Roboflow files all classes."""
+    if not categories or _key(categories[0].id) != "0" or categories[0].supercategory == categories[0].name:
+        return None
+    parent, *others = categories
+    return parent if any(child.supercategory == parent.name for child in others) else None
 
 
 def _look_up(written: list[_WrittenId], ids: list[_WrittenId]) -> NDArray[np.int64]:
@@ -302,3 +293,26 @@ def _name(category: _Category) -> str:
 
 def _file_name(image: _Image) -> str:
     return image.file_name or image.coco_url or _key(image.id)
+
+
+def write(dataset: Dataset, names: Mapping[str, list[str]], out: Path) -> None:
+    """Write `annotations/instances_<split>.json` for each split."""
+    # Other formats have no ids of their own, and most tools want whole numbers from 1.
+    own_ids = dataset.layout == "COCO"
+    for split, index in dataset.splits.items():
+        category_ids = index.category_ids if own_ids else range(1, len(index.classes) + 1)
+        categories = [{"id": i, "name": name} for i, name in zip(category_ids, index.classes, strict=True)]
+        boxes, areas = to_xywh(index.boxes).round(6).tolist(), index.areas.round(6).tolist()
+        images, annotations = [], []
+        for i, (height, width) in enumerate(index.sizes.tolist()):
+            image_id = index.image_id(i) if own_ids else i + 1
+            images.append({"id": image_id, "file_name": names[split][i], "height": height, "width": width})
+            for row in range(index.offsets[i], index.offsets[i + 1]):
+                ids = {"id": row + 1, "image_id": image_id, "category_id": category_ids[index.labels[row]]}
+                annotation = {**ids, "bbox": boxes[row], "area": areas[row], "iscrowd": int(index.crowd[row])}
+                if index.difficult[row]:
+                    annotation["difficult"] = 1
+                annotations.append(annotation)
+        document = {"categories": categories, "images": images, "annotations": annotations}
+        path = out / "annotations" / f"instances_{split}.json"
+        write_json(path, {"info": {}, "licenses": [], **document}, indent=None)

@@ -8,8 +8,14 @@ from xml.etree.ElementTree import Element
 
 from detector.datasets.discovery.finder import stem
 from detector.datasets.discovery.folders import LABEL_FOLDERS, Folder, split_of
-from detector.datasets.discovery.layout import Draft, Layout, Request, Source
-from detector.datasets.index import Index, Record
+from detector.datasets.discovery.layout import (
+    Draft,
+    FileReader,
+    Layout,
+    Request,
+    index_by_class_name,
+)
+from detector.datasets.index import Record
 from detector.datasets.parsing import class_name, number, peek, read_text, read_xml, side
 from detector.datasets.problems import Kind, Problem
 from detector.errors import DataError, some_of
@@ -20,7 +26,7 @@ _MAX_FILES = 20
 """A folder with more XML files than this has one for each image."""
 
 
-def detect(request: Request) -> Layout | None:
+def find_layout(request: Request) -> Layout | None:
     given = [file for file in (request.file, *request.annotations.values()) if file]
     if not all(_is_cvat(file) for file in given):
         return None
@@ -28,7 +34,7 @@ def detect(request: Request) -> Layout | None:
     folders = [root, root.child(*LABEL_FOLDERS), *(f for f in root.folders if split_of(f.name))]
     beside = [file for folder in folders if folder for file in list(folder.files(".xml"))[:_MAX_FILES]]
     found = [request.file] if request.file else [file for file in beside if _is_cvat(file)]
-    files, sources = request.assign(found), {}
+    files, readers = request.assign(found), {}
     for default, file in files.items():
         subsets = [] if default in request.annotations else sorted(set(_SUBSET.findall(read_text(file))))
         named = {split: subset for subset in subsets if (split := split_of(subset))}
@@ -39,8 +45,8 @@ def detect(request: Request) -> Layout | None:
         for split, subset in named.items():
             if split == default or split not in files:
                 search = request.search(split, [Folder(file.parent)], subset)
-                sources[split] = CvatSource(search, file, split if subsets else None, default)
-    return Layout("CVAT", root.path, sources, request.unread(found, files)) if sources else None
+                readers[split] = CvatReader(search, file, split if subsets else None, default)
+    return Layout("CVAT", root.path, readers, request.unread(found, files)) if readers else None
 
 
 def _is_cvat(file: Path) -> bool:
@@ -48,16 +54,11 @@ def _is_cvat(file: Path) -> bool:
 
 
 @dataclass(frozen=True)
-class CvatSource(Source):
-    file: Path
+class CvatReader(FileReader):
     split: str | None
     """Which of a project's subsets to read; None for every image."""
     default: str
     """The split of images whose subset names none."""
-
-    @property
-    def location(self) -> str:
-        return str(self.file)
 
     def read(self) -> Draft:
         root, problems = read_xml(self.file), list[Problem]()
@@ -71,21 +72,19 @@ class CvatSource(Source):
                 f"{self.file} uses labels that it does not declare ({some_of(map(repr, sorted(undeclared)))})"
                 f". It declares {some_of(map(repr, classes))}. Add them to <labels>, or correct the shapes."
             )
-        label_of = {name: label for label, name in enumerate(classes)}
         records = [
-            self._record(image, label_of, problems)
+            self._record(image, problems)
             for image in root.iterfind("image")
             if self.split in (None, split_of(image.get("subset", "")) or self.default)
         ]
-        index = Index.from_records(classes, records)
-        return Draft(index, [self.location] * len(index), [self.location], problems)
+        return self.draft(index_by_class_name(records, classes), problems)
 
-    def _record(self, image: Element, label_of: dict[str, int], problems: list[Problem]) -> Record:
+    def _record(self, image: Element, problems: list[Problem]) -> Record:
         name, boxes, labels = image.get("name", ""), [], []
         for shape in image:
             box = _corners(shape, f"{self.file}, image {name!r}, <{shape.tag}>")
-            label = label_of.get(class_name(shape.get("label")))
-            if box is None or label is None:
+            label = class_name(shape.get("label"))
+            if box is None or not label:
                 kind = Kind.NOT_A_BOX if box is None else Kind.UNNAMED_BOX
                 problems.append(Problem(kind, self.location, f"<{shape.tag}> in {name}"))
             else:

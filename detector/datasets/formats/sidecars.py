@@ -18,15 +18,9 @@ _SEARCH_DEPTH = 3
 _FLAG = re.compile(r"\s+(-1|0|1)$")
 
 
-class Sheet(NamedTuple):
-    name: str
-    """What to find the image by."""
-    file: str | None
-    """None for a listed image that has no labels."""
-
-
 class Gathered(NamedTuple):
-    sheets: list[Sheet]
+    files: list[tuple[str, str | None]]
+    """The name to find each image by, and its label file. A listed image may have none."""
     origins: list[str]
     watched: list[str]
     problems: list[Problem]
@@ -46,45 +40,39 @@ class Sidecars:
     def location(self) -> str:
         return some_of(self.lists or (folder.path for folder in self.folders), 3)
 
-    def gather(self, suffix: str, is_labels: Callable[[str], bool] = bool) -> Gathered:
+    def gather(self, suffix: str, is_labels: Callable[[str], bool] = lambda _: True) -> Gathered:
         # A list may name files of any split's folder, so those are told apart from the top.
         inside = all(folder.path.is_relative_to(self.root) for folder in self.folders)
-        tops = (
-            [Folder(Path(os.path.commonpath(f.path for f in self.folders)))] if self.lists and inside else []
-        )
-        finder = Finder(tops or self.folders, [suffix])
+        tops = self.folders
+        if self.lists and inside:
+            tops = (Folder(Path(os.path.commonpath(folder.path for folder in tops))),)
+        finder = Finder(tops, [suffix])
         lists = [str(file) for file in self.lists + (self.other_lists or ())]
         files = [file for file in finder.files if file not in lists and is_labels(file)]
         watched = [*finder.listed, *lists]
         if not self.lists:
-            return Gathered([Sheet(self._relative(file), file) for file in files], files, watched + files, [])
+            return Gathered([(self._relative(file), file) for file in files], files, watched + files, [])
 
         listed = self._listed()
-        sheets = []
+        entries = []
         for (name, source), match in zip(listed.items(), finder.find_all(list(listed)), strict=True):
             if len(match.fits) > 1:
                 raise DataError(f"{source}: {name!r} could mean any of {some_of(match.fits)}. Keep only one.")
-            sheets.append(Sheet(name, match.file))
-        origins = [sheet.file or str(listed[sheet.name]) for sheet in sheets]
-        return Gathered(sheets, origins, watched + origins, self._unlisted(set(files) - set(origins), finder))
+            entries.append((name, match.file))
+        origins = [file or str(listed[name]) for name, file in entries]
+        return Gathered(
+            entries, origins, watched + origins, self._unlisted(set(files) - set(origins), finder)
+        )
 
     def _relative(self, file: str) -> str:
         return file.removeprefix(f"{self.root}{os.sep}").replace(os.sep, "/")
 
     def _listed(self) -> dict[str, Path]:
         """Each name with its list. Where VOC has `trainval` but no `train`, `val` is taken out of it."""
-        val = {
-            name
-            for file in self.other_lists or ()
-            if split_of(file.stem) == "val"
-            for name in self._names(file)
-        }
-        return {
-            name: file
-            for file in self.lists
-            for name in self._names(file)
-            if not (file.stem.lower() == "trainval" and name in val)
-        }
+        val_lists = [file for file in self.other_lists or () if split_of(file.stem) == "val"]
+        val = {name for file in val_lists for name in self._names(file)}
+        listed = ((name, file) for file in self.lists for name in self._names(file))
+        return {name: file for name, file in listed if file.stem.lower() != "trainval" or name not in val}
 
     def _names(self, file: Path) -> list[str]:
         # Two years of a VOCdevkit may use the same names.
@@ -142,12 +130,13 @@ def arrange(
         else:
             folders = tuple(everywhere) or (request.root,)
             search = request.search(split, folders)
-            if search.anchors:
-                search = replace(search, anchors=(*search.anchors[-1:], *(f.parent for f in lists[split])))
-            reports = split == min(parts, key=SPLITS.index) and all(lists.values())
-            others = (
-                tuple(file for s, files in lists.items() if s != split for file in files) if reports else None
-            )
+            if search.base_dirs:
+                search = replace(
+                    search, base_dirs=(*search.base_dirs[-1:], *(f.parent for f in lists[split]))
+                )
+            others = None
+            if split == min(parts, key=SPLITS.index) and all(lists.values()):
+                others = tuple(file for s, files in lists.items() if s != split for file in files)
             arranged[split] = search, Sidecars(request.root.path, folders, lists[split], others)
     for split, (search, sidecars) in arranged.items():
         theirs = [folder for s, (other, _) in arranged.items() if s != split for folder in other.folders]
@@ -168,3 +157,12 @@ def read_class_names(file: Path) -> tuple[str, ...]:
 
 def _is_below(folders: Iterable[Folder], top: Folder) -> bool:
     return any(folder.path.is_relative_to(top.path) for folder in folders)
+
+
+def format_number(value: float, places: int) -> str:
+    return f"{value:.{places}f}".rstrip("0").rstrip(".")
+
+
+def write_file(path: Path, text: str) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_bytes(text.encode())

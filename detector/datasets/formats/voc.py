@@ -2,24 +2,25 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
-from typing import NamedTuple
+from xml.etree import ElementTree
 
 from detector.datasets.discovery.finder import stem
 from detector.datasets.discovery.folders import LABEL_FOLDERS, Folder
-from detector.datasets.discovery.layout import Draft, Layout, Request, Source
+from detector.datasets.discovery.layout import Draft, Layout, Request, SplitReader, index_by_class_name
 from detector.datasets.formats.sidecars import (
-    Sheet,
     Sidecars,
     arrange,
     by_folder,
+    format_number,
     label_folders,
     read_class_names,
+    write_file,
 )
-from detector.datasets.index import Index, Record
-from detector.datasets.parsing import class_name, number, peek, read_xml, side
+from detector.datasets.index import Dataset, Record
+from detector.datasets.parsing import NOT_TEXT, class_name, number, peek, read_xml, side
 from detector.datasets.problems import Kind, Problem
 from detector.errors import DataError
 
@@ -32,7 +33,7 @@ _LIST_NAMES = {
 }
 
 
-def detect(request: Request) -> Layout | None:
+def find_layout(request: Request) -> Layout | None:
     root = request.root
     years = [year for year in (root.child("vocdevkit") or root).folders if _YEAR.fullmatch(year.name)]
     folders = [folder for top in years or [root] for folder in label_folders(top, _holds_voc)]
@@ -45,11 +46,11 @@ def detect(request: Request) -> Layout | None:
         parts, problems = by_folder(request, folders)
     names = root.file("classes.txt")
     declared = read_class_names(names) if names else ()
-    sources = {
-        split: VocSource(search, sidecars, declared)
+    readers = {
+        split: VocReader(search, sidecars, declared)
         for split, (search, sidecars) in arrange(request, folders, parts).items()
     }
-    return Layout("VOC", root.path, sources, problems)
+    return Layout("VOC", root.path, readers, problems)
 
 
 def _holds_voc(folder: Folder) -> bool:
@@ -76,14 +77,8 @@ def _published_lists(years: Sequence[Folder]) -> dict[str, list[Path]]:
     return {"train": trainval, "val": test} if complete else {}
 
 
-class _Page(NamedTuple):
-    record: Record
-    names: list[str]
-    filename: str
-
-
 @dataclass(frozen=True)
-class VocSource(Source):
+class VocReader(SplitReader):
     sidecars: Sidecars
     declared: tuple[str, ...]
     """Classes that come first, in this order. The rest follow alphabetically."""
@@ -93,34 +88,63 @@ class VocSource(Source):
         return self.sidecars.location
 
     def read(self) -> Draft:
-        sheets, origins, watched, problems = self.sidecars.gather(".xml")
-        pages = [_read_page(sheet, problems) for sheet in sheets]
-        classes = list(dict.fromkeys([*self.declared, *sorted({n for page in pages for n in page.names})]))
-        label_of = {name: label for label, name in enumerate(classes)}
-        records = (replace(page.record, labels=[label_of[name] for name in page.names]) for page in pages)
+        files, origins, watched, problems = self.sidecars.gather(".xml")
+        parsed = [_read_file(name, file, problems) for name, file in files]
+        index = index_by_class_name([record for record, _ in parsed], self.declared)
         # The XML file's own name comes first, because `filename` goes stale when files are renamed.
-        aliases = {i: page.filename for i, page in enumerate(pages) if page.filename}
-        index = Index.from_records(classes, records)
+        aliases = {i: filename for i, (_, filename) in enumerate(parsed) if filename}
         return Draft(index, origins, watched, problems, aliases, named_by_labels=True)
 
 
-def _read_page(sheet: Sheet, problems: list[Problem]) -> _Page:
-    if sheet.file is None:
-        return _Page(Record(sheet.name, (0, 0), image_id=stem(sheet.name)), [], "")
-    root = read_xml(Path(sheet.file))
+VocSource = VocReader  # As detector.compat still calls it.
+
+
+def _read_file(image: str, file: str | None, problems: list[Problem]) -> tuple[Record, str]:
+    if file is None:
+        return Record(image, (0, 0), image_id=stem(image)), ""
+    root = read_xml(Path(file))
     if root.tag != "annotation":
-        raise DataError(f"{sheet.file} starts with <{root.tag}>, not VOC's <annotation>. Move it elsewhere.")
+        raise DataError(f"{file} starts with <{root.tag}>, not VOC's <annotation>. Move it elsewhere.")
     names, boxes, difficult = [], [], []
     for position, element in enumerate(root.findall("object") + root.findall("objects/object"), 1):
         name, box = class_name(element.findtext("name")), element.find("bndbox")
         if box is None or not name:
             kind = Kind.NOT_A_BOX if box is None else Kind.UNNAMED_BOX
-            problems.append(Problem(kind, sheet.file, f"object {position}"))
+            problems.append(Problem(kind, file, f"object {position}"))
             continue
-        where = f"{sheet.file}, object {position}"
+        where = f"{file}, object {position}"
         names.append(name)
         boxes.append([number(box.findtext(t), f"{where}, <{t}>") for t in ("xmin", "ymin", "xmax", "ymax")])
         difficult.append(element.findtext("difficult", "").strip().lower() in ("1", "1.0", "true", "yes"))
     size = side(root.findtext("size/height")), side(root.findtext("size/width"))
-    record = Record(sheet.name, size, boxes, image_id=stem(sheet.name), difficult=difficult)
-    return _Page(record, names, root.findtext("filename", "").strip())
+    record = Record(image, size, boxes, names, stem(image), difficult=difficult)
+    return record, root.findtext("filename", "").strip()
+
+
+def write(dataset: Dataset, names: Mapping[str, list[str]], out: Path) -> None:
+    for name in dataset.classes:
+        if not name or re.search(f"[{NOT_TEXT}]", name):
+            raise DataError(f"VOC cannot hold the class name {name!r}. Rename it, or convert to COCO.")
+    write_file(out / "classes.txt", "".join(f"{name}\n" for name in dataset.classes))
+    for split, index in dataset.splits.items():
+        write_file(out / "ImageSets" / "Main" / f"{split}.txt", "".join(f"{stem(n)}\n" for n in names[split]))
+        for i, name in enumerate(names[split]):
+            height, width = index.sizes[i]
+            root = _element(None, "annotation", filename=name)
+            _element(root, "size", width=width, height=height, depth=3)
+            for row in range(index.offsets[i], index.offsets[i + 1]):
+                label, difficult = index.labels[row], int(index.difficult[row])
+                element = _element(root, "object", name=index.classes[label], difficult=difficult)
+                xmin, ymin, xmax, ymax = (format_number(value, 6) for value in index.boxes[row])
+                _element(element, "bndbox", xmin=xmin, ymin=ymin, xmax=xmax, ymax=ymax)
+            ElementTree.indent(root)
+            write_file(
+                out / "Annotations" / f"{stem(name)}.xml", ElementTree.tostring(root, "unicode") + "\n"
+            )
+
+
+def _element(parent: ElementTree.Element | None, tag: str, **children: object) -> ElementTree.Element:
+    element = ElementTree.Element(tag) if parent is None else ElementTree.SubElement(parent, tag)
+    for name, value in children.items():
+        ElementTree.SubElement(element, name).text = str(value)
+    return element

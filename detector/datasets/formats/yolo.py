@@ -1,5 +1,6 @@
-"""YOLO data sets: described by `data.yaml` or Darknet's `obj.data`, or loose beside a file of names."""
+"""YOLO datasets: described by `data.yaml` or Darknet's `obj.data`, or loose beside a file of names."""
 
+import math
 import os
 import re
 from collections.abc import Mapping, Sequence
@@ -9,16 +10,32 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+import yaml
+from numpy.typing import NDArray
+
 from detector.datasets.discovery.finder import stem
 from detector.datasets.discovery.folders import IMAGE_FOLDERS, LABEL_FOLDERS, Folder, has_meaning, split_of
-from detector.datasets.discovery.layout import Draft, Layout, Request, Source
-from detector.datasets.formats.sidecars import Sidecars, arrange, by_folder, label_folders, read_class_names
-from detector.datasets.formats.yolo_rows import holds_rows, is_label_file, read_rows
-from detector.datasets.index import Index, Record
-from detector.datasets.parsing import class_name, peek, read_lines, read_yaml
+from detector.datasets.discovery.layout import Draft, Layout, Request, SplitReader
+from detector.datasets.formats.sidecars import (
+    Sidecars,
+    arrange,
+    by_folder,
+    format_number,
+    label_folders,
+    read_class_names,
+    write_file,
+)
+from detector.datasets.images.decode import read_header
+from detector.datasets.index import Dataset, Index, Record, base_name
+from detector.datasets.parsing import class_name, number, peek, read_lines, read_yaml
 from detector.datasets.problems import Kind, Problem
 from detector.errors import DataError, some_of
 
+MAX_UNNAMED_CLASSES = 10_000
+
+_ROW = re.compile(r"\d+(\.\d+(e\+0+)?)?([\s,;]+[-+]?[\d.][\d.e+-]*){4}", re.IGNORECASE)
+_NOT_LABELS = re.compile(r"(classes|labels|readme.*|licen[sc]e|train|trainval|val|valid|test)\.txt", re.I)
 _SUFFIXES = (".yaml", ".yml", ".data")
 _USUAL_YAML = ("data.yaml", "data.yml", "dataset.yaml")
 _NAMES_KEY = re.compile(r"""\bnames["']?\s*[:=]""")
@@ -28,7 +45,7 @@ _Names = tuple[str, ...]
 
 
 @dataclass(frozen=True)
-class YoloSource(Source):
+class YoloReader(SplitReader):
     sidecars: Sidecars
     classes: tuple[str, ...] | None
     keypoints: bool = False
@@ -44,9 +61,9 @@ class YoloSource(Source):
         return self.read() if self.classes is None else Draft(Index.from_records(self.classes, []), [], [])
 
     def read(self) -> Draft:
-        sheets, origins, watched, problems = self.sidecars.gather(".txt", is_label_file)
+        entries, origins, watched, problems = self.sidecars.gather(".txt", _is_label_file)
         records, highest = [], -1
-        for name, file in sheets:
+        for name, file in entries:
             boxes, labels = self._rows(Path(file)) if file else ([], [])
             records.append(Record(name, (0, 0), boxes, labels, stem(name)))
             highest = max([highest, *labels])
@@ -54,17 +71,22 @@ class YoloSource(Source):
         if self.classes is None:
             problems.append(Problem(Kind.UNNAMED_CLASSES, self.location, "add a classes.txt", len(classes)))
         index = Index.from_records(classes, records)
-        return Draft(index, origins, watched, problems, fractions=True, named_by_labels=True)
+        return Draft(index, origins, watched, problems, normalized=True, named_by_labels=True)
 
     def _rows(self, file: Path) -> tuple[list[list[float]], list[int]]:
         names = next((names for folder, names in self.local_names if file.is_relative_to(folder)), None)
-        boxes, labels = read_rows(file, names or self.classes, self.keypoints)
+        boxes, labels = _read_rows(file, names or self.classes, self.keypoints)
         if names and self.classes:
             labels = [self.classes.index(names[label]) for label in labels]
         return boxes, labels
 
 
-def detect_described(request: Request) -> Layout | None:
+def find_layout(request: Request) -> Layout | None:
+    """Find the splits that a description names, or else loose label files."""
+    return find_described(request) or _find_loose(request)
+
+
+def find_described(request: Request) -> Layout | None:
     file = _description(request)
     if file is None:
         return None
@@ -78,9 +100,8 @@ def detect_described(request: Request) -> Layout | None:
             continue
         found = [_locate(request.root, entry, *_strings(file, settings, "path")[:1]) for entry in entries]
         if not any(found) and split != "train":  # Exports name splits that they do not hold.
-            problems.append(
-                Problem(Kind.UNREAD_SPLIT, str(file), f"{key}: no {some_of(entries)}", split=split)
-            )
+            detail = f"{key}: no {some_of(entries)}"
+            problems.append(Problem(Kind.UNREAD_SPLIT, str(file), detail, split=split))
             continue
         if None in found:
             missing = entries[found.index(None)]
@@ -92,17 +113,17 @@ def detect_described(request: Request) -> Layout | None:
     if not request.images:
         request = replace(request, image_dirs={**image_dirs, **request.image_dirs})
     if not parts:
-        return detect_loose(request, classes, "kpt_shape" in settings)
+        return _find_loose(request, classes, "kpt_shape" in settings)
     if "val" not in parts and not request.annotations:
         problems += _undescribed(request.root, parts)
     return _layout(request, parts, classes, problems, "kpt_shape" in settings)
 
 
-def detect_loose(request: Request, classes: _Names | None = None, keypoints: bool = False) -> Layout | None:
+def _find_loose(request: Request, classes: _Names | None = None, keypoints: bool = False) -> Layout | None:
     root = request.root
     given = [Folder(path) for path in request.annotations.values() if path.is_dir()]
-    folders = label_folders(root, holds_rows)
-    if not folders and not any(label_folders(folder, holds_rows) for folder in given):
+    folders = label_folders(root, _holds_rows)
+    if not folders and not any(label_folders(folder, _holds_rows) for folder in given):
         return None
     local: dict[Path, _Names] = {}
     if classes is None:
@@ -152,7 +173,7 @@ def _undescribed(root: Folder, parts: Mapping[str, Sequence[Folder | Path]]) -> 
         return []
     return [
         Problem(Kind.UNREAD_LABELS, str(folder.path), "the whole folder")
-        for folder in label_folders(root, holds_rows)
+        for folder in label_folders(root, _holds_rows)
         if not any(folder.path.is_relative_to(item.path) for item in items if isinstance(item, Folder))
     ]
 
@@ -166,23 +187,18 @@ def _layout(
     local_names: Mapping[Path, _Names] | None = None,
 ) -> Layout:
     innermost_first = tuple(sorted((local_names or {}).items(), reverse=True))
-    lists = [
-        item
-        for part in [*parts.values(), request.annotations.values()]
-        for item in part
-        if isinstance(item, Path)
-    ]
+    lists = [item for item in chain(*parts.values(), request.annotations.values()) if isinstance(item, Path)]
     everywhere = _listed_label_folders(request.root, lists) if lists else []
-    sources = {
-        split: YoloSource(search, sidecars, classes, keypoints, innermost_first)
+    readers = {
+        split: YoloReader(search, sidecars, classes, keypoints, innermost_first)
         for split, (search, sidecars) in arrange(request, everywhere, parts).items()
     }
-    return Layout("YOLO", request.root.path, sources, problems)
+    return Layout("YOLO", request.root.path, readers, problems)
 
 
 def _listed_label_folders(root: Folder, lists: Sequence[Path]) -> list[Folder]:
-    """Those in the data set's folder, or else wherever the listed images are."""
-    if folders := label_folders(root, holds_rows):
+    """Those in the dataset's folder, or else wherever the listed images are."""
+    if folders := label_folders(root, _holds_rows):
         return folders
     homes = {(file.parent / line).parent for file in lists if file.is_file() for _, line in read_lines(file)}
     return [_labels_of(folder) for home in sorted(homes) if isinstance(folder := _existing(home), Folder)]
@@ -245,12 +261,12 @@ def _names_file(folder: Folder) -> Path | None:
     if file := folder.file("classes.txt", "obj.names") or next(folder.files(".names", ".labels"), None):
         return file
     file = folder.file("labels.txt")
-    return file if file and not is_label_file(str(file)) else None
+    return file if file and not _is_label_file(str(file)) else None
 
 
 def _list_file(root: Folder, key: str) -> Path | None:
     file = root.file(f"{key}.txt")
-    return file if file and peek(file) and not is_label_file(str(file)) else None
+    return file if file and peek(file) and not _is_label_file(str(file)) else None
 
 
 def _labels_of(images: Folder) -> Folder:
@@ -263,17 +279,15 @@ def _locate(root: Folder, entry: str, prefix: str = "") -> Folder | Path | None:
     parts = [part for part in entry.split("/") if part not in ("", ".", "..")]
     if prefix and (found := _existing(root.path / prefix / entry)):
         return found
-    # Roboflow's `../train/images` is inside the data set, whatever else lies beside it.
+    # Roboflow's `../train/images` is inside the dataset, whatever else lies beside it.
     if found := _inside(root, parts) or _existing(root.path / entry):
         return found
     split = next(filter(None, map(split_of, reversed(parts[-2:]))), None)
     whole = [*prefix.split("/"), *parts]
-    tails = [tail for at in range(len(whole)) if split in (None, split_of(*(tail := whole[at:])[-2:]))]
+    tails = [whole[at:] for at in range(len(whole)) if split in (None, split_of(*whole[at:][-2:]))]
     # An export without images has only the labels' side of each path.
-    without_images = [
-        ["labels" if part.lower() in IMAGE_FOLDERS else part for part in tail] for tail in tails
-    ]
-    return next(filter(None, (_inside(root, tail) for tail in tails + without_images)), None)
+    tails += [["labels" if part.lower() in IMAGE_FOLDERS else part for part in tail] for tail in tails]
+    return next(filter(None, (_inside(root, tail) for tail in tails)), None)
 
 
 def _inside(root: Folder, parts: Sequence[str]) -> Folder | Path | None:
@@ -284,6 +298,104 @@ def _inside(root: Folder, parts: Sequence[str]) -> Folder | Path | None:
 def _existing(path: Path) -> Folder | Path | None:
     try:
         path = Path(os.path.normpath(path))
-        return Folder(path) if path.is_dir() else path if path.is_file() else None
+        if path.is_dir():
+            return Folder(path)
+        return path if path.is_file() else None
     except OSError:  # A name that this system cannot even hold.
         return None
+
+
+def _holds_rows(folder: Folder) -> bool:
+    return any(_ROW.match(peek(file, 256)) for file in folder.files(".txt"))
+
+
+def _is_label_file(file: str) -> bool:
+    """Lists and notes may sit among the labels, and an image may be called test.jpg."""
+    return not _NOT_LABELS.fullmatch(base_name(file)) or bool(_ROW.match(peek(Path(file), 256)))
+
+
+def _read_rows(
+    file: Path, classes: tuple[str, ...] | None, keypoints: bool
+) -> tuple[list[list[float]], list[int]]:
+    """Corners as shares of the image's size, and labels."""
+    if file.parts[-2:] in (("gt", "gt.txt"), ("det", "det.txt")):
+        raise DataError(f"{file} is in MOTChallenge's text format, which is not read. Export it as COCO.")
+    boxes, labels = [], []
+    for line_number, line in read_lines(file):
+        where = f"{file}, line {line_number}"
+        label, *values = _numbers(line, where)
+        boxes.append(_corners(values[:4] if keypoints or _is_pose(values) else values, where))
+        labels.append(_label(label, classes, where))
+    return boxes, labels
+
+
+def _numbers(line: str, where: str) -> list[float]:
+    try:
+        return [float(word) for word in line.split()]
+    except ValueError:
+        words = line.partition("#")[0].replace(";", " ").split()
+        if len(words) < 5 or words[0].endswith(","):  # Commas between the numbers, not in them.
+            words = " ".join(words).replace(",", " ").split()
+        return [number(word, where) for word in words or [line]]
+
+
+def _is_pose(values: list[float]) -> bool:
+    """A box and then x, y and visibility for each point. No polygon has a coordinate of 2."""
+    flags = set(values[6::3])
+    return len(values) % 3 == 1 and 2 in flags and flags <= {0, 1, 2}
+
+
+def _corners(values: list[float], where: str) -> list[float]:
+    if len(values) == 4:
+        x, y, width, height = values
+        corners = [x - width / 2, y - height / 2, x + width / 2, y + height / 2]
+    elif len(values) >= 6 and len(values) % 2 == 0:
+        xs, ys = values[::2], values[1::2]
+        corners = [min(xs), min(ys), max(xs), max(ys)] if math.isfinite(sum(values)) else [math.nan] * 4
+        width, height = corners[2] - corners[0], corners[3] - corners[1]
+    else:
+        hint = " The extra one may be a confidence or a track id; remove it." if len(values) == 5 else ""
+        raise DataError(
+            f"{where} has {len(values) + 1} numbers. A row is a class and then centre x, centre y, width "
+            f"and height, or a polygon's points.{hint}"
+        )
+    if math.isfinite(width + height) and (min(width, height) > 1.5 or max(width, height) > 4):
+        raise DataError(
+            f"{where} looks like pixels: its box measures {width:g} × {height:g}, where YOLO expects shares "
+            "of the image, 0 to 1. Divide by the image's width and height."
+        )
+    return corners
+
+
+def _label(value: float, classes: tuple[str, ...] | None, where: str) -> int:
+    limit = MAX_UNNAMED_CLASSES if classes is None else len(classes)
+    if value.is_integer() and 0 <= value < limit:
+        return int(value)
+    named = f" ({some_of(map(repr, classes))})" if classes else ""
+    raise DataError(
+        f"{where} has class {value:g}, but classes are whole numbers from 0 to {limit - 1}{named}. "
+        "Correct the row, or add the class to the names."
+    )
+
+
+def write(dataset: Dataset, names: Mapping[str, list[str]], out: Path) -> None:
+    folders = {split: f"images/{split}" for split in dataset.splits}
+    description = folders | {"names": dict(enumerate(dataset.classes))}
+    write_file(out / "data.yaml", yaml.safe_dump(description, allow_unicode=True, sort_keys=False))
+    for split, index in dataset.splits.items():
+        for i, name in enumerate(names[split]):
+            corners = _normalized_corners(index, i)
+            boxes = np.hstack([corners.mean(axis=1), np.ptp(corners, axis=1)]).tolist()
+            rows = zip(index.labels[index.rows(i)].tolist(), boxes, strict=True)
+            lines = (f"{label} {' '.join(format_number(value, 9) for value in box)}\n" for label, box in rows)
+            write_file(out / "labels" / split / f"{stem(name)}.txt", "".join(lines))
+
+
+def _normalized_corners(index: Index, i: int) -> NDArray[np.float64]:
+    """(boxes, 2 corners, x and y), 0 to 1. YOLO states no size, so its readers always apply EXIF rotation."""
+    corners = (index.boxes[index.rows(i)].reshape(-1, 2, 2) / index.sizes[i, ::-1]).clip(0, 1)
+    if index.apply_exif[i]:
+        return corners
+    orientation = read_header(index.path(i)).orientation  # One of 5 to 8, which swap the axes.
+    swapped = corners[..., ::-1]
+    return np.where([orientation in (6, 7), orientation in (7, 8)], 1 - swapped, swapped)

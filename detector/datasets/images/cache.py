@@ -143,7 +143,7 @@ class ImageCache:
         summary = f"Cached {cached:,} of {images:,} images {place} ({_end(self._table) / 2**30:.2f} GiB)."
         if out_of_room:
             remedy = {
-                "ram": f"free some memory, enlarge {SHARED_MEMORY} (Docker's --shm-size) or use --cache disk",
+                "ram": f"free some memory, enlarge {SHARED_MEMORY} (Docker's --shm-size) or set cache=disk",
                 "disk": "free some space or point DETECTOR_CACHE at a larger disk",
             }[self._kind]
             logger.warning(f"{summary} There is no room for the rest, which are read as usual: {remedy}.")

@@ -61,7 +61,7 @@ class Header:
 
 def read_header(path: Path) -> Header:
     """Look at the two ends of a file, without decoding it."""
-    with _blaming(path):
+    with _naming_errors(path):
         _check_file_size(path)
         with path.open("rb") as file:
             return _inspect(file)[1]
@@ -72,9 +72,9 @@ def read_image(path: Path, *, apply_exif: bool = True, reduction: int = 1) -> Im
     return EncodedImage(path).decode(apply_exif=apply_exif, reduction=reduction)
 
 
-def from_pillow(picture: PIL.Image.Image) -> Image:
+def from_pillow(image: PIL.Image.Image) -> Image:
     """Converted just as its file would be. It is not turned."""
-    return _as_bgr(_pillow_decode(picture))
+    return _as_bgr(_pillow_decode(image))
 
 
 class EncodedImage:
@@ -82,7 +82,7 @@ class EncodedImage:
 
     def __init__(self, path: Path) -> None:
         self._path = path
-        with _blaming(path):
+        with _naming_errors(path):
             _check_file_size(path)
             self._data = path.read_bytes()
             self._picture, self.header = _inspect(BytesIO(self._data))
@@ -91,7 +91,7 @@ class EncodedImage:
         if reduction < 1 or reduction.bit_count() != 1:
             raise ValueError(f"reduction must be a power of two, not {reduction}.")
         header = self.header
-        with _blaming(self._path):
+        with _naming_errors(self._path):
             pixels = self._stored_pixels(reduction)
         height, width = -(-header.height // reduction), -(-header.width // reduction)
         if pixels.shape[:2] != (height, width):
@@ -100,23 +100,23 @@ class EncodedImage:
 
     def _stored_pixels(self, reduction: int) -> NDArray[Any]:
         """Not turned, and reduced only as far as the decoder can do so for free."""
-        picture = self._picture
-        if isinstance(picture, JpegImageFile) and picture.mode != "CMYK":
+        image = self._picture
+        if isinstance(image, JpegImageFile) and image.mode != "CMYK":
             data = self._data if self._data.endswith(_JPEG_END) else self._data + _JPEG_END
             return _opencv_decode(data, _JPEG_SCALES[min(reduction, 8)] | cv2.IMREAD_IGNORE_ORIENTATION)
-        if picture.mode in ("RGB", "RGBA") and ";16" in str(picture.tile[:1]):
+        if image.mode in ("RGB", "RGBA") and ";16" in str(image.tile[:1]):
             # Pillow would keep each sample's high byte, which is nearly black for 12 bits in 16.
             pixels = _opencv_decode(self._data, cv2.IMREAD_UNCHANGED)
         else:
-            pixels = _pillow_decode(picture)
+            pixels = _pillow_decode(image)
         pixels = _as_bgr(pixels)
-        if isinstance(picture, TiffImageFile):  # Both libraries turn a TIFF unasked.
+        if isinstance(image, TiffImageFile):  # Both libraries turn a TIFF unasked.
             return _turn(pixels, {6: 8, 8: 6}.get(self.header.orientation, self.header.orientation))
         return pixels
 
 
 @contextmanager
-def _blaming(path: Path) -> Iterator[None]:
+def _naming_errors(path: Path) -> Iterator[None]:
     """Whatever goes wrong in a decoder becomes one kind of error, which names the file."""
     try:
         yield
@@ -144,30 +144,30 @@ def _check_file_size(path: Path) -> None:
 
 
 def _inspect(file: IO[bytes]) -> tuple[ImageFile, Header]:
-    picture = PIL.Image.open(file, formats=_FORMATS)
-    width, height = picture.size
+    image = PIL.Image.open(file, formats=_FORMATS)
+    width, height = image.size
     if width * height > MAX_PIXELS:
         raise UnreadableImage(_TOO_MANY_PIXELS)
-    if not _is_whole(picture, file):
+    if not _is_whole(image, file):
         raise UnreadableImage(_CUT_OFF)
-    if isinstance(picture, TiffImageFile):  # Whether `size` is turned depends on Pillow's version.
-        width, height = picture.tag_v2[Tag.ImageWidth], picture.tag_v2[Tag.ImageLength]
-    return picture, Header(height, width, _orientation(picture))
+    if isinstance(image, TiffImageFile):  # Whether `size` is turned depends on Pillow's version.
+        width, height = image.tag_v2[Tag.ImageWidth], image.tag_v2[Tag.ImageLength]
+    return image, Header(height, width, _orientation(image))
 
 
-def _orientation(picture: ImageFile) -> int:
+def _orientation(image: ImageFile) -> int:
     orientation = None
-    if isinstance(picture, TiffImageFile):
-        orientation = picture.tag_v2.get(Tag.Orientation)
-    elif "exif" in picture.info:  # Not `getexif`, which decodes a whole PNG to look for it.
+    if isinstance(image, TiffImageFile):
+        orientation = image.tag_v2.get(Tag.Orientation)
+    elif "exif" in image.info:  # Not `getexif`, which decodes a whole PNG to look for it.
         with suppress(OSError, *_PARSER_ERRORS):
             exif = PIL.Image.Exif()
-            exif.load(picture.info["exif"])
+            exif.load(image.info["exif"])
             orientation = exif.get(Tag.Orientation)
     return orientation if isinstance(orientation, int) and 1 <= orientation <= 8 else 1
 
 
-def _is_whole(picture: ImageFile, file: IO[bytes]) -> bool:
+def _is_whole(image: ImageFile, file: IO[bytes]) -> bool:
     """Whether the file goes on as far as its format says. WebP is checked as it is opened."""
     header_end = file.tell()
     size = file.seek(0, 2)
@@ -180,18 +180,18 @@ def _is_whole(picture: ImageFile, file: IO[bytes]) -> bool:
                 return True
         return False
 
-    if isinstance(picture, JpegImageFile):
+    if isinstance(image, JpegImageFile):
         return holds(_JPEG_END) or _lacks_only_its_end_marker(file)
-    if isinstance(picture, TiffImageFile):
-        tags = picture.tag_v2
+    if isinstance(image, TiffImageFile):
+        tags = image.tag_v2
         offsets = tags.get(Tag.StripOffsets) or tags.get(Tag.TileOffsets, ())
         lengths = tags.get(Tag.StripByteCounts) or tags.get(Tag.TileByteCounts, ())
         return all(offset + length <= size for offset, length in zip(offsets, lengths, strict=False))
-    if picture.format == "BMP":
-        tile: Any = picture.tile[0]
+    if image.format == "BMP":
+        tile: Any = image.tile[0]
         decoder, _, offset, (_, row_bytes, *_) = tile
-        return decoder != "raw" or offset + row_bytes * picture.height <= size
-    return picture.format != "PNG" or holds(b"IEND")
+        return decoder != "raw" or offset + row_bytes * image.height <= size
+    return image.format != "PNG" or holds(b"IEND")
 
 
 def _lacks_only_its_end_marker(file: IO[bytes]) -> bool:
@@ -213,13 +213,13 @@ def _opencv_decode(data: bytes, flags: int) -> NDArray[Any]:
     return pixels
 
 
-def _pillow_decode(picture: PIL.Image.Image) -> NDArray[Any]:
+def _pillow_decode(image: PIL.Image.Image) -> NDArray[Any]:
     """Grey, BGR or BGRA, like OpenCV's."""
-    if picture.mode.startswith(("I", "F")):
-        return np.asarray(picture)
-    if picture.has_transparency_data:
-        return cv2.cvtColor(np.asarray(picture.convert("RGBA")), cv2.COLOR_RGBA2BGRA)
-    rgb = picture if picture.mode == "RGB" else picture.convert("RGB")
+    if image.mode.startswith(("I", "F")):
+        return np.asarray(image)
+    if image.has_transparency_data:
+        return cv2.cvtColor(np.asarray(image.convert("RGBA")), cv2.COLOR_RGBA2BGRA)
+    rgb = image if image.mode == "RGB" else image.convert("RGB")
     return cv2.cvtColor(np.asarray(rgb), cv2.COLOR_RGB2BGR)
 
 
