@@ -4,8 +4,7 @@ import argparse
 from functools import partial
 from pathlib import Path
 
-from detector.datasets.catalogue import DATASETS, WEIGHTS
-from detector.hub import fetch_dataset, fetch_weights, look_up
+from detector.hub import DATASETS, WEIGHTS, fetch_dataset, fetch_weights, look_up
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

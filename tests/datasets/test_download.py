@@ -2,13 +2,13 @@
 
 import hashlib
 import json
+import shutil
 import socket
 import stat
 import tarfile
 import threading
 import zipfile
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from io import BytesIO
 from random import Random
@@ -16,10 +16,9 @@ from random import Random
 import pytest
 
 from detector import progress
-from detector.datasets import load_dataset, unpack
-from detector.datasets.catalogue import DATASETS, WEIGHTS
+from detector.datasets import load_dataset
 from detector.errors import DataError, RunError, SettingError
-from detector.hub import fetch_dataset, fetch_weights
+from detector.hub import DATASETS, WEIGHTS, fetch_dataset, fetch_weights
 from tests.datasets import samples
 
 NANO, BCCD = "yolox_nano.pth", "BCCD_Dataset-master.zip"
@@ -95,7 +94,7 @@ def tarred(files, kind=tarfile.REGTYPE):
     with tarfile.open(fileobj=(buffer := BytesIO()), mode="w") as archive:
         for name, data in files.items():
             member = tarfile.TarInfo(name)
-            member.size, member.type, member.linkname = len(data), kind, "../elsewhere"
+            member.size, member.type, member.linkname = len(data), kind, "../" * 9
             archive.addfile(member, BytesIO(data))
     return buffer.getvalue()
 
@@ -110,11 +109,11 @@ def contents(folder):
 
 
 def publish(server, monkeypatch, name, archives):
-    """Serve small stand-ins for a dataset's archives, with their checksums in the catalogue."""
+    """Serve small stand-ins for a dataset's archives, with their checksums."""
     pairs = list(zip(DATASETS[name].archives, archives, strict=True))
     server.files |= {remote.name: data for remote, data in pairs}
-    remotes = tuple(replace(remote, md5=md5(data)) for remote, data in pairs)
-    monkeypatch.setitem(DATASETS, name, replace(DATASETS[name], archives=remotes))
+    remotes = tuple(remote._replace(md5=md5(data)) for remote, data in pairs)
+    monkeypatch.setitem(DATASETS, name, DATASETS[name]._replace(archives=remotes))
 
 
 def test_ranks_download_weights_once(server, nano):
@@ -157,7 +156,7 @@ def test_a_later_run_completes_an_interrupted_download(server, nano, meanwhile):
 def test_what_is_not_the_file_never_takes_its_name(server, nano, monkeypatch):
     with pytest.raises(RunError, match=r"yolox_darknet\.pth: HTTP Error 404"):
         fetch_weights("darknet53")
-    monkeypatch.setitem(WEIGHTS, "nano", replace(WEIGHTS["nano"], md5=md5(b"other")))
+    monkeypatch.setitem(WEIGHTS, "nano", WEIGHTS["nano"]._replace(md5=md5(b"other")))
     with pytest.raises(RunError, match="MD5"):
         fetch_weights("nano")
     server.content_type = "text/html"
@@ -221,11 +220,6 @@ def zip_link():
 
 
 BAD_ARCHIVES = {
-    "parent": (bccd({"BCCD_Dataset-master/BCCD/Annotations/../../../escaped": b""}), "out of the folder"),
-    "backslashes": (bccd({"BCCD_Dataset-master/BCCD/Annotations/..\\..\\escaped": b""}), "out of the folder"),
-    "drive": (bccd({"BCCD_Dataset-master/BCCD/Annotations/C:escaped": b""}), "out of the folder"),
-    "absolute": (bccd({"/escaped": b""}), "out of the folder"),
-    "link": (bccd({zip_link(): b"../elsewhere"}), "is a link"),
     "cut off": (bccd()[:5000], "damaged"),
     "corrupt": (bccd().replace(PAYLOAD[:50], bytes(50)), "damaged"),
     "other layout": (zipped(CELLS), "no Annotations, ImageSets, JPEGImages inside"),
@@ -243,17 +237,43 @@ def test_a_bad_archive_leaves_nothing_behind(server, tmp_path, archive, cause):
     ]
 
 
-@pytest.mark.parametrize("kind", [tarfile.SYMTYPE, tarfile.LNKTYPE, tarfile.FIFOTYPE])
-def test_a_tar_may_hold_only_plain_files(server, monkeypatch, tmp_path, kind):
-    publish(server, monkeypatch, "voc", [tarred({"VOCdevkit/VOC2007/Annotations": b""}, kind)] * 3)
-    with pytest.raises(DataError, match="is a link or a device"):
+@pytest.mark.parametrize(
+    "member",
+    [
+        "BCCD_Dataset-master/BCCD/Annotations/../../../../../escaped",
+        "BCCD_Dataset-master/BCCD/Annotations/..\\..\\escaped",
+        "BCCD_Dataset-master/escaped",
+        zip_link(),
+    ],
+)
+def test_a_zip_gives_only_plain_files_inside_the_dataset(server, tmp_path, member):
+    server.files[BCCD] = bccd({member: b"../elsewhere"})
+    folder = fetch_dataset("bccd", tmp_path / "sets")
+    assert contents(folder).items() >= CELLS.items()
+    assert not any(path.is_symlink() for path in folder.rglob("*"))
+    assert all(name.startswith(("sets/BCCD/", "sets/downloads/")) for name in contents(tmp_path))
+
+
+@pytest.mark.parametrize(
+    ("name", "kind"),
+    [
+        ("", tarfile.SYMTYPE),
+        ("", tarfile.LNKTYPE),
+        ("", tarfile.FIFOTYPE),
+        ("/../../../../x", tarfile.REGTYPE),
+    ],
+)
+def test_a_tar_with_a_device_or_a_way_out_of_the_folder_is_refused(server, monkeypatch, tmp_path, name, kind):
+    publish(server, monkeypatch, "voc", [tarred({f"VOCdevkit/VOC2007/Annotations{name}": b""}, kind)] * 3)
+    with pytest.raises(DataError, match=r"unsafe.*(outside the destination|special file)"):
         fetch_dataset("voc", tmp_path)
+    assert [path.name for path in tmp_path.iterdir()] == ["downloads"]
 
 
 def test_an_archive_too_large_for_the_disk_is_not_unpacked(server, monkeypatch, tmp_path):
     server.files[BCCD] = bccd()
-    nearly_full = unpack.shutil.disk_usage(tmp_path)._replace(free=100)
-    monkeypatch.setattr(unpack.shutil, "disk_usage", lambda _: nearly_full)
+    nearly_full = shutil.disk_usage(tmp_path)._replace(free=100)
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: nearly_full)
     with pytest.raises(RunError, match="unpacking needs"):
         fetch_dataset("bccd", tmp_path)
 
