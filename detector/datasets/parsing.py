@@ -1,6 +1,5 @@
 """Text, XML, YAML and numbers as other people's programs save them. Every failure is a `DataError`."""
 
-import codecs
 import re
 import unicodedata
 from contextlib import suppress
@@ -8,6 +7,7 @@ from pathlib import Path
 from typing import Any
 from xml.etree import ElementTree
 
+import chardet
 import yaml
 from loguru import logger
 
@@ -19,51 +19,48 @@ MAX_YAML_DEPTH = 16
 NOT_TEXT = r"\x00-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff\ufffe\uffff"
 """The characters that XML or a list of names cannot hold, as the inside of a regular expression's `[]`."""
 
-_BYTE_ORDER_MARKS = {  # UTF-32 comes first because its mark starts with UTF-16's.
-    "utf-32": (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE),
-    "utf-16": (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE),
-    "utf-8-sig": (codecs.BOM_UTF8,),
-}
+# Windows' Western, Cyrillic, Chinese, Japanese and Korean code pages. With a second Latin one, such as
+# cp1250, short Western class lists are misread.
+_CODE_PAGES = ("cp1252", "cp1251", "gb18030", "big5hkscs", "cp932", "cp949")
+_UNICODE = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32")
 _DECLARED_ENCODING = re.compile(rb"\s*<\?xml[^>]{0,40}encoding=[\"']([\w-]+)")
 _DEFAULT_NAMESPACE = re.compile(r"""\sxmlns=("[^"<]*"|'[^'<]*')""")
 _THOUSANDS_OR_DECIMALS = re.compile(r"[-+]?[1-9]\d{0,2},\d{3}")
 
 
-def read_bytes(path: Path) -> bytes:
+def read_bytes(path: Path, size: int = -1) -> bytes:
+    """Return a file's first `size` bytes, or all of them if the file is within the limit for its kind."""
     limit = MAX_BYTES.get(path.suffix.lower(), MAX_OTHER_BYTES)
     try:
-        if path.stat().st_size > limit:
+        if size < 0 and path.stat().st_size > limit:
             raise DataError(f"{path} is over the limit of {limit >> 20:,} MiB for its kind. Split it up.")
-        return path.read_bytes()
+        with path.open("rb") as file:
+            return file.read(size)
     except OSError as error:
         raise DataError(f"{path} cannot be read: {error.strerror}.") from None
 
 
 def peek(path: Path, size: int = 4096) -> str:
-    """The start of a file, decoded well enough to tell its format."""
-    try:
-        with path.open("rb") as file:
-            data = file.read(size)
-    except OSError as error:
-        raise DataError(f"{path} cannot be read: {error.strerror}.") from None
-    return data.decode(_evident_encoding(data), errors="replace").lstrip()
+    """Return the start of a file, decoded well enough to tell its format."""
+    data = read_bytes(path, size)
+    return data.decode(_detect_encoding(data) or "utf-8", errors="replace").lstrip()
 
 
 def decode(data: bytes, path: Path) -> str:
-    """Text in the encoding that an XML file declares, in Unicode, or else in Windows' Western encoding."""
-    if declared := _DECLARED_ENCODING.match(data):
+    """Return the text of the file at `path`, with a warning if its encoding had to be guessed."""
+    if declared := _DECLARED_ENCODING.match(data):  # XML states its own, which may be any.
         with suppress(UnicodeError, LookupError):
             # .NET declares UTF-16 whatever it writes.
             if (text := data.decode(declared[1].decode())).lstrip().startswith("<?xml"):
                 return text
-    encoding = _evident_encoding(data)
+    encoding = _detect_encoding(data)
+    if encoding in _CODE_PAGES:
+        logger.warning(
+            f"{path} is not UTF-8 and was read as {encoding}. Check its names, or save it as UTF-8."
+        )
     with suppress(UnicodeError):
-        return data.decode(encoding)
-    if encoding == "utf-8":
-        with suppress(UnicodeError):
-            text = data.decode("cp1252")
-            logger.warning("{} is not UTF-8 and was read as Windows-1252. Check its names.", path)
-            return text
+        if encoding:
+            return data.decode(encoding)
     raise DataError(f"{path} is not text in a known encoding. Save it as UTF-8.")
 
 
@@ -123,7 +120,7 @@ def class_name(text: str | None) -> str:
     return unicodedata.normalize("NFC", (text or "").strip())
 
 
-def side(value: str | float | None) -> int:
+def stated_side(value: str | float | None) -> int:
     """A stated width or height, or 0 where it is missing or absurd and the image must tell."""
     with suppress(ValueError, OverflowError):
         pixels = round(float(value or 0))
@@ -131,10 +128,9 @@ def side(value: str | float | None) -> int:
     return 0
 
 
-def _evident_encoding(data: bytes) -> str:
-    for encoding, marks in _BYTE_ORDER_MARKS.items():
-        if data.startswith(marks):
-            return encoding
-    if len(data) > 1 and data[:2].count(0) == 1:
-        return "utf-16-le" if data[0] else "utf-16-be"
-    return "utf-8"
+def _detect_encoding(data: bytes) -> str | None:
+    """Return the codec's name, or None for bytes that are not text."""
+    likely = _UNICODE + _CODE_PAGES
+    return chardet.detect(data, max_bytes=len(data) + 1, include_encodings=likely, compat_names=False)[
+        "encoding"
+    ]

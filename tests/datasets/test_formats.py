@@ -56,12 +56,40 @@ def test_the_way_that_a_file_was_saved_makes_no_difference(load, name, saved_as)
     assert boxes(load(name, SAVED_AS[saved_as](text))) == BOXES
 
 
-@pytest.mark.parametrize(("name", "encoding", "declared"), [("猫", "gbk", True), ("café", "cp1252", False)])
-def test_older_encodings_are_read(load, logs, name, encoding, declared):
-    declaration = f'<?xml version="1.0" encoding="{encoding}"?>' * declared
-    dataset = load("Annotations/a.xml", (declaration + voc("a", [(name, 1, 2, 30, 40)])).encode(encoding))
-    assert name in dataset.classes
-    assert any("Windows-1252" in line for line in logs) != declared
+@pytest.mark.parametrize(("name", "encoding"), [("猫", "gbk"), ("kočka", "windows-1250"), ("кот", "koi8-r")])
+def test_xml_is_read_in_the_encoding_that_it_declares(load, logs, name, encoding):
+    text = f'<?xml version="1.0" encoding="{encoding}"?>' + voc("a", [(name, 1, 2, 30, 40)])
+    assert name in load("Annotations/a.xml", text.encode(encoding)).classes
+    assert not logs
+
+
+WESTERN = ["café", "niño camión", "Fußgänger Fahrräder", "år øl", "città perché", "maçã pão", "Ölfass", "90°"]
+
+
+@pytest.mark.parametrize(
+    ("names", "encoding"),
+    [
+        *((names, "cp1252") for names in WESTERN),
+        ("кошка собака", "cp1251"),
+        ("行人 汽车 自行车", "gb18030"),
+        ("貓 狗 汽車 行人", "big5hkscs"),
+        ("ねこ いぬ 自動車", "cp932"),
+        ("고양이 개 사람", "cp949"),
+    ],
+)
+def test_a_code_page_is_guessed_and_named(tmp_path, logs, names, encoding):
+    names = names.split()
+    lists = {"classes.txt": "\r\n".join(names).encode(encoding), "a.txt": "0 .5 .5 .2 .2"}
+    xml = {"a.xml": voc("a", [(name, 1, 2, 30, 40) for name in names]).encode(encoding)}
+    for folder, files in {"yolo": lists, "voc": xml}.items():
+        assert set(load_dataset(write(tmp_path / folder, files | pictures(".", "a"))).classes) == set(names)
+        assert f"read as {encoding}" in logs.pop()
+
+
+def test_utf_8_is_recognised_however_late_its_first_accent_comes(load, logs):
+    text = voc("a", [("café", 1, 2, 30, 40)], extra="").replace("<size>", " " * 300_000 + "<size>")
+    assert "café" in load("Annotations/a.xml", text).classes
+    assert not logs
 
 
 @pytest.mark.parametrize("ids", [["x", "y z", "é"], [2**40, 2**70, 5], [0, 1, 2], ["007", "7", "-1"]])
@@ -247,6 +275,7 @@ REFUSED = [
     ("Annotations/a.xml", voc("a").replace("40.5", "1,234"), "object 2, <xmin>.*thousands or decimals"),
     ("Annotations/a.xml", voc("a").replace("<ymax>60</ymax>", ""), "object 1, <ymax>: expected a number"),
     ("Annotations/a.xml", "<svg/>", "starts with <svg>"),
+    ("labels/a.txt", bytes(range(256)), "not text in a known encoding"),
     ("labels/a.txt", "\n0 30 40 40 40", "line 2 looks like pixels"),
     ("labels/a.txt", "2 .5 .5 .1 .1", "class 2.*0 to 1.*'cat', 'dog'"),
     ("labels/a.txt", "0.5 .5 .5 .1 .1", "class 0.5"),

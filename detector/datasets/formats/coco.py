@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 from detector.datasets.discovery.folders import LABEL_FOLDERS, Folder, split_of
 from detector.datasets.discovery.layout import Draft, FileReader, Layout, Request
 from detector.datasets.index import Dataset, Id, Index, to_xywh
-from detector.datasets.parsing import class_name, decode, peek, read_bytes, side
+from detector.datasets.parsing import class_name, decode, peek, read_bytes, stated_side
 from detector.datasets.problems import Kind, Problem
 from detector.errors import DataError, some_of
 from detector.files import write_json
@@ -124,7 +124,7 @@ class CocoReader(FileReader):
             [_plain(category.id) for category in categories],
             names=[_file_name(image) for image in images],
             ids=[_plain(image.id) for image in images],
-            sizes=[(side(image.height), side(image.width)) for image in images],
+            sizes=[(stated_side(image.height), stated_side(image.width)) for image in images],
             owners=owners,
             boxes=boxes,
             labels=labels,

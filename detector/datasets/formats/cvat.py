@@ -16,7 +16,7 @@ from detector.datasets.discovery.layout import (
     index_by_class_name,
 )
 from detector.datasets.index import Record
-from detector.datasets.parsing import class_name, number, peek, read_text, read_xml, side
+from detector.datasets.parsing import class_name, number, peek, read_text, read_xml, stated_side
 from detector.datasets.problems import Kind, Problem
 from detector.errors import DataError, some_of
 
@@ -90,7 +90,13 @@ class CvatReader(FileReader):
             else:
                 boxes.append(box)
                 labels.append(label)
-        return Record(name, (side(image.get("height")), side(image.get("width"))), boxes, labels, stem(name))
+        return Record(
+            name,
+            (stated_side(image.get("height")), stated_side(image.get("width"))),
+            boxes,
+            labels,
+            stem(name),
+        )
 
 
 def _corners(shape: Element, where: str) -> list[float] | None:

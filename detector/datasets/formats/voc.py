@@ -20,7 +20,7 @@ from detector.datasets.formats.sidecars import (
     write_file,
 )
 from detector.datasets.index import Dataset, Record
-from detector.datasets.parsing import NOT_TEXT, class_name, number, peek, read_xml, side
+from detector.datasets.parsing import NOT_TEXT, class_name, number, peek, read_xml, stated_side
 from detector.datasets.problems import Kind, Problem
 from detector.errors import DataError
 
@@ -116,7 +116,7 @@ def _read_file(image: str, file: str | None, problems: list[Problem]) -> tuple[R
         names.append(name)
         boxes.append([number(box.findtext(t), f"{where}, <{t}>") for t in ("xmin", "ymin", "xmax", "ymax")])
         difficult.append(element.findtext("difficult", "").strip().lower() in ("1", "1.0", "true", "yes"))
-    size = side(root.findtext("size/height")), side(root.findtext("size/width"))
+    size = stated_side(root.findtext("size/height")), stated_side(root.findtext("size/width"))
     record = Record(image, size, boxes, names, stem(image), difficult=difficult)
     return record, root.findtext("filename", "").strip()
 
