@@ -14,8 +14,10 @@ from detector.datasets.index import Dataset, Index
 from detector.datasets.problems import Kind, Problem
 from detector.errors import some_of
 from detector.structures import Size
-from detector.text import printable
+from detector.text import printable, table
 
+MIN_BOX = 1
+"""Pixels at the input size: training leaves out a box whose shorter side is no longer than this."""
 TINY_BOX = 4
 """Pixels at the input size: half the finest stride, below which a box is seldom learned."""
 
@@ -41,13 +43,13 @@ def audit(dataset: Dataset) -> Dataset:
 def describe(dataset: Dataset, input_size: Size, examples: int | None) -> list[str]:
     """Everything, with up to `examples` files for each kind of problem."""
     counts = {split: _per_class(index) for split, index in dataset.splits.items()}
-    sides = {split: _side_counts(index, input_size) for split, index in dataset.splits.items()}
+    sides = {split: _per_side(index, input_size) for split, index in dataset.splits.items()}
     lines = [
         *overview(dataset),
         "",
-        *_table("Boxes by class", dataset.classes, counts),
+        *_table("Boxes by class", counts),
         "",
-        *_table(f"Shorter side at {input_size[0]} × {input_size[1]}", _side_names(), sides),
+        *_table(f"Shorter side at {input_size[0]} × {input_size[1]}", sides),
         "",
         *(line.strip() for line in _cautions(dataset, input_size)),
         *list_problems(dataset.problems, examples),
@@ -71,34 +73,31 @@ def list_problems(problems: Sequence[Problem], examples: int | None) -> list[str
 
 
 def as_json(dataset: Dataset, input_size: Size) -> dict[str, Any]:
-    return {
-        "layout": dataset.layout,
-        "root": str(dataset.root),
-        "classes": list(dataset.classes),
-        "splits": {
-            split: {
-                "images": len(index),
-                "boxes": len(index.boxes),
-                "background_images": _background(index),
-                "per_class": dict(zip(dataset.classes, _per_class(index).tolist(), strict=True)),
-                "shorter_side": dict(
-                    zip(_side_names(), _side_counts(index, input_size).tolist(), strict=True)
-                ),
-            }
-            for split, index in dataset.splits.items()
-        },
-        "problems": [
-            {
-                "kind": problem.kind.name.lower(),
-                "message": problem.kind.value,
-                "split": problem.split,
-                "file": problem.file,
-                "detail": problem.detail,
-                "count": problem.times,
-            }
-            for problem in dataset.problems
-        ],
+    """Return the report of `describe` as plain values, with every problem listed."""
+    splits = {
+        split: {
+            "images": len(index),
+            "boxes": len(index.boxes),
+            "background_images": _background(index),
+            "per_class": _per_class(index),
+            "shorter_side": _per_side(index, input_size),
+            "too_small_to_train_on": int((_shorter_sides(index, input_size)[~index.crowd] <= MIN_BOX).sum()),
+        }
+        for split, index in dataset.splits.items()
     }
+    problems = [
+        {
+            "kind": kind.name.lower(),
+            "message": kind.value,
+            "split": split,
+            "file": file,
+            "detail": detail,
+            "count": times,
+        }
+        for kind, file, detail, times, split in dataset.problems
+    ]
+    header = {"layout": dataset.layout, "root": str(dataset.root), "classes": list(dataset.classes)}
+    return {**header, "splits": splits, "problems": problems}
 
 
 def overview(dataset: Dataset) -> list[str]:
@@ -119,15 +118,22 @@ def overview(dataset: Dataset) -> list[str]:
 
 
 def _cautions(dataset: Dataset, input_size: Size) -> list[str]:
+    """Say which boxes and classes the model will not learn, or hardly."""
     train, lines = dataset.splits.get("train"), []
     if train is None:
         return []
-    if tiny := _side_counts(train, input_size)[0]:
-        lines.append(
-            f"  training boxes under {TINY_BOX} pixels at {input_size[0]} × {input_size[1]}: {tiny:,} "
-            f"({tiny / len(train.boxes):.1%}), hard to learn without a larger input_size"
-        )
-    if unseen := [name for name, total in zip(train.classes, _per_class(train), strict=True) if not total]:
+    sides = _shorter_sides(train, input_size)[~train.crowd]
+    left_out, tiny = sides <= MIN_BOX, (sides > MIN_BOX) & (sides < TINY_BOX)
+    for found, size, outcome in [
+        (left_out, f"of {MIN_BOX} pixel or less", "left out of training unless augmentation enlarges them"),
+        (tiny, f"of {MIN_BOX} to {TINY_BOX} pixels", "hard to learn"),
+    ]:
+        if found.any():
+            lines.append(
+                f"  training boxes {size} at {input_size[0]} × {input_size[1]}: {found.sum():,} "
+                f"({found.mean():.1%}), {outcome}; raise input_size, or cut the images into tiles"
+            )
+    if unseen := [name for name, total in _per_class(train).items() if not total]:
         lines.append(f"  classes without training boxes: {len(unseen):,} ({some_of(unseen)})")
     return lines
 
@@ -145,30 +151,35 @@ def _headline(kind: Kind, total: int) -> str:
 
 
 def _counted(total: int, noun: str) -> str:
-    return f"{total:,} {noun}" + ("" if total == 1 else "es" if noun.endswith(("s", "x")) else "s")
+    plural = noun + ("es" if noun.endswith(("s", "x")) else "s")
+    return f"{total:,} {noun if total == 1 else plural}"
 
 
 def _background(index: Index) -> int:
     return int(np.count_nonzero(np.diff(index.offsets) == 0))
 
 
-def _per_class(index: Index) -> NDArray[np.int64]:
-    return np.bincount(index.labels, minlength=len(index.classes))
+def _per_class(index: Index) -> dict[str, int]:
+    totals = np.bincount(index.labels, minlength=len(index.classes))
+    return dict(zip(index.classes, totals.tolist(), strict=True))
 
 
-def _side_counts(index: Index, input_size: Size) -> NDArray[np.int64]:
-    """How many boxes have their shorter side in each band, once their image is fitted to the input."""
-    scale = (np.array(input_size) / index.sizes).min(axis=1)[index.owners()]
-    sides = (index.boxes[:, 2:] - index.boxes[:, :2]).min(axis=1) * scale
-    return np.bincount(np.digitize(sides, _SIDE_EDGES[1:]), minlength=len(_SIDE_EDGES))
+def _shorter_sides(index: Index, input_size: Size) -> NDArray[np.float64]:
+    """Return (boxes,) lengths in input pixels, as training sees them: clipped to the image, then fitted."""
+    sizes = index.sizes[index.owners()]
+    boxes = index.boxes.clip(0, sizes[:, [1, 0, 1, 0]])
+    return (boxes[:, 2:] - boxes[:, :2]).min(axis=1) * (np.array(input_size) / sizes).min(axis=1)
 
 
-def _side_names() -> list[str]:
-    return [*(f"{low}–{high} px" for low, high in pairwise(_SIDE_EDGES)), f"{_SIDE_EDGES[-1]} px and up"]
+def _per_side(index: Index, input_size: Size) -> dict[str, int]:
+    """Count the boxes whose shorter side lies in each band."""
+    bands = [*(f"{low}–{high} px" for low, high in pairwise(_SIDE_EDGES)), f"{_SIDE_EDGES[-1]} px and up"]
+    totals, _ = np.histogram(_shorter_sides(index, input_size), [*_SIDE_EDGES, np.inf])
+    return dict(zip(bands, totals.tolist(), strict=True))
 
 
-def _table(title: str, rows: Sequence[str], columns: dict[str, NDArray[np.int64]]) -> list[str]:
-    labels = [title, *(f"  {printable(row)}" for row in rows)]
-    cells = [[name, *(f"{value:,}" for value in values)] for name, values in columns.items()]
-    width = max(map(len, labels))
-    return [f"{label:<{width}}" + "".join(f"{c[i]:>12}" for c in cells) for i, label in enumerate(labels)]
+def _table(title: str, counts: dict[str, dict[str, int]]) -> list[str]:
+    """Lay out each split's counts as a column."""
+    names = next(iter(counts.values()))
+    rows = [[f"  {name}", *(f"{column[name]:,}" for column in counts.values())] for name in names]
+    return table([[title, *counts], *rows]).splitlines()

@@ -1,5 +1,6 @@
 import io
 import json
+import re
 from contextlib import redirect_stdout
 
 import pytest
@@ -34,10 +35,30 @@ def test_the_report_names_every_problem_with_its_file(cli, untidy, tmp_path):
 def test_the_short_form_counts_what_matters_before_training(untidy):
     text = "\n".join(summarize(load_dataset(untidy), (640, 640)))
     assert "train: 3 images, 5 boxes, 1 background image\n" in text
-    assert "under 4 pixels at 640 × 640: 1 (20.0%)" in text
+    assert "of 1 to 4 pixels at 640 × 640: 1 (20.0%)" in text
     assert "boxes with no width or height: 1, dropped" in text
     assert "validation images that are also trained on: 1" in text
-    assert "under 4 pixels" not in "\n".join(summarize(load_dataset(untidy), (1280, 1280)))
+    assert "of 1 to 4 pixels" not in "\n".join(summarize(load_dataset(untidy), (1280, 1280)))
+
+
+def test_boxes_too_small_to_train_on_are_said_to_be_left_out(cli, tmp_path):
+    # At half size: 1 pixel wide, half a pixel inside the image, 1.5 pixels wide, and large.
+    boxes = [("cat", 10, 10, 12, 50), ("cat", 99, 10, 140, 50), ("cat", 20, 10, 23, 50), *BOXES["b"]]
+    root = write(tmp_path / "set", {"a.xml": voc("a", boxes)} | pictures(".", "a"))
+    report = cli("check", root, "--tsize", 50, "--json", tmp_path / "report.json").stdout
+    for text in (report, "\n".join(summarize(load_dataset(root), (50, 50)))):
+        assert re.search(
+            r"1 pixel or less at 50 × 50: 2 \(50.0%\), left out of training.*raise input_size", text
+        )
+        assert "1 to 4 pixels at 50 × 50: 1 (25.0%), hard to learn" in text
+    assert json.loads((tmp_path / "report.json").read_text())["splits"]["train"]["too_small_to_train_on"] == 2
+    assert "left out" not in cli("check", root, "--tsize", 200).stdout
+
+
+def test_the_tables_have_a_column_for_each_split(cli, untidy):
+    rows = [line.split() for line in cli("check", untidy).stdout.splitlines()]
+    start = rows.index(["Boxes", "by", "class", "train", "val"])
+    assert rows[start + 1 : start + 3] == [["cat", "2", "2"], ["dog", "3", "1"]]
 
 
 def test_a_hold_out_is_announced(cli, tmp_path):
