@@ -88,7 +88,8 @@ def test_an_archive_is_not_mistaken_for_its_folder(cli, tmp_path):
 
 def test_the_report_never_replaces_annotations(cli, tmp_path):
     write(tmp_path, splitless("coco"))
-    assert cli("check", tmp_path, "--json", tmp_path / "result.json").returncode == 2
+    refused = cli("check", tmp_path, "--json", tmp_path / "result.json")
+    assert (refused.returncode, "would overwrite annotations" in refused.stderr) == (2, True)
     assert json.loads((tmp_path / "result.json").read_text()) == coco()
     assert [cli("check", tmp_path, "--json", tmp_path / "report.json").returncode for _ in range(2)] == [0, 0]
 

@@ -137,7 +137,8 @@ def test_images_can_be_left_where_they_are(cli, tmp_path):
 @pytest.mark.parametrize("out", [".", "images", "result.json"])
 def test_nothing_is_overwritten(cli, tmp_path, out):
     before = snapshot(write(tmp_path, splitless("coco")))
-    assert cli("convert", tmp_path, tmp_path / out, "--to", "coco").returncode == 2
+    result = cli("convert", tmp_path, tmp_path / out, "--to", "coco")
+    assert (result.returncode, "not an empty folder" in result.stderr) == (2, True)
     assert snapshot(tmp_path) == before
 
 
@@ -148,3 +149,4 @@ def test_a_failure_leaves_no_half_written_dataset(cli, tmp_path, monkeypatch):
     monkeypatch.setattr(shutil, "copyfile", refuse)
     result = cli("convert", write(tmp_path / "in", splitless("voc")), tmp_path / "out", "--to", "yolo")
     assert (result.returncode, list((tmp_path / "out").iterdir())) == (2, [])
+    assert "Permission denied" in result.stderr

@@ -2,11 +2,10 @@
 
 import json
 import re
-from contextlib import suppress
 
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 from detector.datasets import load_dataset, summarize
@@ -28,6 +27,11 @@ TARGETS = {
     "data.yaml": splitless("yolo"),
     "annotations.xml": splitless("cvat"),
     **dict.fromkeys(["obj.data", "obj.names", "train.txt"], DARKNET),
+}
+KEYS_READ = {
+    "images": {"id", "file_name", "width", "height"},
+    "annotations": {"image_id", "category_id", "bbox", "area", "iscrowd"},
+    "categories": {"id", "name"},
 }
 AWKWARD = [
     "",
@@ -51,15 +55,23 @@ scalars = st.none() | st.booleans() | st.integers() | st.floats() | st.text() | 
 values = scalars | st.lists(scalars, max_size=5) | st.lists(st.floats(), min_size=4, max_size=4) | st.just({})
 
 
-def load_or_refuse(root):
-    with suppress(DataError):
+def loads(root):
+    """Whether the dataset loads. A refusal must name the place, and an index must be sound."""
+    try:
         dataset = load_dataset(root)
+    except DataError as error:
+        refusal = str(error)
+    else:
         assert all(line.isprintable() for line in summarize(dataset, (64, 64)))
+        assert dataset.splits
         for index in dataset.splits.values():
             assert np.isfinite(index.boxes).all()
             assert (index.boxes[:, 2:] > index.boxes[:, :2]).all()
             assert set(index.labels) <= set(range(len(dataset.classes)))
-            assert index.offsets[-1] == len(index.boxes)
+            assert index.offsets[-1] == len(index.boxes) > 0
+        return True
+    assert str(root) in refusal
+    return False
 
 
 @pytest.mark.filterwarnings("error")
@@ -73,11 +85,16 @@ def test_any_bytes_in_any_file(tmp_path, name):
         max_size=3,
     )
 
+    @example(original + b"\n")
     @given(st.binary() | edits.map(lambda edit: b"".join(edit.get(i, word) for i, word in enumerate(words))))
     def check(data):
-        load_or_refuse(write(tmp_path, {name: data}))
+        if loads(write(tmp_path, {name: data})):
+            accepted.add(data)
 
+    accepted = set()
+    assert loads(tmp_path)
     check()
+    assert accepted - {original}, "every changed file was refused"
 
 
 @pytest.mark.filterwarnings("error")
@@ -90,6 +107,10 @@ def test_any_value_in_any_coco_field(tmp_path, section):
     def check(changes):
         document = coco()
         document[section][0] |= changes
-        load_or_refuse(write(tmp_path, {"result.json": json.dumps(document)}))
+        outcomes.append(loads(write(tmp_path, {"result.json": json.dumps(document)})))
+        if not changes.keys() & KEYS_READ[section]:
+            assert outcomes[-1], "a field that is not read caused a refusal"
 
+    outcomes = []
     check()
+    assert set(outcomes) == {True, False}

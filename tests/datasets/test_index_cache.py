@@ -50,11 +50,12 @@ def test_a_second_load_is_the_same_and_reads_nothing_again(tmp_path, reads, form
         ("yolo", {"data.yaml": "train: images\nnames: [fox, dog]"}),
     ],
 )
-def test_any_change_to_the_files_is_seen(tmp_path, format, change):
+def test_any_change_to_the_files_is_seen(tmp_path, cache, format, change):
     root = write(tmp_path / "set", splitless(format))
     for file in root.rglob("*"):
         os.utime(file, (0, 0))
     before = state(load_dataset(root))
+    assert list(cache.rglob("*.npz")), "nothing was cached, so nothing could be stale"
     for name, content in change.items():
         (root / name).unlink() if content is None else write(root, {name: content})
     assert state(load_dataset(root)) != before

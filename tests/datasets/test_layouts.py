@@ -277,7 +277,10 @@ def test_what_cannot_be_found_or_chosen_is_refused(tmp_path, files, options, mes
         load_dataset(write(tmp_path, files), **options)
 
 
-@pytest.mark.parametrize("options", [{"val_fraction": 1}, {"splits": ["valid"]}])
-def test_wrong_arguments_are_refused(tmp_path, options):
-    with pytest.raises(SettingError):
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [({"val_fraction": 1}, "less than 1"), ({"splits": ["valid"]}, "Did you mean 'val'")],
+)
+def test_wrong_arguments_are_refused(tmp_path, options, cause):
+    with pytest.raises(SettingError, match=cause):
         load_dataset(write(tmp_path, COCO), **options)
