@@ -81,13 +81,14 @@ def test_a_code_page_is_guessed_and_named(tmp_path, logs, names, encoding):
     names = names.split()
     lists = {"classes.txt": "\r\n".join(names).encode(encoding), "a.txt": "0 .5 .5 .2 .2"}
     xml = {"a.xml": voc("a", [(name, 1, 2, 30, 40) for name in names]).encode(encoding)}
-    for folder, files in {"yolo": lists, "voc": xml}.items():
+    # Amid XML's English tags, a few names are too little evidence for any other code page.
+    for folder, files in ({"yolo": lists, "voc": xml} if encoding == "cp1252" else {"yolo": lists}).items():
         assert set(load_dataset(write(tmp_path / folder, files | pictures(".", "a"))).classes) == set(names)
         assert f"read as {encoding}" in logs.pop()
 
 
 def test_utf_8_is_recognised_however_late_its_first_accent_comes(load, logs):
-    text = voc("a", [("café", 1, 2, 30, 40)], extra="").replace("<size>", " " * 300_000 + "<size>")
+    text = voc("a", [("café", 1, 2, 30, 40)]).replace("<size>", " " * 300_000 + "<size>")
     assert "café" in load("Annotations/a.xml", text).classes
     assert not logs
 

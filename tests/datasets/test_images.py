@@ -192,17 +192,26 @@ def test_each_refusal_names_its_cause(saved, tmp_path, monkeypatch, read):
 
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("format", FORMATS)
-@given(damage=st.dictionaries(st.integers(0, 180), st.integers(0, 255), min_size=1, max_size=4))
-def test_any_damage_gives_an_image_or_our_own_error(saved, format, damage):
-    data = bytearray(encode(NOISE[:12, :12], format, orientation=6))
-    for position, value in damage.items():
-        data[position % len(data)] = value
-    path = saved(data)
-    try:
-        image = read_image(path)
-    except UnreadableImage:
-        return
-    assert (image.dtype, image.shape) == (np.uint8, (*read_header(path).turned_size, 3))
+def test_any_damage_gives_an_image_or_our_own_error(saved, format):
+    original, refusals, shapes = encode(NOISE[:12, :12], format, orientation=6), [], []
+
+    @given(st.dictionaries(st.integers(0, 180), st.integers(0, 255), min_size=1, max_size=4))
+    def check(damage):
+        data = bytearray(original)
+        for position, value in damage.items():
+            data[position % len(data)] = value
+        path = saved(data)
+        try:
+            image = read_image(path)
+        except UnreadableImage as error:
+            refusals.append(str(error).startswith(str(path)))
+        else:
+            assert (image.dtype, image.shape) == (np.uint8, (*read_header(path).turned_size, 3))
+            shapes.append(image.shape)
+
+    check()
+    assert set(refusals) == {True}
+    assert (12, 12, 3) in shapes, "even damage that spares the image was refused"
 
 
 def test_real_photos_come_out_the_right_way_up(real_data):
