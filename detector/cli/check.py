@@ -25,7 +25,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     if args.tsize <= 0:
         raise SettingError(f"--tsize must be a positive number of pixels, not {args.tsize}.")
-    refuse_to_overwrite_annotations(args.json)
+    if args.json and args.json.is_file() and looks_like_coco(args.json):
+        raise SettingError(f"--json {args.json} would overwrite annotations. Choose another file.")
     dataset, input_size = audit(load_dataset(args.data, images=args.images)), (args.tsize, args.tsize)
     if args.json:
         write_json(args.json, as_json(dataset, input_size))
@@ -34,8 +35,3 @@ def run(args: argparse.Namespace) -> None:
         print("There is no training split: this data serves for evaluation.")
     elif "val" not in dataset.splits:
         print("There is no validation split: training will hold out a share of train (val_fraction).")
-
-
-def refuse_to_overwrite_annotations(report: Path | None) -> None:
-    if report and report.is_file() and looks_like_coco(report):
-        raise SettingError(f"--json {report} would overwrite annotations. Choose another file.")

@@ -96,7 +96,7 @@ def repeated_images(splits: Mapping[str, Index], *, thorough: bool) -> list[Prob
         groups = _refine(groups, base_name)
         groups = [group for group in groups if {"train", "val"} <= {split for split, _ in group}]
     # Each step reads more of fewer files.
-    for key in (os.path.getsize, _digest_of_start, _digest):
+    for key in (os.path.getsize, lambda file: _digest(file, 8192), _digest):
         groups = _refine(groups, key)
     problems = []
     for group in groups:
@@ -120,11 +120,6 @@ def _refine(groups: Iterable[list[_Entry]], key: Callable[[str], Hashable]) -> l
     return [group for group in alike.values() if len(group) > 1]
 
 
-def _digest_of_start(file: str) -> bytes:
+def _digest(file: str, size: int = -1) -> bytes:
     with Path(file).open("rb") as stream:
-        return hashlib.sha256(stream.read(8192)).digest()
-
-
-def _digest(file: str) -> bytes:
-    with Path(file).open("rb") as stream:
-        return hashlib.file_digest(stream, "sha256").digest()
+        return hashlib.sha256(stream.read(size)).digest()

@@ -118,7 +118,7 @@ class Index:
             names=[str(record.path) for record in records],
             ids=[i if record.image_id is None else record.image_id for i, record in enumerate(records)],
             sizes=[record.size for record in records],
-            owners=_owners(offsets),
+            owners=np.repeat(np.arange(len(records)), np.diff(offsets)),
             boxes=np.concatenate([np.empty((0, 4)), *boxes]),
             labels=column("labels", np.int32),
             areas=column("areas", np.float64),
@@ -181,7 +181,7 @@ class Index:
 
     def owners(self) -> NDArray[np.int64]:
         """The image of every box."""
-        return _owners(self.offsets)
+        return np.repeat(np.arange(len(self)), np.diff(self.offsets))
 
     def targets(self, i: int) -> tuple[NDArray[np.float32], NDArray[np.int64]]:
         """What is trained on: corner boxes clipped to the image, and their labels. Crowds are left out."""
@@ -263,10 +263,6 @@ def to_xywh(boxes: NDArray[np.float64]) -> NDArray[np.float64]:
 
 def _offsets(lengths: ArrayLike) -> NDArray[np.int64]:
     return np.concatenate([[0], np.cumsum(lengths, dtype=np.int64)])
-
-
-def _owners(offsets: NDArray[np.int64]) -> NDArray[np.int64]:
-    return np.repeat(np.arange(len(offsets) - 1), np.diff(offsets))
 
 
 def _span(offsets: NDArray[np.int64], i: int) -> slice:

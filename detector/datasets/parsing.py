@@ -89,7 +89,10 @@ def read_yaml(path: Path) -> dict[str, Any]:
     text, depth = read_text(path), 0
     try:
         for event in yaml.parse(text, yaml.BaseLoader):
-            depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
+            if isinstance(event, yaml.CollectionStartEvent):
+                depth += 1
+            elif isinstance(event, yaml.CollectionEndEvent):
+                depth -= 1
             if depth > MAX_YAML_DEPTH:
                 raise DataError(f"{path} nests more than {MAX_YAML_DEPTH} levels deep. Simplify it.")
             if tag := getattr(event, "tag", None):

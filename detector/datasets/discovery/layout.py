@@ -117,7 +117,7 @@ class Request:
         inside = path.is_relative_to(self.root.path)
         return split_of(*reversed(path.relative_to(self.root.path).parts if inside else path.parts[-2:]))
 
-    def assign(self, files: Collection[Path]) -> dict[str, Path]:
+    def assign(self, files: Collection[Path]) -> tuple[dict[str, Path], list[Problem]]:
         """The one annotation file of each split. A file that names none is train, unless another is."""
         found: dict[str | None, list[Path]] = {}
         for file in files:
@@ -137,12 +137,8 @@ class Request:
                     f"{some_of(file.name for file in rivals)}. "
                     f"Choose one with {split}_ann=FILE, or give that file in place of the folder."
                 )
-        return chosen
-
-    def unread(self, files: Collection[Path], chosen: Mapping[str, Path]) -> list[Problem]:
-        """The annotation files that `assign` passed over, unless it was the user who chose."""
         skipped = [] if self.annotations else [file for file in files if file not in chosen.values()]
-        return [Problem(Kind.UNREAD_LABELS, str(file)) for file in skipped]
+        return chosen, [Problem(Kind.UNREAD_LABELS, str(file)) for file in skipped]
 
     def search(self, split: str, near: Sequence[Folder], subset: str = "") -> ImageSearch:
         """Where the images are for annotations in the folders `near`.
@@ -159,20 +155,16 @@ class Request:
 
     def _image_folders(self, near: Folder, subset: str) -> list[Folder]:
         bases = [self.images] if self.images else [near.twin(LABEL_FOLDERS, IMAGE_FOLDERS), near, self.root]
-        holders = [
-            holder for base in bases if base for holder in (base.child(*IMAGE_FOLDERS), base) if holder
-        ]
+        holders = [each for base in bases if base for each in (base.child(*IMAGE_FOLDERS), base) if each]
         if split := split_of(subset):
             for holder in holders:
                 own = [f for f in holder.folders if split_of(f.name) == split and f.holds(IMAGE_SUFFIXES)]
                 if own:
                     return [folder for folder in own if subset.lower().endswith(folder.name.lower())] or own
-        elif subset:
-            for holder in holders:
-                if (namesake := holder.child(subset)) and namesake.holds(IMAGE_SUFFIXES):
-                    return [namesake]
-        if found := next((holder for holder in holders if holder.holds(IMAGE_SUFFIXES)), None):
-            return [found]
+        namesakes = [holder.child(subset) for holder in holders] if subset and not split else []
+        for folder in (*namesakes, *holders):
+            if folder and folder.holds(IMAGE_SUFFIXES):
+                return [folder]
         around = Folder(self.root.path.parent)
         beside = None if self.images or around.is_closed() else around.child(*IMAGE_FOLDERS)
         return [beside or holders[-1]]

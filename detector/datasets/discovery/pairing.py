@@ -51,7 +51,8 @@ def pair(draft: Draft, search: ImageSearch, need_images: bool, need_sizes: bool,
             draft.index.sizes[i] = _enclosing_size(draft.index, i)
     # YOLO's split is its folder of images, so a label file left behind there loses the score nothing.
     only_strays = draft.normalized and search.whole and not any(matches[i].fits for i in lost)
-    if len(lost) > _allowance(len(matches), scored and not only_strays):
+    allowed = min(max(MAX_UNREADABLE_SHARE * len(matches), MAX_UNREADABLE_IN_SMALL_SET), len(matches) - 1)
+    if lost and (len(lost) > allowed or (scored and not only_strays)):
         raise MissingImages(
             f"{len(lost):,} of {len(matches):,} images are missing or unreadable in "
             f"{some_of((folder.path for folder in search.folders), 3)}: {some_of(lost.values(), 3)}. "
@@ -160,15 +161,16 @@ def _inspect(draft: Draft, matches: Sequence[Match], images: Sequence[int]) -> d
     draft.watched += found.values()
     names, lost = list(draft.index.names), {}
     for i in images:
-        origin, header = draft.origins[i], headers.get(i) or _why_not_found(names[i], matches[i])
-        if isinstance(header, str):
+        if len(matches[i].fits) > 1:
+            lost[i] = f"{names[i]!r} could be any of {some_of(matches[i].fits, 3)}"
+        elif isinstance(header := headers.get(i, f"no image fits {names[i]!r}"), str):
             lost[i] = header
-            continue
-        if not matches[i].exact and not draft.named_by_labels:
-            draft.problems.append(Problem(Kind.RENAMED_IMAGE, origin, f"{names[i]} is {found[i]}"))
-        if finding := _settle_size(draft.index, i, header):
-            kind, detail = finding
-            draft.problems.append(Problem(kind, origin, f"{found[i]}: {detail}"))
+        else:
+            if not matches[i].exact and not draft.named_by_labels:
+                draft.problems.append(
+                    Problem(Kind.RENAMED_IMAGE, draft.origins[i], f"{names[i]} is {found[i]}")
+                )
+            _settle_size(draft, i, found[i], header)
     return lost
 
 
@@ -192,29 +194,20 @@ def _header_or_fault(file: str) -> Header | str:
         return str(error).rstrip(".")
 
 
-def _settle_size(index: Index, i: int, header: Header) -> tuple[Kind, str] | None:
-    """Pixels follow the labels: an image stays unturned if its stated size fits it only as stored."""
-    height, width = stated = tuple(index.sizes[i].tolist())
+def _settle_size(draft: Draft, i: int, file: str, header: Header) -> None:
+    """Give image `i` its true size. It stays unturned if its stated size fits it only as stored."""
+    height, width = stated = tuple(draft.index.sizes[i].tolist())
     if stated == header.turned_size:
-        return None
+        return
     if stated == (header.height, header.width):
-        index.apply_exif[i] = False
-        return Kind.UNTURNED_IMAGE, f"orientation {header.orientation}"
-    index.sizes[i] = real_height, real_width = header.turned_size
+        draft.index.apply_exif[i] = False
+        detail = f"{file}: orientation {header.orientation}"
+        draft.problems.append(Problem(Kind.UNTURNED_IMAGE, draft.origins[i], detail))
+        return
+    draft.index.sizes[i] = real_height, real_width = header.turned_size
     if height and width:
-        return Kind.WRONG_SIZE, f"stated {width} × {height}, really {real_width} × {real_height}"
-    return None
-
-
-def _why_not_found(name: str, match: Match) -> str:
-    return f"{name!r} could be any of {some_of(match.fits, 3)}" if match.fits else f"no image fits {name!r}"
-
-
-def _allowance(images: int, scored: bool) -> float:
-    """How many of a split's images may be lost: never all."""
-    if scored or not images:
-        return 0
-    return min(max(MAX_UNREADABLE_SHARE * images, MAX_UNREADABLE_IN_SMALL_SET), images - 1)
+        detail = f"{file}: stated {width} × {height}, really {real_width} × {real_height}"
+        draft.problems.append(Problem(Kind.WRONG_SIZE, draft.origins[i], detail))
 
 
 def _in_pixels(index: Index) -> Index:

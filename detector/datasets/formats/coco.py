@@ -3,7 +3,7 @@
 import json
 import re
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from itertools import chain
 from pathlib import Path
@@ -23,6 +23,7 @@ from detector.errors import DataError, some_of
 from detector.files import write_json
 
 _T = TypeVar("_T")
+_Record = TypeVar("_Record", "_Image", "_Category")
 _WrittenId = int | float | str
 _NO_BOX = (np.nan,) * 4
 _USUAL_NAME = re.compile(r"^instances|\.coco\.json$", re.IGNORECASE)
@@ -75,12 +76,13 @@ def find_layout(request: Request) -> Layout | None:
     if any(file.suffix.lower() != ".json" for file in (request.file, *request.annotations.values()) if file):
         return None
     files = [request.file] if request.file else _candidates(request.root)
-    chosen, readers = request.assign(files), {}
+    chosen, unread = request.assign(files)
+    readers = {}
     for split, file in chosen.items():
         own_name = file.stem.partition("instances_")[2]
         subset = file.stem if split_of(file.stem) else request.split_of(file) or own_name
         readers[split] = CocoReader(request.search(split, [Folder(file.parent)], subset), file)
-    return Layout("COCO", request.root.path, readers, request.unread(files, chosen)) if readers else None
+    return Layout("COCO", request.root.path, readers, unread) if readers else None
 
 
 def looks_like_coco(file: Path) -> bool:
@@ -113,7 +115,7 @@ class CocoReader(FileReader):
     def read(self) -> Draft:
         document, problems = self._parse(_Document), list[Problem]()
         annotations = document.annotations or []
-        images = self._distinct(document.images)
+        images = self._distinct(document.images, _file_name)
         categories, labels = self._classify(document.categories, annotations, problems)
         owners = _look_up([annotation.image_id for annotation in annotations], [image.id for image in images])
         for image_id, times in Counter(annotations[i].image_id for i in np.flatnonzero(owners < 0)).items():
@@ -139,47 +141,40 @@ class CocoReader(FileReader):
         data = read_bytes(self.file)
         with suppress(ValueError, RecursionError, msgspec.MsgspecError):
             return msgspec.json.decode(data, type=schema, strict=False)
-        try:  # The slow way takes other encodings, and the NaN that Python writes.
-            document = json.loads(decode(data, self.file))
-            if isinstance(document, list):
-                raise DataError(
-                    f"{self.file} holds a list, like a results file or Label Studio's own format. "
-                    "COCO annotations are an object with images, annotations and categories."
-                )
-            return msgspec.convert(document, schema, strict=False)
-        except DataError:
-            raise
+        text = decode(data, self.file)  # The slow way takes other encodings, and the NaN that Python writes.
+        try:
+            if not isinstance(document := json.loads(text), list):
+                return msgspec.convert(document, schema, strict=False)
         except msgspec.ValidationError as error:
             raise DataError(f"{self.file} is not COCO annotations: {error}. Correct that record.") from None
         except RecursionError:
             raise DataError(f"{self.file} is nested too deeply to be COCO annotations.") from None
         except ValueError as error:
             raise DataError(f"{self.file} is not valid JSON: {error}. Mend it or export it again.") from None
+        raise DataError(
+            f"{self.file} holds a list, like a results file or Label Studio's own format. "
+            "COCO annotations are an object with images, annotations and categories."
+        )
 
-    def _distinct(self, images: list[_Image]) -> list[_Image]:
-        first: dict[str, _Image] = {}
-        for image in images:
-            other = first.setdefault(_key(image.id), image)
-            if other is not image and _file_name(other) != _file_name(image):
+    def _distinct(self, records: list[_Record], name: Callable[[_Record], str]) -> list[_Record]:
+        """Drop the images or categories that repeat another. Two that differ may not share an id."""
+        first: dict[str, _Record] = {}
+        for record in records:
+            other = first.setdefault(_key(record.id), record)
+            if other is not record and name(other) != name(record):
                 raise DataError(
-                    f"{self.file}: the images {_file_name(other)!r} and {_file_name(image)!r} share the id "
-                    f"{image.id!r}, so its boxes could belong to either. Give each image its own id."
+                    f"{self.file}: {name(other)!r} and {name(record)!r} share the id {record.id!r}, "
+                    "so its boxes could belong to either. Give each its own id."
                 )
         return list(first.values())
 
     def _ranked(self, categories: list[_Category]) -> list[_Category]:
-        first: dict[str, _Category] = {}
-        for category in categories:
-            other = first.setdefault(_key(category.id), category)
-            if _name(other) != _name(category):
-                raise DataError(
-                    f"{self.file}: the categories {other.name!r} and {category.name!r} share the id "
-                    f"{category.id!r}. Give each its own."
-                )
+        """Sort categories by id: as numbers if all are, else as text."""
+        categories = self._distinct(categories, _name)
         try:
-            return sorted(first.values(), key=lambda category: int(_key(category.id)))
+            return sorted(categories, key=lambda category: int(_key(category.id)))
         except ValueError:
-            return sorted(first.values(), key=lambda category: _key(category.id))
+            return sorted(categories, key=lambda category: _key(category.id))
 
     def _classify(
         self, declared: list[_Category], annotations: list[_Annotation], problems: list[Problem]

@@ -34,7 +34,8 @@ def find_layout(request: Request) -> Layout | None:
     folders = [root, root.child(*LABEL_FOLDERS), *(f for f in root.folders if split_of(f.name))]
     beside = [file for folder in folders if folder for file in list(folder.files(".xml"))[:_MAX_FILES]]
     found = [request.file] if request.file else [file for file in beside if _is_cvat(file)]
-    files, readers = request.assign(found), {}
+    files, unread = request.assign(found)
+    readers = {}
     for default, file in files.items():
         subsets = [] if default in request.annotations else sorted(set(_SUBSET.findall(read_text(file))))
         named = {split: subset for subset in subsets if (split := split_of(subset))}
@@ -46,7 +47,7 @@ def find_layout(request: Request) -> Layout | None:
             if split == default or split not in files:
                 search = request.search(split, [Folder(file.parent)], subset)
                 readers[split] = CvatReader(search, file, split if subsets else None, default)
-    return Layout("CVAT", root.path, readers, request.unread(found, files)) if readers else None
+    return Layout("CVAT", root.path, readers, unread) if readers else None
 
 
 def _is_cvat(file: Path) -> bool:
@@ -106,7 +107,8 @@ def _corners(shape: Element, where: str) -> list[float] | None:
         return [number(shape.get(name), f"{where} {name}") for name in names]
 
     turn = numbers("rotation")[0] if shape.get("rotation") else 0.0
-    cos, sin = (abs(f(math.radians(turn))) if math.isfinite(turn) else math.nan for f in (math.cos, math.sin))
+    angle = math.radians(turn) if math.isfinite(turn) else math.nan  # The cosine of infinity raises.
+    cos, sin = abs(math.cos(angle)), abs(math.sin(angle))
     match shape.tag:
         case "box":
             x1, y1, x2, y2 = numbers("xtl", "ytl", "xbr", "ybr")

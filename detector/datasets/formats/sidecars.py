@@ -9,16 +9,19 @@ from typing import NamedTuple
 
 from detector.datasets.discovery.finder import Finder
 from detector.datasets.discovery.folders import LABEL_FOLDERS, SPLITS, Folder, split_of
-from detector.datasets.discovery.layout import ImageSearch, Request
+from detector.datasets.discovery.layout import ImageSearch, Request, SplitReader
 from detector.datasets.parsing import class_name, read_lines, read_text
 from detector.datasets.problems import Kind, Problem
 from detector.errors import DataError, some_of
+
+SplitPaths = Mapping[str, Sequence[Folder | Path]]
+"""Each split's label folders, or its files that list names."""
 
 _SEARCH_DEPTH = 3
 _FLAG = re.compile(r"\s+(-1|0|1)$")
 
 
-class Gathered(NamedTuple):
+class LabelFiles(NamedTuple):
     files: list[tuple[str, str | None]]
     """The name to find each image by, and its label file. A listed image may have none."""
     origins: list[str]
@@ -40,7 +43,7 @@ class Sidecars:
     def location(self) -> str:
         return some_of(self.lists or (folder.path for folder in self.folders), 3)
 
-    def gather(self, suffix: str, is_labels: Callable[[str], bool] = lambda _: True) -> Gathered:
+    def gather(self, suffix: str, is_labels: Callable[[str], bool] = lambda _: True) -> LabelFiles:
         # A list may name files of any split's folder, so those are told apart from the top.
         inside = all(folder.path.is_relative_to(self.root) for folder in self.folders)
         tops = self.folders
@@ -51,7 +54,7 @@ class Sidecars:
         files = [file for file in finder.files if file not in lists and is_labels(file)]
         watched = [*finder.listed, *lists]
         if not self.lists:
-            return Gathered([(self._relative(file), file) for file in files], files, watched + files, [])
+            return LabelFiles([(self._relative(file), file) for file in files], files, watched + files, [])
 
         listed = self._listed()
         entries = []
@@ -60,7 +63,7 @@ class Sidecars:
                 raise DataError(f"{source}: {name!r} could mean any of {some_of(match.fits)}. Keep only one.")
             entries.append((name, match.file))
         origins = [file or str(listed[name]) for name, file in entries]
-        return Gathered(
+        return LabelFiles(
             entries, origins, watched + origins, self._unlisted(set(files) - set(origins), finder)
         )
 
@@ -76,12 +79,12 @@ class Sidecars:
 
     def _names(self, file: Path) -> list[str]:
         # Two years of a VOCdevkit may use the same names.
-        year = self._relative(str(file)).lower().partition("imagesets/")
+        year, in_image_sets, _ = self._relative(str(file)).lower().partition("imagesets/")
         lines = [line for _, line in read_lines(file)]
         # VOC's lists for one class follow each name with a flag, in a column two wide.
         if all(map(_FLAG.search, lines)) and any(line.endswith((" -1", "  1")) for line in lines):
             lines = [_FLAG.sub("", line) for line in lines]
-        return [(year[0] if year[1] else "") + line.strip('"') for line in lines]
+        return [(year if in_image_sets else "") + line.strip('"') for line in lines]
 
     def _unlisted(self, files: set[str], finder: Finder) -> list[Problem]:
         if self.other_lists is None or not files:
@@ -114,8 +117,11 @@ def by_folder(request: Request, folders: Sequence[Folder]) -> tuple[dict[str, li
 
 
 def arrange(
-    request: Request, everywhere: Sequence[Folder], parts: Mapping[str, Sequence[Folder | Path]]
-) -> dict[str, tuple[ImageSearch, Sidecars]]:
+    request: Request,
+    everywhere: Sequence[Folder],
+    parts: SplitPaths,
+    reader: Callable[[ImageSearch, Sidecars], SplitReader],
+) -> dict[str, SplitReader]:
     """Each split's images and labels, from its label folders or its lists. Explicit paths win."""
     parts = {**parts, **{s: [Folder(p) if p.is_dir() else p] for s, p in request.annotations.items()}}
     lists = {split: tuple(item for item in part if isinstance(item, Path)) for split, part in parts.items()}
@@ -142,7 +148,7 @@ def arrange(
         theirs = [folder for s, (other, _) in arranged.items() if s != split for folder in other.folders]
         if any(_is_below(theirs, mine) for mine in search.folders):  # An unlabelled image may be theirs.
             arranged[split] = replace(search, whole=False), sidecars
-    return arranged
+    return {split: reader(*found) for split, found in arranged.items()}
 
 
 def read_class_names(file: Path) -> tuple[str, ...]:

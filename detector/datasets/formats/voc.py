@@ -3,6 +3,7 @@
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from xml.etree import ElementTree
@@ -40,16 +41,11 @@ def find_layout(request: Request) -> Layout | None:
     given = [Folder(path) for path in request.annotations.values() if path.is_dir()]
     if not folders and not any(label_folders(folder, _holds_voc) for folder in given):
         return None
-    parts: Mapping[str, Sequence[Folder | Path]]
-    parts, problems = _published_lists(years) or _lists(years or [root]), list[Problem]()
-    if not parts:
-        parts, problems = by_folder(request, folders)
+    lists = _published_lists(years) or _lists(years or [root])
+    parts, problems = (lists, []) if lists else by_folder(request, folders)
     names = root.file("classes.txt")
     declared = read_class_names(names) if names else ()
-    readers = {
-        split: VocReader(search, sidecars, declared)
-        for split, (search, sidecars) in arrange(request, folders, parts).items()
-    }
+    readers = arrange(request, folders, parts, partial(VocReader, declared=declared))
     return Layout("VOC", root.path, readers, problems)
 
 

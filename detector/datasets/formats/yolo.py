@@ -5,7 +5,7 @@ import os
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, partial
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -19,6 +19,7 @@ from detector.datasets.discovery.folders import IMAGE_FOLDERS, LABEL_FOLDERS, Fo
 from detector.datasets.discovery.layout import Draft, Layout, Request, SplitReader
 from detector.datasets.formats.sidecars import (
     Sidecars,
+    SplitPaths,
     arrange,
     by_folder,
     format_number,
@@ -74,10 +75,18 @@ class YoloReader(SplitReader):
         return Draft(index, origins, watched, problems, normalized=True, named_by_labels=True)
 
     def _rows(self, file: Path) -> tuple[list[list[float]], list[int]]:
-        names = next((names for folder, names in self.local_names if file.is_relative_to(folder)), None)
-        boxes, labels = _read_rows(file, names or self.classes, self.keypoints)
-        if names and self.classes:
-            labels = [self.classes.index(names[label]) for label in labels]
+        """Return a label file's corners, as fractions of the image's size, and its labels."""
+        if file.parts[-2:] in (("gt", "gt.txt"), ("det", "det.txt")):
+            raise DataError(f"{file} is in MOTChallenge's text format, which is not read. Export it as COCO.")
+        local = next((names for folder, names in self.local_names if file.is_relative_to(folder)), None)
+        boxes, labels = [], []
+        for line_number, line in read_lines(file):
+            where = f"{file}, line {line_number}"
+            label, *values = _numbers(line, where)
+            boxes.append(_corners(values[:4] if self.keypoints or _is_pose(values) else values, where))
+            labels.append(_label(label, local or self.classes, where))
+        if local and self.classes:
+            labels = [self.classes.index(local[label]) for label in labels]
         return boxes, labels
 
 
@@ -166,7 +175,7 @@ def _names_in(folder: Folder) -> _Names:
     return ()
 
 
-def _undescribed(root: Folder, parts: Mapping[str, Sequence[Folder | Path]]) -> list[Problem]:
+def _undescribed(root: Folder, parts: SplitPaths) -> list[Problem]:
     """Label folders that the description leaves out. Lists report their own."""
     items = list(chain(*parts.values()))
     if any(isinstance(item, Path) for item in items):
@@ -180,7 +189,7 @@ def _undescribed(root: Folder, parts: Mapping[str, Sequence[Folder | Path]]) -> 
 
 def _layout(
     request: Request,
-    parts: Mapping[str, Sequence[Folder | Path]],
+    parts: SplitPaths,
     classes: tuple[str, ...] | None,
     problems: list[Problem],
     keypoints: bool,
@@ -189,11 +198,8 @@ def _layout(
     innermost_first = tuple(sorted((local_names or {}).items(), reverse=True))
     lists = [item for item in chain(*parts.values(), request.annotations.values()) if isinstance(item, Path)]
     everywhere = _listed_label_folders(request.root, lists) if lists else []
-    readers = {
-        split: YoloReader(search, sidecars, classes, keypoints, innermost_first)
-        for split, (search, sidecars) in arrange(request, everywhere, parts).items()
-    }
-    return Layout("YOLO", request.root.path, readers, problems)
+    reader = partial(YoloReader, classes=classes, keypoints=keypoints, local_names=innermost_first)
+    return Layout("YOLO", request.root.path, arrange(request, everywhere, parts, reader), problems)
 
 
 def _listed_label_folders(root: Folder, lists: Sequence[Path]) -> list[Folder]:
@@ -312,21 +318,6 @@ def _holds_rows(folder: Folder) -> bool:
 def _is_label_file(file: str) -> bool:
     """Lists and notes may sit among the labels, and an image may be called test.jpg."""
     return not _NOT_LABELS.fullmatch(base_name(file)) or bool(_ROW.match(peek(Path(file), 256)))
-
-
-def _read_rows(
-    file: Path, classes: tuple[str, ...] | None, keypoints: bool
-) -> tuple[list[list[float]], list[int]]:
-    """Corners as shares of the image's size, and labels."""
-    if file.parts[-2:] in (("gt", "gt.txt"), ("det", "det.txt")):
-        raise DataError(f"{file} is in MOTChallenge's text format, which is not read. Export it as COCO.")
-    boxes, labels = [], []
-    for line_number, line in read_lines(file):
-        where = f"{file}, line {line_number}"
-        label, *values = _numbers(line, where)
-        boxes.append(_corners(values[:4] if keypoints or _is_pose(values) else values, where))
-        labels.append(_label(label, classes, where))
-    return boxes, labels
 
 
 def _numbers(line: str, where: str) -> list[float]:

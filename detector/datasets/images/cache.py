@@ -78,9 +78,7 @@ class ImageCache:
                 with (self._folder / "pixels").open("rb") as file:
                     self._pixels = mmap.mmap(file.fileno(), _end(self._table), access=mmap.ACCESS_READ)
             except (OSError, ValueError) as error:
-                logger.warning(
-                    f"The image cache {self._folder} is gone, so images are decoded again: {error}"
-                )
+                logger.warning(f"The image cache {self._folder} is gone, so images are decoded: {error}")
                 self._table = np.zeros_like(self._table)
                 return None
         return np.frombuffer(self._pixels, np.uint8, height * width * 3, offset).reshape(height, width, 3)

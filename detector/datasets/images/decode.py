@@ -39,7 +39,6 @@ _JPEG_SCALES = {
 }
 _PARSER_ERRORS = (ValueError, TypeError, LookupError, SyntaxError, EOFError, ArithmeticError, struct.error)
 _TOO_MANY_PIXELS = f"it has more than {MAX_PIXELS:,} pixels. Cut it into tiles or shrink it"
-_CUT_OFF = "the file is cut off. Copy or download it again"
 
 
 class UnreadableImage(DataError):
@@ -149,7 +148,7 @@ def _inspect(file: IO[bytes]) -> tuple[ImageFile, Header]:
     if width * height > MAX_PIXELS:
         raise UnreadableImage(_TOO_MANY_PIXELS)
     if not _is_whole(image, file):
-        raise UnreadableImage(_CUT_OFF)
+        raise UnreadableImage("the file is cut off. Copy or download it again")
     if isinstance(image, TiffImageFile):  # Whether `size` is turned depends on Pillow's version.
         width, height = image.tag_v2[Tag.ImageWidth], image.tag_v2[Tag.ImageLength]
     return image, Header(height, width, _orientation(image))
@@ -250,5 +249,5 @@ def _as_8_bits(samples: NDArray[Any]) -> NDArray[np.uint8]:
 def _turn(pixels: NDArray[Any], orientation: int) -> Image:
     if orientation >= 5:
         pixels = cv2.transpose(pixels)
-    axis = (None, 1, -1, 0)[(orientation - 1) % 4]
+    axis = {2: 1, 3: -1, 4: 0, 6: 1, 7: -1, 8: 0}.get(orientation)  # As `cv2.flip` numbers them.
     return np.ascontiguousarray(pixels if axis is None else cv2.flip(pixels, axis))
