@@ -13,6 +13,7 @@ _EXAMPLES = 10
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """Declare the arguments of `detector check`."""
     parser.add_argument("data", type=Path, help="a dataset, or its annotation file or folder")
     parser.add_argument("--images", type=Path, metavar="DIR", help="where the images are, if elsewhere")
     parser.add_argument("--tsize", type=int, default=640, metavar="N", help="input size to measure boxes at")
@@ -23,6 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
+    """Print the report, and write it as JSON if asked."""
     if args.tsize <= 0:
         raise SettingError(f"--tsize must be a positive number of pixels, not {args.tsize}.")
     if args.json and args.json.is_file() and looks_like_coco(args.json):

@@ -15,6 +15,7 @@ _EXAMPLES = 3
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """Declare the arguments of `detector convert`."""
     writable = [name for name, format in FORMATS.items() if format.write]
     parser.add_argument("data", type=Path, help="a dataset, or its annotation file or folder")
     parser.add_argument("out", type=Path, help="a new or empty folder")
@@ -24,6 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
+    """Convert the dataset, and print what was repaired or lost on the way."""
     dataset, has_images = _load(args.data, args.images)
     losses = write_dataset(dataset, args.out, args.to, copy_images=has_images and not args.labels_only)
     done = f"Written as {FORMATS[args.to].name} to {args.out}"
@@ -31,7 +33,7 @@ def run(args: argparse.Namespace) -> None:
 
 
 def _load(data: Path, images: Path | None) -> tuple[Dataset, bool]:
-    """With the images if they are there, since they correct wrong sizes and tell how each is turned."""
+    """Load with the images if they are there, since they correct wrong sizes and tell how each is turned."""
     try:
         return load_dataset(data, images=images), True
     except MissingImages as error:

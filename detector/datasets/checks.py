@@ -1,4 +1,4 @@
-"""The checks and repairs that the boxes of every format go through."""
+"""Checks that every format goes through: unusable boxes are dropped, and repeated boxes and images are found."""
 
 import hashlib
 import os
@@ -25,7 +25,7 @@ _Entry = tuple[str, str]
 
 
 def check(draft: Draft) -> Draft:
-    """The draft without its unusable boxes and repeated class names, each of them counted."""
+    """Return the draft without its unusable boxes and repeated class names, each counted as a problem."""
     index = draft.index
     owners = index.owners()
     x1, y1, x2, y2 = index.boxes.T
@@ -55,7 +55,7 @@ def check(draft: Draft) -> Draft:
 
 
 def _per_image(draft: Draft, kind: Kind, owners: NDArray[np.int64]) -> list[Problem]:
-    """One problem for each image that owns some of the boxes in question."""
+    """Return one problem for each image that owns some of the boxes in question."""
     images, counts = np.unique(owners, return_counts=True)
     return [
         Problem(kind, draft.origins[i], draft.index.files[i], times)
@@ -64,7 +64,7 @@ def _per_image(draft: Draft, kind: Kind, owners: NDArray[np.int64]) -> list[Prob
 
 
 def _refuse_fractions(draft: Draft, telling: NDArray[np.bool_]) -> None:
-    """Boxes that all lie in their image's first pixel or two were never scaled."""
+    """Raise if every box lies in its image's first pixel or two, as boxes that were never scaled do."""
     if not telling.any() or draft.index.boxes.max(where=telling[:, None], initial=0) > 2:
         return
     boxes = draft.index.boxes[telling]
@@ -77,6 +77,7 @@ def _refuse_fractions(draft: Draft, telling: NDArray[np.bool_]) -> None:
 
 
 def repeated_boxes(splits: Mapping[str, Index]) -> list[Problem]:
+    """Return a problem for each image in which a box has the same class and corners as another."""
     problems = []
     for split, index in splits.items():
         rows = np.column_stack([index.owners(), index.labels, index.boxes])
@@ -89,7 +90,10 @@ def repeated_boxes(splits: Mapping[str, Index]) -> list[Problem]:
 
 
 def repeated_images(splits: Mapping[str, Index], *, thorough: bool) -> list[Problem]:
-    """Files with the same bytes. Unless `thorough`, only those that train and val both have a name for."""
+    """Return a problem for each file whose bytes repeat another's, in its split or from train to val.
+
+    Unless `thorough`, only files of the same name in train and val are compared, which is quick.
+    """
     entries = [(split, file) for split, index in splits.items() for file in index.files]
     groups = [entries]
     if not thorough:

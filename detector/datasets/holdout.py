@@ -14,7 +14,10 @@ _SEED = b"hold-out 1"  # Changing it would move images between the splits of eve
 
 
 def hold_out(index: Index, fraction: float) -> tuple[Index, Index]:
-    """Train and val. An image's side follows from its name, so adding or moving files changes no other's."""
+    """Split an index into train and val, with about `fraction` of the images in val.
+
+    An image's side follows from its name, so adding or moving files changes no other's.
+    """
     draws = np.array([_draw(name) for name in index.names])
     labelled = draws[np.unique(index.owners()[~index.crowd])]
     if len(np.unique(labelled)) < 2:
@@ -28,7 +31,7 @@ def hold_out(index: Index, fraction: float) -> tuple[Index, Index]:
 
 
 def _draw(name: str) -> float:
-    """Uniform in [0, 1). Roboflow's augmented copies of a photo, `photo.rf.<hash>`, stay together."""
+    """Hash a name to [0, 1). Roboflow's augmented copies of a photo, `photo.rf.<hash>`, get the same."""
     photo = fold(stem(name)).partition(".rf.")[0]
     digest = hashlib.blake2b(photo.encode(errors="surrogatepass"), digest_size=6, key=_SEED).digest()
     return int.from_bytes(digest) / 2**48

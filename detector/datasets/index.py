@@ -35,6 +35,7 @@ class Strings:
 
     @classmethod
     def pack(cls, strings: Iterable[str]) -> Strings:
+        """Pack strings as UTF-8 bytes, with (strings + 1,) offsets into them."""
         encoded = [string.encode(errors="surrogatepass") for string in strings]
         return cls(np.frombuffer(b"".join(encoded), np.uint8), _offsets([len(item) for item in encoded]))
 
@@ -46,6 +47,7 @@ class Strings:
         return (data[a:b].decode(errors="surrogatepass") for a, b in pairwise(self.offsets.tolist()))
 
     def select(self, indices: NDArray[np.int64]) -> Strings:
+        """Return the strings at `indices`, in that order."""
         rows, offsets = _gather(self.offsets, indices)
         return Strings(self.data[rows], offsets)
 
@@ -56,9 +58,11 @@ class Record:
 
     path: str | Path
     size: Size
+    """Height and width."""
     boxes: ArrayLike = ()
     """(n, 4): x1, y1, x2, y2."""
     labels: ArrayLike = ()
+    """(n,): positions in the list of classes. `crowd`, `difficult` and `areas` are (n,) or one for all."""
     image_id: Id | None = None
     """The image's position when left out."""
     crowd: ArrayLike = False
@@ -90,6 +94,7 @@ class Index:
     boxes: NDArray[np.float64]
     """(boxes, 4): x1, y1, x2, y2 as written, not clipped."""
     labels: NDArray[np.int32]
+    """(boxes,): positions in `classes`. The next three are (boxes,) too."""
     areas: NDArray[np.float64]
     crowd: NDArray[np.bool_]
     difficult: NDArray[np.bool_]
@@ -142,7 +147,11 @@ class Index:
         crowd: NDArray[np.bool_],
         difficult: NDArray[np.bool_],
     ) -> Index:
-        """Pack boxes given in any order. `owners` holds each one's image, or -1 to leave it out."""
+        """Pack boxes that are given in any order.
+
+        `names`, `ids` and the (images, 2) `sizes` have a row for each image. The other arrays have one for
+        each of the (boxes, 4) corners, and `owners` holds its image, or -1 to leave it out.
+        """
         # A stable argsort, as one plain sort of owner and row together: several times faster on millions.
         order = np.sort(owners << 32 | np.arange(len(owners)))[np.count_nonzero(owners < 0) :] & (2**32 - 1)
         boxes, areas, packed_names = boxes[order], areas[order], Strings.pack(names)
@@ -170,21 +179,26 @@ class Index:
         return f"Index({len(self):,} images, {len(self.boxes):,} boxes, {len(self.classes):,} classes)"
 
     def path(self, i: int) -> Path:
+        """Return the file of image `i`."""
         return Path(self.files[i])
 
     def image_id(self, i: int) -> Id:
+        """Return the id of image `i`, as a number if its annotation file has it so."""
         return int(self.ids[i]) if self.id_is_number[i] else self.ids[i]
 
     def rows(self, i: int) -> slice:
-        """Where image `i`'s boxes lie in the box arrays."""
+        """Return where the boxes of image `i` lie in the box arrays."""
         return _span(self.offsets, i)
 
     def owners(self) -> NDArray[np.int64]:
-        """The image of every box."""
+        """Return the image of every box, as (boxes,) positions."""
         return np.repeat(np.arange(len(self)), np.diff(self.offsets))
 
     def targets(self, i: int) -> tuple[NDArray[np.float32], NDArray[np.int64]]:
-        """What is trained on: corner boxes clipped to the image, and their labels. Crowds are left out."""
+        """Return the ground truth that image `i` is trained on: (n, 4) corners and (n,) labels.
+
+        Boxes are clipped to the image, and crowds are left out.
+        """
         rows = self.rows(i)
         single = ~self.crowd[rows]
         height, width = self.sizes[i]
@@ -192,7 +206,7 @@ class Index:
         return boxes.astype(np.float32), self.labels[rows][single].astype(np.int64)
 
     def select(self, indices: ArrayLike) -> Index:
-        """The images at `indices` (positions or a mask), in that order."""
+        """Return an index of the images at `indices` (positions or a mask), in that order."""
         chosen = np.asarray(indices)
         images = np.arange(len(self))[chosen if chosen.size else slice(0)]
         rows, offsets = _gather(self.offsets, images)
@@ -207,7 +221,7 @@ class Index:
         )
 
     def keep_boxes(self, mask: NDArray[np.bool_]) -> Index:
-        """The same images with only the boxes in `mask`."""
+        """Return the same images with only the boxes in the (boxes,) `mask`."""
         return self if mask.all() else self._with_rows(np.flatnonzero(mask), _offsets(mask)[self.offsets])
 
     def with_classes(self, names: Sequence[str]) -> Index:
@@ -223,7 +237,7 @@ class Index:
         return relabelled.keep_boxes(labels >= 0)
 
     def fingerprint(self) -> str:
-        """A hash of all that training sees, the same wherever the dataset's folder is."""
+        """Return a hash of all that training sees, which is the same wherever the dataset's folder is."""
         file_names = [base_name(file) for file in self.files]
         digest = hashlib.sha256(json.dumps([self.classes, file_names]).encode())
         for array in (self.sizes, self.apply_exif, self.offsets, self.boxes, self.labels, self.crowd):
@@ -236,6 +250,8 @@ class Index:
 
 @dataclass(frozen=True)
 class Dataset:
+    """The checked splits of one dataset, which share their classes."""
+
     layout: str
     """COCO, VOC, YOLO or CVAT."""
     root: Path
@@ -248,16 +264,18 @@ class Dataset:
 
 
 def base_name(path: str) -> str:
-    """The last part of a path from any operating system."""
+    """Return the last part of a path from any operating system."""
     return path.replace("\\", "/").rpartition("/")[2]
 
 
 def box_areas(boxes: NDArray[np.float64]) -> NDArray[np.float64]:
+    """Return the (n,) areas of (n, 4) corners, without warnings about those that are not finite."""
     with np.errstate(invalid="ignore", over="ignore"):  # Unchecked boxes may hold anything.
         return area(boxes)
 
 
 def to_xywh(boxes: NDArray[np.float64]) -> NDArray[np.float64]:
+    """Convert (n, 4) corners to COCO's x, y, width, height."""
     return np.hstack([boxes[:, :2], boxes[:, 2:] - boxes[:, :2]])
 
 
@@ -272,7 +290,7 @@ def _span(offsets: NDArray[np.int64], i: int) -> slice:
 def _gather(
     offsets: NDArray[np.int64], indices: NDArray[np.int64]
 ) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
-    """The rows of the chosen spans, one after another, and their new offsets."""
+    """Return the rows of the chosen spans, one after another, and their new offsets."""
     lengths = np.diff(offsets)[indices]
     packed = _offsets(lengths)
     return np.arange(packed[-1]) + np.repeat(offsets[indices] - packed[:-1], lengths), packed

@@ -25,13 +25,14 @@ from detector.files import atomic_write, cache_folder
 WORTH_KEEPING_SECONDS = 0.1
 
 Checked = tuple[Index, list[Problem]]
+"""A split's index, and what was found wrong on the way to it."""
 
 _COLUMNS = [field.name for field in fields(Index) if field.name != "reader"]
 _DAMAGE = (OSError, ValueError, LookupError, TypeError, EOFError, NotImplementedError, zipfile.BadZipFile)
 
 
 def cached(key: str, build: Callable[[], Draft]) -> Checked:
-    """What `build` gives, from the cache if none of the files that it watches has changed."""
+    """Return the index and problems that `build` gives, from the cache if no file that it read has changed."""
     path = cache_folder() / "index" / f"{hashlib.sha256(ascii(key).encode()).hexdigest()[:32]}.npz"
     if entry := _load(path):
         return entry
@@ -49,7 +50,7 @@ def cached(key: str, build: Callable[[], Draft]) -> Checked:
 
 
 def _stamp(paths: Iterable[str]) -> tuple[str, int]:
-    """A digest of the state of these files and folders, and when the last file was written."""
+    """Return a digest of the state of these files and folders, and when the last file was written."""
     states: list[object] = []
     latest, now = 0, time.time_ns()
     for path in paths:

@@ -74,7 +74,7 @@ def load_dataset(
 def _read_splits(
     layout: Layout, needed: Collection[str], need_images: bool, need_sizes: bool, optional_test: bool
 ) -> tuple[dict[str, Index], tuple[str, ...], list[Problem]]:
-    """The classes are train's, then any that only val has, then any that only test has."""
+    """Read the needed splits. The classes are train's, then any that only val has, then test's."""
     indexes, names, problems = {}, list[str](), []
     for split in sorted(layout.readers, key=SPLITS.index):
         reader = layout.readers[split]
@@ -94,7 +94,7 @@ def _read_splits(
 
 
 def read_split(reader: SplitReader, split: str, need_images: bool = True, need_sizes: bool = True) -> Checked:
-    """One split, paired with its images and checked."""
+    """Read one split, pair it with its images and check it. The result is cached on disk."""
 
     def build() -> Draft:
         draft = reader.read()
@@ -128,7 +128,7 @@ def _dropped(draft: Draft) -> str:
 
 
 def _relabelled(index: Index, classes: tuple[str, ...], layout: Layout) -> Index:
-    """Only COCO has category ids. Elsewhere a class's position serves as one."""
+    """Give a split the dataset's classes. Outside COCO, a class's position serves as its category id."""
     index = index.with_classes(classes)
     return index if layout.name == "COCO" else replace(index, category_ids=tuple(range(len(classes))))
 
@@ -140,6 +140,7 @@ def _request(
     image_dirs: Mapping[str, str | Path],
     needs_test: bool,
 ) -> Request:
+    """Resolve the paths that the user gave, each of which must exist."""
     given = _find(path, "The dataset", [Path()])
     file = given if given.is_file() else None
     if file and file.suffix == ".py":

@@ -65,16 +65,18 @@ def decode(data: bytes, path: Path) -> str:
 
 
 def read_text(path: Path) -> str:
+    """Return a file's text, whatever its encoding."""
     return decode(read_bytes(path), path)
 
 
 def read_lines(path: Path) -> list[tuple[int, str]]:
-    """The numbered and trimmed lines that are neither blank nor `#` comments."""
+    """Return the numbered and trimmed lines that are neither blank nor `#` comments."""
     lines = enumerate((line.strip() for line in read_text(path).splitlines()), 1)
     return [(number, line) for number, line in lines if line and not line.startswith("#")]
 
 
 def read_xml(path: Path) -> ElementTree.Element:
+    """Return the root element of an XML file, without its default namespace. Entities are refused."""
     text = read_text(path).lstrip()
     if "<!ENTITY" in text:  # The only way for XML to expand without end or to read another file.
         raise DataError(f"{path} declares XML entities, which are not accepted. Remove its DOCTYPE.")
@@ -85,7 +87,7 @@ def read_xml(path: Path) -> ElementTree.Element:
 
 
 def read_yaml(path: Path) -> dict[str, Any]:
-    """A mapping whose scalars all stay text, so that classes can be called `no` or `007`."""
+    """Return a YAML mapping whose scalars all stay text, so that classes can be called `no` or `007`."""
     text, depth = read_text(path), 0
     try:
         for event in yaml.parse(text, yaml.BaseLoader):
@@ -107,7 +109,7 @@ def read_yaml(path: Path) -> dict[str, Any]:
 
 
 def number(text: str | None, where: str) -> float:
-    """A number with a decimal point or a decimal comma. `where` names its file and record."""
+    """Parse a number with a decimal point or a decimal comma. `where` names its file and record."""
     text = (text or "").strip()
     if _THOUSANDS_OR_DECIMALS.fullmatch(text):
         raise DataError(f"{where}: the comma in {text!r} could mark thousands or decimals. Use a point.")
@@ -119,12 +121,12 @@ def number(text: str | None, where: str) -> float:
 
 
 def class_name(text: str | None) -> str:
-    """Without surrounding spaces, and with accents spelled one way, so that one class stays one."""
+    """Strip a name and spell its accents one way, so that one class stays one."""
     return unicodedata.normalize("NFC", (text or "").strip())
 
 
 def stated_side(value: str | float | None) -> int:
-    """A stated width or height, or 0 where it is missing or absurd and the image must tell."""
+    """Parse a width or height. Returns 0 where it is missing or absurd, and the image must tell."""
     with suppress(ValueError, OverflowError):
         pixels = round(float(value or 0))
         return pixels if 0 < pixels < 2**31 else 0

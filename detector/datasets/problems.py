@@ -33,6 +33,8 @@ class Kind(Enum):
 
 
 class Problem(NamedTuple):
+    """A finding: its kind, the file and split that it is in, and how many boxes or images it concerns."""
+
     kind: Kind
     file: str
     detail: str = ""

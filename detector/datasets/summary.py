@@ -25,7 +25,10 @@ _SIDE_EDGES = (0, TINY_BOX, 8, 16, 32, 96)
 
 
 def summarize(dataset: Dataset, input_size: Size) -> list[str]:
-    """A few lines: the layout, what each split holds, and a count of everything that deserves a look."""
+    """Return a few lines: the layout, what each split holds, and a count of all that deserves a look.
+
+    Boxes are measured at `input_size`, the network's (height, width).
+    """
     problems = [*dataset.problems, *repeated_images(dataset.splits, thorough=False)]
     lines = overview(dataset) + _cautions(dataset, input_size)
     lines += [f"  {_headline(kind, total)}" for kind, total in _totals(problems).items()]
@@ -35,13 +38,13 @@ def summarize(dataset: Dataset, input_size: Size) -> list[str]:
 
 
 def audit(dataset: Dataset) -> Dataset:
-    """The dataset with the problems that take too long to look for before every run."""
+    """Return the dataset with the problems added that take too long to look for before every run."""
     found = (*repeated_boxes(dataset.splits), *repeated_images(dataset.splits, thorough=True))
     return replace(dataset, problems=dataset.problems + found)
 
 
 def describe(dataset: Dataset, input_size: Size, examples: int | None) -> list[str]:
-    """Everything, with up to `examples` files for each kind of problem."""
+    """Return the lines of the full report, with up to `examples` files for each kind of problem."""
     counts = {split: _per_class(index) for split, index in dataset.splits.items()}
     sides = {split: _per_side(index, input_size) for split, index in dataset.splits.items()}
     lines = [
@@ -60,6 +63,7 @@ def describe(dataset: Dataset, input_size: Size, examples: int | None) -> list[s
 
 
 def list_problems(problems: Sequence[Problem], examples: int | None) -> list[str]:
+    """Return a headline for each kind of problem, and under it up to `examples` files (None for all)."""
     lines = []
     for kind, total in _totals(problems).items():
         found = [problem for problem in problems if problem.kind is kind]
@@ -101,6 +105,7 @@ def as_json(dataset: Dataset, input_size: Size) -> dict[str, Any]:
 
 
 def overview(dataset: Dataset) -> list[str]:
+    """Return a line about the dataset, and one for each split."""
     classes = _counted(len(dataset.classes), "class")
     lines = [printable(f"{dataset.layout} data in {dataset.root}: {classes} ({some_of(dataset.classes)})")]
     for split, index in dataset.splits.items():

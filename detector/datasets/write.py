@@ -1,4 +1,4 @@
-"""Writing a dataset as COCO, YOLO or VOC, in a layout that `load_dataset` reads back."""
+"""Writing a dataset in one of `FORMATS`, in a layout that `load_dataset` reads back."""
 
 import re
 import shutil
@@ -23,7 +23,10 @@ _WINDOWS_DEVICE = re.compile(r"(con|prn|aux|nul|com\d|lpt\d)(\.|$)", re.IGNORECA
 
 
 def write_dataset(dataset: Dataset, out: Path, to: str, *, copy_images: bool) -> list[str]:
-    """Write into a new or empty folder, all or nothing. Returns notes on what the format cannot hold."""
+    """Write a dataset as `FORMATS[to]` into a new or empty folder, all or nothing.
+
+    Returns a sentence for each thing that the format cannot hold.
+    """
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise DataError(f"{out} is not an empty folder, and nothing is ever overwritten. Choose a new one.")
     format = FORMATS[to]
@@ -46,7 +49,7 @@ def write_dataset(dataset: Dataset, out: Path, to: str, *, copy_images: bool) ->
 
 
 def _drop_unmarkable(dataset: Dataset, format: Format) -> tuple[Dataset, list[str]]:
-    """Only COCO can mark a crowd, which written as one object would teach the wrong thing."""
+    """Drop the crowds that a format cannot mark, which as single objects would teach the wrong thing."""
     losses = []
     crowds = sum(index.crowd.sum() for index in dataset.splits.values())
     if crowds and "crowd" not in format.marks:
@@ -60,7 +63,7 @@ def _drop_unmarkable(dataset: Dataset, format: Format) -> tuple[Dataset, list[st
 
 
 def _file_names(dataset: Dataset, across_splits: bool) -> dict[str, list[str]]:
-    """Plain names with distinct stems, whatever folders or characters the source's had."""
+    """Give each split's images plain names with distinct stems, whatever the source's were."""
     names: dict[str, list[str]] = {}
     taken: set[str] = set()
     for split, index in dataset.splits.items():

@@ -23,23 +23,26 @@ _ROLES = frozenset(("", ".", "..", *IMAGE_FOLDERS, *LABEL_FOLDERS))
 
 
 def stem(name: str) -> str:
-    """The base name without an image's or a label's suffix; other dots are part of the name."""
+    """Return the base name without an image's or a label's suffix. Other dots are part of the name."""
     name = base_name(name)
     return name.rpartition(".")[0] if suffix_of(name) in _KNOWN_SUFFIXES else name
 
 
 def fold(name: str) -> str:
-    """The same for names that differ only in letter case, or in how macOS spells accents."""
+    """Return the same text for names that differ only in letter case, or in how macOS spells accents."""
     return unicodedata.normalize("NFC", name).casefold()
 
 
 class Match(NamedTuple):
+    """The files that a name could mean, and whether the name was their exact path."""
+
     fits: Sequence[str]
     """The files that fit best. The name is found when there is exactly one."""
     exact: bool = False
 
     @property
     def file(self) -> str | None:
+        """The one file that fits, or None if there are none or several."""
         return self.fits[0] if len(self.fits) == 1 else None
 
 
@@ -67,7 +70,7 @@ class Finder:
                         self._relative[below + name].append(prefix + name)
 
     def find_all(self, names: Sequence[str]) -> list[Match]:
-        """A match for each name. A missing `b/1.jpg` never takes the file of `a/1.jpg`."""
+        """Return a match for each name. A missing `b/1.jpg` never takes the file of `a/1.jpg`."""
         matches = [self._find(name) for name in names]
         for i, match in enumerate(matches):
             if not match.fits and (plain := _from_url(names[i])) != names[i]:
@@ -133,7 +136,7 @@ class Finder:
 
 
 def _places(path: str) -> tuple[str, ...]:
-    """The folder names that say which file is meant, unlike `images` or `labels`."""
+    """Return the folder names in a path that say which file is meant, unlike `images` or `labels`."""
     return tuple(part for part in fold(path).replace("\\", "/").split("/")[:-1] if part not in _ROLES)
 
 
@@ -161,7 +164,7 @@ def _in_other_splits(name: str, file: str) -> bool:
 
 
 def _closest(name: str, files: list[str]) -> list[str]:
-    """Those that share the most folder names with `name`, and then the most of its spelling."""
+    """Return the files that share the most folder names with `name`, and then the most of its spelling."""
     wanted, base = set(_places(name)), base_name(name)
     places = [_places(file) for file in files]
     common = len(os.path.commonprefix(places))  # noqa: RUF071 - compares tuples of parts, not characters

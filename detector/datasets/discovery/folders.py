@@ -30,7 +30,7 @@ _LITTER = ("__MACOSX", "__pycache__", "@eaDir", "Thumbs.db", "mlruns", RESULTS_F
 
 
 def split_of(*names: str) -> str | None:
-    """The split that the first telling name stands for: `instances_val2017`, `Valid`, `obj_train_data`."""
+    """Return the split that the first name with one stands for: `instances_val2017`, `obj_train_data`."""
     words = (word for name in names for word in re.findall(r"[^\W\d_]+", name.lower()))
     return next((_SPLIT_WORDS[word] for word in words if word in _SPLIT_WORDS), None)
 
@@ -41,17 +41,18 @@ def has_meaning(name: str) -> bool:
 
 
 def suffix_of(name: str) -> str:
+    """Return a file name's suffix in lower case, with its dot."""
     _, dot, suffix = name.rpartition(".")
     return dot + suffix.lower()
 
 
 def is_left_out(folder: Path) -> bool:
-    """Whether a search from above passes over it, as hidden, litter or our own output."""
+    """Tell whether a search from above passes over a folder, as hidden, litter or our own output."""
     return _is_litter(folder.name) or os.path.lexists(folder / OUTPUT_MARK)
 
 
 def make_output_folder(folder: Path) -> None:
-    """One that exists may hold the user's data, so it gets no mark."""
+    """Make a folder that searches for images pass over. One that exists may hold data, and gets no mark."""
     with suppress(FileExistsError):
         folder.mkdir(parents=True)
         (folder / OUTPUT_MARK).touch()
@@ -69,31 +70,35 @@ class Folder:
 
     @property
     def name(self) -> str:
+        """The last part of the path."""
         return self.path.name
 
     @property
     def folders(self) -> list[Folder]:
+        """The subfolders, sorted, without litter and our own output."""
         return self._listing[1]
 
     def file_names(self, suffixes: Collection[str]) -> list[str]:
+        """Return the sorted names of the files here that have one of these lower-case suffixes."""
         return [name for name in self._listing[0] if suffix_of(name) in suffixes]
 
     def files(self, *suffixes: str) -> Iterator[Path]:
+        """Yield the paths of the files here that have one of these lower-case suffixes."""
         return (self.path / name for name in self.file_names(suffixes))
 
     def file(self, *names: str) -> Path | None:
-        """The file with the first of these lower-case names that is here."""
+        """Return the file with the first of these lower-case names that is here."""
         here = {name.lower(): name for name in self._listing[0]}
         return next((self.path / here[name] for name in names if name in here), None)
 
     def child(self, *names: str) -> Folder | None:
-        """The subfolder with the first of these names that is here."""
+        """Return the subfolder with the first of these names that is here."""
         here = {folder.name.lower(): folder for folder in self.folders}
         here |= {folder.name: folder for folder in self.folders}
         return next((here[key] for name in names for key in (name, name.lower()) if key in here), None)
 
     def descend(self, parts: Iterable[str]) -> Folder | None:
-        """The folder at a relative path, in which `val` may be spelled `valid` and the like."""
+        """Return the folder at a relative path, in which `val` may be spelled `valid` and the like."""
         folder: Folder | None = self
         for part in parts:
             split = _SPLIT_WORDS.get(part.lower())
@@ -102,7 +107,7 @@ class Folder:
         return folder
 
     def walk(self, depth: int = MAX_DEPTH, *, skip_closed: bool = False) -> Iterator[Folder]:
-        """This folder and those below it. Links are followed, but never in a circle."""
+        """Yield this folder and those below it. Links are followed, but never in a circle."""
         stack: list[tuple[Folder, tuple[Path, ...]]] = [(self, ())]
         while stack:
             folder, ancestors = stack.pop()
@@ -113,23 +118,23 @@ class Folder:
                     stack += [(child, (*ancestors, real)) for child in reversed(folder.folders)]
 
     def holds(self, suffixes: Collection[str]) -> bool:
-        """Whether there is such a file here or below."""
+        """Tell whether a file with one of these suffixes is here or below."""
         folders = self.walk(skip_closed=True)
         return any(suffix_of(name) in suffixes for folder in folders for name in folder._listing[0])
 
     def is_empty(self) -> bool:
-        """Whether it is known to have no file at any depth."""
+        """Tell whether the folder is known to have no file at any depth."""
         return not any(folder.is_closed() or folder._listing[0] for folder in self.walk())
 
     def is_closed(self) -> bool:
-        """Whether it cannot be listed, like another user's folder."""
+        """Tell whether the folder cannot be listed, like another user's."""
         try:
             return not self._listing
         except DataError:
             return True
 
     def twin(self, swap: Collection[str], for_one_of: Collection[str]) -> Folder | None:
-        """The folder at the same place in a parallel tree, as `images/train` is for `labels/train`."""
+        """Return the folder at the same place in a parallel tree, as `images/train` is for `labels/train`."""
         parts = self.path.parts
         for at in reversed(range(1, len(parts))):
             if parts[at].lower() in swap:

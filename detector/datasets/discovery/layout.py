@@ -26,7 +26,7 @@ class Draft:
     aliases: dict[int, str] = field(default_factory=dict)
     """Another name to try for an image that is not found."""
     normalized: bool = False
-    """Whether boxes are shares of the image's size."""
+    """Whether boxes are fractions of the image's size."""
     named_by_labels: bool = False
     """Whether the names are those of label files, so that images are expected to differ from them."""
 
@@ -44,7 +44,7 @@ class ImageSearch:
 
 @dataclass(frozen=True)
 class SplitReader(ABC):
-    """How to read one split. Its `repr` is its key in the cache, so the fields must say it all."""
+    """Reads one split's annotations. Its `repr` is its key in the cache, so its fields must say it all."""
 
     images: ImageSearch
 
@@ -58,7 +58,7 @@ class SplitReader(ABC):
         """Read the annotations as they are written, without opening an image."""
 
     def read_classes(self) -> Draft:
-        """A draft of which only the classes count. Formats that declare theirs have a shorter way."""
+        """Return a draft of which only the classes count. Formats that declare theirs have a shorter way."""
         return self.read()
 
 
@@ -94,6 +94,8 @@ def index_by_class_name(records: Sequence[Record], declared: Sequence[str]) -> I
 
 @dataclass(frozen=True)
 class Layout:
+    """What was found in a folder: the format's name, a reader for each split, and what no split takes."""
+
     name: str
     root: Path
     readers: Mapping[str, SplitReader]
@@ -109,16 +111,20 @@ class Request:
     """The file that was given in place of a folder."""
     images: Folder | None
     annotations: Mapping[str, Path]
+    """The annotation file, list or label folder that was given for a split."""
     image_dirs: Mapping[str, tuple[Folder, ...]]
     needs_test: bool
 
     def split_of(self, path: Path) -> str | None:
-        """The split that a file's or folder's name stands for, or that of a folder around it."""
+        """Return the split that a file's or folder's name stands for, or that of a folder around it."""
         inside = path.is_relative_to(self.root.path)
         return split_of(*reversed(path.relative_to(self.root.path).parts if inside else path.parts[-2:]))
 
     def assign(self, files: Collection[Path]) -> tuple[dict[str, Path], list[Problem]]:
-        """The one annotation file of each split. A file that names none is train, unless another is."""
+        """Choose each split's one annotation file, and report the rest unless it was the user who chose.
+
+        A file that names no split is train, unless another is.
+        """
         found: dict[str | None, list[Path]] = {}
         for file in files:
             if file not in self.annotations.values():

@@ -33,9 +33,10 @@ class MissingImages(DataError):
 
 
 def pair(draft: Draft, search: ImageSearch, need_images: bool, need_sizes: bool, *, scored: bool) -> Draft:
-    """The draft with files and sizes, and without the images that cannot be read.
+    """Return the draft with its images' files and sizes, and without the images that cannot be read.
 
-    A `scored` split may lose none, since its AP would then be another dataset's.
+    Raises `MissingImages` if too many are lost. A `scored` split may lose none, since its AP would then be
+    another dataset's.
     """
     draft = replace(draft, index=replace(draft.index, files=Strings.pack(_presumed_files(draft, search))))
     if not need_images and not search.whole and not _in_doubt(draft.index).any():
@@ -68,7 +69,7 @@ def pair(draft: Draft, search: ImageSearch, need_images: bool, need_sizes: bool,
 
 
 def with_distinct_ids(index: Index) -> Index:
-    """Where ids are file stems, those that repeat (frames of several clips) give way to the whole name."""
+    """Replace the ids that repeat, as the stems of several clips' frames do, with the images' whole names."""
     ids = list(index.ids)
     uses = Counter(ids)
     if len(uses) == len(ids):
@@ -78,7 +79,7 @@ def with_distinct_ids(index: Index) -> Index:
 
 
 def _in_doubt(index: Index) -> NDArray[np.bool_]:
-    """The images with no stated size, or with one that would cost them a box if it were wrong."""
+    """Mark the images with no stated size, or with one that would cost them a box if it were wrong."""
     doubtful: NDArray[np.bool_] = (index.sizes == 0).any(axis=1)
     owners = index.owners()
     doubtful[owners[(index.boxes[:, :2] >= index.sizes[owners, ::-1]).any(axis=1)]] = True
@@ -175,7 +176,11 @@ def _inspect(draft: Draft, matches: Sequence[Match], images: Sequence[int]) -> d
 
 
 def _read_headers(files: Sequence[str]) -> list[Header | str]:
-    """Threads hide the wait for a cold or remote disk, but on a warm one they only fight over the GIL."""
+    """Read each file's header, or say what is wrong with it.
+
+    Threads are used only while the disk is slow: they hide the wait for a cold or remote one, but on a warm
+    one they fight over the GIL.
+    """
     headers: list[Header | str] = []
     with ThreadPoolExecutor(_HEADER_THREADS) as pool:
         for start in range(0, len(files), _HEADERS_PER_ROUND):

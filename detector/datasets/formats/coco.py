@@ -73,6 +73,7 @@ class _Outlines(Struct):
 
 
 def find_layout(request: Request) -> Layout | None:
+    """Find a COCO file for each split."""
     if any(file.suffix.lower() != ".json" for file in (request.file, *request.annotations.values()) if file):
         return None
     files = [request.file] if request.file else _candidates(request.root)
@@ -86,7 +87,10 @@ def find_layout(request: Request) -> Layout | None:
 
 
 def looks_like_coco(file: Path) -> bool:
-    """A file with one of the usual names counts even if it is broken, so that reading it says how."""
+    """Tell whether a file holds COCO annotations, from its name or its first megabyte.
+
+    A file with one of the usual names counts even if it is broken, so that reading it says how.
+    """
     start = peek(file, 2**20)
     return not start.startswith("[") and bool(_USUAL_NAME.search(file.name) or _TELLING_KEY.search(start))
 
@@ -106,13 +110,17 @@ def _candidates(root: Folder) -> list[Path]:
 
 
 class CocoReader(FileReader):
+    """Reads one COCO file."""
+
     def read_classes(self) -> Draft:
+        """Read the categories, and where possible skip the images and annotations."""
         categories = self._ranked(self._parse(_Declarations).categories)
         if _parent(categories):  # Only the annotations tell whether a parent is used.
             return self.read()
         return self.draft(Index.from_records([_name(category) for category in categories], []), [])
 
     def read(self) -> Draft:
+        """Read the file's images and boxes. Classes are in the order of their category ids."""
         document, problems = self._parse(_Document), list[Problem]()
         annotations = document.annotations or []
         images = self._distinct(document.images, _file_name)
@@ -199,7 +207,7 @@ class CocoReader(FileReader):
     def _boxes(
         self, annotations: list[_Annotation], owners: NDArray[np.int64], problems: list[Problem]
     ) -> NDArray[np.float64]:
-        """Corners. An annotation with neither a box nor a polygon is struck out of `owners`."""
+        """Return (annotations, 4) corners. One with neither a box nor a polygon gets the owner -1."""
         rows = [annotation.bbox or _NO_BOX for annotation in annotations]
         if set(map(len, rows)) - {4}:
             at = next(i for i, row in enumerate(rows) if len(row) != 4)
@@ -224,7 +232,7 @@ class CocoReader(FileReader):
         return boxes
 
     def _refuse_corners(self, index: Index, problems: list[Problem]) -> None:
-        """Corners read as width and height overshoot their image, and all fit when read as corners."""
+        """Raise if the boxes overshoot their images as x, y, width, height, but fit as corners."""
         limits = index.sizes[index.owners(), ::-1] * 1.02
         known = np.isfinite(index.boxes).all(axis=1) & (limits > 0).all(axis=1)
         start, end, limits = index.boxes[known, :2], index.boxes[known, 2:], limits[known]
@@ -258,7 +266,7 @@ def _parent(categories: list[_Category]) -> _Category | None:
 
 
 def _look_up(written: list[_WrittenId], ids: list[_WrittenId]) -> NDArray[np.int64]:
-    """The position in `ids` of each written id, or -1."""
+    """Return the position in `ids` of each written id, or -1."""
     dense = [value for value in ids if isinstance(value, int) and 0 <= value < 16 * len(ids)]
     if dense and len(dense) == len(ids) and set(map(type, written)) == {int}:
         # A dict of a million ids outgrows the processor's cache, and then each look-up slows down.
@@ -278,7 +286,7 @@ def _plain(value: _WrittenId) -> Id:
 
 
 def _key(value: _WrittenId) -> str:
-    """The same for 7, 7.0 and "7", which files mix freely."""
+    """Return the same text for 7, 7.0 and "7", which files mix freely."""
     return str(_plain(value))
 
 

@@ -27,6 +27,7 @@ _MAX_FILES = 20
 
 
 def find_layout(request: Request) -> Layout | None:
+    """Find the CVAT files, and which of a project's subsets make up each split."""
     given = [file for file in (request.file, *request.annotations.values()) if file]
     if not all(_is_cvat(file) for file in given):
         return None
@@ -56,12 +57,15 @@ def _is_cvat(file: Path) -> bool:
 
 @dataclass(frozen=True)
 class CvatReader(FileReader):
+    """Reads one split from a CVAT file."""
+
     split: str | None
     """Which of a project's subsets to read; None for every image."""
     default: str
     """The split of images whose subset names none."""
 
     def read(self) -> Draft:
+        """Read the split's images, and an upright box for each shape that has an inside."""
         root, problems = read_xml(self.file), list[Problem]()
         if root.find("track") is not None:
             raise DataError(f'{self.file} is "CVAT for video". Export it as "CVAT for images".')
@@ -101,7 +105,7 @@ class CvatReader(FileReader):
 
 
 def _corners(shape: Element, where: str) -> list[float] | None:
-    """The upright box around a shape, or None for one that has no inside."""
+    """Return the upright box around a shape, or None for one that has no inside."""
 
     def numbers(*names: str) -> list[float]:
         return [number(shape.get(name), f"{where} {name}") for name in names]

@@ -22,6 +22,8 @@ _FLAG = re.compile(r"\s+(-1|0|1)$")
 
 
 class LabelFiles(NamedTuple):
+    """The label files that were found, with the fields of the same names in their `Draft`."""
+
     files: list[tuple[str, str | None]]
     """The name to find each image by, and its label file. A listed image may have none."""
     origins: list[str]
@@ -41,9 +43,11 @@ class Sidecars:
 
     @property
     def location(self) -> str:
+        """The lists or folders, for messages."""
         return some_of(self.lists or (folder.path for folder in self.folders), 3)
 
     def gather(self, suffix: str, is_labels: Callable[[str], bool] = lambda _: True) -> LabelFiles:
+        """Find the files with this suffix that belong to the split, passing over any that `is_labels` rejects."""
         # A list may name files of any split's folder, so those are told apart from the top.
         inside = all(folder.path.is_relative_to(self.root) for folder in self.folders)
         tops = self.folders
@@ -71,7 +75,7 @@ class Sidecars:
         return file.removeprefix(f"{self.root}{os.sep}").replace(os.sep, "/")
 
     def _listed(self) -> dict[str, Path]:
-        """Each name with its list. Where VOC has `trainval` but no `train`, `val` is taken out of it."""
+        """Map each name to its list. Where VOC has `trainval` but no `train`, `val` is taken out of it."""
         val_lists = [file for file in self.other_lists or () if split_of(file.stem) == "val"]
         val = {name for file in val_lists for name in self._names(file)}
         listed = ((name, file) for file in self.lists for name in self._names(file))
@@ -95,7 +99,7 @@ class Sidecars:
 
 
 def label_folders(root: Folder, holds_labels: Callable[[Folder], bool]) -> list[Folder]:
-    """The folders with label files in them: those under `Annotations` or `labels` if any, else all."""
+    """Return the folders with label files in them: those under `Annotations` or `labels` if any, else all."""
     for top in (root.child(*LABEL_FOLDERS), root):
         if top and (found := [folder for folder in top.walk(_SEARCH_DEPTH) if holds_labels(folder)]):
             return found
@@ -103,7 +107,10 @@ def label_folders(root: Folder, holds_labels: Callable[[Folder], bool]) -> list[
 
 
 def by_folder(request: Request, folders: Sequence[Folder]) -> tuple[dict[str, list[Folder]], list[Problem]]:
-    """Folders grouped by the split that their path names. The others are train, unless train is named."""
+    """Group folders by the split that their path names, and report those that no split takes.
+
+    Folders that name no split are train, unless another is.
+    """
     groups: dict[str | None, list[Folder]] = {}
     for folder in folders:
         groups.setdefault(request.split_of(folder.path), []).append(folder)
@@ -122,7 +129,10 @@ def arrange(
     parts: SplitPaths,
     reader: Callable[[ImageSearch, Sidecars], SplitReader],
 ) -> dict[str, SplitReader]:
-    """Each split's images and labels, from its label folders or its lists. Explicit paths win."""
+    """Return a `reader` for each split, of its images and label files.
+
+    The user's paths replace `parts`. Names in lists are looked for in the label folders `everywhere`.
+    """
     parts = {**parts, **{s: [Folder(p) if p.is_dir() else p] for s, p in request.annotations.items()}}
     lists = {split: tuple(item for item in part if isinstance(item, Path)) for split, part in parts.items()}
     arranged = {}
@@ -152,7 +162,7 @@ def arrange(
 
 
 def read_class_names(file: Path) -> tuple[str, ...]:
-    """One name a line. A name's line number is its label, so a gap between names is ambiguous."""
+    """Read one class name from each line. A name's line number is its label, so a gap is refused."""
     names = [class_name(line) for line in read_text(file).strip().splitlines()]
     if "" in names:
         if any(names[1::2]):
@@ -166,9 +176,11 @@ def _is_below(folders: Iterable[Folder], top: Folder) -> bool:
 
 
 def format_number(value: float, places: int) -> str:
+    """Format a number with up to `places` decimals, and no trailing zeros or exponent."""
     return f"{value:.{places}f}".rstrip("0").rstrip(".")
 
 
 def write_file(path: Path, text: str) -> None:
+    """Write UTF-8 text, making its folder. It is not synced, since a dataset may have a million files."""
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_bytes(text.encode())

@@ -35,6 +35,7 @@ _LIST_NAMES = {
 
 
 def find_layout(request: Request) -> Layout | None:
+    """Find folders of VOC files, split by the lists in `ImageSets` or else by their names."""
     root = request.root
     years = [year for year in (root.child("vocdevkit") or root).folders if _YEAR.fullmatch(year.name)]
     folders = [folder for top in years or [root] for folder in label_folders(top, _holds_voc)]
@@ -66,7 +67,7 @@ def _lists(tops: Sequence[Folder]) -> dict[str, list[Path]]:
 
 
 def _published_lists(years: Sequence[Folder]) -> dict[str, list[Path]]:
-    """The protocol behind published figures: train on every year's trainval, validate on 2007's test."""
+    """Return the lists behind published figures: every year's trainval as train, and 2007's test as val."""
     trainval = [file for year in years if (file := _list_file(year, "trainval.txt"))]
     test = [file for year in years if year.name[3:] == "2007" and (file := _list_file(year, "test.txt"))]
     complete = len(trainval) == len(years) and any(peek(file) for file in test)
@@ -75,15 +76,19 @@ def _published_lists(years: Sequence[Folder]) -> dict[str, list[Path]]:
 
 @dataclass(frozen=True)
 class VocReader(SplitReader):
+    """Reads the XML files of one split."""
+
     sidecars: Sidecars
     declared: tuple[str, ...]
     """Classes that come first, in this order. The rest follow alphabetically."""
 
     @property
     def location(self) -> str:
+        """The split's lists or folders."""
         return self.sidecars.location
 
     def read(self) -> Draft:
+        """Read every file's objects. An object's parts are not objects."""
         files, origins, watched, problems = self.sidecars.gather(".xml")
         parsed = [_read_file(name, file, problems) for name, file in files]
         index = index_by_class_name([record for record, _ in parsed], self.declared)
@@ -96,6 +101,7 @@ VocSource = VocReader  # As detector.compat still calls it.
 
 
 def _read_file(image: str, file: str | None, problems: list[Problem]) -> tuple[Record, str]:
+    """Return an image's record, with class names as its labels, and the `filename` that the XML states."""
     if file is None:
         return Record(image, (0, 0), image_id=stem(image)), ""
     root = read_xml(Path(file))
@@ -118,6 +124,7 @@ def _read_file(image: str, file: str | None, problems: list[Problem]) -> tuple[R
 
 
 def write(dataset: Dataset, names: Mapping[str, list[str]], out: Path) -> None:
+    """Write an XML file for each image, a list for each split, and `classes.txt`."""
     for name in dataset.classes:
         if not name or re.search(f"[{NOT_TEXT}]", name):
             raise DataError(f"VOC cannot hold the class name {name!r}. Rename it, or convert to COCO.")

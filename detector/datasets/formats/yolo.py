@@ -47,6 +47,8 @@ _Names = tuple[str, ...]
 
 @dataclass(frozen=True)
 class YoloReader(SplitReader):
+    """Reads the label files of one split: a row for each object, with its class and a normalised box."""
+
     sidecars: Sidecars
     classes: tuple[str, ...] | None
     keypoints: bool = False
@@ -56,12 +58,15 @@ class YoloReader(SplitReader):
 
     @property
     def location(self) -> str:
+        """The split's lists or folders."""
         return self.sidecars.location
 
     def read_classes(self) -> Draft:
+        """Return the declared classes. Without any, the label files must be read to count them."""
         return self.read() if self.classes is None else Draft(Index.from_records(self.classes, []), [], [])
 
     def read(self) -> Draft:
+        """Read every file's rows. Boxes stay fractions until the images' sizes are known."""
         entries, origins, watched, problems = self.sidecars.gather(".txt", _is_label_file)
         records, highest = [], -1
         for name, file in entries:
@@ -96,6 +101,7 @@ def find_layout(request: Request) -> Layout | None:
 
 
 def find_described(request: Request) -> Layout | None:
+    """Find the splits and classes that a `data.yaml` or Darknet's `obj.data` describes."""
     file = _description(request)
     if file is None:
         return None
@@ -129,6 +135,7 @@ def find_described(request: Request) -> Layout | None:
 
 
 def _find_loose(request: Request, classes: _Names | None = None, keypoints: bool = False) -> Layout | None:
+    """Find folders of label files, split by `train.txt` and the like or else by their names."""
     root = request.root
     given = [Folder(path) for path in request.annotations.values() if path.is_dir()]
     folders = label_folders(root, _holds_rows)
@@ -146,7 +153,7 @@ def _find_loose(request: Request, classes: _Names | None = None, keypoints: bool
 
 
 def _loose_names(root: Folder, folders: Sequence[Folder]) -> tuple[_Names | None, dict[Path, _Names]]:
-    """All the classes, and each folder's own if they differ: the nearest file of names holds for it."""
+    """Return all the classes, and each folder's own if they differ. The nearest file of names holds."""
     # One split's folder may be given alone, with the names beside it.
     top = root.path.parent if has_meaning(root.name) else root.path
     known = {folder.path: folder for folder in (root, *folders)}
@@ -176,7 +183,7 @@ def _names_in(folder: Folder) -> _Names:
 
 
 def _undescribed(root: Folder, parts: SplitPaths) -> list[Problem]:
-    """Label folders that the description leaves out. Lists report their own."""
+    """Report the label folders that the description leaves out. Lists report their own."""
     items = list(chain(*parts.values()))
     if any(isinstance(item, Path) for item in items):
         return []
@@ -203,7 +210,7 @@ def _layout(
 
 
 def _listed_label_folders(root: Folder, lists: Sequence[Path]) -> list[Folder]:
-    """Those in the dataset's folder, or else wherever the listed images are."""
+    """Return the label folders in the dataset's folder, or else those beside the listed images."""
     if folders := label_folders(root, _holds_rows):
         return folders
     homes = {(file.parent / line).parent for file in lists if file.is_file() for _, line in read_lines(file)}
@@ -225,7 +232,7 @@ def _description(request: Request) -> Path | None:
 
 
 def _read_settings(file: Path) -> dict[str, Any]:
-    """With lower-case keys, since CVAT spells them as its subsets are: `Train`, `Validation`."""
+    """Read a description, with keys in lower case: CVAT spells them as its subsets, such as `Train`."""
     if file.suffix.lower() != ".data":
         return {key.lower(): value for key, value in read_yaml(file).items()}
     pairs = (line.partition("=") for _, line in read_lines(file))
@@ -280,7 +287,7 @@ def _labels_of(images: Folder) -> Folder:
 
 
 def _locate(root: Folder, entry: str, prefix: str = "") -> Folder | Path | None:
-    """The folder or file that a description means, though it was written for another place."""
+    """Find the folder or file that a description means, though it was written for another place."""
     entry, prefix = entry.replace("\\", "/"), prefix.replace("\\", "/")
     parts = [part for part in entry.split("/") if part not in ("", ".", "..")]
     if prefix and (found := _existing(root.path / prefix / entry)):
@@ -316,7 +323,7 @@ def _holds_rows(folder: Folder) -> bool:
 
 
 def _is_label_file(file: str) -> bool:
-    """Lists and notes may sit among the labels, and an image may be called test.jpg."""
+    """Tell labels from the lists and notes among them, though an image may be called test.jpg."""
     return not _NOT_LABELS.fullmatch(base_name(file)) or bool(_ROW.match(peek(Path(file), 256)))
 
 
@@ -331,7 +338,7 @@ def _numbers(line: str, where: str) -> list[float]:
 
 
 def _is_pose(values: list[float]) -> bool:
-    """A box and then x, y and visibility for each point. No polygon has a coordinate of 2."""
+    """Tell whether a box is followed by x, y and visibility for each keypoint. No polygon holds a 2."""
     flags = set(values[6::3])
     return len(values) % 3 == 1 and 2 in flags and flags <= {0, 1, 2}
 
@@ -370,6 +377,7 @@ def _label(value: float, classes: tuple[str, ...] | None, where: str) -> int:
 
 
 def write(dataset: Dataset, names: Mapping[str, list[str]], out: Path) -> None:
+    """Write `data.yaml` and a label file for each image."""
     folders = {split: f"images/{split}" for split in dataset.splits}
     description = folders | {"names": dict(enumerate(dataset.classes))}
     write_file(out / "data.yaml", yaml.safe_dump(description, allow_unicode=True, sort_keys=False))
@@ -383,7 +391,10 @@ def write(dataset: Dataset, names: Mapping[str, list[str]], out: Path) -> None:
 
 
 def _normalized_corners(index: Index, i: int) -> NDArray[np.float64]:
-    """(boxes, 2 corners, x and y), 0 to 1. YOLO states no size, so its readers always apply EXIF rotation."""
+    """Return the (boxes, 2 corners, x and y) of image `i`, from 0 to 1, with its EXIF rotation applied.
+
+    YOLO states no size, so its readers always apply the rotation.
+    """
     corners = (index.boxes[index.rows(i)].reshape(-1, 2, 2) / index.sizes[i, ::-1]).clip(0, 1)
     if index.apply_exif[i]:
         return corners

@@ -42,7 +42,7 @@ _Table = NDArray[np.int64]
 
 
 class ImageCache:
-    """As many of `paths` as there is room for. `recipe` stands for all else that `decode` depends on."""
+    """Decodes as many of `paths` as there is room for. `recipe` is all else that `decode` depends on."""
 
     def __init__(
         self, kind: CacheKind, paths: Sequence[Path], recipe: bytes, decode: Callable[[int], Image]
@@ -69,7 +69,7 @@ class ImageCache:
         self._report(out_of_room)
 
     def get(self, i: int) -> Image | None:
-        """A read-only view of the shared pixels."""
+        """Return a read-only (height, width, 3) view of the shared pixels, or None if they are not cached."""
         offset, height, width = self._table[i].tolist()
         if not height:
             return None

@@ -55,11 +55,12 @@ class Header:
 
     @property
     def turned_size(self) -> Size:
+        """The (height, width) once the EXIF orientation is applied."""
         return (self.width, self.height) if self.orientation >= 5 else (self.height, self.width)
 
 
 def read_header(path: Path) -> Header:
-    """Look at the two ends of a file, without decoding it."""
+    """Read an image's size and orientation, and check that it is whole, without decoding it."""
     with _naming_errors(path):
         _check_file_size(path)
         with path.open("rb") as file:
@@ -67,12 +68,15 @@ def read_header(path: Path) -> Header:
 
 
 def read_image(path: Path, *, apply_exif: bool = True, reduction: int = 1) -> Image:
-    """BGR uint8 pixels. `reduction`, a power of two, divides each side, rounding up."""
+    """Decode a file to (height, width, 3) BGR uint8.
+
+    `reduction`, a power of two, divides each side, rounding up. Raises `UnreadableImage`.
+    """
     return EncodedImage(path).decode(apply_exif=apply_exif, reduction=reduction)
 
 
 def from_pillow(image: PIL.Image.Image) -> Image:
-    """Converted just as its file would be. It is not turned."""
+    """Convert a Pillow image to (height, width, 3) BGR uint8, as its file would be. It is not turned."""
     return _as_bgr(_pillow_decode(image))
 
 
@@ -87,6 +91,7 @@ class EncodedImage:
             self._picture, self.header = _inspect(BytesIO(self._data))
 
     def decode(self, *, apply_exif: bool, reduction: int) -> Image:
+        """Return (height, width, 3) BGR uint8 pixels, as `read_image` does."""
         if reduction < 1 or reduction.bit_count() != 1:
             raise ValueError(f"reduction must be a power of two, not {reduction}.")
         header = self.header

@@ -32,7 +32,10 @@ class ImageStore:
         self._cache = self._open_cache(cache) if cache else None
 
     def read(self, i: int) -> Image:
-        """Image `i` as its labels see it. Scale by its shape, not by `index.sizes[i]`; never write to it."""
+        """Return image `i` as its labels see it: (height, width, 3) BGR uint8, which must not be written to.
+
+        A large image comes reduced, so scale its boxes by its shape, not by `index.sizes[i]`.
+        """
         cached = self._cache.get(i) if self._cache else None
         return self._decode(i) if cached is None else cached
 
@@ -71,7 +74,7 @@ def _reduction(size: Size, largest: Size) -> int:
 
 
 def same_shape(first: Size, second: Size) -> bool:
-    """Whether one could be a resized copy of the other."""
+    """Tell whether an image of one (height, width) could be a resized copy of an image of the other."""
     (small_height, small_width), (height, width) = sorted((first, second))
     one, other = small_height * width, small_width * height
     return abs(one - other) <= max(height, width, _SHAPE_TOLERANCE * one)
