@@ -134,8 +134,11 @@ def stated_side(value: str | float | None) -> int:
 
 
 def _detect_encoding(data: bytes) -> str | None:
-    """Return the codec's name, or None for bytes that are not text."""
+    """Return the codec's name, or None for bytes that are not text.
+
+    A few accents are so little evidence that chardet takes "cat, pêche" for Cyrillic, with a confidence
+    under 0.1. Such a guess gives way to the commonest code page.
+    """
     likely = _UNICODE + _CODE_PAGES
-    return chardet.detect(data, max_bytes=len(data) + 1, include_encodings=likely, compat_names=False)[
-        "encoding"
-    ]
+    guess = chardet.detect(data, max_bytes=len(data) + 1, include_encodings=likely, compat_names=False)
+    return "cp1252" if guess["encoding"] in _CODE_PAGES and guess["confidence"] < 0.1 else guess["encoding"]

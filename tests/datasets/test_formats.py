@@ -64,6 +64,13 @@ def test_xml_is_read_in_the_encoding_that_it_declares(load, logs, name, encoding
 
 
 WESTERN = ["café", "niño camión", "Fußgänger Fahrräder", "år øl", "città perché", "maçã pão", "Ölfass", "90°"]
+WESTERN += [
+    "niño",
+    "cat pêche",
+    "AÇÃO",
+    "GRÖßE niño",
+    "car café øl",
+]  # chardet's best guess for these is wrong.
 
 
 @pytest.mark.parametrize(

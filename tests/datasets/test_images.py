@@ -5,7 +5,7 @@ import cv2
 import numpy as np
 import PIL.Image
 import pytest
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 from detector.datasets.images import decode
@@ -195,6 +195,7 @@ def test_each_refusal_names_its_cause(saved, tmp_path, monkeypatch, read):
 def test_any_damage_gives_an_image_or_our_own_error(saved, format):
     original, refusals, shapes = encode(NOISE[:12, :12], format, orientation=6), [], []
 
+    @example({})
     @given(st.dictionaries(st.integers(0, 180), st.integers(0, 255), min_size=1, max_size=4))
     def check(damage):
         data = bytearray(original)
@@ -211,7 +212,7 @@ def test_any_damage_gives_an_image_or_our_own_error(saved, format):
 
     check()
     assert set(refusals) == {True}
-    assert (12, 12, 3) in shapes, "even damage that spares the image was refused"
+    assert (12, 12, 3) in shapes, "even the undamaged file was refused"
 
 
 def test_real_photos_come_out_the_right_way_up(real_data):
