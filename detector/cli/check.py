@@ -27,8 +27,7 @@ def run(args: argparse.Namespace) -> None:
     """Print the report, and write it as JSON if asked."""
     if args.tsize <= 0:
         raise SettingError(f"--tsize must be a positive number of pixels, not {args.tsize}.")
-    if args.json and args.json.is_file() and looks_like_coco(args.json):
-        raise SettingError(f"--json {args.json} would overwrite annotations. Choose another file.")
+    refuse_to_overwrite_annotations(args.json)
     dataset, input_size = audit(load_dataset(args.data, images=args.images)), (args.tsize, args.tsize)
     if args.json:
         write_json(args.json, as_json(dataset, input_size))
@@ -37,3 +36,9 @@ def run(args: argparse.Namespace) -> None:
         print("There is no training split: this data serves for evaluation.")
     elif "val" not in dataset.splits:
         print("There is no validation split: training will hold out a share of train (val_fraction).")
+
+
+def refuse_to_overwrite_annotations(report: Path | None) -> None:
+    """Raise a `SettingError` if the path given to `--json` holds COCO annotations."""
+    if report and report.is_file() and looks_like_coco(report):
+        raise SettingError(f"--json {report} would overwrite annotations. Choose another file.")
