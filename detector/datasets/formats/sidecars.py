@@ -67,9 +67,8 @@ class Sidecars:
                 raise DataError(f"{source}: {name!r} could mean any of {some_of(match.fits)}. Keep only one.")
             entries.append((name, match.file))
         origins = [file or str(listed[name]) for name, file in entries]
-        return LabelFiles(
-            entries, origins, watched + origins, self._unlisted(set(files) - set(origins), finder)
-        )
+        problems = self._unlisted(set(files) - set(origins), finder)
+        return LabelFiles(entries, origins, watched + origins, problems)
 
     def _relative(self, file: str) -> str:
         return file.removeprefix(f"{self.root}{os.sep}").replace(os.sep, "/")
@@ -147,9 +146,8 @@ def arrange(
             folders = tuple(everywhere) or (request.root,)
             search = request.search(split, folders)
             if search.base_dirs:
-                search = replace(
-                    search, base_dirs=(*search.base_dirs[-1:], *(f.parent for f in lists[split]))
-                )
+                base_dirs = (search.base_dirs[-1], *(file.parent for file in lists[split]))
+                search = replace(search, base_dirs=base_dirs)
             others = None
             if split == min(parts, key=SPLITS.index) and all(lists.values()):
                 others = tuple(file for s, files in lists.items() if s != split for file in files)
