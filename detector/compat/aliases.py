@@ -6,31 +6,36 @@ from importlib.abc import Loader, MetaPathFinder
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 
-from detector.compat.stock import datasets, evaluators, exp, loaders, models, presets, utils
+from detector.compat.stock import datasets, exp, loaders, models, utils
 
-_DATA = {name: vars(module)[name] for module in (datasets, loaders) for name in module.NAMES}
 
-# Files import from inner modules too. Each of those offers all that its package does.
+def _pick(module: ModuleType, names: str) -> dict[str, object]:
+    return {name: getattr(module, name) for name in names.split()}
+
+
+_DATA = {
+    **_pick(datasets, "Dataset CacheDataset COCODataset MOTDataset VOCDetection AnnotationTransform"),
+    **_pick(datasets, "COCO_CLASSES VOC_CLASSES cache_read_img get_yolox_datadir"),
+    **_pick(loaders, "TrainTransform ValTransform MosaicDetection"),
+    **_pick(loaders, "DataLoader InfiniteSampler YoloBatchSampler worker_init_reset_seed"),
+}
+_MODELS = _pick(models, "CSPDarknet YOLOFPN YOLOPAFPN YOLOX YOLOXHead")
+_RANKS = _pick(utils, "get_local_rank get_rank get_world_size is_main_process wait_for_the_master")
+
+# Each package, its inner modules, and its names. An inner module offers all that its package does.
 _PACKAGES = (
-    (
-        "exp",
-        "base_exp yolox_base build default",
-        {"Exp": exp.Exp, "BaseExp": exp.Exp, "get_exp": presets.get_exp},
-    ),
-    ("models", "yolox yolo_head yolo_pafpn yolo_fpn darknet", {n: vars(models)[n] for n in models.NAMES}),
+    ("exp", "base_exp yolox_base build default", _pick(exp, "Exp get_exp") | {"BaseExp": exp.Exp}),
+    ("models", "yolox yolo_head yolo_pafpn yolo_fpn darknet", _MODELS),
     ("data", "data_augment dataloading samplers datasets", _DATA),
     ("data.datasets", "coco voc mot mosaicdetection datasets_wrapper coco_classes voc_classes", _DATA),
-    ("evaluators", "coco_evaluator voc_evaluator", {n: vars(evaluators)[n] for n in evaluators.NAMES}),
-    ("utils", "dist lr_scheduler model_utils", {name: vars(utils)[name] for name in utils.NAMES}),
+    ("evaluators", "coco_evaluator voc_evaluator", _pick(loaders, "COCOEvaluator VOCEvaluator")),
+    ("utils", "dist lr_scheduler model_utils", _pick(utils, "LRScheduler freeze_module") | _RANKS),
 )
 _MODULES = {
     "yolox": {},
-    **{
-        ".".join(filter(None, ("yolox", package, inner))): names
-        for package, inners, names in _PACKAGES
-        for inner in ("", *inners.split())
-    },
-    **{f"yolox.exp.default.{name}": {"Exp": preset} for name, preset in presets.PRESETS.items()},
+    **{f"yolox.{package}": names for package, _, names in _PACKAGES},
+    **{f"yolox.{package}.{inner}": names for package, inners, names in _PACKAGES for inner in inners.split()},
+    **{f"yolox.exp.default.{name}": {"Exp": preset} for name, preset in exp.PRESETS.items()},
 }
 
 

@@ -12,7 +12,7 @@ from detector.errors import SettingError, some_of
 from detector.exp.settings import Settings
 from detector.models.yolox import OWN_BACKBONES, Architecture
 
-_OURS: dict[type, type] = {getattr(stock, name): getattr(models, name) for name in stock.NAMES}
+_STAND_INS = stock.CSPDarknet, stock.YOLOFPN, stock.YOLOPAFPN, stock.YOLOX, stock.YOLOXHead
 # In YOLOX the head also assigns, scores and decodes.
 _LOSS_METHODS = {"forward", "get_losses", "get_assignments", "get_l1_target", "get_output_and_grid"}
 _LOSS_METHODS |= {"get_geometry_constraint", "get_in_boxes_info", "simota_matching", "dynamic_k_matching"}
@@ -61,7 +61,7 @@ def _outline(model: nn.Module) -> list[object]:
     return [
         (
             name,
-            _OURS.get(type(part), type(part)),
+            type(part).__base__ if type(part) in _STAND_INS else type(part),
             part.extra_repr(),
             [getattr(part, option, None) for option in ("strides", "residual")],
             [*dict(part.named_parameters(recurse=False)), *dict(part.named_buffers(recurse=False))],

@@ -11,8 +11,8 @@ import torch.utils.data as torch_data
 from detector.compat.attributes import SHARED
 from detector.compat.file import YoloxFile, additions
 from detector.compat.stock import loaders
-from detector.compat.stock.evaluators import COCOEvaluator, Evaluator, VOCEvaluator
 from detector.compat.stock.exp import call
+from detector.compat.stock.loaders import COCOEvaluator, Evaluator, VOCEvaluator
 from detector.datasets.discovery.folders import SPLITS
 from detector.errors import SettingError, some_of
 from detector.pixels import PixelFormat

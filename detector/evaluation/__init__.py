@@ -1,6 +1,6 @@
 """Scoring detections against a data set. Importing this package does not import torch."""
 
-from detector.evaluation.diagnosis import explain_zero_ap
+from detector.evaluation.analysis.diagnosis import explain_zero_ap
 from detector.evaluation.results import read_results, write_results
 from detector.evaluation.scores import Scores, score, warn_about_cap
 

@@ -12,7 +12,7 @@ import pycocotools.coco
 import pycocotools.cocoeval
 
 from detector.datasets.index import Index, to_xywh
-from detector.evaluation.columns import Floats, Found, Rows
+from detector.evaluation.results import Floats, Found, Rows
 
 Scorer = Literal["hotcoco", "pycocotools"]
 

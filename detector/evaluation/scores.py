@@ -10,10 +10,10 @@ from rich.cells import cell_len
 
 from detector.datasets.index import Index
 from detector.errors import DataError, SettingError
-from detector.evaluation.bootstrap import ap_interval
+from detector.evaluation.analysis.bootstrap import ap_interval
+from detector.evaluation.analysis.matching import Matcher
 from detector.evaluation.coco import UNDEFINED, Scorer, accumulate
-from detector.evaluation.columns import counted, flatten
-from detector.evaluation.matching import Matcher
+from detector.evaluation.results import counted, flatten
 from detector.evaluation.voc import VocAP, voc_ap
 from detector.structures import Detections
 from detector.text import printable

@@ -6,7 +6,7 @@ from statistics import fmean
 import numpy as np
 
 from detector.datasets.index import Index
-from detector.evaluation.columns import Floats, Found, Rows, counted, groups, pairwise_iou
+from detector.evaluation.results import Floats, Found, Rows, counted, groups, pairwise_iou
 
 _MIN_IOU = 0.5
 _NO_MATCH = -1

@@ -6,9 +6,10 @@ import pytest
 from detector.datasets import load_dataset
 from detector.datasets.index import Index, Record
 from detector.errors import SettingError
-from detector.evaluation import bootstrap, score, write_results
-from detector.evaluation.columns import flatten
-from detector.evaluation.matching import Matcher
+from detector.evaluation import score, write_results
+from detector.evaluation.analysis import bootstrap
+from detector.evaluation.analysis.matching import Matcher
+from detector.evaluation.results import flatten
 from tests.evaluation.scenes import NOWHERE, A, B, found, one_image, random_scene
 
 

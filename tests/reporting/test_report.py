@@ -14,7 +14,7 @@ from detector.datasets import load_dataset
 from detector.datasets.index import Index, Record
 from detector.errors import SettingError
 from detector.evaluation import read_results, score
-from detector.reporting.report import Evaluated, canvas, history_plots, write_report
+from detector.reporting.report import Evaluated, canvas, plots, write_report
 from detector.reporting.report.folder import replace_files
 from tests.evaluation.scenes import NOWHERE, A, B, C, found, one_image, random_scene
 
@@ -116,11 +116,11 @@ def test_the_tables_hold_what_was_worked_out_on_paper(paper):
 
 def test_the_page_needs_no_other_file_and_the_plots_lie_beside_it(paper):
     folder, page = paper
-    plots = {"loss", "ap", "classes", "precision-recall", "f1", "errors", "confusion"}
-    assert {path.stem for path in folder.glob("*.png")} == plots
+    drawn = {"loss", "ap", "classes", "precision-recall", "f1", "errors", "confusion"}
+    assert {path.stem for path in folder.glob("*.png")} == drawn
     sources = [attrs["src"] for tag, attrs in page.tags if tag == "img"]
     embedded = {b64decode(source.removeprefix("data:image/png;base64,")) for source in sources}
-    assert embedded == {(folder / f"{name}.png").read_bytes() for name in plots - {"classes"}}
+    assert embedded == {(folder / f"{name}.png").read_bytes() for name in drawn - {"classes"}}
     assert not re.search(r"href=|url\((?!data:)|@import", page.source)
 
 
@@ -148,12 +148,10 @@ def test_history_is_summed_up_and_tabled(paper):
 
 
 def test_the_training_loss_is_plotted_without_l1_like_the_validation_loss(monkeypatch):
-    monkeypatch.setattr(
-        history_plots, "png", lambda axes: [line.get_xydata().tolist() for line in axes.lines]
-    )
-    training, validation, *_ = history_plots.history_plots(HISTORY)["loss"]
+    monkeypatch.setattr(canvas, "png", lambda axes: [line.get_xydata().tolist() for line in axes.lines])
+    training, validation, *_ = plots.history_plots(HISTORY)["loss"]
     assert (training, validation) == ([[10, 9], [20, 6]], [[10, 7]])
-    assert history_plots.history_plots(HISTORY[2:3]) == {}
+    assert plots.history_plots(HISTORY[2:3]) == {}
 
 
 def test_names_stay_text(tmp_path, caplog):

@@ -11,8 +11,9 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from detector import train
 from detector.exp import get_exp
 from detector.exp.parse import parse_overrides
+from detector.reporting import trackers
 from detector.reporting.callbacks import Callback, RunInfo
-from detector.reporting.trackers import services, shields, tensorboard
+from detector.reporting.trackers import services, tensorboard
 from tests.engine.runs import Run, signal_at
 
 
@@ -156,10 +157,10 @@ def test_a_hanging_tracker_neither_holds_up_a_run_nor_fills_its_memory(run, logs
         def on_start(self, run):
             back.wait()
 
-    monkeypatch.setattr(shields, "SECONDS_TO_FINISH", 0.01)
-    monkeypatch.setattr(shields, "MOST_WAITING", 3)
+    monkeypatch.setattr(trackers, "SECONDS_TO_FINISH", 0.01)
+    monkeypatch.setattr(trackers, "MOST_WAITING", 3)
     back, tracker = threading.Event(), Hanging()
-    train(experiment(run, "max_epoch=1 print_interval=1"), callbacks=[shields.ShieldedInBackground(tracker)])
+    train(experiment(run, "max_epoch=1 print_interval=1"), callbacks=[trackers.ShieldedInBackground(tracker)])
     assert any("fallen behind" in line for line in logs)
     [thread] = [each for each in threading.enumerate() if each.name == "Hanging"]
     back.set()

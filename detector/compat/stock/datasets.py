@@ -25,19 +25,6 @@ from detector.datasets.load import read_split
 from detector.errors import DataError
 from detector.structures import Image, Size
 
-NAMES = (
-    "AnnotationTransform",
-    "COCODataset",
-    "COCO_CLASSES",
-    "CacheDataset",
-    "Dataset",
-    "MOTDataset",
-    "VOCDetection",
-    "VOC_CLASSES",
-    "cache_read_img",
-    "get_yolox_datadir",
-)
-
 _VOC_NAMES = """aeroplane bicycle bird boat bottle bus car cat chair cow diningtable dog horse motorbike person
 pottedplant sheep sofa train tvmonitor"""
 VOC_CLASSES = tuple(_VOC_NAMES.split())

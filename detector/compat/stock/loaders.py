@@ -10,16 +10,6 @@ import torch.utils.data
 from detector.pixels import LEGACY_PIXELS, PixelFormat
 from detector.structures import Size
 
-NAMES = (
-    "DataLoader",
-    "InfiniteSampler",
-    "MosaicDetection",
-    "TrainTransform",
-    "ValTransform",
-    "YoloBatchSampler",
-    "worker_init_reset_seed",
-)
-
 _Span = tuple[float, float]
 
 
@@ -122,3 +112,23 @@ def worker_init_reset_seed(worker_id: int) -> None:
 def _three(values: Sequence[float] | None, neutral: float) -> tuple[float, ...]:
     red, green, blue = [neutral] * 3 if values is None else values
     return float(red), float(green), float(blue)
+
+
+@dataclass
+class Evaluator:
+    dataloader: Any
+    img_size: Size
+    confthre: float
+    nmsthre: float
+    num_classes: int
+
+
+@dataclass
+class COCOEvaluator(Evaluator):
+    testdev: bool = False
+    per_class_AP: bool = True
+    per_class_AR: bool = False
+
+
+class VOCEvaluator(Evaluator):
+    pass

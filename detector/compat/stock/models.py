@@ -10,8 +10,6 @@ from detector.errors import SettingError
 from detector.models.blocks import Activation
 from detector.models.yolox import Architecture
 
-NAMES = ("CSPDarknet", "YOLOFPN", "YOLOPAFPN", "YOLOX", "YOLOXHead")
-
 _FEATURES = ("dark3", "dark4", "dark5")
 _CHANNELS = (256, 512, 1024)
 

@@ -11,16 +11,6 @@ from detector import distributed
 from detector.errors import SettingError
 from detector.optim.schedules import LRSchedule, ScheduleName
 
-NAMES = (
-    "LRScheduler",
-    "freeze_module",
-    "get_local_rank",
-    "get_rank",
-    "get_world_size",
-    "is_main_process",
-    "wait_for_the_master",
-)
-
 get_rank, get_world_size, is_main_process = distributed.rank, distributed.world_size, distributed.is_main
 
 

@@ -5,9 +5,8 @@ from enum import IntEnum
 
 import numpy as np
 
-from detector.evaluation.columns import Mask, Rows
-from detector.evaluation.matching import MATCH_IOU, NO_BOX, Matcher, Matches
-from detector.evaluation.precision import precision_curves
+from detector.evaluation.analysis.matching import MATCH_IOU, NO_BOX, Matcher, Matches, precision_curves
+from detector.evaluation.results import Mask, Rows
 
 NO_ERROR = -1
 

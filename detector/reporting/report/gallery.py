@@ -12,7 +12,7 @@ from detector.datasets.images.store import ImageStore
 from detector.datasets.index import Index, base_name
 from detector.evaluation.analysis.analyze import Analysis
 from detector.evaluation.analysis.errors import Kind
-from detector.evaluation.columns import Floats
+from detector.evaluation.results import Floats
 
 _WORST_IMAGES, _CLOSE_UPS = 6, 12
 _MOST_MARKS = 300

@@ -1,22 +1,34 @@
 """Plots of one evaluation. Each stays readable however many classes there are."""
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.collections import LineCollection
+from matplotlib.colors import to_rgb
+from matplotlib.ticker import EngFormatter, MaxNLocator
 
-from detector.evaluation.analysis.analyze import Analysis
-from detector.evaluation.analysis.thresholds import THRESHOLDS
-from detector.evaluation.columns import Floats
-from detector.evaluation.precision import RECALLS
+from detector.evaluation.analysis.analyze import NOTHING, THRESHOLDS, Analysis
+from detector.evaluation.analysis.matching import RECALLS
+from detector.evaluation.results import Floats, Rows
 from detector.evaluation.scores import Scores
 from detector.reporting.report import canvas
-from detector.reporting.report.canvas import BLUE, INK, MUTED, PALETTE, RED, WIDTH, chart, plain_text, widest
-from detector.reporting.report.confusion_plot import confusion_plot
+from detector.reporting.report.canvas import (
+    BLUE,
+    GREEN,
+    INK,
+    MUTED,
+    ORANGE,
+    PALETTE,
+    RED,
+    WIDTH,
+    chart,
+    plain_text,
+    widest,
+)
 
 _Namer = Callable[[int], str]
 
@@ -118,3 +130,114 @@ def _unit_square(axes: Axes) -> Axes:
 
 def _line(axes: Axes, x: Floats, y: Floats, colour: str, width: float) -> Any:
     return axes.plot(x, y, color=colour, linewidth=width)[0]
+
+
+_MOST_CONFUSED = 14
+_EMPTY = 0.97
+"""The brightness of a cell with nothing in it."""
+
+
+def confusion_plot(counts: Counter[tuple[int, int]], name: Callable[[int], str]) -> Axes:
+    shown, others = _most_confused(counts)
+    names = [*map(name, shown), *["(others)"] * bool(others)]
+    rows, columns = [*names, "(background)"], [*names, "(missed)"]
+    title = f"Confusion: the {len(shown)} classes with the most errors" if others else "Confusion matrix"
+    left, bottom = widest(rows) + 0.45, 0.71 * widest(columns) + 0.45
+    side = WIDTH - left - 0.25
+    size = WIDTH, side + bottom + 0.52
+    axes = chart(title, "detected", "true", size=size, left=left, right=0.25, bottom=bottom)
+    _cells(axes, _matrix(counts, shown, others), len(shown), side)
+    gap, slanted = len(rows) / 50, {"rotation": 45, "rotation_mode": "anchor", **plain_text()}
+    for i, (row, column) in enumerate(zip(rows, columns, strict=True)):
+        axes.text(-gap, i + 0.5, row, ha="right", va="center", **plain_text())
+        axes.text(i + 0.5, len(rows) + gap, column, ha="right", va="center", **slanted)
+    return axes
+
+
+def _most_confused(counts: Counter[tuple[int, int]]) -> tuple[list[int], set[int]]:
+    """The classes that get a row of their own, and those that share one."""
+    errors: Counter[int] = Counter()
+    for (true, detected), count in counts.items():
+        for label in {true, detected} - {NOTHING}:
+            errors[label] += count * (true != detected)
+    ranked = [label for label, _ in errors.most_common()]
+    return sorted(ranked[:_MOST_CONFUSED]), set(ranked[_MOST_CONFUSED:])
+
+
+def _matrix(counts: Counter[tuple[int, int]], shown: list[int], others: set[int]) -> Rows:
+    """The others' hits are left out, since they would share a cell with their mix-ups."""
+    last = len(shown) + bool(others)
+    place = {label: i for i, label in enumerate(shown)} | dict.fromkeys(others, len(shown)) | {NOTHING: last}
+    matrix = np.zeros((last + 1, last + 1), np.int64)
+    for (true, detected), count in counts.items():
+        if true != detected or true not in others:
+            matrix[place[true], place[detected]] += count
+    return matrix
+
+
+def _cells(axes: Axes, matrix: Rows, classes: int, side: float) -> None:
+    """Hits in blue and errors in red, the deeper the larger their share of the row."""
+    depth = np.sqrt(matrix / np.maximum(matrix.sum(axis=1, keepdims=True), 1))
+    hits = np.diag(np.arange(len(matrix)) < classes)
+    colours = np.where(hits[..., None], to_rgb(BLUE), to_rgb(RED))
+    axes.pcolormesh(_EMPTY + depth[..., None] * (colours - _EMPTY), edgecolors="white", linewidth=1)
+    axes.set(xticks=[], yticks=[], ylim=(len(matrix), 0))
+    size = min(11, 100 * side / len(matrix) / max(len(str(matrix.max())), 3))
+    for (row, column), count in np.ndenumerate(matrix):
+        if count:
+            ink = "white" if depth[row, column] > 0.72 else INK
+            axes.text(column + 0.5, row + 0.5, str(count), color=ink, size=size, ha="center", va="center")
+
+
+History = Sequence[Mapping[str, Any]]
+
+_MOST_POINTS = 200
+_FEW_POINTS = 30
+_LEGEND_WIDTH = 1.15
+
+
+def history_plots(history: History) -> dict[str, bytes]:
+    """PNGs by name. A plot with nothing to show is left out."""
+    # Without the L1 term, which starts in mid-run and which the validation loss lacks.
+    rows = [
+        {**row, "loss": row["loss"] - (row.get("l1_loss") or 0)}
+        for row in history
+        if row.get("loss") is not None
+    ]
+    losses = [
+        ("training", _series(rows, "loss"), BLUE, 1.8),
+        ("validation", _series(history, "val_loss"), ORANGE, 1.8),
+        ("box", _series(rows, "iou_loss"), PALETTE[4], 0.8),
+        ("objectness", _series(rows, "obj_loss"), PALETTE[5], 0.8),
+        ("class", _series(rows, "cls_loss"), PALETTE[9], 0.8),
+    ]
+    aps = [("AP", _series(history, "ap"), BLUE, 1.8), ("AP50", _series(history, "ap50"), GREEN, 1.8)]
+    plots = {"loss": _plot("Loss", losses), "ap": _plot("AP on the validation images", aps)}
+    return {name: canvas.png(axes) for name, axes in plots.items() if axes}
+
+
+def _plot(title: str, lines: list[tuple[str, Floats, str, float]]) -> Axes | None:
+    if not (lines := [line for line in lines if len(line[1])]):
+        return None
+    axes, entries = chart(title, "step", left=0.55, right=_LEGEND_WIDTH), []
+    for name, points, colour, width in lines:
+        marker = "o" if len(points) <= _FEW_POINTS else None
+        [line] = axes.plot(*points.T, color=colour, linewidth=width, marker=marker, markersize=2 * width)
+        entries.append((line, name))
+    canvas.legend(axes, entries)
+    values = np.concatenate([points[:, 1] for _, points, _, _ in lines])
+    # One wild value, as at the start of a run, must not flatten the rest.
+    top = min(values.max(), 4 * np.quantile(values, 0.9, method="lower") or np.inf)
+    axes.set(xlim=(0, None), ylim=(0, 1.06 * top or 1))
+    axes.xaxis.set_major_locator(MaxNLocator(6, integer=True, steps=[1, 2, 5, 10]))
+    axes.xaxis.set_major_formatter(EngFormatter(sep=""))
+    return axes
+
+
+def _series(rows: History, key: str) -> Floats:
+    """(points, 2): step and value. In a long run each point is the mean of several rows."""
+    points = np.array([(row["step"], row.get(key)) for row in rows], float).reshape(-1, 2)
+    points = points[np.isfinite(points[:, 1])]
+    if len(points) <= _MOST_POINTS:
+        return points
+    return np.array([part.mean(axis=0) for part in np.array_split(points, _MOST_POINTS)])

@@ -7,9 +7,8 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from io import StringIO
 from typing import Any
 
-from detector.evaluation.analysis.analyze import NOTHING, Analysis
-from detector.evaluation.analysis.thresholds import THRESHOLDS, Sweep
-from detector.evaluation.precision import RECALLS
+from detector.evaluation.analysis.analyze import NOTHING, THRESHOLDS, Analysis, Sweep
+from detector.evaluation.analysis.matching import RECALLS
 from detector.evaluation.scores import Scores
 
 Row = dict[str, Any]

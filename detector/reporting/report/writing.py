@@ -1,19 +1,24 @@
 """The report of an evaluation: one page that needs no other file, with its plots and tables beside it."""
 
 import re
+from base64 import b64encode
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
+from typing import Any
 
+from jinja2 import Environment, PackageLoader, StrictUndefined, Template
+
+from detector import __version__
 from detector.datasets.index import Index
 from detector.evaluation.analysis.analyze import Analysis
 from detector.evaluation.scores import Scores
 from detector.reporting.report import gallery, tables
 from detector.reporting.report.folder import replace_files
-from detector.reporting.report.history_plots import History, history_plots
-from detector.reporting.report.page import render_page
-from detector.reporting.report.plots import evaluation_plots
+from detector.reporting.report.plots import History, evaluation_plots, history_plots
 from detector.structures import Detections
+from detector.text import printable
 
 _PAGE = "index.html"
 
@@ -85,3 +90,27 @@ def _files(
 def _slug(name: str) -> str:
     """Safe in a file's name on any system."""
     return "-".join(re.findall("[a-z0-9]+", name.lower()[:40])) or "source"
+
+
+def render_page(**values: Any) -> bytes:
+    return _template().render(version=__version__, **values).encode()
+
+
+@cache
+def _template() -> Template:
+    environment = Environment(
+        loader=PackageLoader("detector.reporting.report", "."),
+        autoescape=True,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        finalize=lambda value: printable(value) if type(value) is str else value,
+    )
+    environment.filters.update(
+        base64=lambda content: b64encode(content).decode(),
+        fixed=lambda value, digits=3: "–" if value is None else f"{value:.{digits}f}",
+        percent=lambda share: f"{100 * share:.2f}%",
+        number=lambda count: f"{count:,}",
+        counted=lambda count, one, many=None: f"{count:,} {one if count == 1 else many or one + 's'}",
+    )
+    return environment.get_template("report.html")

@@ -8,7 +8,7 @@ import numpy as np
 
 from detector.datasets.index import Index, to_xywh
 from detector.errors import some_of
-from detector.evaluation.columns import Floats, Rows, counted, flatten, pairwise_iou
+from detector.evaluation.results import Floats, Rows, counted, flatten, pairwise_iou
 from detector.structures import Detections
 
 _FEW_STEPS = 1_000

@@ -6,9 +6,8 @@ An image drawn twice has the same matches twice, so boxes are matched once and e
 import numpy as np
 from numpy.typing import NDArray
 
-from detector.evaluation.columns import Floats, Mask, Rows, groups
-from detector.evaluation.matching import Matcher
-from detector.evaluation.precision import RECALLS, best_from_here_on, ratio
+from detector.evaluation.analysis.matching import RECALLS, Matcher, best_from_here_on, ratio
+from detector.evaluation.results import Floats, Mask, Rows, groups
 
 Weights = NDArray[np.uint16]
 """(resamples, images): how often each image was drawn."""

@@ -14,7 +14,7 @@ from hotcoco.primitives import bbox_iou
 
 from detector.datasets.index import Index, box_areas, to_xywh
 from detector.evaluation.coco import LARGEST_AREA, image_numbers
-from detector.evaluation.columns import Floats, Found, Mask, Rows, counted, groups
+from detector.evaluation.results import Floats, Found, Mask, Rows, counted, groups
 
 NO_BOX = -1
 MATCH_IOU = 0.5
@@ -113,3 +113,30 @@ def _overlapping(index: Index, found: Found, wanted: Mask) -> Pairs:
 
 def _has_scored_area(areas: Floats) -> Mask:
     return (areas >= 0) & (areas <= LARGEST_AREA)
+
+
+RECALLS = np.linspace(0, 1, 101)
+
+
+def precision_curves(labels: Rows, hit: Mask, false: Mask, totals: Rows) -> Floats:
+    """(classes, `RECALLS`), whose mean is a class's AP. NaN for a class without true boxes."""
+    curves = np.where(totals[:, None] > 0, np.zeros(len(RECALLS)), np.nan)
+    judged = hit | false
+    hit = hit[judged]
+    for label, rows in groups(labels[judged]):
+        if totals[label]:
+            ranks = np.flatnonzero(hit[rows]) + 1
+            hits = np.arange(1, len(ranks) + 1)
+            precision = np.append(best_from_here_on(hits / ranks), 0)
+            curves[label] = precision[np.searchsorted(hits / totals[label], RECALLS)]
+    return curves
+
+
+def best_from_here_on(precision: Floats) -> Floats:
+    """Along the last axis."""
+    return np.maximum.accumulate(precision[..., ::-1], axis=-1)[..., ::-1]
+
+
+def ratio(part: Floats | Rows, whole: Floats | Rows) -> Floats:
+    """NaN where the whole is 0."""
+    return part / np.where(whole > 0, whole, np.nan)
