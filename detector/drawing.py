@@ -1,4 +1,4 @@
-"""Boxes and their captions on a picture."""
+"""Boxes and their captions on an image."""
 
 import colorsys
 from collections.abc import Sequence
@@ -21,7 +21,7 @@ _GOLDEN_RATIO = (5**0.5 - 1) / 2
 
 
 def class_colour(label: int) -> Colour:
-    """Neighbouring labels get hues that lie far apart."""
+    """Return a class's colour. Neighbouring labels get hues that lie far apart."""
     red, green, blue = colorsys.hsv_to_rgb((0.55 + label * _GOLDEN_RATIO) % 1, 0.75, 1.0)
     return round(255 * blue), round(255 * green), round(255 * red)
 
@@ -29,7 +29,7 @@ def class_colour(label: int) -> Colour:
 def draw_boxes(
     image: Image, boxes: ArrayLike, colours: Sequence[Colour], captions: Sequence[str] = ()
 ) -> Image:
-    """A copy of `image` with these corner boxes, earlier ones on top. Lines and text grow with the picture."""
+    """Return a copy of `image` with (n, 4) corner boxes, earlier ones on top. Lines and text grow with the image."""
     height, width = image.shape[:2]
     corners = np.asarray(boxes, dtype=float).reshape(-1, 4).clip(0, [width - 1, height - 1] * 2).round()
     line, font = max(round(max(height, width) / 400), 1), _font(max(round(max(height, width) / 55), 10))
@@ -50,7 +50,7 @@ def draw_boxes(
 def draw_labelled(
     image: Image, boxes: ArrayLike, labels: ArrayLike, classes: Sequence[str], scores: ArrayLike | None = None
 ) -> Image:
-    """Each box in its class's colour, under its name and score."""
+    """Return a copy of `image` with each of (n, 4) corner boxes in its class's colour, under its name and score."""
     numbers = np.asarray(labels).astype(int).tolist()
     endings = [""] * len(numbers) if scores is None else [f" {score:.2f}" for score in np.asarray(scores)]
     captions = [classes[label] + ending for label, ending in zip(numbers, endings, strict=True)]

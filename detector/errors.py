@@ -43,7 +43,7 @@ class SettingError(UsageError):
 
 
 class DataError(UsageError):
-    """A data set or a results file cannot be used as it is."""
+    """A dataset or a results file cannot be used as it is."""
 
 
 class CheckpointError(UsageError):
@@ -51,13 +51,13 @@ class CheckpointError(UsageError):
 
 
 def did_you_mean(word: str, choices: Iterable[str], cutoff: float = 0.6) -> str:
-    """A sentence to append to a message, or nothing when no choice is close."""
+    """Return a sentence to append to a message, or nothing when no choice is close."""
     matches = get_close_matches(word, list(choices), n=1, cutoff=cutoff)
     return f" Did you mean {matches[0]!r}?" if matches else ""
 
 
 def some_of(items: Iterable[object], limit: int = 5) -> str:
-    """The first few items and how many were left out: "a, b and 7 more"."""
+    """Return the first few items and how many were left out: "a, b and 7 more"."""
     names = [str(item) for item in items]
     rest = f" and {len(names) - limit:,} more" if len(names) > limit else ""
     return ", ".join(names[:limit]) + rest

@@ -7,7 +7,10 @@ from detector.errors import SettingError
 
 
 def import_extra(module: str, extra: str, feature: str) -> ModuleType:
-    """`feature` is what the user asked for, and starts the error's sentence."""
+    """Import an optional library, or raise SettingError with the command that installs it.
+
+    `feature` is what the user asked for, and starts the error's sentence.
+    """
     try:
         return import_module(module)
     except ImportError as error:

@@ -1,4 +1,4 @@
-"""Score a COCO results file against a data set's validation split, or against one annotation file."""
+"""Score a COCO results file against a dataset's validation split, or against one annotation file."""
 
 import argparse
 from pathlib import Path
@@ -14,8 +14,9 @@ from detector.files import write_json
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """Declare the arguments of `detector score`."""
     add = parser.add_argument
-    add("data", metavar="DATA", type=Path, help="a data set, or a COCO JSON or CVAT XML file to score whole")
+    add("data", metavar="DATA", type=Path, help="a dataset, or a COCO JSON or CVAT XML file to score whole")
     add("results", metavar="RESULTS", type=Path, help="a JSON list of image_id, category_id, bbox and score")
     add("--json", metavar="FILE", type=Path, help="also write the scores here")
     add("--scorer", choices=SCORERS, default=SCORERS[0], help="the library to use (default: %(default)s)")
@@ -24,7 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="N",
         type=int,
         default=MAX_DETECTIONS,
-        help="how many detections of a class count in an image (default: %(default)s)",
+        help="max_detections: how many of a class count in an image (default: %(default)s)",
     )
     add("--voc", action="store_true", help="add Pascal VOC's metrics, as is done for data in VOC's layout")
     add(
@@ -32,7 +33,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="N",
         type=int,
         default=0,
-        help="add a 95%% interval of AP, from N resamples of the images; 1000 is usual",
+        help="add a 95%% interval of mAP, from N resamples of the images; 1000 is usual",
     )
     add(
         "--val-fraction",
@@ -44,10 +45,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
+    """Score the results file, warn about what may have lowered the scores, and print them."""
     if args.json and args.json.resolve() in (args.data.resolve(), args.results.resolve()):
         raise SettingError(f"--json would overwrite {args.json}, which is being scored. Choose another file.")
     refuse_to_overwrite_annotations(args.json)
-    dataset = _load_truth(args.data, args.val_fraction)
+    dataset = _load_ground_truth(args.data, args.val_fraction)
     index = dataset.splits["val"]
     detections = read_results(args.results, index)
     voc = args.voc or dataset.layout == "VOC"
@@ -73,8 +75,8 @@ def run(args: argparse.Namespace) -> None:
     print(scores.table())
 
 
-def _load_truth(path: Path, val_fraction: float) -> Dataset:
-    """An annotation file is the validation split, whatever it is called."""
+def _load_ground_truth(path: Path, val_fraction: float) -> Dataset:
+    """Load the validation split. A lone annotation file is that split, whatever it is called."""
     lone_file = path.is_file() and path.suffix.lower() in (".json", ".xml")
     annotations = {"val": path.absolute()} if lone_file else {}
     return load_dataset(

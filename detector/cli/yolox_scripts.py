@@ -10,21 +10,20 @@ from detector.exp.parse import parse_overrides
 
 
 def demo_command(argv: Sequence[str]) -> list[str]:
+    """Translate the arguments of YOLOX's demo.py into those of `detector predict`."""
     parser = _parser("YOLOX's demo. `detector predict` does the same and more.")
     add = parser.add_argument
     add("--path", help="an image, a folder of images, or a video")
     add("--camid", type=int, help="the webcam's number (default: 0)")
     add("--save_result", action="store_true", help="save into output_dir/NAME/vis_res; else video is shown")
     add("--device", help="cpu (the default) or gpu")
-    add("--conf", default="0.3", help="the least score kept (default: %(default)s)")
+    add("--conf", default="0.3", help="the confidence threshold (default: %(default)s)")
     add("--nms", default="0.3", help="the IoU above which NMS drops a box (default: %(default)s)")
     add("--tsize", help="the input size")
     add("--fp16", action="store_true", help="compute in half precision")
     add("--fuse", action="store_true", help="changes nothing: BatchNorm is always fused")
     add("--trt", action="store_true", help="not supported")
-    add(
-        "words", nargs="*", metavar="image|video|webcam [key value]", help="the kind of source, then settings"
-    )
+    add("words", nargs="*", metavar="image|video|webcam [key value]", help="the input's kind, then settings")
     args = parser.parse_intermixed_args(argv)
     kind, *words = args.words or [None]
     if kind not in ("image", "video", "webcam"):
@@ -62,6 +61,7 @@ def demo_command(argv: Sequence[str]) -> list[str]:
 
 
 def export_command(argv: Sequence[str]) -> list[str]:
+    """Translate the arguments of YOLOX's export_onnx.py into those of `detector export`."""
     parser = _parser("YOLOX's ONNX export. `detector export` does the same and more.")
     add = parser.add_argument
     add("--output-name", default="yolox.onnx", help="the file to write (default: %(default)s)")

@@ -1,4 +1,4 @@
-"""A home-made data set as an index. Its `pull_item` gives the boxes once, and the pixels whenever they are needed."""
+"""A custom dataset as an index. Its `pull_item` gives the boxes once, and the pixels whenever they are needed."""
 
 import pickle
 from collections.abc import Callable, Sequence
@@ -27,7 +27,10 @@ _PULLED_TWICE = 24
 
 
 def adapt(dataset: Any, split: str, path: Path, num_classes: int) -> Checked:
-    """`path` is the experiment file, which a spawned worker must run to know the data set's class."""
+    """Read a custom dataset into a checked index, and return it with the problems found.
+
+    `path` is the experiment file, which a spawned worker must run to know the dataset's class.
+    """
     name, records = type(dataset).__name__, []
     with progress(f"Reading {name}", len(dataset)) as advance:
         for i in range(len(dataset)):
@@ -87,12 +90,8 @@ def _pull(dataset: Any, i: int) -> tuple[Image, Any, Any, Any]:
     if not isinstance(item, tuple | list) or len(item) != 4:
         raise DataError(f"{name} must give four things: the image, its boxes, its size and its id.")
     image = item[0]
-    if (
-        not isinstance(image, np.ndarray)
-        or image.dtype != np.uint8
-        or image.shape[2:] != (3,)
-        or not image.size
-    ):
+    is_uint8 = isinstance(image, np.ndarray) and image.dtype == np.uint8
+    if not is_uint8 or image.shape[2:] != (3,) or not image.size:
         found = f"{image.dtype} {image.shape}" if hasattr(image, "dtype") else type(image).__name__
         raise DataError(f"{name} must give a BGR image as uint8 (height, width, 3), but gave {found}.")
     return np.ascontiguousarray(image), item[1], item[2], item[3]

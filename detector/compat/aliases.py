@@ -1,7 +1,7 @@
 """Making `import yolox` give the stand-ins, whether or not the real package is installed."""
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from importlib.abc import Loader, MetaPathFinder
 from importlib.machinery import ModuleSpec
 from types import ModuleType
@@ -31,7 +31,7 @@ _PACKAGES = (
     ("evaluators", "coco_evaluator voc_evaluator", _pick(loaders, "COCOEvaluator VOCEvaluator")),
     ("utils", "dist lr_scheduler model_utils", _pick(utils, "LRScheduler freeze_module") | _RANKS),
 )
-_MODULES = {
+_MODULES: dict[str, Mapping[str, object]] = {
     "yolox": {},
     **{f"yolox.{package}": names for package, _, names in _PACKAGES},
     **{f"yolox.{package}.{inner}": names for package, inners, names in _PACKAGES for inner in inners.split()},
@@ -55,7 +55,10 @@ _STAND_INS = _StandIns()
 
 
 def install() -> Callable[[], None]:
-    """Returns the way to undo it. Files import inside their methods, so otherwise it lasts."""
+    """Make `import yolox` give the stand-ins, and return a function that undoes it.
+
+    Files import inside their methods, so it lasts until then.
+    """
     if _STAND_INS in sys.meta_path:
         return lambda: None
     real = _take_modules()
@@ -74,6 +77,7 @@ def install() -> Callable[[], None]:
 
 
 def were_imported() -> bool:
+    """Return whether anything has imported `yolox` since `install`."""
     return "yolox" in sys.modules
 
 

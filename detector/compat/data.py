@@ -1,4 +1,4 @@
-"""From the data sets that a file builds to one `Dataset`, and to the settings that would find it again."""
+"""From the datasets that a file builds to one `Dataset`, and to the settings that would find it again."""
 
 import copy
 from collections.abc import Mapping
@@ -20,7 +20,7 @@ from detector.errors import DataError, SettingError, some_of
 
 
 def redirected(pipeline: Pipeline, split: str, given: Mapping[str, Any]) -> Pipeline:
-    """Paths from the command line win over those that the file spells out."""
+    """Return the pipeline with the paths in `given`, which win over those that the file spells out."""
     if not isinstance(pipeline.dataset, StockDataset):
         return pipeline
     dataset: Any = copy.copy(pipeline.dataset)
@@ -44,7 +44,7 @@ def redirected(pipeline: Pipeline, split: str, given: Mapping[str, Any]) -> Pipe
 
 
 def read_dataset(file: YoloxFile, pipelines: Mapping[str, Pipeline]) -> Dataset:
-    """Call it while the file is running."""
+    """Read every pipeline's split into one `Dataset`. Call it while the file is running."""
     read = _read_splits(file, pipelines)
     indexes = {split: index for split, (index, _) in read.items()}
     problems = tuple(problem._replace(split=split) for split, (_, found) in read.items() for problem in found)
@@ -56,12 +56,12 @@ def read_dataset(file: YoloxFile, pipelines: Mapping[str, Pipeline]) -> Dataset:
     else:
         indexes = _under_one_naming(file, indexes)
         classes = next(iter(indexes.values())).classes
-    layout = "VOC" if last.scored_as_voc else "COCO" if _is_stock(last.dataset) else "Home-made"
+    layout = "VOC" if last.scored_as_voc else "COCO" if _is_stock(last.dataset) else "Custom"
     return Dataset(layout, Path(locate(file, pipelines)["data_dir"]), classes, indexes, problems)
 
 
 def locate(file: YoloxFile, pipelines: Mapping[str, Pipeline]) -> dict[str, str]:
-    """The settings with which a checkpoint finds the scored split by itself, or else learns that it needs the file."""
+    """Return the settings with which a checkpoint finds the scored split, or else learns that it needs the file."""
     split, scored = [*pipelines][-1], [*pipelines.values()][-1].dataset
     if not _is_stock(scored) or len(getattr(scored, "image_sets", ())) > 1:
         return {"data_dir": str(file.path.resolve())}
@@ -77,23 +77,25 @@ def locate(file: YoloxFile, pipelines: Mapping[str, Pipeline]) -> dict[str, str]
 
 
 def usual_paths(folder: Path) -> dict[str, str]:
-    """Those of YOLOX's own paths that exist. The rest are found as in any other layout."""
+    """Return those of YOLOX's own paths that exist, as settings. The rest are found as in any other layout."""
     paths: dict[str, str] = {}
     for split in SPLITS:
         file, images = f"instances_{split}2017.json", f"{split}2017"
-        paths |= {f"{split}_ann": file} if (folder / "annotations" / file).is_file() else {}
-        paths |= {f"{split}_images": images} if (folder / images).is_dir() else {}
+        if (folder / "annotations" / file).is_file():
+            paths[f"{split}_ann"] = file
+        if (folder / images).is_dir():
+            paths[f"{split}_images"] = images
     return paths
 
 
 def has_annotations(folder: Path, name: str | None) -> bool:
-    return name is not None and any(
-        (place / name).exists() for place in (folder / "annotations", folder, Path())
-    )
+    """Return whether an annotation file of this name exists in any place where it is looked for."""
+    places = folder / "annotations", folder, Path()
+    return name is not None and any((place / name).exists() for place in places)
 
 
 def with_parent_class(dataset: Dataset, num_classes: int | None) -> Dataset:
-    """To YOLOX, Roboflow's unused category 0 is a class, and files and weights count it."""
+    """Add Roboflow's unused category 0 if `num_classes` counts it, as YOLOX's files and weights do."""
     parent = next((p.detail for p in dataset.problems if p.kind is Kind.PARENT_CLASS), None)
     if parent is None or num_classes != len(dataset.classes) + 1:
         return dataset
@@ -122,7 +124,7 @@ def _read_splits(file: YoloxFile, pipelines: Mapping[str, Pipeline]) -> dict[str
                 raise
             file.warn(
                 f"{pipeline.dataset.json_file} has no boxes, so a tenth of the training images is scored in its "
-                "place. They are trained on too, which flatters the AP."
+                "place. They are trained on too, which flatters the mAP."
             )
             read[split] = hold_out(read["train"][0], DEFAULT_VAL_FRACTION)[1], []
     return read
@@ -136,16 +138,13 @@ def _read(file: YoloxFile, dataset: Any, split: str) -> Checked:
     name = type(dataset).__name__
     if _is_stock(dataset):
         index, problems = read_split(dataset.source(), split)
-        if (
-            split == "train"
-            and isinstance(dataset, VOCDetection)
-            and not dataset.target_transform.keep_difficult
-        ):
+        drops_difficult = isinstance(dataset, VOCDetection) and not dataset.target_transform.keep_difficult
+        if split == "train" and drops_difficult:
             index = index.keep_boxes(~index.difficult)
         return index, problems
     if not hasattr(dataset, "pull_item"):
         raise SettingError(
-            f"{name} has no pull_item, so it cannot be read. To train on several data sets, use sources=A,B."
+            f"{name} has no pull_item, so it cannot be read. To train on several datasets, use sources=A,B."
         )
     if isinstance(dataset, StockDataset):
         own = additions(dataset, VOCDetection if isinstance(dataset, VOCDetection) else COCODataset)
@@ -164,9 +163,9 @@ def _voc_classes(indexes: Mapping[str, Index], num_classes: int) -> tuple[str, .
     seen = tuple(dict.fromkeys(name for index in indexes.values() for name in index.classes))
     if first != tuple(sorted(first)):  # The order was declared.
         return seen
-    return (
-        VOC_CLASSES if num_classes == len(VOC_CLASSES) and {*seen} <= {*VOC_CLASSES} else tuple(sorted(seen))
-    )
+    if num_classes == len(VOC_CLASSES) and {*seen} <= {*VOC_CLASSES}:
+        return VOC_CLASSES
+    return tuple(sorted(seen))
 
 
 def _under_one_naming(file: YoloxFile, indexes: dict[str, Index]) -> dict[str, Index]:

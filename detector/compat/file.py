@@ -22,7 +22,7 @@ _STOCK = stock.Exp.__mro__
 
 @contextmanager
 def running(path: Path) -> Iterator[None]:
-    """Around any of the file's code."""
+    """Wrap any of the file's code, so that its errors name the file and a missing stand-in is explained."""
     with blaming(path):
         try:
             yield
@@ -36,24 +36,28 @@ def running(path: Path) -> Iterator[None]:
 
 
 class YoloxFile:
+    """A YOLOX experiment file, with the `Exp` object that it defines."""
+
     def __init__(self, path: Path, exp: stock.Exp) -> None:
         self.path, self.exp = path, exp
         self._at_first = {name: value for name, value in vars(exp).items() if name in _KEPT_BY_HOOKS}
         self._warned: set[str] = set()
 
     def copy(self) -> Self:
+        """Return a copy whose attributes can be assigned without changing this one's."""
         twin = copy.copy(self)
         twin.exp = copy.copy(self.exp)
         return twin
 
     def overrides(self, *hooks: str) -> bool:
+        """Return whether the file replaces any of these methods."""
         return any(
             getattr(getattr(self.exp, hook), "__func__", None) is not getattr(stock.Exp, hook)
             for hook in hooks
         )
 
     def stated(self) -> dict[str, Any]:
-        """The attributes that the file sets, as opposed to YOLOX's defaults."""
+        """Return the attributes that the file sets, as opposed to YOLOX's defaults."""
         scopes = [self.exp, *(kind for kind in type(self.exp).__mro__ if kind not in _STOCK)]
         names = (name for scope in scopes for name in vars(scope) if not name.startswith("_"))
         is_data = (name for name in names if name not in _KEPT_BY_HOOKS and hasattr(self.exp, name))
@@ -68,22 +72,23 @@ class YoloxFile:
         return {name for each in functions if hasattr(each, "__code__") for name in _reads(each.__code__)}
 
     def assign(self, name: str, value: Any) -> None:
+        """Set an attribute of the file's experiment."""
         with running(self.path):  # A property may refuse.
             setattr(self.exp, name, value)
 
     def stated_at_first(self, name: str) -> bool:
-        """Whether `__init__` built what is usually left to a hook."""
+        """Return whether `__init__` built what is usually left to a hook."""
         return self._at_first.get(name) is not None
 
     def forget(self, name: str) -> None:
-        """Hooks keep what they build and hand it out again. We need a fresh one at each call."""
+        """Drop what a hook has kept under this name, so that its next call builds a fresh one."""
         vars(self.exp).pop(name, None)
         if name in self._at_first:
             setattr(self.exp, name, self._at_first[name])
 
     @contextmanager
     def seeing(self, values: Mapping[str, Any]) -> Iterator[stock.Exp]:
-        """Run its code while it has these attributes."""
+        """Give the experiment these attributes while the block runs its code."""
         attributes = vars(self.exp)
         before = {name: attributes[name] for name in values if name in attributes}
         attributes.update(values)
@@ -97,13 +102,14 @@ class YoloxFile:
                     attributes.update({name: before[name]} if name in before else {})
 
     def warn(self, message: str) -> None:
+        """Log a warning about the file, once for each message."""
         if message not in self._warned:
             self._warned.add(message)
             logger.warning(f"{self.path}: {message}")
 
 
 def additions(thing: object, kind: type) -> list[str]:
-    """The methods that a subclass of a stand-in adds or replaces, `__init__` apart."""
+    """Return the methods that a subclass of a stand-in adds or replaces, `__init__` apart."""
     own = [each for each in type(thing).__mro__ if each not in kind.__mro__ and not _is_ours(each)]
     return [
         name for each in own for name, value in vars(each).items() if callable(value) and name != "__init__"

@@ -14,7 +14,7 @@ from detector.exp.loading import experiment_in, run_file
 
 
 def load_experiment(path: str | Path, /, **settings: Any) -> Exp:
-    """The experiment in a file, ours or YOLOX's. `settings` are applied before any of its methods is called.
+    """Load the experiment in a file, ours or YOLOX's. `settings` are applied before any of its methods is called.
 
     Once a YOLOX file is loaded, `import yolox` gives our stand-ins for the rest of the process.
     """

@@ -21,7 +21,10 @@ _LOSS_PARTS = ("use_l1", "l1_loss", "bcewithlog_loss", "iou_loss", "decode_in_in
 
 
 def model_of(file: YoloxFile) -> models.YOLOX:
-    """A fresh one. Call it while the file is running."""
+    """Build a fresh model with the file's `get_model`. Call it while the file is running.
+
+    Raises SettingError if the model decodes or computes its loss in a way of its own.
+    """
     file.forget("model")
     model = file.exp.get_model()
     if not isinstance(model, models.YOLOX) or not isinstance(model.head, models.YOLOXHead):
@@ -43,11 +46,12 @@ def model_of(file: YoloxFile) -> models.YOLOX:
 
 
 def settings_of_model(model: models.YOLOX) -> dict[str, Any]:
-    """Those that its stock parts were built with."""
+    """Return the settings that the model's stock parts were built with."""
     return {"num_classes": model.head.num_classes, **getattr(model.backbone, "built_as", {})}
 
 
 def follows_from(settings: Settings, model: models.YOLOX) -> bool:
+    """Return whether the settings alone build the same network, so that a checkpoint needs no file."""
     if settings.backbone not in OWN_BACKBONES:
         return False
     architecture = Architecture(settings.depth, settings.width, settings.depthwise, settings.backbone)

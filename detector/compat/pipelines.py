@@ -1,8 +1,7 @@
-"""Reading the loader and the evaluator that a file builds: their data set, and their arguments as settings."""
+"""Reading the loader and the evaluator that a file builds: their dataset, and their arguments as settings."""
 
 import warnings
-from collections.abc import Collection, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -28,6 +27,8 @@ _BATCH = 64
 
 @dataclass(frozen=True)
 class Pipeline:
+    """What a file's hooks build for one split: the dataset, and how it is loaded and scored."""
+
     dataset: Any
     settings: dict[str, Any]
     """Where its arguments are not simply the file's attributes."""
@@ -36,19 +37,23 @@ class Pipeline:
 
 
 def read_pipeline(file: YoloxFile, split: str) -> Pipeline:
-    """Call it while the file is running."""
-    with _quietly():
+    """Call the file's hooks for one split, and read what they build. Call it while the file is running."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "This DataLoader will create")  # It never starts any workers.
         return _training(file) if split == "train" else _evaluation(file, testdev=split == "test")
 
 
 def splits_to_read(file: YoloxFile, wanted: Collection[str]) -> list[str]:
-    """Where only the training loader is the file's own, it alone shows the pixel format."""
+    """Return the `wanted` splits, and the training split too if it alone shows the pixel format."""
     needs_train = file.overrides("get_data_loader") and not file.overrides(*_EVAL_DATA_HOOKS)
     return [split for split in SPLITS if split in wanted or (split == "train" and needs_train)]
 
 
 def pixels_of(file: YoloxFile, pipelines: Mapping[str, Pipeline]) -> PixelFormat | None:
-    """A hook that the file leaves to its base follows the others, as the base of its time did."""
+    """Return the pixel format that the file's transforms state, or None for YOLOX's present one.
+
+    A hook that the file leaves to its base follows the others, as the base of its time did.
+    """
     formats = {
         split: pipeline.pixels
         for split, pipeline in pipelines.items()
@@ -62,9 +67,8 @@ def pixels_of(file: YoloxFile, pipelines: Mapping[str, Pipeline]) -> PixelFormat
 
 def _training(file: YoloxFile) -> Pipeline:
     file.forget("dataset")
-    loader = _checked_loader(
-        file, call(file.exp.get_data_loader, _BATCH, False, no_aug=False, cache_img=None)
-    )
+    built = call(file.exp.get_data_loader, _BATCH, False, no_aug=False, cache_img=None)
+    loader = _checked_loader(file, built)
     dataset, batches = loader.dataset, loader.batch_sampler
     settings = {"data_num_workers": loader.num_workers, "mosaic_prob": 0} | _sampling(file, loader)
     transform = getattr(dataset, "preproc", None)
@@ -122,11 +126,7 @@ def _evaluation(file: YoloxFile, testdev: bool) -> Pipeline:
         )
     if isinstance(evaluator, Evaluator):
         loader = evaluator.dataloader
-        settings = {
-            "test_size": evaluator.img_size,
-            "test_conf": evaluator.confthre,
-            "nmsthre": evaluator.nmsthre,
-        }
+        settings.update(test_size=evaluator.img_size, test_conf=evaluator.confthre, nmsthre=evaluator.nmsthre)
         if evaluator.num_classes != exp.num_classes:
             file.warn(f"the evaluator's num_classes={evaluator.num_classes} is not applied: all are scored.")
     else:
@@ -141,17 +141,18 @@ def _evaluation(file: YoloxFile, testdev: bool) -> Pipeline:
     transform = _stock(getattr(dataset, "preproc", None) or loaders.ValTransform(), loaders.ValTransform)
     if tuple(transform.swap) != loaders.ValTransform.swap:
         raise SettingError(f"ValTransform's swap={transform.swap} cannot be applied: channels come first.")
-    return Pipeline(
-        dataset, _departures(file, settings), transform.pixels, isinstance(evaluator, VOCEvaluator)
-    )
+    is_voc = isinstance(evaluator, VOCEvaluator)
+    return Pipeline(dataset, _departures(file, settings), transform.pixels, is_voc)
 
 
 def _checked_loader(file: YoloxFile, loader: object) -> torch_data.DataLoader[Any]:
     if not isinstance(loader, torch_data.DataLoader):
         raise SettingError(f"a loader must be YOLOX's or torch's DataLoader, not a {type(loader).__name__}.")
     unused = additions(loader, loaders.DataLoader)
-    unused += ["collate_fn"] * (loader.collate_fn is not torch_data.default_collate)
-    unused += ["worker_init_fn"] * (loader.worker_init_fn not in (None, loaders.worker_init_reset_seed))
+    if loader.collate_fn is not torch_data.default_collate:
+        unused.append("collate_fn")
+    if loader.worker_init_fn not in (None, loaders.worker_init_reset_seed):
+        unused.append("worker_init_fn")
     if unused:
         file.warn(f"the loader's {some_of(unused)} is never called: batches come from our own loader.")
     return loader
@@ -160,7 +161,7 @@ def _checked_loader(file: YoloxFile, loader: object) -> torch_data.DataLoader[An
 def _stock(thing: object, kind: type[_T]) -> _T:
     if isinstance(thing, kind) and not additions(thing, kind):
         return thing
-    found = "nothing" if thing is None else f"the home-made {type(thing).__name__}"
+    found = "nothing" if thing is None else f"the custom {type(thing).__name__}"
     raise SettingError(
         f"the loader needs YOLOX's stock {kind.__name__}, but has {found}, which we cannot run. "
         "docs/migration.md says what to use instead."
@@ -178,11 +179,3 @@ def _departures(file: YoloxFile, settings: dict[str, Any]) -> dict[str, Any]:
 
 def _plain(value: Any) -> Any:
     return tuple(value) if isinstance(value, list) else value
-
-
-@contextmanager
-def _quietly() -> Iterator[None]:
-    """torch warns about the number of workers of a loader that will never start any."""
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "This DataLoader will create")
-        yield

@@ -20,29 +20,50 @@ OPSET = 18
 """The default, and the oldest that torch's present exporter writes."""
 OLDEST_OPSET = 11
 
-Converted = tuple[bytes, Callable[[Tensor], Tensor]]
+Converted = tuple[bytes, "Runner"]
+"""The content of an exported file, and the means to run it."""
+
+
+@dataclass(frozen=True)
+class Runner:
+    """Runs an exported file on (batch, 3, height, width) pixels."""
+
+    run: Callable[[Tensor], Tensor]
+    export_another: Callable[[nn.Module], Converted]
+    """Exports another module with the same options."""
+
+    def __call__(self, pixels: Tensor) -> Tensor:
+        return self.run(pixels)
 
 
 @dataclass(frozen=True)
 class OnnxOptions:
+    """The opset of an ONNX file, and the names of its input and output."""
+
     opset: int = OPSET
     input_name: str = "images"
     output_name: str = "output"
 
 
 def to_program(module: nn.Module, example: Tensor, dynamic: bool, metadata: dict[str, str]) -> Converted:
+    """Export `module` as a .pt2 file, traced on `example`. With `dynamic`, it takes any batch size."""
     entries = {key: json.loads(value) for key, value in metadata.items()}
     file = io.BytesIO()
     with _quietly():
         program = _trace(module, example, dynamic)
         program.example_inputs = None  # They can be larger than the weights.
         torch.export.save(program, file, extra_files={"metadata.json": json.dumps(entries)})
-        return file.getvalue(), torch.export.load(io.BytesIO(file.getvalue())).module()
+        run = torch.export.load(io.BytesIO(file.getvalue())).module()
+    return file.getvalue(), Runner(run, lambda other: to_program(other, example, dynamic, metadata))
 
 
 def to_onnx(
     module: nn.Module, example: Tensor, dynamic: bool, metadata: dict[str, str], options: OnnxOptions
 ) -> Converted:
+    """Export `module` as an ONNX file, traced on `example`. With `dynamic`, it takes any batch size.
+
+    Raises SettingError if the options cannot be met.
+    """
     onnx = import_for_onnx("onnx")
     import_for_onnx("onnxruntime")  # Now, not after the slow part.
     opset, newest = options.opset, onnx.defs.onnx_opset_version()
@@ -63,16 +84,18 @@ def to_onnx(
         part.ClearField("doc_string")
     # Converters size their buffers by the output's shape, which the exporters leave vague.
     first, *rest = module(example).shape
-    shape = ["detections" if len(rest) == 1 else "batch" if dynamic else first, *rest]
-    graph.output[0].CopyFrom(
-        onnx.helper.make_tensor_value_info(options.output_name, onnx.TensorProto.FLOAT, shape)
-    )
+    shape = ["batch" if dynamic else first, *rest]
+    if len(shape) == 2:
+        shape[0] = "detections"
+    output = onnx.helper.make_tensor_value_info(options.output_name, onnx.TensorProto.FLOAT, shape)
+    graph.output[0].CopyFrom(output)
     onnx.helper.set_model_props(model, metadata)
     content = model.SerializeToString()
     onnx.checker.check_model(content)
     session = open_session(content)
-    return content, lambda pixels: torch.from_numpy(
-        session.run(None, {options.input_name: pixels.numpy()})[0]
+    return content, Runner(
+        lambda pixels: torch.from_numpy(session.run(None, {options.input_name: pixels.numpy()})[0]),
+        lambda other: to_onnx(other, example, dynamic, metadata, options),
     )
 
 

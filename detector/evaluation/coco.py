@@ -1,6 +1,5 @@
 """COCO's metrics, from either of two libraries that agree to the last digit."""
 
-from collections.abc import Callable
 from contextlib import redirect_stdout
 from dataclasses import dataclass
 from io import StringIO
@@ -12,25 +11,26 @@ import pycocotools.coco
 import pycocotools.cocoeval
 
 from detector.datasets.index import Index, to_xywh
-from detector.evaluation.results import Floats, Found, Rows
+from detector.evaluation.results import Floats, Ints, Mask, Results
 
 Scorer = Literal["hotcoco", "pycocotools"]
+"""The library that computes the metrics."""
 
 UNDEFINED = -1.0
-"""COCO's mark for a metric with no true boxes to measure it on."""
+"""COCO's mark for a metric with no ground-truth boxes to measure it on."""
 LARGEST_AREA = 1e10
 """Where COCO's range of areas ends."""
 
 _ALL, _SMALL, _MEDIUM, _LARGE = range(4)
 _IOU_50, _IOU_75 = 0, 5
-# A true box outside every range of areas is neither a hit nor a miss. Marking it as a crowd instead
-# would also excuse every false detection that lies within it.
+# A ground-truth box outside every range of areas is ignored. Marking it as a crowd instead
+# would also ignore every false positive that lies within it.
 _IGNORED_AREA = 10 * LARGEST_AREA
 
 
 @dataclass(frozen=True)
 class Curves:
-    """What COCO's evaluation accumulates."""
+    """The precision and recall arrays that COCO's evaluation accumulates."""
 
     precision: Floats
     """(IoU thresholds, recall levels, classes, areas), with the largest cap on detections."""
@@ -38,7 +38,7 @@ class Curves:
     """(IoU thresholds, classes, areas, caps of 1, 10 and the largest)."""
 
     def stats(self) -> tuple[float, ...]:
-        """COCO's 12. Not from `summarize`, which prints, and in pycocotools insists on a cap of 100."""
+        """Return COCO's 12 metrics. Not from `summarize`, which prints, and in pycocotools insists on a cap of 100."""
         overall, sizes = self.precision[..., _ALL], (_SMALL, _MEDIUM, _LARGE)
         parts = [
             *(overall, overall[_IOU_50], overall[_IOU_75]),
@@ -49,29 +49,35 @@ class Curves:
         return tuple(UNDEFINED if (mean := _mean(part)) is None else mean for part in parts)
 
     def ap(self, label: int) -> float | None:
+        """Return a class's AP over all IoU thresholds, or None if it has no ground truth."""
         return _mean(self.precision[:, :, label, _ALL])
 
     def ar(self, label: int) -> float | None:
+        """Return a class's average recall at the largest cap, or None if it has no ground truth."""
         return _mean(self.recall[:, label, _ALL, -1])
 
 
-def accumulate(index: Index, found: Found, scorer: Scorer, max_detections: int) -> Curves:
-    """Ids and names become small positive numbers, the only kind that both libraries get right."""
+def accumulate(index: Index, results: Results, scorer: Scorer, max_detections: int) -> Curves:
+    """Run COCO's evaluation, counting the best `max_detections` of each class in each image.
+
+    Ids and names become small positive numbers, the only kind that both libraries get right.
+    """
     numbers = image_numbers(index)
     images = [{"id": number, "height": 0, "width": 0} for number in numbers.tolist()]
     categories = [{"id": label + 1, "name": str(label)} for label in range(len(index.classes))]
-    truth = {
+    ground_truth = {
         "image_id": numbers[index.owners()],
         "category_id": index.labels.astype(np.int64) + 1,
         "bbox": to_xywh(index.boxes),
         "area": np.where(index.difficult, _IGNORED_AREA, index.areas.astype(np.float64)),
         "iscrowd": index.crowd,
     }
-    results = np.column_stack([numbers[found.images], to_xywh(found.boxes), found.scores, found.labels + 1])
+    columns = numbers[results.images], to_xywh(results.boxes), results.scores, results.labels + 1
+    build = _hotcoco if scorer == "hotcoco" else _pycocotools
     caps = [1, min(10, max_detections), max_detections]
     distinct_caps = sorted(set(caps))
     with redirect_stdout(StringIO()):
-        evaluation = _EVALUATIONS[scorer](images, categories, truth, results)
+        evaluation = build(images, categories, ground_truth, np.column_stack(columns))
         evaluation.params.maxDets = distinct_caps
         evaluation.evaluate()
         evaluation.accumulate()
@@ -79,26 +85,35 @@ def accumulate(index: Index, found: Found, scorer: Scorer, max_detections: int) 
     return Curves(arrays["precision"][..., -1], arrays["recall"][..., np.searchsorted(distinct_caps, caps)])
 
 
-def image_numbers(index: Index) -> Rows:
-    """In the order of the original ids, because that order breaks ties between equal scores."""
+def envelope(precision: Floats) -> Floats:
+    """Replace each precision by the best at that recall or a higher one, along the last axis."""
+    return np.maximum.accumulate(precision[..., ::-1], axis=-1)[..., ::-1]
+
+
+def ignored_boxes(index: Index) -> Mask:
+    """Return a (boxes,) mask of the crowds and difficult boxes, which a model is not expected to find."""
+    return index.crowd | index.difficult
+
+
+def image_numbers(index: Index) -> Ints:
+    """Number the images from 1 in the order of their ids, because that order breaks ties between scores."""
     ids = [index.image_id(i) for i in range(len(index))]
     order = sorted(range(len(ids)), key=lambda i: (isinstance(ids[i], str), ids[i]))
     return np.argsort(order) + 1
 
 
 _Records = list[dict[str, Any]]
+_Columns = dict[str, Any]
 
 
-def _hotcoco(images: _Records, categories: _Records, truth: dict[str, Any], results: Floats) -> Any:
-    columns = truth["image_id"], truth["category_id"], truth["bbox"]
-    known = hotcoco.COCO.from_arrays(
-        images, categories, *columns, area=truth["area"], iscrowd=truth["iscrowd"]
-    )
-    return hotcoco.COCOeval(known, known.load_res(results), "bbox")
+def _hotcoco(images: _Records, categories: _Records, ground_truth: _Columns, results: Floats) -> Any:
+    *columns, area, crowd = ground_truth.values()
+    coco = hotcoco.COCO.from_arrays(images, categories, *columns, area=area, iscrowd=crowd)
+    return hotcoco.COCOeval(coco, coco.load_res(results), "bbox")
 
 
-def _pycocotools(images: _Records, categories: _Records, truth: dict[str, Any], results: Floats) -> Any:
-    def data_set(columns: dict[str, Any]) -> Any:
+def _pycocotools(images: _Records, categories: _Records, ground_truth: _Columns, results: Floats) -> Any:
+    def dataset(columns: _Columns) -> Any:
         rows = zip(*(column.tolist() for column in columns.values()), strict=True)
         annotations = [dict(zip(columns, row, strict=True), id=id_) for id_, row in enumerate(rows, 1)]
         coco = pycocotools.coco.COCO()
@@ -107,17 +122,14 @@ def _pycocotools(images: _Records, categories: _Records, truth: dict[str, Any], 
         return coco
 
     # Not `loadRes`, which fails on an empty list.
-    found = {
+    detections = {
         "image_id": results[:, 0].astype(np.int64),
         "category_id": results[:, 6].astype(np.int64),
         "bbox": results[:, 1:5],
         "area": results[:, 3] * results[:, 4],
         "score": results[:, 5],
     }
-    return pycocotools.cocoeval.COCOeval(data_set(truth), data_set(found), "bbox")
-
-
-_EVALUATIONS: dict[Scorer, Callable[..., Any]] = {"hotcoco": _hotcoco, "pycocotools": _pycocotools}
+    return pycocotools.cocoeval.COCOeval(dataset(ground_truth), dataset(detections), "bbox")
 
 
 def _mean(values: Floats) -> float | None:

@@ -1,6 +1,4 @@
-"""COCO results files: a JSON list of detections, under the data set's own image and category ids."""
-
-from __future__ import annotations
+"""The detections of a whole split: as flat arrays for the scorers, and as COCO results files."""
 
 import json
 import math
@@ -10,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
@@ -19,81 +18,83 @@ from detector.files import atomic_write
 from detector.structures import Detections
 
 Floats = NDArray[np.float64]
-Rows = NDArray[np.int64]
+Ints = NDArray[np.int64]
 Mask = NDArray[np.bool_]
+
+MAX_FILE_BYTES = 2**31
+"""The largest results file that is read."""
+
+_EXAMPLE = '{"image_id": 42, "category_id": 1, "bbox": [x, y, width, height], "score": 0.9}'
+_BOX_DECIMALS, _SCORE_DECIMALS = 4, 6
+"""About all the digits that fp32 holds. Fewer would tip more IoUs over a threshold."""
 
 
 @dataclass(frozen=True)
-class Found:
-    """Every detection, with the position of its image in the index."""
+class Results:
+    """The detections of all images, a row for each."""
 
-    images: Rows
+    images: Ints
+    """(n,): the position of each detection's image in the index."""
     boxes: Floats
+    """(n, 4): x1, y1, x2, y2."""
     scores: Floats
-    labels: Rows
+    labels: Ints
     not_finite: int
-    """How many were left out because a coordinate or the score is NaN or infinite."""
+    """How many detections were left out because a coordinate or the score is NaN or infinite."""
 
     def __len__(self) -> int:
         return len(self.scores)
 
-    def select(self, rows: Rows) -> Found:
-        return Found(
-            self.images[rows], self.boxes[rows], self.scores[rows], self.labels[rows], self.not_finite
-        )
+    def select(self, rows: Ints | Mask) -> "Results":
+        """Return the given rows, in the given order."""
+        columns = self.images[rows], self.boxes[rows], self.scores[rows], self.labels[rows]
+        return Results(*columns, self.not_finite)
 
 
-def flatten(index: Index, detections: Sequence[Detections]) -> Found:
+def flatten(index: Index, detections: Sequence[Detections]) -> Results:
+    """Join one `Detections` for each image of `index`. Raises ValueError if they do not fit it."""
     if len(detections) != len(index):
         raise ValueError(f"Expected detections for each of {len(index):,} images, found {len(detections):,}.")
     images = np.repeat(np.arange(len(index)), [len(each) for each in detections])
-    boxes = np.concatenate([np.empty((0, 4)), *(each.boxes for each in detections if len(each))])
-    scores = np.concatenate([np.empty(0), *(each.scores for each in detections)])
+    boxes: Floats = np.concatenate([np.empty((0, 4)), *(each.boxes for each in detections if len(each))])
+    scores: Floats = np.concatenate([np.empty(0), *(each.scores for each in detections)])
     labels = np.concatenate([np.empty(0), *(each.labels for each in detections)]).astype(np.int64)
-    if len(strays := labels[(labels < 0) | (labels >= len(index.classes))]):
-        raise ValueError(f"Expected labels from 0 to {len(index.classes) - 1}, found {strays[0]}.")
+    if len(unknown := labels[(labels < 0) | (labels >= len(index.classes))]):
+        raise ValueError(f"Expected labels from 0 to {len(index.classes) - 1}, found {unknown[0]}.")
     finite = np.isfinite(boxes).all(axis=1) & np.isfinite(scores)
-    return Found(images[finite], boxes[finite], scores[finite], labels[finite], int((~finite).sum()))
+    return Results(images, boxes, scores, labels, int((~finite).sum())).select(finite)
 
 
-def counted(index: Index) -> Mask:
-    """The true boxes that a model is expected to find."""
-    return ~(index.crowd | index.difficult)
-
-
-def groups(keys: Rows) -> Iterator[tuple[int, Rows]]:
-    """Each distinct key with the rows that hold it, in their order."""
+def groups(keys: Ints) -> Iterator[tuple[int, Ints]]:
+    """Yield each distinct key with the rows that hold it, in their order."""
     order = np.argsort(keys, kind="stable")
     distinct, starts = np.unique(keys[order], return_index=True)
     return zip(distinct.tolist(), np.split(order, starts)[1:], strict=True)
 
 
-def pairwise_iou(first: Floats, second: Floats) -> Floats:
-    """(len(first), len(second)) for corner boxes."""
-    ax1, ay1, ax2, ay2 = first.T[:, :, None]
-    bx1, by1, bx2, by2 = second.T
-    width = (np.minimum(ax2, bx2) - np.maximum(ax1, bx1)).clip(min=0)
-    height = (np.minimum(ay2, by2) - np.maximum(ay1, by1)).clip(min=0)
-    overlap = width * height
-    union = (ax2 - ax1) * (ay2 - ay1) + (bx2 - bx1) * (by2 - by1) - overlap
-    return np.divide(overlap, union, out=np.zeros_like(overlap), where=overlap > 0)
+def write_results(
+    path: Path, index: Index, detections: Sequence[Detections], max_per_image: int | None = None
+) -> None:
+    """Write one `Detections` for each image of `index` as a COCO results file, under the dataset's own ids.
 
-
-MAX_FILE_BYTES = 2**31
-
-_EXAMPLE = '{"image_id": 42, "category_id": 1, "bbox": [x, y, width, height], "score": 0.9}'
-
-
-def write_results(path: Path, index: Index, detections: Sequence[Detections]) -> None:
-    """Numbers keep every digit, so that the file scores what `detections` do."""
-    found = flatten(index, detections)
-    boxes = to_xywh(found.boxes)
-    category_ids = np.asarray(index.category_ids, object)[found.labels]
+    By default nothing is lost, so the file scores exactly what `detections` do. `max_per_image` makes a file
+    small enough for an evaluation server: it keeps that many of each image's most confident detections, and
+    rounds boxes to 4 decimals and scores to 6.
+    """
+    if max_per_image is not None and max_per_image < 1:
+        raise ValueError(f"max_per_image must be at least 1, not {max_per_image}.")
+    results = flatten(index, detections)
+    boxes, scores = to_xywh(results.boxes), results.scores
+    if max_per_image is not None:
+        boxes, scores = boxes.round(_BOX_DECIMALS), scores.round(_SCORE_DECIMALS)
+    category_ids = np.asarray(index.category_ids, object)[results.labels]
     with atomic_write(path) as file:
         file.write(b"[")
-        for number, (image, rows) in enumerate(groups(found.images)):
+        for number, (image, rows) in enumerate(groups(results.images)):
+            if max_per_image is not None:
+                rows = rows[np.argsort(-results.scores[rows], kind="stable")[:max_per_image]]
             image_id = index.image_id(image)
-            columns = (column[rows].tolist() for column in (category_ids, boxes, found.scores))
+            columns = (column[rows].tolist() for column in (category_ids, boxes, scores))
             records = [
                 {"image_id": image_id, "category_id": category_id, "bbox": box, "score": score}
                 for category_id, box, score in zip(*columns, strict=True)
@@ -102,18 +103,34 @@ def write_results(path: Path, index: Index, detections: Sequence[Detections]) ->
         file.write(b"]\n")
 
 
+class _Record(msgspec.Struct):
+    image_id: int | float | str
+    category_id: int | float | str
+    bbox: tuple[float, float, float, float]
+    score: float
+
+    def __post_init__(self) -> None:
+        if not math.isfinite(sum(self.bbox) + self.score):
+            raise ValueError(f"Expected finite numbers, got the bbox {self.bbox} and the score {self.score}")
+
+
 def read_results(path: Path, index: Index) -> list[Detections]:
-    """One `Detections` for each image of `index`."""
+    """Read a COCO results file as one `Detections` for each image of `index`.
+
+    Raises DataError, naming the detection, if one is malformed or has an id that the split lacks.
+    """
     records = _load_records(path)
-    images = _Ids("image_id", (index.image_id(i) for i in range(len(index))))
+    images = _Ids("image_id", map(index.image_id, range(len(index))))
     categories = _Ids("category_id", index.category_ids)
     table = np.empty((len(records), 7))
-    for row, record in enumerate(records):
+    for row, raw in enumerate(records):
         try:
-            numbers = _box_and_score(record)
-            table[row] = images.position(record), categories.position(record), *numbers
-        except ValueError as error:
-            raise DataError(f"{path}: detection {row + 1:,} of {len(records):,} {error}") from None
+            record = msgspec.convert(raw, _Record, strict=False)
+            positions = images.position(record.image_id), categories.position(record.category_id)
+        except (msgspec.ValidationError, DataError) as error:
+            remedy = "" if isinstance(error, DataError) else f". Each must be like {_EXAMPLE}."
+            raise DataError(f"{path}: detection {row + 1:,} of {len(records):,}: {error}{remedy}") from None
+        table[row] = *positions, *record.bbox, record.score
 
     table = table[np.argsort(table[:, 0], kind="stable")]
     table[:, 4:6] += table[:, 2:4]
@@ -122,6 +139,7 @@ def read_results(path: Path, index: Index) -> list[Detections]:
 
 
 def _load_records(path: Path) -> list[Any]:
+    """Parse with `json`, since msgspec's parser refuses the NaN that Python writes, even in unused fields."""
     if not path.is_file():
         raise DataError(f"{path}: there is no such results file.")
     if path.stat().st_size > MAX_FILE_BYTES:
@@ -131,60 +149,34 @@ def _load_records(path: Path) -> list[Any]:
         # Only ids and numbers are read, so text in some other encoding does no harm.
         document = json.loads(data.decode(json.detect_encoding(data), errors="replace"))
     except (ValueError, RecursionError) as error:
-        cause = "it is nested too deeply" if isinstance(error, RecursionError) else error
-        raise DataError(f"{path}: not valid JSON ({cause}). Expected one list of {_EXAMPLE}.") from None
+        raise DataError(f"{path}: not valid JSON ({error}). Expected one list of {_EXAMPLE}.") from None
     records = document.get("annotations") if isinstance(document, dict) else document
     if not isinstance(records, list):
         raise DataError(f"{path}: not a COCO results file. Expected one list of {_EXAMPLE}.")
     return records
 
 
-def _box_and_score(record: Any) -> list[float]:
-    if not isinstance(record, dict):
-        raise ValueError(f"is {reprlib.repr(record)}. Expected {_EXAMPLE}.")
-    for key in ("image_id", "category_id", "bbox", "score"):
-        if key not in record:
-            raise ValueError(f'has no "{key}". Expected {_EXAMPLE}.')
-    box, score = record["bbox"], record["score"]
-    try:
-        numbers = [*map(float, box), float(score)] if isinstance(box, list) else []
-    except (TypeError, ValueError, OverflowError):
-        numbers = []
-    if len(numbers) != 5 or not math.isfinite(sum(numbers)):
-        raise ValueError(
-            f"has the bbox {reprlib.repr(box)} and the score {reprlib.repr(score)}. "
-            "Expected finite numbers: [x, y, width, height] and one score."
-        )
-    return numbers
-
-
 class _Ids:
     """Finds an id however it is spelled: 42, 42.0, "42" or "000042". An exact match comes first."""
 
     def __init__(self, key: str, ids: Iterable[int | str]) -> None:
-        self._key = key
-        self._ids = list(ids)
+        self._key, self._ids = key, list(ids)
         self._exact: dict[object, list[int]] = {}
         self._loose: dict[object, list[int]] = {}
         for position, id_ in enumerate(self._ids):
             self._exact.setdefault(id_, []).append(position)
             self._loose.setdefault(_as_number(id_), []).append(position)
 
-    def position(self, record: dict[str, Any]) -> int:
-        id_ = record[self._key]
-        positions = None
-        if type(id_) in (int, float, str):
-            positions = self._exact.get(id_) or self._loose.get(_as_number(id_))
+    def position(self, id_: int | float | str) -> int:
+        positions = self._exact.get(id_) or self._loose.get(_as_number(id_))
         if not positions:
-            raise ValueError(
-                f"has the {self._key} {reprlib.repr(id_)}, but this split has "
-                f"{some_of(map(repr, self._ids))}. "
+            raise DataError(
+                f"it has the {self._key} {reprlib.repr(id_)}, but this split has {some_of(map(repr, self._ids))}. "
                 "Score against the split that the detections were made on, using its own ids."
             )
         if len(positions) > 1:
-            raise ValueError(
-                f"has the {self._key} {id_!r}, which {len(positions)} entries of the data set share. "
-                "Give each its own id."
+            raise DataError(
+                f"{len(positions)} entries of the dataset share its {self._key}, {id_!r}. Give each its own id."
             )
         return positions[0]
 

@@ -22,21 +22,26 @@ _MAX_DEPTH = 64
 
 @dataclass(frozen=True, slots=True)
 class Input:
+    """An image, a video file, or a live camera or stream to predict on."""
+
     kind: Literal["image", "video", "live"]
     location: str
     """A path as it was given, a camera's number, or a stream's URL."""
     name: str
-    """A relative path without a suffix, for what is written about it. No other source has it."""
+    """A relative path without a suffix, for what is written about it. No other input has it."""
 
     @property
     def title(self) -> str:
-        """For messages and results, which must not show the password in a stream's URL."""
+        """The location for messages and results, which must not show the password in a stream's URL."""
         scheme, slashes, rest = self.location.partition("://")
         return scheme + slashes + rest.rpartition("@")[2] if self.kind == "live" else self.location
 
 
 def find_inputs(words: Sequence[str], output: Path | None = None) -> list[Input]:
-    """Each file once, in the order given, and then the live sources. Searches do not enter `output`."""
+    """Expand paths, folders and patterns to each file once, in the order given, and then add the live inputs.
+
+    Searches do not enter `output`. Raises DataError for a word that leads to no image or video.
+    """
     live = list(dict.fromkeys(word for word in words if _is_live(word)))
     skipped = output and output.resolve()
     files = {
@@ -51,15 +56,14 @@ def find_inputs(words: Sequence[str], output: Path | None = None) -> list[Input]
         root = None
 
     taken = {"classes"}  # The list of names that lies among YOLO labels.
-    sources = []
+    inputs = []
     for path, file in files.items():
         name = Path(path).relative_to(root or Path(path).anchor).with_suffix("").as_posix()
         is_video = file.suffix.lower() in VIDEO_SUFFIXES
-        sources.append(Input("video" if is_video else "image", str(file), _unused(name, taken)))
-    names = (f"camera{word}" if word.isdecimal() else "stream" for word in live)
-    return sources + [
-        Input("live", word, _unused(name, taken)) for word, name in zip(live, names, strict=True)
-    ]
+        inputs.append(Input("video" if is_video else "image", str(file), _unused(name, taken)))
+    for word in live:
+        inputs.append(Input("live", word, _unused(f"camera{word}" if word.isdecimal() else "stream", taken)))
+    return inputs
 
 
 def _is_live(word: str) -> bool:
@@ -83,9 +87,8 @@ def _files(word: str, output: Path | None) -> list[Path]:
         )
 
     found = (file for path in matches for file in (_walk(path) if path.is_dir() else [path]))
-    if not (
-        files := [file for file in found if file.suffix.lower() in _SUFFIXES and is_searched(file.parent)]
-    ):
+    files = [file for file in found if file.suffix.lower() in _SUFFIXES and is_searched(file.parent)]
+    if not files:
         raise DataError(f"{word} holds no images or videos, apart from any earlier results.")
     return files
 

@@ -26,7 +26,10 @@ _LEAST_SHARE_OF_FRAMES = 0.9
 def predict(
     detector: Detector, sources: Sequence[Input], writers: Sequence[Writer], tile: int | None, overlap: float
 ) -> None:
-    """An unreadable source is named and passed over. A signal ends the work with every file whole."""
+    """Run `detector` on every frame of `sources`, and pass each prediction to all writers.
+
+    An unreadable input is named and passed over. A signal raises Stopped, with every file whole.
+    """
     requests, started, frames, counts = StopRequests(), time.perf_counter(), 0, Counter[str]()
     unreadable: list[str] = []
     with requests.listening(), ExitStack() as stack, suppress(Quit):
@@ -38,26 +41,24 @@ def predict(
             for frame, found in zip(batch, results, strict=True):
                 frames += 1
                 counts.update(detector.classes[label] for label in found.labels)
-                prediction = Prediction(frame, found, detector.classes)
-                _write(prediction, writers)
+                _write(Prediction(frame, found, detector.classes), writers)
             if requests.signal:
                 break
     if frames:
         milliseconds = 1000 * (time.perf_counter() - started) / frames
         tally = some_of((f"{count:,} {name}" for name, count in counts.most_common()), 10) or "nothing"
-        logger.info(f"Found {tally} in {frames:,} image{'s' * (frames > 1)}, at {milliseconds:.0f} ms each.")
+        images = "1 image" if frames == 1 else f"{frames:,} images"
+        logger.info(f"Found {tally} in {images}, at {milliseconds:.0f} ms each.")
     if requests.signal:
         raise Stopped(requests.signal)
     if not frames:
         raise DataError("No source could be read.")
     if unreadable:
-        logger.warning(
-            f"{len(unreadable):,} of {len(sources):,} sources could not be read; they are named above."
-        )
+        logger.warning(f"{len(unreadable):,} of {len(sources):,} sources could not be read; see above.")
 
 
 def check_destinations(sources: Sequence[Input], writers: Sequence[Writer], overwrite: bool) -> None:
-    """Earlier results are replaced only on request, and inputs never."""
+    """Raise SettingError if a writer would replace an input, or earlier results without `overwrite`."""
     planned = (writer.path_for(source) for source in sources for writer in writers)
     if not (existing := [path for path in planned if path is not None and path.exists()]):
         return

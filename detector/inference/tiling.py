@@ -1,4 +1,4 @@
-"""Cutting a large image into overlapping tiles, and joining what was found in them."""
+"""Cutting a large image into overlapping tiles, and joining what was detections in them."""
 
 import math
 from collections.abc import Sequence
@@ -6,10 +6,14 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
+from detector.boxes import area, iou
 from detector.structures import Detections, Size
 
 Window = tuple[int, int, int, int]
 """x1, y1, x2, y2 in the image's pixels."""
+
+_Boxes = NDArray[np.floating]
+_Rows = NDArray[np.intp]
 
 _SAME_OBJECT = 0.5
 """The IoU above which two windows are taken to show one object."""
@@ -18,7 +22,7 @@ _BORDER = 0.01
 
 
 def windows(size: Size, tile: int | None, overlap: float) -> list[Window]:
-    """The whole image, for objects larger than a tile, and then evenly spaced tiles that cover it."""
+    """Return the whole image, for objects larger than a tile, and then evenly spaced tiles that cover it."""
     height, width = size
     if tile is None or tile >= max(size):
         return [(0, 0, width, height)]
@@ -28,28 +32,26 @@ def windows(size: Size, tile: int | None, overlap: float) -> list[Window]:
         steps = math.ceil(spare / max(tile * (1 - overlap), 1))
         return np.linspace(0, spare, steps + 1).round().astype(int).tolist()
 
-    tiles = [
-        (x, y, min(x + tile, width), min(y + tile, height)) for y in starts(height) for x in starts(width)
-    ]
-    return [(0, 0, width, height), *tiles]
+    corners = [(x, y) for y in starts(height) for x in starts(width)]
+    return [(0, 0, width, height), *((x, y, min(x + tile, width), min(y + tile, height)) for x, y in corners)]
 
 
-def merge(found: Sequence[Detections], seen: Sequence[Window]) -> Detections:
-    """One detection for each object, best first, from those that each window gave in its own pixels.
+def merge(detections: Sequence[Detections], regions: Sequence[Window]) -> Detections:
+    """Merge the detections of each window, given in its own pixels, into one for each object, best first.
 
     Two boxes are compared only in the region that both their windows show. That matches a piece with its whole,
     or with the next piece, yet leaves a small object alone that lies inside a large one. An object takes the
     best score of its boxes, and the best box that no border cuts, or else the hull of its pieces.
     """
-    source = np.repeat(np.arange(len(seen)), [len(each) for each in found])
-    frames = np.array(seen, np.float32)[source]
-    boxes = _within(np.concatenate([each.boxes for each in found]) + frames[:, [0, 1, 0, 1]], frames)
-    scores = np.concatenate([each.scores for each in found])
-    labels = np.concatenate([each.labels for each in found])
+    source = np.repeat(np.arange(len(regions)), [len(each) for each in detections])
+    frames = np.array(regions, np.float32)[source]
+    boxes = _within(np.concatenate([each.boxes for each in detections]) + frames[:, [0, 1, 0, 1]], frames)
+    scores = np.concatenate([each.scores for each in detections])
+    labels = np.concatenate([each.labels for each in detections])
     margin = _BORDER * (frames[:, 2:] - frames[:, :2])[:, [0, 1, 0, 1]]
-    is_cut = ((abs(boxes - frames) <= margin) & (frames != seen[0])).any(axis=1)
+    is_cut = ((abs(boxes - frames) <= margin) & (frames != regions[0])).any(axis=1)
 
-    free, kept = _area(boxes) > 0, []
+    free, kept = area(boxes) > 0, []
     for best in np.argsort(-scores, kind="stable"):
         if not free[best]:
             continue
@@ -63,29 +65,18 @@ def merge(found: Sequence[Detections], seen: Sequence[Window]) -> Detections:
     return Detections(boxes, scores, labels)[np.array(kept, int)]
 
 
-def _same_object(
-    first: int,
-    others: NDArray[np.intp],
-    boxes: NDArray[np.floating],
-    frames: NDArray[np.floating],
-    source: NDArray[np.intp],
-) -> NDArray[np.intp]:
-    """The boxes that chain to `first`. Each window gives one at most, having had its own NMS."""
+def _same_object(first: int, others: _Rows, boxes: _Boxes, frames: _Boxes, source: _Rows) -> _Rows:
+    """Return the boxes that chain to `first`. Each window gives one at most, having had its own NMS."""
     group = [first]
     for member in group:
-        near = others[_area(_within(boxes[others], boxes[member])) > 0]
+        near = others[area(_within(boxes[others], boxes[member])) > 0]
         mine, theirs = _within(boxes[member], frames[near]), _within(boxes[near], frames[member])
-        common = _area(_within(mine, theirs))
-        agreement = common / (_area(mine) + _area(theirs) - common)
+        agreement = iou(mine, theirs)
         for match in np.argsort(-agreement)[: np.count_nonzero(agreement > _SAME_OBJECT)]:
             if source[near[match]] not in source[group]:
                 group.append(near[match])
     return np.array(group)
 
 
-def _within(boxes: NDArray[np.floating], frames: NDArray[np.floating]) -> NDArray[np.floating]:
+def _within(boxes: _Boxes, frames: _Boxes) -> _Boxes:
     return np.clip(boxes, frames[..., [0, 1, 0, 1]], frames[..., [2, 3, 2, 3]])
-
-
-def _area(boxes: NDArray[np.floating]) -> NDArray[np.floating]:
-    return (boxes[..., 2] - boxes[..., 0]) * (boxes[..., 3] - boxes[..., 1])

@@ -14,16 +14,16 @@ _USUAL_RATE = 30.0
 
 
 class VideoReader:
-    """A file, turned upright as its metadata says, or a camera or a stream."""
+    """Iterates over the BGR frames of a camera, a stream, or a file, which is turned upright as its metadata says."""
 
     def __init__(self, source: Input) -> None:
         location = source.location
         if source.kind == "video":
             self._capture = cv2.VideoCapture(_for_opencv(Path(location)))
+        elif location.isdecimal():
+            self._capture = cv2.VideoCapture(int(location))
         else:
-            self._capture = (
-                cv2.VideoCapture(int(location)) if location.isdecimal() else cv2.VideoCapture(location)
-            )
+            self._capture = cv2.VideoCapture(location)
         if not self._capture.isOpened():
             raise DataError(
                 f"{location}: it is damaged, or not a video of a kind that OpenCV can read."
@@ -41,11 +41,12 @@ class VideoReader:
             yield cast(Image, frame[1])
 
     def close(self) -> None:
+        """Release the file or the camera."""
         self._capture.release()
 
 
 class VideoWriter:
-    """MPEG-4, the one encoder that every build of OpenCV has. The first frame decides the size."""
+    """Writes MPEG-4, the one encoder that every build of OpenCV has. The first frame decides the size."""
 
     def __init__(self, path: Path, rate: float, first: Image) -> None:
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -55,13 +56,15 @@ class VideoWriter:
         self._writer = cv2.VideoWriter(_for_opencv(path), cv2.VideoWriter.fourcc(*"mp4v"), rate, self._size)
         if not self._writer.isOpened():
             raise RunError(
-                f"OpenCV cannot write {path} at {width}×{height}. Choose another folder, or --no-save."
+                f"OpenCV cannot write {path} at {width}×{height}. Try another `output` or --no-save."
             )
 
     def write(self, frame: Image) -> None:
+        """Append a (height, width, 3) BGR frame, resized if need be."""
         self._writer.write(frame if frame.shape[1::-1] == self._size else cv2.resize(frame, self._size))
 
     def close(self) -> None:
+        """Finish the file."""
         self._writer.release()
 
 

@@ -12,6 +12,7 @@ from typing import BinaryIO
 
 import cv2
 
+from detector.boxes import to_centres
 from detector.datasets.formats.sidecars import read_class_names
 from detector.drawing import draw_labelled
 from detector.errors import SettingError
@@ -22,6 +23,8 @@ from detector.structures import Detections, Image
 
 @dataclass(frozen=True)
 class Frame:
+    """An image, or one frame of a video, with the input that it came from."""
+
     source: Input
     image: Image
     number: int | None = None
@@ -31,30 +34,36 @@ class Frame:
 
 @dataclass(frozen=True)
 class Prediction:
+    """A frame with its detections, and the names of their classes."""
+
     frame: Frame
-    found: Detections
+    detections: Detections
     classes: Sequence[str]
 
     @cached_property
     def annotated(self) -> Image:
-        found = self.found
+        """A copy of the frame's image with the detections drawn on it."""
+        found = self.detections
         return draw_labelled(self.frame.image, found.boxes, found.labels, self.classes, found.scores)
 
 
 class Writer:
+    """The base of all outputs."""
+
     def path_for(self, source: Input) -> Path | None:
-        """The file or folder that this source alone will get."""
+        """Return the file or folder that this input alone will get, if there is one."""
         return None
 
     def write(self, prediction: Prediction) -> None:
+        """Put out one frame's prediction."""
         raise NotImplementedError
 
     def close(self) -> None:
-        pass
+        """Finish the output. It is called however the work ends."""
 
 
 class JsonWriter(Writer):
-    """A list that is closed again after every frame, so that the file is valid however the process ends."""
+    """Writes one JSON list, closed again after every frame, so that it is valid however the process ends."""
 
     _END = b"\n]\n"
 
@@ -63,15 +72,13 @@ class JsonWriter(Writer):
         self._file: BinaryIO | None = None
 
     def write(self, prediction: Prediction) -> None:
-        frame, found, text = prediction.frame, prediction.found, ""
+        frame, found, text = prediction.frame, prediction.detections, ""
         if self._file is None:
             self._path.parent.mkdir(parents=True, exist_ok=True)
             self._file, text = self._path.open("wb"), "["
         where = {"file": frame.source.title} | ({} if frame.number is None else {"frame": frame.number})
-        rows = zip(
-            found.boxes.astype(float).round(2).tolist(), found.scores.tolist(), found.labels, strict=True
-        )
-        for (x1, y1, x2, y2), score, label in rows:
+        boxes = found.boxes.astype(float).round(2).tolist()
+        for (x1, y1, x2, y2), score, label in zip(boxes, found.scores.tolist(), found.labels, strict=True):
             box = [x1, y1, round(x2 - x1, 2), round(y2 - y1, 2)]
             row = where | {"bbox": box, "score": round(score, 5), "name": prediction.classes[label]}
             text, self._separator = text + self._separator + json.dumps(row), ",\n"
@@ -88,40 +95,32 @@ class JsonWriter(Writer):
 
 
 class YoloWriter(Writer):
-    """Rows of class, centre and size as shares of the image: a file for each image, a folder for each video."""
+    """Writes labels in YOLO's format: a file for each image, and a folder of them for each video."""
 
     def __init__(self, folder: Path, classes: Sequence[str], overwrite: bool) -> None:
         self._folder, self._has_names = folder, False
-        self._names_file, self._names = folder / "classes.txt", "".join(f"{name}\n" for name in classes)
+        self._names_file = file = folder / "classes.txt"
+        self._names = "".join(f"{name}\n" for name in classes)
         # Other names would change the meaning of the labels that are there.
-        if (
-            not overwrite
-            and self._names_file.is_file()
-            and read_class_names(self._names_file) != tuple(classes)
-        ):
-            raise SettingError(
-                f"{self._names_file} lists other classes. Choose another --output, or add --overwrite."
-            )
+        if not overwrite and file.is_file() and read_class_names(file) != tuple(classes):
+            raise SettingError(f"{file} lists other classes. Choose another --output, or add --overwrite.")
 
     def path_for(self, source: Input) -> Path:
         return self._folder / (f"{source.name}.txt" if source.kind == "image" else f"{source.name}.frames")
 
     def write(self, prediction: Prediction) -> None:
-        frame, found = prediction.frame, prediction.found
+        frame, found = prediction.frame, prediction.detections
         if not self._has_names:
             _write(self._names_file, self._names.encode(errors="backslashreplace"))
             self._has_names = True
-        shares = found.boxes / (frame.image.shape[1::-1] * 2)
-        rows = (
-            f"{label} {(x1 + x2) / 2:.6f} {(y1 + y2) / 2:.6f} {x2 - x1:.6f} {y2 - y1:.6f}\n"
-            for label, (x1, y1, x2, y2) in zip(found.labels, shares.tolist(), strict=True)
-        )
+        boxes = zip(found.labels, to_centres(found.boxes / (frame.image.shape[1::-1] * 2)), strict=True)
+        rows = (f"{label} {x:.6f} {y:.6f} {w:.6f} {h:.6f}\n" for label, (x, y, w, h) in boxes)
         path = self.path_for(frame.source)
         _write(path if frame.number is None else path / f"{frame.number:06d}.txt", "".join(rows).encode())
 
 
 class PictureWriter(Writer):
-    """Annotated copies: PNG stays PNG, other images become JPEG, and videos MP4."""
+    """Writes annotated copies: PNG stays PNG, other images become JPEG, and videos MP4."""
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
@@ -159,9 +158,7 @@ class WindowWriter(Writer):
         try:
             cv2.namedWindow(self._TITLE, cv2.WINDOW_NORMAL)
         except cv2.error:
-            raise SettingError(
-                "This build of OpenCV has no windows. Save the annotated frames instead."
-            ) from None
+            raise SettingError("This build of OpenCV has no windows. Save the frames instead.") from None
 
     def write(self, prediction: Prediction) -> None:
         cv2.imshow(self._TITLE, prediction.annotated)
@@ -174,7 +171,7 @@ class WindowWriter(Writer):
 
 
 class Quit(Exception):
-    """The user has seen enough."""
+    """Raised by a writer when the user has asked to stop."""
 
 
 def _write(path: Path, content: bytes) -> None:

@@ -11,6 +11,8 @@ from detector.structures import Image
 
 @dataclass(frozen=True)
 class RunInfo:
+    """What a callback is told about a run when it starts or resumes."""
+
     folder: Path
     settings: Mapping[str, Any]
     classes: tuple[str, ...]
@@ -21,26 +23,30 @@ class RunInfo:
 
 
 class Callback:
-    """Override what you need. Only rank 0 calls these, between steps, and an exception ends the run."""
+    """Receives a training run's events. Override what you need.
+
+    Only rank 0 calls these methods, between steps, and an exception ends the run.
+    """
 
     def on_start(self, run: RunInfo) -> None:
-        """Before the first step, and again whenever the run is resumed."""
+        """Called before the first step, and again whenever the run is resumed."""
 
     def on_metrics(self, row: Mapping[str, Any]) -> None:
-        """A new row of `metrics.jsonl`. Those of evaluations have `ap`."""
+        """Called with each new row of `metrics.jsonl`. Those of evaluations hold the mAP as `ap`."""
 
     def on_image(self, name: str, bgr: Image, step: int) -> None:
-        """The `first_batch`, or the `predictions` on a few validation images."""
+        """Called with the `first_batch`, or `predictions` on a few validation images, as (height, width, 3)."""
 
     def on_checkpoint(self, path: Path, step: int) -> None:
-        """The latest, the best or an epoch's checkpoint has been written whole."""
+        """Called once the latest, the best or an epoch's checkpoint has been written whole."""
 
     def on_end(self, error: BaseException | None) -> None:
-        """The run has finished, or `error` has stopped it."""
+        """Called last, with None if the run has finished, or else with what stopped it."""
 
 
 @contextmanager
 def listening(callback: Callback, run: RunInfo) -> Iterator[None]:
+    """Call `on_start` now, and `on_end` however the block ends."""
     callback.on_start(run)
     try:
         yield

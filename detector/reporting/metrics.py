@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -12,7 +13,7 @@ METRICS_FILE = "metrics.jsonl"
 
 
 class MetricsLog:
-    """The checkpoint holds `history`, and a resumed run rewrites the file from it: no row doubles or is lost."""
+    """Writes `metrics.jsonl`. A resumed run rewrites it from the checkpoint's `history`: no row doubles or is lost."""
 
     def __init__(self, folder: Path, history: str = "") -> None:
         self._path = folder / METRICS_FILE
@@ -21,13 +22,15 @@ class MetricsLog:
 
     @property
     def history(self) -> str:
+        """The text of the file so far."""
         return "".join(self._lines)
 
     def rows(self) -> tuple[dict[str, Any], ...]:
+        """Return the rows so far."""
         return tuple(map(json.loads, self._lines))
 
     def add(self, row: Mapping[str, Any]) -> dict[str, Any]:
-        """Returns the row as it was written."""
+        """Append a row, and return it as it was written, with None for NaN and infinity."""
         written = _without_nan(row)
         self._lines.append(json.dumps(written) + "\n")
         with self._path.open("a", encoding="utf-8", newline="") as file:
@@ -35,16 +38,19 @@ class MetricsLog:
         return written
 
 
-def scalars(row: Mapping[str, Any], prefix: str = "") -> dict[str, float]:
-    """A row's numbers, under names such as `train/loss` and `val/sources/day/ap`."""
-    prefix = prefix or ("val" if "ap" in row else "train")
-    flat: dict[str, float] = {}
+def flat(row: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Return a row without nesting, under names such as `sources/day/ap`."""
+    values: dict[str, Any] = {}
     for name, value in row.items():
-        if isinstance(value, Mapping):
-            flat |= scalars(value, f"{prefix}/{name}")
-        elif value is not None and name != "step":
-            flat[f"{prefix}/{name.removeprefix('val_')}"] = value
-    return flat
+        values |= flat(value, f"{prefix}{name}/") if isinstance(value, Mapping) else {prefix + name: value}
+    return values
+
+
+def scalars(row: Mapping[str, Any]) -> dict[str, float]:
+    """Return a row's numbers under a tracker's tags, such as `train/loss` and `val/sources/day/ap`."""
+    tags = flat(row, "val/" if "ap" in row else "train/")
+    numbers = {tag: value for tag, value in tags.items() if value is not None and not tag.endswith("/step")}
+    return {re.sub("/val_(?=[^/]*$)", "/", tag): value for tag, value in numbers.items()}
 
 
 def _without_nan(value: Any) -> Any:

@@ -21,13 +21,16 @@ from detector.structures import Batch, Detections, Image
 MOST_IN_A_BATCH, PREDICTED_IMAGES = 16, 8
 SHOWN_CONFIDENCE = 0.25
 
-_TILE, _GAP = (416, 416), 4
+_TILE, _GAP, _COLUMNS = (416, 416), 4, 4
 
 
 def batch_sheet(
     batch: Batch, pixels: PixelFormat, classes: Sequence[str], assigned: tuple[Tensor, Grid] | None = None
 ) -> Image:
-    """`batch` is the network's input, in the format `pixels`. `assigned` is SimOTA's result and its grid."""
+    """Draw a batch's first images with their labels, side by side.
+
+    `batch` is the network's input, in the format `pixels`. `assigned` is SimOTA's (batch, anchors) result and its grid.
+    """
     images = pixels.restore(batch.images[:MOST_IN_A_BATCH]).permute(0, 2, 3, 1).cpu().numpy()
     tiles = []
     for number, image in enumerate(images):
@@ -40,21 +43,20 @@ def batch_sheet(
 
 
 def prediction_sheet(store: ImageStore, detections: Sequence[Detections]) -> Image:
-    """The same few images every time, spread over the split, so that one can watch the model learn."""
+    """Draw the detections in a few images, the same ones every time, so that one can watch the model learn."""
     index, tiles = store.index, []
     for image in np.unique(np.linspace(0, len(index) - 1, PREDICTED_IMAGES).astype(int)).tolist():
         found, size = detections[image], index.sizes[image]
         height, width = fitted_size(size.tolist(), _TILE)
-        picture = cv2.resize(store.read(image), (width, height), interpolation=cv2.INTER_AREA).astype(
-            np.uint8
-        )
-        shown = found.scores >= SHOWN_CONFIDENCE
-        boxes = found.boxes[shown] * np.tile([width / size[1], height / size[0]], 2)
-        tiles.append(draw_labelled(picture, boxes, found.labels[shown], index.classes, found.scores[shown]))
+        small = cv2.resize(store.read(image), (width, height), interpolation=cv2.INTER_AREA).astype(np.uint8)
+        shown = found[found.scores >= SHOWN_CONFIDENCE]
+        boxes = shown.boxes * np.tile([width / size[1], height / size[0]], 2)
+        tiles.append(draw_labelled(small, boxes, shown.labels, index.classes, shown.scores))
     return _sheet(tiles)
 
 
 def save_sheet(sheet: Image, path: Path) -> None:
+    """Write a sheet in the image format that the suffix of `path` names."""
     with atomic_write(path) as file:
         file.write(cv2.imencode(path.suffix, sheet)[1].tobytes())
 
@@ -70,11 +72,9 @@ def _mark_anchors(tile: Image, matched: Tensor, grid: Grid, labels: Tensor) -> N
 
 
 def _sheet(tiles: Sequence[Image]) -> Image:
-    columns = min(len(tiles), 4)
+    rows, columns = math.ceil(len(tiles) / _COLUMNS), min(len(tiles), _COLUMNS)
     height, width = (max(tile.shape[axis] for tile in tiles) + _GAP for axis in (0, 1))
-    sheet = np.full(
-        (math.ceil(len(tiles) / columns) * height - _GAP, columns * width - _GAP, 3), 255, np.uint8
-    )
+    sheet = np.full((rows * height - _GAP, columns * width - _GAP, 3), 255, np.uint8)
     for number, tile in enumerate(tiles):
         top, left = number // columns * height, number % columns * width
         sheet[top : top + tile.shape[0], left : left + tile.shape[1]] = tile

@@ -97,9 +97,9 @@ def test_the_cap_is_warned_about_and_can_be_raised(score, tmp_path):
     crowded["annotations"] = [crowded["annotations"][0] | {"bbox": box} for box in boxes]
     data, perfect = write(tmp_path / "data/truth.json", crowded), [results([1], box=box)[0] for box in boxes]
     outcome, scores = score(data, perfect)
-    assert (scores["stats"][8], "--max-detections" in outcome.stderr) == (0.5, True)
+    assert (scores["stats"][8], "Raise max_detections to 200" in outcome.stderr) == (0.5, True)
     outcome, scores = score(data, perfect, "--max-detections", 200)
-    assert (scores["stats"][8], "--max-detections" in outcome.stderr) == (1, False)
+    assert (scores["stats"][8], "Raise max_detections to 200" in outcome.stderr) == (1, False)
 
 
 def test_an_ap_of_zero_comes_with_its_cause(score, tmp_path):
@@ -115,7 +115,7 @@ def test_mistakes_exit_with_two_and_lose_nothing(cli, tmp_path):
     for words, cause in [
         ((data, found), "image_id 2, but this split has 1"),
         ((data, tmp_path / "absent.json"), "no such results file"),
-        ((data, data), 'no "score"'),
+        ((data, data), "missing required field `score`"),
         ((data, found, "--json", found), "would overwrite"),
     ]:
         outcome = cli("score", *words)

@@ -44,7 +44,7 @@ def test_what_is_not_honoured_is_warned_about(written, datadir, logs, body, name
         (
             loader(transform="Mine()"),
             HEAD + "\nclass Mine(TrainTransform): __call__ = print",
-            "home-made Mine",
+            "custom Mine",
         ),
         (loader("degrees=400"), HEAD, "mine.py: degrees is 400"),
         ("pass", "from yolox.data import MyForksData", r"mine.py:2: .*'MyForksData'.*beside the experiment"),

@@ -13,9 +13,9 @@ from tests.evaluation.scenes import NOWHERE, A, B, C, found, one_image, random_s
 CAT, DOG = 0, 1
 LOOSE_B = [100, 0, 150, 15]
 HALF = 51 / 101
-"""The AP of finding half the boxes without a false detection: 51 of COCO's 101 recall levels."""
+"""The AP of finding half the boxes without a false positive: 51 of COCO's 101 recall levels."""
 ONE_FALSE = (51 + 50 * 2 / 3) / 101
-"""The AP of hit, false, hit."""
+"""The AP of a true, a false and a true positive."""
 
 
 def analyse(index, *detections):
@@ -23,7 +23,7 @@ def analyse(index, *detections):
 
 
 def counts(analysis):
-    return {kind: count for kind in Kind if (count := analysis.mistakes.count(kind))}
+    return {kind: count for kind in Kind if (count := analysis.errors.count(kind))}
 
 
 @pytest.mark.parametrize("cap", [2, 100])
@@ -53,7 +53,7 @@ def test_a_lone_error_costs_all_that_is_lost(kind, detections, lost):
 
 
 def test_a_loose_box_of_the_wrong_class_is_both():
-    # The dog's AP is 1/2, behind one false detection; the cat's is 1.
+    # The dog's AP is 1/2, behind one false positive; the cat's is 1.
     analysis = analyse(one_image([A, B], [DOG, CAT]), (LOOSE_B, DOG, 0.9), (A, DOG, 0.8), (B, CAT, 0.7))
     assert counts(analysis) == {Kind.BOTH: 1}
     assert analysis.ap_lost[Kind.BOTH] == pytest.approx(0.25)
@@ -67,7 +67,7 @@ def test_a_class_that_is_never_detected_loses_its_ap_to_misses():
 def test_errors_agree_with_hotcocos_tide_where_there_are_no_crowds():
     index, detections = random_scene(0, flagged=0)
     analysis = Analysis(index, detections, 100)
-    ours = analysis.found
+    ours = analysis.results
     images = [{"id": i, "height": 0, "width": 0} for i in range(len(index))]
     categories = [{"id": label, "name": name} for label, name in enumerate(index.classes)]
     truth = hotcoco.COCO.from_arrays(
@@ -109,15 +109,16 @@ def test_confusion_adds_up_to_the_counts_of_each_class():
     analysis = Analysis(*random_scene(1), 100)
     confusion, level = analysis.confusion(), analysis.level
     for label, sweep in enumerate(analysis.by_class):
-        assert confusion[label, label] == sweep.hits[level]
+        assert confusion[label, label] == sweep.true_positives[level]
         assert sum(n for (true, _), n in confusion.items() if true == label) == sweep.boxes
         assert (
-            sum(n for (_, seen), n in confusion.items() if seen == label) == (sweep.hits + sweep.false)[level]
+            sum(n for (_, seen), n in confusion.items() if seen == label)
+            == (sweep.true_positives + sweep.false_positives)[level]
         )
 
 
 @pytest.mark.parametrize(("flag", "false"), [("crowd", 0), ("difficult", 1)])
-def test_crowds_and_difficult_boxes_are_neither_hits_nor_misses(flag, false):
+def test_crowds_and_difficult_boxes_are_ignored(flag, false):
     large = [200, 200, 500, 500]
     index = one_image([A, B, large], **{flag: [False, True, True]})
     analysis = analyse(index, (large, CAT, 0.9), (NOWHERE, CAT, 0.8), (A, CAT, 0.7))
@@ -135,7 +136,7 @@ def test_only_confident_detections_without_a_label_are_suspects():
         *[(NOWHERE, CAT, 0.9), (inside, DOG, 0.85)],
         *[(B, DOG, 0.8), (LOOSE_B, CAT, 0.8), (inside, CAT, 0.8), (C, CAT, 0.4), (A, CAT, 0.3)],
     )
-    assert analysis.found.scores[analysis.unlabelled()].tolist() == [0.9, 0.85]
+    assert analysis.results.scores[analysis.unlabelled()].tolist() == [0.9, 0.85]
 
 
 def test_the_worst_images_have_the_most_errors_and_flawless_ones_are_left_out():

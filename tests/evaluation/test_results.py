@@ -7,8 +7,9 @@ from hypothesis import strategies as st
 
 from detector.datasets.index import Index, Record
 from detector.errors import DataError
-from detector.evaluation import read_results, write_results
+from detector.evaluation import read_results, score, write_results
 from detector.structures import Detections
+from tests.evaluation.scenes import random_scene
 
 NOTHING = Detections(np.empty((0, 4)), np.empty(0), np.empty(0, int))
 GOOD = {"image_id": 42, "category_id": 7, "bbox": [10, 20, 30, 40], "score": 0.5}
@@ -49,7 +50,7 @@ def test_no_detections_make_an_empty_list(path):
 @pytest.mark.parametrize(
     "document",
     [
-        [GOOD | {"note": "é"}],
+        [GOOD | {"note": "é", "area": float("nan")}],
         {"annotations": [GOOD]},
         [GOOD | {"image_id": "000042", "category_id": 7.0}],
         [GOOD | {"bbox": ["10", "20", "30.0", "4e1"], "score": "0.5"}],
@@ -65,7 +66,7 @@ def test_a_number_finds_a_padded_name_unless_two_fit(path):
     path.write_text(json.dumps([GOOD]))
     assert [len(each) for each in read_results(path, index_of("000001", "000042"))] == [0, 1]
     assert [len(each) for each in read_results(path, index_of("042", 42))] == [0, 1]
-    with pytest.raises(DataError, match="2 entries of the data set share"):
+    with pytest.raises(DataError, match="2 entries of the dataset share"):
         read_results(path, index_of("042", "0042"))
 
 
@@ -74,26 +75,26 @@ def test_a_number_finds_a_padded_name_unless_two_fit(path):
     [
         (GOOD | {"image_id": 5}, "image_id 5, but this split has 42"),
         (GOOD | {"category_id": 1}, "category_id 1, but this split has 0, 7"),
-        (GOOD | {"category_id": False}, "category_id False"),
-        (GOOD | {"image_id": [42]}, r"image_id \[42\]"),
-        (GOOD | {"bbox": [1, 2, 3]}, r"bbox \[1, 2, 3\]"),
-        (GOOD | {"bbox": "1234"}, "bbox '1234'"),
-        (GOOD | {"bbox": [1, 2, 3, 10**400]}, "finite"),
+        (GOOD | {"category_id": False}, "got `bool`.*category_id"),
+        (GOOD | {"image_id": [42]}, "got `array`.*image_id"),
+        (GOOD | {"bbox": [1, 2, 3]}, "length 4.*bbox"),
+        (GOOD | {"bbox": "1234"}, "got `str`.*bbox"),
+        (GOOD | {"bbox": [1, 2, 3, 10**400]}, "bbox"),
         (GOOD | {"score": float("nan")}, "score nan"),
-        (GOOD | {"score": "0,5"}, "score '0,5'"),
-        ({key: GOOD[key] for key in list(GOOD)[:3]}, 'no "score"'),
-        ([42, 7], r"is \[42, 7\]"),
+        (GOOD | {"score": "0,5"}, "got `str`.*score"),
+        ({key: GOOD[key] for key in list(GOOD)[:3]}, "missing required field `score`"),
+        ([42, 7], "Expected `object`"),
     ],
 )
 def test_a_bad_detection_is_named(path, record, cause):
     path.write_text(json.dumps([GOOD, record]))
-    with pytest.raises(DataError, match=f"résultats.json: detection 2 of 2 .*{cause}"):
+    with pytest.raises(DataError, match=f"résultats.json: detection 2 of 2: .*{cause}"):
         read_results(path, index_of(42))
 
 
 @pytest.mark.parametrize(
     ("text", "cause"),
-    [("", "not valid JSON"), ("[{", "line 1 column 3"), ("[" * 10**6, "too deeply"), ("{}", "not a COCO")],
+    [("", "not valid JSON"), ("[{", "line 1 column 3"), ("[" * 10**6, "recursion"), ("{}", "not a COCO")],
     ids=["empty", "cut off", "deep", "object"],
 )
 def test_a_bad_file_is_named(path, text, cause):
@@ -117,3 +118,46 @@ def test_any_file_gives_detections_or_our_own_error(path, change):
     else:
         outcome_is_sound = np.isfinite(found.boxes).all()
     assert outcome_is_sound
+
+
+numbers = st.floats(-1e6, 1e6) | st.integers(-(10**6), 10**6)
+
+
+@given(
+    st.lists(numbers, min_size=4, max_size=4),
+    numbers,
+    st.dictionaries(st.text(max_size=3), anything, max_size=2),
+)
+def test_any_sound_detection_is_read_whatever_else_it_holds(path, box, confidence, extra):
+    path.write_text(json.dumps([GOOD | extra | {"bbox": box, "score": confidence}]))
+    (found,) = read_results(path, index_of(42))
+    x, y, width, height = box
+    assert (found.boxes.tolist(), found.scores.tolist()) == ([[x, y, x + width, y + height]], [confidence])
+
+
+def test_a_file_for_a_server_keeps_each_images_best_detections_rounded(path):
+    scores = np.random.default_rng(0).permutation(150) / 151
+    many = Detections(np.tile([1 / 3, 2, 10, 20], (150, 1)), scores, np.arange(150) % 2)
+    write_results(path, index_of(1, 2, 3), [many, NOTHING, many[:7]], max_per_image=100)
+    first, second, third = read_results(path, index_of(1, 2, 3))
+    assert sorted((151 * first.scores).round()) == list(range(50, 150))
+    assert (len(second), len(third)) == (0, 7)
+    record = json.loads(path.read_text())[0]
+    assert (record["bbox"], record["score"]) == ([0.3333, 2, 9.6667, 18], 0.986755)
+    with pytest.raises(ValueError, match="max_per_image must be at least 1"):
+        write_results(path, index_of(1), [many], max_per_image=0)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_rounding_for_a_server_leaves_the_metrics_alone(path, seed):
+    index, detections = random_scene(seed, images=500, tied=False)
+    random = np.random.default_rng(seed)
+    for each in detections:  # The scene's sides are whole numbers, and 32 × 32 lies right on a limit of area.
+        each.boxes[:] += random.normal(0, 0.5, each.boxes.shape)
+    write_results(path, index, detections)
+    whole = path.stat().st_size
+    write_results(path, index, detections, max_per_image=100)
+    assert path.stat().st_size < 0.8 * whole
+    assert score(index, read_results(path, index)).stats == pytest.approx(
+        score(index, detections).stats, abs=1e-4
+    )

@@ -11,14 +11,9 @@ from detector.datasets.index import Index, Record
 from detector.errors import SettingError
 from detector.evaluation import score, warn_about_cap
 from detector.structures import Detections
+from tests.evaluation.scenes import NOWHERE, A, B, one_image
 
 both_scorers = pytest.mark.parametrize("scorer", ["hotcoco", "pycocotools"])
-
-A, B, C, NOWHERE = [0, 0, 50, 50], [100, 0, 150, 50], [200, 0, 250, 50], [300, 300, 350, 350]
-
-
-def one_image(boxes, labels=0, classes=("cat", "dog"), **flags):
-    return Index.from_records(classes, [Record("a.jpg", (500, 500), boxes, labels, **flags)])
 
 
 def ranked(*boxes, labels=0):
@@ -28,7 +23,7 @@ def ranked(*boxes, labels=0):
 
 
 @both_scorers
-def test_hit_miss_hit(scorer):
+def test_a_false_positive_between_two_true_ones(scorer):
     # Precision is 1 up to a recall of 1/2 (51 of COCO's 101 levels, 6 of VOC's 11) and 2/3 beyond.
     scores = score(one_image([A, B]), [ranked(A, NOWHERE, B)], scorer=scorer, voc=True)
     ap = (51 + 50 * 2 / 3) / 101
@@ -53,7 +48,7 @@ def test_no_detections_score_zero_in_silence(scorer, capfd):
 
 
 @both_scorers
-def test_no_true_boxes_leave_every_metric_undefined(scorer):
+def test_no_ground_truth_leaves_every_metric_undefined(scorer):
     scores = score(one_image([]), [ranked(A)], scorer=scorer, voc=True)
     assert scores.stats == (-1,) * 12
     assert scores.voc_11_point.mean is None
@@ -70,14 +65,14 @@ def test_perfect_detections_score_one_whatever_the_ids(scorer, ids):
 
 @both_scorers
 @pytest.mark.parametrize("found", [[A], [B, A]], ids=["missed", "found"])
-def test_a_difficult_box_is_neither_hit_nor_miss(scorer, found):
+def test_a_difficult_box_is_ignored(scorer, found):
     scores = score(one_image([A, B], difficult=[False, True]), [ranked(*found)], scorer=scorer, voc=True)
     assert [scores.ap, scores.voc_11_point.mean, scores.voc_all_point.mean] == pytest.approx([1, 1, 1])
 
 
 @both_scorers
 @pytest.mark.parametrize(("flag", "ap"), [("crowd", 1), ("difficult", 0.5)])
-def test_only_a_crowd_excuses_a_false_detection_inside_it(scorer, flag, ap):
+def test_only_inside_a_crowd_is_a_stray_detection_ignored(scorer, flag, ap):
     index = one_image([A, [200, 200, 500, 500]], **{flag: [False, True]})
     assert score(index, [ranked(NOWHERE, A)], scorer=scorer).ap == pytest.approx(ap)
 

@@ -11,6 +11,7 @@ import torch
 
 import detector
 from detector.deploy import export as exporting
+from detector.deploy.onnx import Runner
 from detector.errors import CheckpointError, RunError, SettingError
 from detector.exp import Exp, Nano
 from detector.pixels import LEGACY_PIXELS
@@ -25,6 +26,13 @@ def assert_detects_alike(path, original):
     results = (model(PICTURES, channels="bgr") for model in (detector.load(path), original))
     for found, expected in zip(*results, strict=True):
         assert_same(found, expected)
+
+
+def faulty_exporter(spoil):
+    def to_onnx(module, *_):
+        return b"new", Runner(lambda pixels: spoil(module(pixels)), to_onnx)
+
+    return to_onnx
 
 
 def outputs_of(path, images):
@@ -106,20 +114,29 @@ def test_a_program_runs_at_any_batch_size_and_with_nothing_to_detect(small, tmp_
     ],
 )
 def test_an_export_that_disagrees_never_replaces_the_old_file(small, tmp_path, monkeypatch, form, spoil):
-    monkeypatch.setattr(
-        exporting, "to_onnx", lambda module, *_: (b"new", lambda pixels: spoil(module(pixels)))
-    )
+    monkeypatch.setattr(exporting, "to_onnx", faulty_exporter(spoil))
     (path := tmp_path / "m.onnx").write_bytes(b"old")
     with pytest.raises(RunError, match="differs from PyTorch"):
         detector.export(small, path, form=form)
     assert [file.read_bytes() for file in tmp_path.iterdir()] == [b"old"]
 
 
-def test_nms_is_checked_on_detections_though_the_model_sees_none_in_noise(real_data, tmp_path, monkeypatch):
-    model = detector.load(real_data / "weights/yolox_nano.pth", Nano().update(test_size=128), confidence=0.6)
-    monkeypatch.setattr(exporting, "to_onnx", lambda *_: (b"", lambda pixels: torch.zeros(0, 7)))
+@pytest.mark.parametrize("spoil", [lambda output: output[:0], lambda output: output + (torch.arange(7) == 6)])
+def test_nms_is_checked_on_detections_though_the_model_sees_none_in_noise(
+    small, tmp_path, monkeypatch, spoil
+):
+    strict = replace(small, thresholds=small.thresholds._replace(confidence=0.999))
+    monkeypatch.setattr(exporting, "to_onnx", faulty_exporter(spoil))
     with pytest.raises(RunError, match="differs from PyTorch"):
-        detector.export(model, tmp_path / "m.onnx", form="nms")
+        detector.export(strict, tmp_path / "m.onnx", form="nms")
+
+
+def test_a_trained_model_passes_that_check_and_keeps_its_own_threshold(real_data, tmp_path, logs):
+    model = detector.load(real_data / "weights/yolox_nano.pth", Nano().update(test_size=128), confidence=0.6)
+    path = detector.export(model, tmp_path / "m.onnx", form="nms", opset=QUICK)
+    assert not [line for line in logs if "empty outputs" in line]
+    noise = np.random.default_rng(0).uniform(0, 255, (1, 3, 128, 128)).astype(np.float32)
+    assert outputs_of(path, noise).shape == (0, 7)
 
 
 @pytest.mark.parametrize(

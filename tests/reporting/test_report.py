@@ -110,8 +110,8 @@ def test_the_tables_hold_what_was_worked_out_on_paper(paper):
     assert cells == {("cat", "cat", "1"), ("cat", "dog", "1"), ("cat", "", "1"), ("", "cat", "1")}
     [suspect] = table(folder / "unlabelled.csv")
     assert list(suspect.values())[1:] == ["cat", "0.9", "300", "300", "350", "350"]
-    assert "AP 0.168 95%: 0.168 to 0.168" in page.text
-    assert "--conf 0.60 the model finds 1 of 3 boxes and makes 2 false detections" in page.text
+    assert "mAP 0.168 95%: 0.168 to 0.168" in page.text
+    assert "--conf 0.60 the model finds 1 of 3 boxes and makes 2 false positives" in page.text
 
 
 def test_the_page_needs_no_other_file_and_the_plots_lie_beside_it(paper):
@@ -132,7 +132,7 @@ def test_boxes_lie_over_their_objects(paper):
         ("cat: missed", "0.00% 50.00% 90.00% 40.00%"),
         ("cat: background", "60.00% 30.00% 30.00% 60.00%"),
         ("dog: wrong class", "0.00% 70.00% 90.00% 20.00%"),
-        ("cat: right", "0.00% 90.00% 90.00% 0.00%"),
+        ("cat: true positive", "0.00% 90.00% 90.00% 0.00%"),
         ("cat: background", "22.22% 22.22% 22.22% 22.22%"),
     ]
     _, close_up = page.photos()
@@ -262,6 +262,6 @@ def test_cocos_example_results_give_the_published_figures(real_data, tmp_path):
     index = load_dataset(truth, annotations={"val": truth}, splits=["val"], need_images=False).splits["val"]
     detections = read_results(truth.with_name("instances_val2014_fakebbox100_results.json"), index)
     page = report(tmp_path, index, detections)
-    assert "AP 0.505" in page.text
+    assert "mAP 0.505" in page.text
     ap50s = [float(row["ap50"]) for row in table(tmp_path / "classes.csv") if row["ap50"]]
     assert np.mean(ap50s) == pytest.approx(0.697, abs=5e-4)

@@ -1,4 +1,4 @@
-"""Stands in for the data sets of `yolox.data`. Building one touches no file."""
+"""Stands in for the datasets of `yolox.data`. Building one touches no file."""
 
 import os
 from abc import ABC, abstractmethod
@@ -33,6 +33,7 @@ _T = TypeVar("_T")
 
 
 def get_yolox_datadir() -> str:
+    """Return the folder that holds YOLOX's datasets: YOLOX_DATADIR, or else ./datasets."""
     return os.environ.get("YOLOX_DATADIR") or str(Path("datasets").absolute())
 
 
@@ -41,11 +42,12 @@ def _unchanged(method: _T) -> _T:
 
 
 def cache_read_img(use_cache: bool = True) -> Callable[[_T], _T]:
+    """Return a decorator that changes nothing, since our own loader caches images."""
     return _unchanged
 
 
 class Dataset(torch.utils.data.Dataset[Any]):
-    """The base of home-made data sets."""
+    """The base of custom datasets."""
 
     mosaic_getitem = resize_getitem = staticmethod(_unchanged)
     cache, cache_type = False, "ram"
@@ -55,6 +57,8 @@ class Dataset(torch.utils.data.Dataset[Any]):
 
 
 class CacheDataset(Dataset):
+    """The base of custom datasets that ask for a cache."""
+
     def __init__(
         self,
         input_dimension: Size,
@@ -76,7 +80,8 @@ class StockDataset(Dataset, ABC):
     data_dir: Any = None
 
     @abstractmethod
-    def source(self) -> Source: ...
+    def source(self) -> Source:
+        """Return the reader of its annotations."""
 
     @cached_property
     def _index(self) -> Index:
@@ -93,15 +98,19 @@ class StockDataset(Dataset, ABC):
         return 1
 
     def load_anno(self, index: int) -> NDArray[np.float64]:
+        """Return an image's boxes as (n, 5): x1, y1, x2, y2, class."""
         return np.column_stack(self._index.targets(index))
 
     def pull_item(self, index: int) -> tuple[Image, NDArray[np.float64], Size, Any]:
+        """Return an image's BGR pixels, its boxes, its (height, width) and its id."""
         image = read_image(self._index.path(index), apply_exif=bool(self._index.apply_exif[index]))
         return image, self.load_anno(index), image.shape[:2], self._index.image_id(index)
 
 
 @dataclass(eq=False)
 class COCODataset(StockDataset):
+    """A COCO annotation file in `data_dir`/annotations, with its images in `data_dir`/`name`."""
+
     json_file: Any = "instances_train2017.json"
     name: Any = "train2017"
     img_size: Size = (416, 416)
@@ -125,6 +134,8 @@ class COCODataset(StockDataset):
 
 @dataclass(eq=False)
 class MOTDataset(COCODataset):
+    """The trackers' dataset, which is COCO's format under other default names."""
+
     json_file: Any = "train_half.json"
     name: Any = "train"
     img_size: Size = (608, 1088)
@@ -134,12 +145,16 @@ class MOTDataset(COCODataset):
 
 @dataclass(frozen=True)
 class AnnotationTransform:
+    """How VOC's classes are numbered, and whether difficult boxes are trained on."""
+
     class_to_ind: Mapping[str, int] | None = None
     keep_difficult: bool = True
 
 
 @dataclass(eq=False)
 class VOCDetection(StockDataset):
+    """The (year, list) `image_sets` of a VOCdevkit folder."""
+
     image_sets: Sequence[tuple[Any, Any]] = (("2007", "trainval"), ("2012", "trainval"))
     img_size: Size = (416, 416)
     preproc: Any = None

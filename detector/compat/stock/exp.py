@@ -1,4 +1,4 @@
-"""Stands in for `yolox.exp`. Its hooks serve the files that call `super()` or override only some."""
+"""Stands in for `yolox.exp` and its presets. The hooks serve files that call `super()` or override only some."""
 
 import inspect
 import random
@@ -9,15 +9,9 @@ from typing import Any
 import torch
 from torch import nn
 
+from detector.compat.stock import loaders
 from detector.compat.stock.datasets import COCODataset
-from detector.compat.stock.loaders import (
-    COCOEvaluator,
-    DataLoader,
-    MosaicDetection,
-    TrainTransform,
-    ValTransform,
-    YoloBatchSampler,
-)
+from detector.compat.stock.loaders import COCOEvaluator, DataLoader, TrainTransform, ValTransform
 from detector.compat.stock.models import YOLOFPN, YOLOPAFPN, YOLOX, YOLOXHead
 from detector.compat.stock.utils import LRScheduler
 from detector.data.multiscale import size_in_strides
@@ -51,6 +45,8 @@ class YoloxDefaults(Defaults):
 
 
 class Exp(YoloxDefaults):
+    """YOLOX's base experiment, with its attributes and hooks."""
+
     depth, width, act, input_size = Settings.depth, Settings.width, Settings.act, Settings.input_size
     translate, mixup_prob, mixup_scale = Settings.translate, Settings.mixup_prob, Settings.mixup_scale
     hsv_prob, flip_prob = Settings.hsv_prob, Settings.flip_prob
@@ -66,10 +62,12 @@ class Exp(YoloxDefaults):
     dataset: Any = None
 
     def merge(self, cfg_list: Sequence[str]) -> None:
+        """Apply a list of alternating names and values from a command line."""
         for name, text in parse_overrides(cfg_list).items():
             setattr(self, name, parsed_like(getattr(self, name), name, text))
 
     def get_model(self) -> YOLOX:
+        """Return the network, which is built once, in training mode."""
         if getattr(self, "model", None) is None:
             head = YOLOXHead(self.num_classes, self.width, act=self.act)
             self.model = YOLOX(YOLOPAFPN(self.depth, self.width, act=self.act), head)
@@ -80,16 +78,17 @@ class Exp(YoloxDefaults):
         return self.model.train()
 
     def get_dataset(self, cache: bool = False, cache_type: str = "ram") -> Any:
-        return COCODataset(
-            self.data_dir, self.train_ann, "train2017", self.input_size, None, cache, cache_type
-        )
+        """Return the training dataset."""
+        images = "train2017"
+        return COCODataset(self.data_dir, self.train_ann, images, self.input_size, None, cache, cache_type)
 
     def get_data_loader(
         self, batch_size: int, is_distributed: bool, no_aug: bool = False, cache_img: Any = None
     ) -> DataLoader:
+        """Return a loader that records the training dataset and its augmentation."""
         if self.dataset is None:
             self.dataset = call(self.get_dataset, cache=False, cache_type=cache_img)
-        self.dataset = MosaicDetection(
+        self.dataset = loaders.MosaicDetection(
             self.dataset,
             self.input_size,
             preproc=TrainTransform(flip_prob=self.flip_prob, hsv_prob=self.hsv_prob),
@@ -103,26 +102,29 @@ class Exp(YoloxDefaults):
             mixup_prob=self.mixup_prob,
             perspective=self.perspective,
         )
-        batches: Any = YoloBatchSampler(None, batch_size, mosaic=not no_aug)
+        batches: Any = loaders.YoloBatchSampler(None, batch_size, mosaic=not no_aug)
         return DataLoader(self.dataset, batch_sampler=batches, num_workers=self.data_num_workers)
 
     def get_eval_dataset(self, testdev: bool = False, legacy: bool = False) -> Any:
+        """Return the validation dataset, or with `testdev` the test dataset."""
         file, folder = (self.test_ann, "test2017") if testdev else (self.val_ann, "val2017")
         return COCODataset(self.data_dir, file, folder, self.test_size, ValTransform(legacy=legacy))
 
     def get_eval_loader(
         self, batch_size: int, is_distributed: bool, testdev: bool = False, legacy: bool = False
     ) -> DataLoader:
+        """Return a loader that records the dataset to evaluate on."""
         return DataLoader(call(self.get_eval_dataset, testdev=testdev, legacy=legacy), batch_size)
 
     def get_evaluator(
         self, batch_size: int, is_distributed: bool, testdev: bool = False, legacy: bool = False
     ) -> COCOEvaluator:
+        """Return an evaluator that records the loader, the test size and the thresholds."""
         loader = call(self.get_eval_loader, batch_size, is_distributed, testdev=testdev, legacy=legacy)
         return COCOEvaluator(loader, self.test_size, self.test_conf, self.nmsthre, self.num_classes, testdev)
 
     def get_optimizer(self, batch_size: int) -> torch.optim.Optimizer:
-        """Files count on three groups: the norms' weights, the decayed weights and the biases."""
+        """Return SGD with the three groups that files count on: norms' weights, decayed weights and biases."""
         if (built := vars(self).get("optimizer")) is not None:
             return built
         norms, decayed, biases = ([] for _ in range(3))  # type: ignore[var-annotated]
@@ -138,6 +140,7 @@ class Exp(YoloxDefaults):
         return self.optimizer
 
     def get_lr_scheduler(self, lr: float, iters_per_epoch: int) -> LRScheduler:
+        """Return the learning rate schedule that peaks at `lr`."""
         return LRScheduler(
             self.scheduler,
             lr,
@@ -151,13 +154,14 @@ class Exp(YoloxDefaults):
         )
 
     def random_resize(self, data_loader: DataLoader, epoch: int, rank: int, is_distributed: bool) -> Size:
+        """Draw the next (height, width) of multiscale training."""
         middle, reach = self.input_size[0] // MAX_STRIDE, self.multiscale_range
         least, greatest = getattr(self, "random_size", None) or (middle - reach, middle + reach)
         return size_in_strides(random.randint(least, greatest), self.input_size)
 
 
 def call(hook: Callable[..., Any], *arguments: Any, **optional: Any) -> Any:
-    """Each release added arguments, so a hook gets only those of `optional` that it takes."""
+    """Call a hook with only those of `optional` that it takes, since each YOLOX release added arguments."""
     taken = inspect.signature(hook).parameters
     takes_any = any(each.kind is each.VAR_KEYWORD for each in taken.values())
     return hook(*arguments, **{name: value for name, value in optional.items() if takes_any or name in taken})
@@ -166,32 +170,41 @@ def call(hook: Callable[..., Any], *arguments: Any, **optional: Any) -> Any:
 def _either(exp: Exp, name: str, old_name: str) -> Any:
     """A range, under its present name or under 2021's."""
     value, old = getattr(exp, name), getattr(exp, old_name)
-    uses_old = (
-        value == getattr(Exp, name) and old is not getattr(Exp, old_name) and isinstance(old, tuple | list)
-    )
-    return old if uses_old else value
+    if value == getattr(Exp, name) and old is not getattr(Exp, old_name) and isinstance(old, tuple | list):
+        return old
+    return value
 
 
 class S(Exp):
+    """YOLOX-S."""
+
     exp_name = "yolox_s"
     depth, width = ARCHITECTURES["s"][:2]
 
 
 class M(Exp):
+    """YOLOX-M."""
+
     exp_name = "yolox_m"
     depth, width = ARCHITECTURES["m"][:2]
 
 
 class L(Exp):
+    """YOLOX-L."""
+
     exp_name = "yolox_l"
 
 
 class X(Exp):
+    """YOLOX-X."""
+
     exp_name = "yolox_x"
     depth, width = ARCHITECTURES["x"][:2]
 
 
 class Tiny(Exp):
+    """YOLOX-Tiny."""
+
     exp_name = "yolox_tiny"
     depth, width = ARCHITECTURES["tiny"][:2]
     input_size = test_size = (416, 416)
@@ -199,6 +212,8 @@ class Tiny(Exp):
 
 
 class Nano(Tiny):
+    """YOLOX-Nano."""
+
     exp_name = "yolox_nano"
     depth, width = ARCHITECTURES["nano"][:2]
     mosaic_prob = 0.5
@@ -211,6 +226,8 @@ class Nano(Tiny):
 
 
 class V3(Exp):
+    """YOLOX with YOLOv3's Darknet-53."""
+
     exp_name = "yolov3"
 
     def get_model(self) -> YOLOX:
@@ -224,6 +241,7 @@ PRESETS = {preset.exp_name: preset for preset in (S, M, L, X, Tiny, Nano, V3)}
 
 
 def get_exp(exp_file: str | None = None, exp_name: str | None = None) -> Exp:
+    """Return the experiment in a file, or else the preset of that name."""
     if exp_file is not None:
         return run_file(Path(exp_file)).Exp()
     if (preset := PRESETS.get(str(exp_name).replace("-", "_"))) is None:

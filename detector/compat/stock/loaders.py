@@ -1,4 +1,4 @@
-"""Stands in for the transforms, samplers and loader of `yolox.data`, with the arguments of every release."""
+"""Stands in for YOLOX's transforms, samplers, loader and evaluators, with the arguments of every release."""
 
 import random
 from collections.abc import Sequence
@@ -10,11 +10,11 @@ import torch.utils.data
 from detector.pixels import LEGACY_PIXELS, PixelFormat
 from detector.structures import Size
 
-_Span = tuple[float, float]
+_Range = tuple[float, float]
 
 
 class Transform:
-    """Positional arguments changed their meaning in August 2021; the first one's value tells which is meant."""
+    """Records a transform's arguments. Their order changed in August 2021; the first one's value tells which."""
 
     def __init__(self, order: Sequence[str], known: Sequence[str], *values: Any, **named: Any) -> None:
         if unknown := [*(name for name in named if name not in known), *values[len(order) :]]:
@@ -23,7 +23,7 @@ class Transform:
 
     @property
     def pixels(self) -> PixelFormat | None:
-        """None for YOLOX's present format."""
+        """The pixel format that the arguments state, or None for YOLOX's present one."""
         given = vars(self)
         if "rgb_means" in given or "std" in given:
             mean, std = given.get("rgb_means"), given.get("std")
@@ -32,6 +32,8 @@ class Transform:
 
 
 class TrainTransform(Transform):
+    """Records the flip and HSV probabilities of training."""
+
     max_labels: int | None = None
     flip_prob, hsv_prob = 0.5, 1.0
     p = 0.5
@@ -43,6 +45,8 @@ class TrainTransform(Transform):
 
 
 class ValTransform(Transform):
+    """Records the pixel format of evaluation."""
+
     swap = (2, 0, 1)
 
     def __init__(self, *values: Any, **named: Any) -> None:
@@ -53,22 +57,24 @@ class ValTransform(Transform):
 
 @dataclass
 class MosaicDetection:
+    """Records a dataset with the arguments of mosaic and mixup."""
+
     dataset: Any
     img_size: Size
     mosaic: bool = True
     preproc: Any = None
     degrees: float = 10.0
     translate: float = 0.1
-    mosaic_scale: _Span = (0.5, 1.5)
-    mixup_scale: _Span = (0.5, 1.5)
+    mosaic_scale: _Range = (0.5, 1.5)
+    mixup_scale: _Range = (0.5, 1.5)
     shear: float = 2.0
     _: KW_ONLY  # From here on, the order differs between releases.
     enable_mixup: bool = True
     mosaic_prob: float = 1.0
     mixup_prob: float = 1.0
     perspective: float = 0.0
-    scale: _Span | None = None
-    mscale: _Span | None = None
+    scale: _Range | None = None
+    mscale: _Range | None = None
 
     def __len__(self) -> int:
         return len(self.dataset)
@@ -76,6 +82,8 @@ class MosaicDetection:
 
 @dataclass
 class InfiniteSampler:
+    """Records how the training images are shuffled."""
+
     size: int
     shuffle: bool = True
     seed: int | None = 0
@@ -85,6 +93,8 @@ class InfiniteSampler:
 
 @dataclass
 class YoloBatchSampler:
+    """Records the batch size, and whether mosaic is on."""
+
     sampler: Any
     batch_size: int
     drop_last: bool = False
@@ -94,11 +104,12 @@ class YoloBatchSampler:
 
 
 class DataLoader(torch.utils.data.DataLoader[Any]):
-    """Never iterated. `random_resize` tells it the size."""
+    """Records a loader's arguments, and is never iterated. `random_resize` tells it the size."""
 
     input_dim: Size | None = None
 
     def change_input_dim(self, multiple: int | Size = 32, random_range: Size | None = (10, 19)) -> Size:
+        """Set and return the input size: `multiple` times a number drawn from `random_range`."""
         factor = 1 if random_range is None else random.randint(*random_range)
         height, width = (multiple, multiple) if isinstance(multiple, int) else multiple
         self.input_dim = factor * height, factor * width
@@ -106,7 +117,7 @@ class DataLoader(torch.utils.data.DataLoader[Any]):
 
 
 def worker_init_reset_seed(worker_id: int) -> None:
-    """Our workers draw from each sample's own seed."""
+    """Do nothing, since our workers draw from each sample's own seed."""
 
 
 def _three(values: Sequence[float] | None, neutral: float) -> tuple[float, ...]:
@@ -116,6 +127,8 @@ def _three(values: Sequence[float] | None, neutral: float) -> tuple[float, ...]:
 
 @dataclass
 class Evaluator:
+    """Records the loader, the test size and the thresholds of evaluation."""
+
     dataloader: Any
     img_size: Size
     confthre: float
@@ -125,10 +138,12 @@ class Evaluator:
 
 @dataclass
 class COCOEvaluator(Evaluator):
+    """Asks for COCO's metrics."""
+
     testdev: bool = False
     per_class_AP: bool = True
     per_class_AR: bool = False
 
 
 class VOCEvaluator(Evaluator):
-    pass
+    """Asks for Pascal VOC's metrics too."""

@@ -15,7 +15,7 @@ _CHANNELS = (256, 512, 1024)
 
 
 class CSPDarknet(models.CSPDarknet):
-    """Gives its maps by name, as a home-made backbone for YOLOX does."""
+    """Gives its maps by name, as a custom backbone for YOLOX does."""
 
     def __init__(
         self,
@@ -37,6 +37,8 @@ class CSPDarknet(models.CSPDarknet):
 
 
 class YOLOPAFPN(models.YOLOPAFPN):
+    """The PAFPN neck over a CSPDarknet, whose `backbone` a file may replace."""
+
     def __init__(
         self,
         depth: float = 1.0,
@@ -61,6 +63,8 @@ class YOLOPAFPN(models.YOLOPAFPN):
 
 
 class YOLOFPN(models.YOLOFPN):
+    """YOLOv3's neck over Darknet-53."""
+
     def __init__(self, depth: int = 53, in_features: Sequence[str] = _FEATURES) -> None:
         if depth != 53 or tuple(in_features) != _FEATURES:
             raise SettingError(f"YOLOFPN takes only depth=53 and in_features={list(_FEATURES)}.")
@@ -70,6 +74,8 @@ class YOLOFPN(models.YOLOFPN):
 
 
 class YOLOXHead(models.YOLOXHead):
+    """The decoupled head. `in_channels` are scaled by `width`."""
+
     def __init__(
         self,
         num_classes: int,
@@ -85,6 +91,8 @@ class YOLOXHead(models.YOLOXHead):
 
 
 class YOLOX(models.YOLOX):
+    """A backbone and a head; by default those of YOLOX-L."""
+
     def __init__(self, backbone: nn.Module | None = None, head: models.YOLOXHead | None = None) -> None:
         super().__init__(
             YOLOPAFPN() if backbone is None else backbone, YOLOXHead(80) if head is None else head

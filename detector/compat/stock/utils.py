@@ -15,16 +15,17 @@ get_rank, get_world_size, is_main_process = distributed.rank, distributed.world_
 
 
 def get_local_rank() -> int:
+    """Return this process's rank on its machine."""
     return int(os.environ.get("LOCAL_RANK", 0))
 
 
 def wait_for_the_master(local_rank: int | None = None) -> AbstractContextManager[None]:
-    """Rank 0 already builds its data before the others begin."""
+    """Return a context that does nothing: rank 0 already builds its data before the others begin."""
     return nullcontext()
 
 
 def freeze_module(module: nn.Module, name: str | None = None) -> nn.Module:
-    """All of it, or the parts whose names contain `name`."""
+    """Freeze the weights and statistics of a module, or of the parts whose names contain `name`."""
     parts = [part for path, part in module.named_modules() if name is None or name in path]
     weights = [weight for path, weight in module.named_parameters() if name is None or name in path]
     if not parts and not weights:
@@ -37,6 +38,8 @@ def freeze_module(module: nn.Module, name: str | None = None) -> nn.Module:
 
 
 class LRScheduler:
+    """Our learning rate schedules, with lengths in epochs as YOLOX gives them."""
+
     def __init__(
         self,
         name: ScheduleName,
@@ -72,4 +75,5 @@ class LRScheduler:
         ).update_lr
 
     def update_lr(self, iters: int) -> float:
+        """Return the learning rate at this step."""
         return self.lr_func(iters)

@@ -1,1 +1,1 @@
-"""Where a model fails: confusions, kinds of error and confidence thresholds."""
+"""What lies behind a score: matches, kinds of error, confidence thresholds, its interval, and why it is 0."""

@@ -1,7 +1,5 @@
 """Where a model fails: all that a report says about one split, as numbers."""
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -12,39 +10,48 @@ from hotcoco.primitives import bbox_iou
 from detector.datasets.index import Index, to_xywh
 from detector.evaluation.analysis.errors import ap_lost, classify
 from detector.evaluation.analysis.matching import MATCH_IOU, Matcher, Matches, precision_curves, ratio
-from detector.evaluation.results import Floats, Mask, Rows, flatten, groups
+from detector.evaluation.results import Floats, Ints, Mask, flatten, groups
 from detector.structures import Detections
 
+NOTHING = -1
+"""In place of a label: no ground-truth box under a detection, or no detection on a ground-truth box."""
 THRESHOLDS = np.arange(101) / 100
 """Round numbers, so that what is suggested can be typed and gives the same figures."""
+
+_FALLBACK_LEVEL = 25
+_CONFIDENT = 0.5
 
 
 @dataclass(frozen=True)
 class Sweep:
-    """Counts of the detections that reach each of `THRESHOLDS`. A ratio of nothing is NaN."""
+    """How many detections reach each of the confidence `THRESHOLDS`. Each array is (101,); 0/0 is NaN."""
 
-    hits: Rows
-    false: Rows
+    true_positives: Ints
+    false_positives: Ints
     boxes: int
+    """The number of ground-truth boxes."""
     floor: int
     """The threshold just below the lowest score. What a lower one would let through is not known."""
 
     @property
     def precision(self) -> Floats:
-        return ratio(self.hits, self.hits + self.false)
+        """The share of the detections that are true positives."""
+        return ratio(self.true_positives, self.true_positives + self.false_positives)
 
     @property
     def recall(self) -> Floats:
-        return ratio(self.hits, np.array(self.boxes))
+        """The share of the ground truth that is found."""
+        return ratio(self.true_positives, np.array(self.boxes))
 
     @property
     def f1(self) -> Floats:
-        return ratio(2 * self.hits, self.hits + self.false + self.boxes)
+        """The harmonic mean of precision and recall."""
+        return ratio(2 * self.true_positives, self.true_positives + self.false_positives + self.boxes)
 
     @property
     def best(self) -> int | None:
-        """Where F1 peaks, and on a plateau its middle. None without a single hit."""
-        if not self.hits.any():
+        """The position of the best F1, or the middle of a plateau. It is None without a true positive."""
+        if not self.true_positives.any():
             return None
         f1 = self.f1[self.floor :]
         peaks = np.flatnonzero(f1 == np.nanmax(f1))
@@ -52,88 +59,81 @@ class Sweep:
 
 
 def sweep(matcher: Matcher, matches: Matches) -> tuple[Sweep, list[Sweep]]:
-    """For all boxes together, and for each class."""
-    found = matcher.found
-    passed = np.searchsorted(THRESHOLDS, found.scores, side="right")
+    """Count at each confidence threshold, for all classes together and for each class."""
+    results = matcher.results
+    passed = np.searchsorted(THRESHOLDS, results.scores, side="right")
 
-    def reaching(chosen: Mask) -> Rows:
+    def reaching(chosen: Mask) -> Ints:
         counts = np.zeros((len(matcher.totals), len(THRESHOLDS) + 1), np.int64)
-        np.add.at(counts, (found.labels[chosen], passed[chosen]), 1)
+        np.add.at(counts, (results.labels[chosen], passed[chosen]), 1)
         return counts.sum(axis=1, keepdims=True) - counts.cumsum(axis=1)[:, :-1]
 
-    hits, false = reaching(matches.hit), reaching(matches.false)
+    true_positives, false_positives = reaching(matches.true_positives), reaching(matches.false_positives)
     floor = max(int(passed.min(initial=len(THRESHOLDS))) - 1, 0)
-    overall = Sweep(hits.sum(axis=0), false.sum(axis=0), int(matcher.totals.sum()), floor)
-    return overall, [
-        Sweep(hits[i], false[i], total, floor) for i, total in enumerate(matcher.totals.tolist())
-    ]
-
-
-NOTHING = -1
-"""In place of a label: no true box under a detection, or no detection on a true box."""
-
-_FALLBACK_LEVEL = 25
-_CONFIDENT = 0.5
+    totals = matcher.totals.tolist()
+    overall = Sweep(true_positives.sum(axis=0), false_positives.sum(axis=0), sum(totals), floor)
+    return overall, [Sweep(true_positives[i], false_positives[i], n, floor) for i, n in enumerate(totals)]
 
 
 class Analysis:
-    """Judged at an IoU of 0.5. Detections are numbered as in `found`, most confident first."""
+    """One split's errors at an IoU of 0.5. Detections are numbered as in `results`, most confident first."""
 
     def __init__(self, index: Index, detections: Sequence[Detections], max_detections: int) -> None:
         self._matcher = matcher = Matcher(index, flatten(index, detections), max_detections)
-        self._matches = matches = matcher.match(MATCH_IOU)
-        self.index, self.found, self.wanted = index, matcher.found, matcher.wanted
+        matches = matcher.match(MATCH_IOU)
+        self.index, self.results, self.ground_truth = index, matcher.results, matcher.ground_truth
 
-        self.curves = precision_curves(self.found.labels, matches.hit, matches.false, matcher.totals)
-        self.mistakes = classify(matcher, matches)
-        self.ap_lost = ap_lost(matcher, matches, self.mistakes)
+        verdicts = matches.true_positives, matches.false_positives
+        self.curves = precision_curves(self.results.labels, *verdicts, matcher.totals)
+        """(classes, recall levels): interpolated precision."""
+        self.errors = classify(matcher, matches)
+        self.ap_lost = ap_lost(matcher, matches, self.errors)
         self.overall, self.by_class = sweep(matcher, matches)
         self.labelled = np.flatnonzero(matcher.totals)
-        """The classes that have true boxes."""
+        """The classes that have ground-truth boxes."""
 
         self.level = _FALLBACK_LEVEL if self.overall.best is None else self.overall.best
         """The position of `threshold` in a sweep. What follows counts only the detections that reach it."""
         self.threshold = float(THRESHOLDS[self.level])
-        self.kept = self.found.scores >= self.threshold
-        self.hit, self.false = matches.hit & self.kept, matches.false & self.kept
-        self.unfound = matcher.unfound(matches, among=self.kept)
+        self.kept = self.results.scores >= self.threshold
+        self.true_positives, self.false_positives = (each & self.kept for each in verdicts)
+        self.missed = matcher.missed(matches, among=self.kept)
         self.confident = max(self.threshold, _CONFIDENT)
 
     def confusion(self) -> Counter[tuple[int, int]]:
-        """Counts by (true, detected) label. The diagonal holds the scorer's hits, and the rest its errors."""
-        pairs, true, detected = self._matcher.pairs, self.index.labels, self.found.labels
-        left = pairs.where(
-            self.false[pairs.detections] & self.unfound[pairs.truths] & (pairs.iou >= MATCH_IOU)
-        )
-        detections, boxes = left.claim(shared=self.index.crowd)
-        under = np.where(self.hit, detected, NOTHING)
+        """Count by (true, detected) label. The diagonal holds the true positives, and the rest the errors."""
+        pairs, true, detected = self._matcher.pairs, self.index.labels, self.results.labels
+        unmatched = self.false_positives[pairs.detections] & self.missed[pairs.boxes]
+        detections, boxes = pairs.where(unmatched & (pairs.iou >= MATCH_IOU)).assign(shared=self.index.crowd)
+        under = np.where(self.true_positives, detected, NOTHING)
         under[detections] = true[boxes]
-        judged, missed = self.hit | self.false, np.setdiff1d(np.flatnonzero(self.unfound), boxes)
+        judged = self.true_positives | self.false_positives
         counts = Counter(zip(under[judged].tolist(), detected[judged].tolist(), strict=True))
-        counts.update((label, NOTHING) for label in true[missed].tolist())
-        return counts
+        missed = np.setdiff1d(np.flatnonzero(self.missed), boxes)
+        return counts + Counter((label, NOTHING) for label in true[missed].tolist())
 
-    def by_image(self) -> Rows:
-        """(images, 3): hits, false detections and unfound boxes."""
-        images = self.found.images
-        owners = images[self.hit], images[self.false], self.index.owners()[self.unfound]
+    def by_image(self) -> Ints:
+        """Return each image's true positives, false positives and missed boxes, as (images, 3)."""
+        images = self.results.images
+        owners = images[self.true_positives], images[self.false_positives], self.index.owners()[self.missed]
         return np.column_stack([np.bincount(each, minlength=len(self.index)) for each in owners])
 
-    def worst_images(self) -> Rows:
-        """Those with errors, the most first; of two with as many, the one with fewer hits."""
-        hits, false, unfound = self.by_image().T
-        return np.lexsort((hits, -(false + unfound)))[: np.count_nonzero(false + unfound)]
+    def worst_images(self) -> Ints:
+        """Return the images with errors, the most first; of two with as many, the one that found less."""
+        true_positives, false_positives, missed = self.by_image().T
+        errors = false_positives + missed
+        return np.lexsort((true_positives, -errors))[: np.count_nonzero(errors)]
 
-    def unlabelled(self) -> Rows:
-        """Confident detections near no box, be it a crowd or of another class, and inside none of their own."""
-        index, found = self.index, self.found
-        alone = self.false & (found.scores >= self.confident)
+    def unlabelled(self) -> Ints:
+        """Return the confident detections that are near no box, and inside none of their own class."""
+        index, results = self.index, self.results
+        alone = self.false_positives & (results.scores >= self.confident)
         alone[self._matcher.pairs.detections] = False
         rows = np.flatnonzero(alone)
-        for image, some in groups(found.images[rows]):
+        for image, some in groups(results.images[rows]):
             own, mine = index.rows(image), rows[some]
             # Against a crowd, the IoU is the share of a detection that lies inside it.
             as_crowds = np.ones(own.stop - own.start, bool)
-            inside = bbox_iou(to_xywh(found.boxes[mine]), to_xywh(index.boxes[own]), as_crowds) >= MATCH_IOU
-            alone[mine] = ~(inside & (found.labels[mine, None] == index.labels[own])).any(axis=1)
+            inside = bbox_iou(to_xywh(results.boxes[mine]), to_xywh(index.boxes[own]), as_crowds) >= MATCH_IOU
+            alone[mine] = ~(inside & (results.labels[mine, None] == index.labels[own])).any(axis=1)
         return np.flatnonzero(alone)

@@ -1,4 +1,4 @@
-"""How far AP would move with another sample of images.
+"""The bootstrap interval: how far mAP would move with another sample of images.
 
 An image drawn twice has the same matches twice, so boxes are matched once and each resample only weights them.
 """
@@ -6,8 +6,9 @@ An image drawn twice has the same matches twice, so boxes are matched once and e
 import numpy as np
 from numpy.typing import NDArray
 
-from detector.evaluation.analysis.matching import RECALLS, Matcher, best_from_here_on, ratio
-from detector.evaluation.results import Floats, Mask, Rows, groups
+from detector.evaluation.analysis.matching import RECALLS, Matcher, ratio
+from detector.evaluation.coco import envelope
+from detector.evaluation.results import Floats, Ints, Mask, groups
 
 Weights = NDArray[np.uint16]
 """(resamples, images): how often each image was drawn."""
@@ -20,7 +21,7 @@ _MOST_CELLS = 1 << 20
 
 
 def ap_interval(matcher: Matcher, resamples: int) -> tuple[float, float] | None:
-    """The 95% interval, or None without true boxes."""
+    """Return the 95% bootstrap interval of mAP, or None without ground truth."""
     images, random = len(matcher.index), np.random.default_rng(_SEED)
     weights = np.ones((1 + resamples, images), np.uint16)
     for row in weights[1:]:
@@ -36,40 +37,43 @@ def ap_interval(matcher: Matcher, resamples: int) -> tuple[float, float] | None:
 
 
 def weighted_ap(matcher: Matcher, weights: Weights) -> Floats:
-    """COCO's AP for each row of weights; NaN where the images drawn have no true box."""
-    index, found = matcher.index, matcher.found
-    verdicts = [matcher.match(iou) for iou in _IOUS]
-    hit = np.array([each.hit for each in verdicts])
-    excused = ~(hit | [each.false for each in verdicts])
-    owners, detections_of = index.owners()[matcher.wanted], dict(groups(found.labels))
+    """Return COCO's mAP for each row of weights, as (resamples,). It is NaN where the images drawn have no box."""
+    index, results = matcher.index, matcher.results
+    matches = [matcher.match(iou) for iou in _IOUS]
+    true_positives = np.array([each.true_positives for each in matches])
+    ignored = ~(true_positives | [each.false_positives for each in matches])
+    owners, detections_of = index.owners()[matcher.ground_truth], dict(groups(results.labels))
     sums, classes = np.zeros(len(weights)), np.zeros(len(weights))
-    for label, boxes in groups(index.labels[matcher.wanted].astype(np.int64)):
+    for label, boxes in groups(index.labels[matcher.ground_truth].astype(np.int64)):
         rows = detections_of.get(label, np.empty(0, np.int64))
-        images, hits, excuses = found.images[rows], hit[:, rows], excused[:, rows]
+        images, verdicts = results.images[rows], (true_positives[:, rows], ignored[:, rows])
         step = max(_MOST_CELLS // max(len(rows), len(boxes)), 1)
         for start in range(0, len(weights), step):
             some = slice(start, start + step)
             totals = weights[some].take(owners[boxes], axis=1).sum(axis=1, dtype=np.int64)
-            sums[some] += _class_ap(weights[some].take(images, axis=1), hits, excuses, totals)
+            sums[some] += _class_ap(weights[some].take(images, axis=1), *verdicts, totals)
             classes[some] += totals > 0
     return ratio(sums, classes)
 
 
-def _class_ap(weights: Weights, hit: Mask, excused: Mask, totals: Rows) -> Floats:
-    """`weights` is (resamples, ranked detections); `hit` and `excused` are (IoUs, ranked detections)."""
+def _class_ap(weights: Weights, true_positives: Mask, ignored: Mask, totals: Ints) -> Floats:
+    """Return one class's AP for each resample.
 
-    def running_sum(columns: Rows) -> Rows:
-        """With a 0 in front."""
+    `weights` is (resamples, ranked detections), and the masks are (IoU thresholds, ranked detections).
+    """
+
+    def running_sum(columns: Ints) -> Ints:
+        """Return the cumulative weights of these columns, with a 0 in front."""
         sums = np.zeros((len(weights), len(columns) + 1), np.int64)
         np.cumsum(weights.take(columns, axis=1), axis=1, out=sums[:, 1:])
         return sums
 
     seen, area = weights.cumsum(axis=1, dtype=np.int32), np.zeros(len(weights))
-    for hits, excuses in zip(map(np.flatnonzero, hit), map(np.flatnonzero, excused), strict=True):
-        found = running_sum(hits)[:, 1:]
-        judged = seen.take(hits, axis=1) - running_sum(excuses).take(np.searchsorted(excuses, hits), axis=1)
-        precision = best_from_here_on(found / np.maximum(judged, 1))
-        # A hit's precision counts once for each recall level that it is the first to reach.
+    for right, skipped in zip(map(np.flatnonzero, true_positives), map(np.flatnonzero, ignored), strict=True):
+        found = running_sum(right)[:, 1:]
+        judged = seen.take(right, axis=1) - running_sum(skipped).take(np.searchsorted(skipped, right), axis=1)
+        precision = envelope(found / np.maximum(judged, 1))
+        # A true positive's precision counts once for each recall level that it is the first to reach.
         reached = np.searchsorted(RECALLS, found / np.maximum(totals, 1)[:, None], side="right")
         area += (precision * np.diff(reached, axis=1, prepend=0)).sum(axis=1)
     return area / (len(RECALLS) * len(_IOUS))

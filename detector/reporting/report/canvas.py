@@ -10,7 +10,6 @@ from matplotlib.axes import Axes
 from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
 from matplotlib.textpath import text_to_path
-from PIL import Image as Pillow
 
 from detector.text import printable
 
@@ -37,7 +36,7 @@ def chart(
     right: float = 0.2,
     bottom: float = 0.55,
 ) -> Axes:
-    """Empty axes on a figure of their own, within these margins."""
+    """Return empty axes on a figure of their own, within these margins."""
     (width, height), top = size, 0.52
     figure = Figure(size, dpi=_DPI, facecolor="white")
     figure.set_layout_engine("none")
@@ -54,28 +53,22 @@ def chart(
 
 
 def legend(axes: Axes, entries: list[tuple[Any, str]]) -> None:
-    """To the right of the axes."""
+    """Add a legend of (artist, label) entries to the right of the axes."""
     handles, labels = zip(*entries, strict=True)
     # Named afterwards, since a legend drops a label that starts with an underscore.
-    box = axes.legend(
-        handles,
-        ["name"] * len(labels),
-        loc="upper left",
-        bbox_to_anchor=(1, 1),
-        frameon=False,
-        handlelength=1,
-    )
+    names = ["name"] * len(labels)
+    box = axes.legend(handles, names, loc="upper left", bbox_to_anchor=(1, 1), frameon=False, handlelength=1)
     for text, label in zip(box.get_texts(), labels, strict=True):
         text.set(text=label, **plain_text())
 
 
 def plain_text() -> dict[str, Any]:
-    """Properties for text that holds a user's words."""
+    """Return the properties under which a user's words are drawn as they are, never as TeX."""
     return {"color": INK, "size": _TEXT_SIZE, "family": _families(), "parse_math": False, "usetex": False}
 
 
 def short_name(name: str, number: int) -> str:
-    """A name that fits a margin. One that had to change is told apart by its number in the table."""
+    """Fit a class name into a margin. One that had to change is told apart by its number in the table."""
     text = "".join(character if _has_glyph(character) else "?" for character in printable(name[:40]))
     if text == printable(name) and widest([text]) <= _NAME_WIDTH:
         return text
@@ -85,14 +78,14 @@ def short_name(name: str, number: int) -> str:
 
 
 def png(axes: Axes) -> bytes:
-    canvas, file = FigureCanvasAgg(axes.figure.figure), BytesIO()
-    canvas.draw()
-    picture = Pillow.frombuffer("RGBA", canvas.get_width_height(), canvas.buffer_rgba())
-    picture.convert("RGB").save(file, "PNG", compress_level=3)
+    """Render the figure of these axes as a PNG."""
+    file = BytesIO()
+    FigureCanvasAgg(axes.figure.figure).print_png(file, pil_kwargs={"compress_level": 3})
     return file.getvalue()
 
 
 def widest(texts: Iterable[str]) -> float:
+    """Return the width of the widest of these texts, in inches."""
     font = font_manager.FontProperties(family=_families(), size=_TEXT_SIZE)
     return max(text_to_path.get_text_width_height_descent(text, font, ismath=False)[0] for text in texts) / 72
 

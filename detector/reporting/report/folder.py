@@ -12,7 +12,10 @@ _LIST = ".report-files"
 
 
 def replace_files(folder: Path, files: Mapping[str, bytes]) -> None:
-    """Write these in place of the last report's, which a hidden list names. Nothing else is touched."""
+    """Write `files` in place of the last report's, which a hidden list names. Nothing else is touched.
+
+    Raises SettingError rather than overwrite a file that no report wrote.
+    """
     if folder.exists() and not folder.is_dir():
         raise SettingError(f"{folder} is a file, and a report needs a folder. Choose another.")
     earlier = _listed(folder)

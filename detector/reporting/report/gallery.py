@@ -1,4 +1,4 @@
-"""Photos for the page. The browser draws the boxes over them, so captions are sharp and in any script."""
+"""The page's galleries. The browser draws the boxes over each photo, so captions are sharp and in any script."""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
@@ -34,6 +34,8 @@ _Style = Literal["right", "false", "missed", "ignored"]
 
 @dataclass(frozen=True)
 class Mark:
+    """A box to draw over a photo."""
+
     box: list[float]
     """Corners, as fractions of the photo."""
     style: _Style
@@ -46,62 +48,60 @@ class Mark:
 
 @dataclass(frozen=True)
 class Photo:
+    """An image or a part of one, with its ground truth and detections."""
+
     name: str
     path: str
     aspect: float
     jpeg: bytes
     problem: str
     """Why there is no `jpeg`."""
-    truth: list[Mark]
+    ground_truth: list[Mark]
     detected: list[Mark]
 
 
 def worst_images(analysis: Analysis) -> Iterator[tuple[Photo, list[int]]]:
-    """Each with its counts of hits, false detections and unfound boxes."""
+    """Yield the images with the most errors, each with its true positives, false positives and missed boxes."""
     counts = analysis.by_image()
     for image in analysis.worst_images()[:_WORST_IMAGES].tolist():
         height, width = analysis.index.sizes[image].clip(min=1)
-        rows = np.flatnonzero((analysis.found.images == image) & analysis.kept).tolist()
-        yield (
-            _photo(analysis, image, rows, np.array([0, 0, width, height]), _PHOTO_SIDE),
-            counts[image].tolist(),
-        )
+        rows = np.flatnonzero((analysis.results.images == image) & analysis.kept).tolist()
+        photo = _photo(analysis, image, rows, np.array([0, 0, width, height]), _PHOTO_SIDE)
+        yield photo, counts[image].tolist()
 
 
 def unlabelled(analysis: Analysis) -> Iterator[Photo]:
-    """A close-up of each of the most confident detections that have no label."""
+    """Yield a close-up of each of the most confident detections that have no label."""
     for row in analysis.unlabelled()[:_CLOSE_UPS].tolist():
-        image = int(analysis.found.images[row])
+        image = int(analysis.results.images[row])
         size = analysis.index.sizes[image, ::-1].clip(min=1)
-        first, last = analysis.found.boxes[row].reshape(2, 2).clip(0, size)
+        first, last = analysis.results.boxes[row].reshape(2, 2).clip(0, size)
         extent = np.minimum(max(_CONTEXT * (last - first).max(), size.max() / 8), size)
         corner = ((first + last - extent) / 2).clip(0, size - extent)
         yield _photo(analysis, image, [row], np.hstack([corner, corner + extent]), _CLOSE_UP_SIDE)
 
 
 def _photo(analysis: Analysis, image: int, detections: list[int], window: Floats, side: int) -> Photo:
-    index, found, extent = analysis.index, analysis.found, window[2:] - window[:2]
+    index, results, extent = analysis.index, analysis.results, window[2:] - window[:2]
 
     def within(box: Floats) -> list[float]:
         return ((box.reshape(2, 2) - window[:2]) / extent).clip(0, 1).ravel().tolist()
 
     def true_mark(row: int) -> Mark:
         box, name = within(index.boxes[row]), index.classes[index.labels[row]]
-        if not analysis.wanted[row]:
+        if not analysis.ground_truth[row]:
             return Mark(box, "ignored", name, "crowd" if index.crowd[row] else "difficult")
-        return (
-            Mark(box, "missed", name, "missed")
-            if analysis.unfound[row]
-            else Mark(box, "right", name, "found")
-        )
+        if analysis.missed[row]:
+            return Mark(box, "missed", name, "missed")
+        return Mark(box, "right", name, "found")
 
     def detected_mark(row: int) -> Mark:
-        box, name, score = within(found.boxes[row]), index.classes[found.labels[row]], found.scores[row]
-        if analysis.false[row]:
-            return Mark(box, "false", name, _VERDICTS[analysis.mistakes.kinds[row]], score)
-        if analysis.hit[row]:
-            return Mark(box, "right", name, "right", score)
-        return Mark(box, "ignored", name, "not counted", score)
+        box, name, score = within(results.boxes[row]), index.classes[results.labels[row]], results.scores[row]
+        if analysis.false_positives[row]:
+            return Mark(box, "false", name, _VERDICTS[analysis.errors.kinds[row]], score)
+        if analysis.true_positives[row]:
+            return Mark(box, "right", name, "true positive", score)
+        return Mark(box, "ignored", name, "ignored", score)
 
     try:
         jpeg, problem = _cut_out(index, image, window, side), ""
@@ -112,10 +112,8 @@ def _photo(analysis: Analysis, image: int, detections: list[int], window: Floats
     boxes = own.start + np.argsort(-index.areas[own], kind="stable")
     truth, detected = map(true_mark, boxes[:_MOST_MARKS]), map(detected_mark, detections[:_MOST_MARKS])
     visible = [mark for mark in truth if mark.box[0] < mark.box[2] and mark.box[1] < mark.box[3]]
-    path = index.files[image]
-    return Photo(
-        base_name(path), path, extent[0] / extent[1], jpeg, problem, _captioned(visible), _captioned(detected)
-    )
+    path, aspect = index.files[image], extent[0] / extent[1]
+    return Photo(base_name(path), path, aspect, jpeg, problem, _captioned(visible), _captioned(detected))
 
 
 def _captioned(marks: Iterable[Mark]) -> list[Mark]:

@@ -1,4 +1,4 @@
-"""Plots of one evaluation. Each stays readable however many classes there are."""
+"""The report's plots, of one evaluation and of a run over time. Each stays readable with any number of classes."""
 
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
@@ -13,33 +13,30 @@ from matplotlib.ticker import EngFormatter, MaxNLocator
 
 from detector.evaluation.analysis.analyze import NOTHING, THRESHOLDS, Analysis
 from detector.evaluation.analysis.matching import RECALLS
-from detector.evaluation.results import Floats, Rows
+from detector.evaluation.results import Floats, Ints
 from detector.evaluation.scores import Scores
 from detector.reporting.report import canvas
-from detector.reporting.report.canvas import (
-    BLUE,
-    GREEN,
-    INK,
-    MUTED,
-    ORANGE,
-    PALETTE,
-    RED,
-    WIDTH,
-    chart,
-    plain_text,
-    widest,
-)
+from detector.reporting.report.canvas import BLUE, GREEN, INK, MUTED, ORANGE, PALETTE, RED, WIDTH, chart
 
+History = Sequence[Mapping[str, Any]]
+"""The rows of `metrics.jsonl`."""
 _Namer = Callable[[int], str]
 
 _MOST_FAINT_LINES = 80
 _MOST_BARS = 30
+_UNIT_SQUARE = {"xlim": (0, 1.005), "ylim": (-0.01, 1.02)}
+_MOST_CONFUSED = 14
+_EMPTY = 0.97
+"""The brightness of a cell with nothing in it."""
+_MOST_POINTS = 200
+_FEW_POINTS = 30
+_LEGEND_WIDTH = 1.15
 
 
 def evaluation_plots(
     analysis: Analysis, scores: Scores, confusion: Counter[tuple[int, int]]
 ) -> dict[str, bytes]:
-    """PNGs by name; none without true boxes."""
+    """Return the plots of one split as PNGs by name. There are none without ground truth."""
     if not len(analysis.labelled):
         return {}
     name = cache(lambda label: canvas.short_name(analysis.index.classes[label], label))
@@ -48,23 +45,19 @@ def evaluation_plots(
         "precision-recall": _precision_recall(analysis, name),
         "f1": _f1(analysis),
         "errors": _errors(analysis),
-        "confusion": confusion_plot(confusion, name),
+        "confusion": _confusion(confusion, name),
     }
     return {title: canvas.png(axes) for title, axes in plots.items()}
 
 
 def _ap_by_class(analysis: Analysis, scores: Scores, name: _Namer) -> Axes:
-    aps = {
-        label: scores.per_class[analysis.index.classes[label]] or 0 for label in analysis.labelled.tolist()
-    }
-    shown, title = sorted(aps, key=lambda label: -aps[label]), "AP by class"
+    aps = [scores.per_class[each] or 0 for each in analysis.index.classes]
+    shown, title = sorted(analysis.labelled.tolist(), key=lambda label: -aps[label]), "AP by class"
     if len(shown) > _MOST_BARS:
         half = _MOST_BARS // 2
-        shown, title = (
-            shown[:half] + shown[-half:],
-            f"AP of the best and the worst {half} of {len(aps):,} classes",
-        )
-    size, margin = (WIDTH, 0.95 + 0.24 * len(shown)), widest(map(name, shown)) + 0.25
+        title = f"AP of the best and the worst {half} of {len(shown):,} classes"
+        shown = shown[:half] + shown[-half:]
+    size, margin = (WIDTH, 0.95 + 0.24 * len(shown)), canvas.widest(map(name, shown)) + 0.25
     axes = chart(title, size=size, left=margin, right=0.55, bottom=0.35)
     _bars(axes, [(name(label), aps[label]) for label in shown], BLUE, longest=1)
     return axes
@@ -82,14 +75,15 @@ def _bars(axes: Axes, bars: list[tuple[str, float]], colour: str, longest: float
     axes.set(xlim=(0, longest), ylim=(len(bars) - 0.5, -0.5), yticks=[])
     gap = longest / 70
     for row, (name, value) in enumerate(bars):
-        axes.text(-gap, row, name, ha="right", va="center", **plain_text())
-        axes.text(value + gap, row, f"{value:.3f}", va="center", **plain_text())
+        axes.text(-gap, row, name, ha="right", va="center", **canvas.plain_text())
+        axes.text(value + gap, row, f"{value:.3f}", va="center", **canvas.plain_text())
 
 
 def _precision_recall(analysis: Analysis, name: _Namer) -> Axes:
     labels, curves = analysis.labelled.tolist(), analysis.curves[analysis.labelled]
-    legend_width = widest(["each class", *map(name, labels if len(labels) <= len(PALETTE) else ())])
-    axes = _unit_square(chart("Precision and recall", "recall", "precision", right=legend_width + 0.55))
+    legend_width = canvas.widest(["each class", *map(name, labels if len(labels) <= len(PALETTE) else ())])
+    axes = chart("Precision and recall", "recall", "precision", right=legend_width + 0.55)
+    axes.set(**_UNIT_SQUARE)
     entries: list[tuple[Any, str]] = []
     if len(labels) <= len(PALETTE):
         for label, curve, colour in zip(labels, curves, PALETTE, strict=False):
@@ -106,25 +100,20 @@ def _precision_recall(analysis: Analysis, name: _Namer) -> Axes:
 
 
 def _f1(analysis: Analysis) -> Axes:
-    axes = _unit_square(chart("Choosing a threshold", "confidence threshold", left=0.5, right=1.25))
+    axes = chart("Choosing a confidence threshold", "confidence threshold", left=0.5, right=1.25)
+    axes.set(**_UNIT_SQUARE)
     sweep = analysis.overall
     entries = [
         (_line(axes, THRESHOLDS, sweep.f1, INK, 2.2), "F1"),
         (_line(axes, THRESHOLDS, sweep.precision, BLUE, 1.3), "precision"),
-        (_line(axes, THRESHOLDS, sweep.recall, canvas.ORANGE, 1.3), "recall"),
+        (_line(axes, THRESHOLDS, sweep.recall, ORANGE, 1.3), "recall"),
     ]
     if sweep.best is not None:
         mark = axes.axvline(analysis.threshold, color=MUTED, linewidth=1, linestyle=(0, (2, 2)))
-        axes.plot(
-            analysis.threshold, sweep.f1[sweep.best], "o", color=INK, markeredgecolor="white", markersize=8
-        )
+        peak = analysis.threshold, sweep.f1[sweep.best]
+        axes.plot(*peak, "o", color=INK, markeredgecolor="white", markersize=8)
         entries.append((mark, f"best: {analysis.threshold:.2f}"))
     canvas.legend(axes, entries)
-    return axes
-
-
-def _unit_square(axes: Axes) -> Axes:
-    axes.set(xlim=(0, 1.005), ylim=(-0.01, 1.02))
     return axes
 
 
@@ -132,24 +121,20 @@ def _line(axes: Axes, x: Floats, y: Floats, colour: str, width: float) -> Any:
     return axes.plot(x, y, color=colour, linewidth=width)[0]
 
 
-_MOST_CONFUSED = 14
-_EMPTY = 0.97
-"""The brightness of a cell with nothing in it."""
-
-
-def confusion_plot(counts: Counter[tuple[int, int]], name: Callable[[int], str]) -> Axes:
+def _confusion(counts: Counter[tuple[int, int]], name: _Namer) -> Axes:
+    """Plot the confusion matrix, cut down to the classes with the most errors where there are many."""
     shown, others = _most_confused(counts)
-    names = [*map(name, shown), *["(others)"] * bool(others)]
+    names = [name(label) for label in shown] + (["(others)"] if others else [])
     rows, columns = [*names, "(background)"], [*names, "(missed)"]
     title = f"Confusion: the {len(shown)} classes with the most errors" if others else "Confusion matrix"
-    left, bottom = widest(rows) + 0.45, 0.71 * widest(columns) + 0.45
+    left, bottom = canvas.widest(rows) + 0.45, 0.71 * canvas.widest(columns) + 0.45
     side = WIDTH - left - 0.25
     size = WIDTH, side + bottom + 0.52
     axes = chart(title, "detected", "true", size=size, left=left, right=0.25, bottom=bottom)
     _cells(axes, _matrix(counts, shown, others), len(shown), side)
-    gap, slanted = len(rows) / 50, {"rotation": 45, "rotation_mode": "anchor", **plain_text()}
+    gap, slanted = len(rows) / 50, {"rotation": 45, "rotation_mode": "anchor", **canvas.plain_text()}
     for i, (row, column) in enumerate(zip(rows, columns, strict=True)):
-        axes.text(-gap, i + 0.5, row, ha="right", va="center", **plain_text())
+        axes.text(-gap, i + 0.5, row, ha="right", va="center", **canvas.plain_text())
         axes.text(i + 0.5, len(rows) + gap, column, ha="right", va="center", **slanted)
     return axes
 
@@ -164,8 +149,8 @@ def _most_confused(counts: Counter[tuple[int, int]]) -> tuple[list[int], set[int
     return sorted(ranked[:_MOST_CONFUSED]), set(ranked[_MOST_CONFUSED:])
 
 
-def _matrix(counts: Counter[tuple[int, int]], shown: list[int], others: set[int]) -> Rows:
-    """The others' hits are left out, since they would share a cell with their mix-ups."""
+def _matrix(counts: Counter[tuple[int, int]], shown: list[int], others: set[int]) -> Ints:
+    """The others' true positives are left out, since they would share a cell with their mix-ups."""
     last = len(shown) + bool(others)
     place = {label: i for i, label in enumerate(shown)} | dict.fromkeys(others, len(shown)) | {NOTHING: last}
     matrix = np.zeros((last + 1, last + 1), np.int64)
@@ -175,11 +160,11 @@ def _matrix(counts: Counter[tuple[int, int]], shown: list[int], others: set[int]
     return matrix
 
 
-def _cells(axes: Axes, matrix: Rows, classes: int, side: float) -> None:
-    """Hits in blue and errors in red, the deeper the larger their share of the row."""
+def _cells(axes: Axes, matrix: Ints, classes: int, side: float) -> None:
+    """Draw true positives in blue and errors in red, the deeper the larger their share of the row."""
     depth = np.sqrt(matrix / np.maximum(matrix.sum(axis=1, keepdims=True), 1))
-    hits = np.diag(np.arange(len(matrix)) < classes)
-    colours = np.where(hits[..., None], to_rgb(BLUE), to_rgb(RED))
+    diagonal = np.diag(np.arange(len(matrix)) < classes)
+    colours = np.where(diagonal[..., None], to_rgb(BLUE), to_rgb(RED))
     axes.pcolormesh(_EMPTY + depth[..., None] * (colours - _EMPTY), edgecolors="white", linewidth=1)
     axes.set(xticks=[], yticks=[], ylim=(len(matrix), 0))
     size = min(11, 100 * side / len(matrix) / max(len(str(matrix.max())), 3))
@@ -189,21 +174,11 @@ def _cells(axes: Axes, matrix: Rows, classes: int, side: float) -> None:
             axes.text(column + 0.5, row + 0.5, str(count), color=ink, size=size, ha="center", va="center")
 
 
-History = Sequence[Mapping[str, Any]]
-
-_MOST_POINTS = 200
-_FEW_POINTS = 30
-_LEGEND_WIDTH = 1.15
-
-
 def history_plots(history: History) -> dict[str, bytes]:
-    """PNGs by name. A plot with nothing to show is left out."""
+    """Return the plots of loss and mAP by step as PNGs by name. One with nothing to show is left out."""
     # Without the L1 term, which starts in mid-run and which the validation loss lacks.
-    rows = [
-        {**row, "loss": row["loss"] - (row.get("l1_loss") or 0)}
-        for row in history
-        if row.get("loss") is not None
-    ]
+    trained = [row for row in history if row.get("loss") is not None]
+    rows = [{**row, "loss": row["loss"] - (row.get("l1_loss") or 0)} for row in trained]
     losses = [
         ("training", _series(rows, "loss"), BLUE, 1.8),
         ("validation", _series(history, "val_loss"), ORANGE, 1.8),
@@ -211,12 +186,12 @@ def history_plots(history: History) -> dict[str, bytes]:
         ("objectness", _series(rows, "obj_loss"), PALETTE[5], 0.8),
         ("class", _series(rows, "cls_loss"), PALETTE[9], 0.8),
     ]
-    aps = [("AP", _series(history, "ap"), BLUE, 1.8), ("AP50", _series(history, "ap50"), GREEN, 1.8)]
-    plots = {"loss": _plot("Loss", losses), "ap": _plot("AP on the validation images", aps)}
+    aps = [("mAP", _series(history, "ap"), BLUE, 1.8), ("AP50", _series(history, "ap50"), GREEN, 1.8)]
+    plots = {"loss": _over_time("Loss", losses), "ap": _over_time("mAP on the validation images", aps)}
     return {name: canvas.png(axes) for name, axes in plots.items() if axes}
 
 
-def _plot(title: str, lines: list[tuple[str, Floats, str, float]]) -> Axes | None:
+def _over_time(title: str, lines: list[tuple[str, Floats, str, float]]) -> Axes | None:
     if not (lines := [line for line in lines if len(line[1])]):
         return None
     axes, entries = chart(title, "step", left=0.55, right=_LEGEND_WIDTH), []

@@ -1,9 +1,12 @@
-"""A report's tables, as rows for the page and as CSV."""
+"""A report's tables, as rows for the page and as CSV.
+
+The columns `hits` and `false` count true positives and false positives; users' scripts read them by these names.
+"""
 
 import csv
 import math
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from io import StringIO
 from typing import Any
 
@@ -18,6 +21,7 @@ _FORMULA_STARTS = ("=", "+", "-", "@")
 
 
 def to_csv(rows: Sequence[Mapping[str, Any]]) -> bytes:
+    """Encode rows as a CSV file that a spreadsheet opens safely. The columns are all keys, in order."""
     text = StringIO()
     writer = csv.writer(text)
     columns = list(dict.fromkeys(column for row in rows for column in row))
@@ -28,20 +32,17 @@ def to_csv(rows: Sequence[Mapping[str, Any]]) -> bytes:
 
 
 def summary(analysis: Analysis, scores: Scores) -> Row:
-    stats = {
-        name: None if value < 0 else value for name, value in zip(_METRICS.split(), scores.stats, strict=True)
-    }
+    """Return COCO's 12 metrics, the interval of mAP, and the figures at the suggested confidence threshold."""
+    stats = dict(zip(_METRICS.split(), (None if value < 0 else value for value in scores.stats), strict=True))
     low, high = scores.ap_interval or (None, None)
-    counts = {
-        "images": len(analysis.index),
-        "boxes": analysis.overall.boxes,
-        "detections": len(analysis.found),
-    }
-    at_threshold = {"threshold": analysis.threshold, **_operating_point(analysis.overall, analysis.level)}
+    overall = analysis.overall
+    counts = {"images": len(analysis.index), "boxes": overall.boxes, "detections": len(analysis.results)}
+    at_threshold = {"threshold": analysis.threshold, **_operating_point(overall, analysis.level)}
     return {**stats, "ap_low": low, "ap_high": high, **counts, **at_threshold}
 
 
 def classes(analysis: Analysis, scores: Scores) -> list[Row]:
+    """Return a row for each class: its AP, its figures at the suggested threshold, and its own best one."""
     return [
         {
             "label": label,
@@ -58,6 +59,7 @@ def classes(analysis: Analysis, scores: Scores) -> list[Row]:
 
 
 def thresholds(analysis: Analysis) -> list[Row]:
+    """Return precision, recall and F1 at each confidence threshold."""
     return [
         {"threshold": threshold, **_operating_point(analysis.overall, level)}
         for level, threshold in enumerate(THRESHOLDS)
@@ -65,7 +67,7 @@ def thresholds(analysis: Analysis) -> list[Row]:
 
 
 def precision_recall(analysis: Analysis) -> list[Row]:
-    """A row for each class, with its precision under each level of recall."""
+    """Return a row for each class, with its precision at each level of recall."""
     levels, names = [f"{recall:.2f}" for recall in RECALLS], analysis.index.classes
     return [
         {"class": names[label], **dict(zip(levels, analysis.curves[label].tolist(), strict=True))}
@@ -74,24 +76,23 @@ def precision_recall(analysis: Analysis) -> list[Row]:
 
 
 def errors(analysis: Analysis) -> list[Row]:
+    """Return a row for each kind of error, with its count and the AP50 that it costs."""
     return [
-        {"error": kind.name.lower(), "ap50_lost": lost, "count": analysis.mistakes.count(kind)}
+        {"error": kind.name.lower(), "ap50_lost": lost, "count": analysis.errors.count(kind)}
         for kind, lost in analysis.ap_lost.items()
     ]
 
 
-def confusion(counts: Counter[tuple[int, int]], names: Sequence[str]) -> list[Row]:
-    """Only the cells that are not 0, so that a thousand classes do not make a million."""
-
-    def name(label: int) -> str | None:
-        return None if label == NOTHING else names[label]
-
+def confusion(counts: Counter[tuple[int, int]], classes: Sequence[str]) -> list[Row]:
+    """Return a row for each cell that is not 0, so that a thousand classes do not make a million."""
+    names = {NOTHING: None, **dict(enumerate(classes))}
     return [
-        {"true": name(true), "detected": name(seen), "count": n} for (true, seen), n in counts.most_common()
+        {"true": names[true], "detected": names[seen], "count": n} for (true, seen), n in counts.most_common()
     ]
 
 
 def worst_images(analysis: Analysis) -> list[Row]:
+    """Return a row for each image with an error, the worst first."""
     counts, index = analysis.by_image().tolist(), analysis.index
     return [
         {"file": index.files[i], **dict(zip(("hits", "false", "missed"), counts[i], strict=True))}
@@ -100,39 +101,28 @@ def worst_images(analysis: Analysis) -> list[Row]:
 
 
 def unlabelled(analysis: Analysis) -> list[Row]:
-    found, index = analysis.found, analysis.index
+    """Return a row for each confident detection that has no label nearby."""
+    results, index = analysis.results, analysis.index
     return [
         {
-            "file": index.files[found.images[i]],
-            "class": index.classes[found.labels[i]],
-            "score": found.scores[i],
-            **dict(zip(("x1", "y1", "x2", "y2"), found.boxes[i].round(1), strict=True)),
+            "file": index.files[results.images[i]],
+            "class": index.classes[results.labels[i]],
+            "score": results.scores[i],
+            **dict(zip(("x1", "y1", "x2", "y2"), results.boxes[i].round(1), strict=True)),
         }
         for i in analysis.unlabelled()
     ]
 
 
-def history(rows: Iterable[Mapping[str, Any]]) -> list[Row]:
-    return [dict(_flat(row)) for row in rows]
-
-
-def _flat(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for name, value in values.items():
-        if isinstance(value, Mapping):
-            yield from _flat(value, f"{prefix}{name}/")
-        else:
-            yield prefix + name, value
-
-
 def _operating_point(sweep: Sweep, level: int) -> Row:
-    hits = int(sweep.hits[level])
+    true_positives = int(sweep.true_positives[level])
     return {
         "precision": _defined(sweep.precision[level]),
         "recall": _defined(sweep.recall[level]),
         "f1": _defined(sweep.f1[level]),
-        "hits": hits,
-        "false": int(sweep.false[level]),
-        "missed": sweep.boxes - hits,
+        "hits": true_positives,
+        "false": int(sweep.false_positives[level]),
+        "missed": sweep.boxes - true_positives,
     }
 
 

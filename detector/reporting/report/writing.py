@@ -6,7 +6,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
-from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined, Template
 
@@ -14,6 +13,7 @@ from detector import __version__
 from detector.datasets.index import Index
 from detector.evaluation.analysis.analyze import Analysis
 from detector.evaluation.scores import Scores
+from detector.reporting.metrics import flat
 from detector.reporting.report import gallery, tables
 from detector.reporting.report.folder import replace_files
 from detector.reporting.report.plots import History, evaluation_plots, history_plots
@@ -48,11 +48,12 @@ def write_report(
         for number, (name, evaluated) in enumerate(sources.items(), 1)
     ]
     plots = history_plots(history)
-    files = _files(plots, {"history": tables.history(history)})
+    files = _files(plots, {"history": [flat(row) for row in history]})
     for section in sections:
         files |= _files(section.plots, section.tables, section.prefix)
     best = max((row for row in history if row.get("ap") is not None), key=lambda row: row["ap"], default=None)
-    files[_PAGE] = render_page(title=title, facts=facts, sections=sections, history_plots=plots, best=best)
+    page = _template().render(title=title, facts=facts, sections=sections, history_plots=plots, best=best)
+    files[_PAGE] = page.encode()
     replace_files(folder, files)
     return folder / _PAGE
 
@@ -92,10 +93,6 @@ def _slug(name: str) -> str:
     return "-".join(re.findall("[a-z0-9]+", name.lower()[:40])) or "source"
 
 
-def render_page(**values: Any) -> bytes:
-    return _template().render(version=__version__, **values).encode()
-
-
 @cache
 def _template() -> Template:
     environment = Environment(
@@ -113,4 +110,4 @@ def _template() -> Template:
         number=lambda count: f"{count:,}",
         counted=lambda count, one, many=None: f"{count:,} {one if count == 1 else many or one + 's'}",
     )
-    return environment.get_template("report.html")
+    return environment.get_template("report.html", globals={"version": __version__})

@@ -15,24 +15,20 @@ from detector.structures import Image
 
 Tracker = Literal["mlflow", "wandb"]
 
+MOST_WAITING = 2_000
+SECONDS_TO_FINISH, SECONDS_TO_STOP = 60.0, 5.0
+"""How long a run waits at its end for what is unsent. One that is being pre-empted has no time to spare."""
 _SERVICES = {"mlflow": MLflow, "wandb": WeightsAndBiases}
 
 
 def open_trackers(names: Iterable[Tracker]) -> list[Callback]:
-    """TensorBoard, which only writes to the run's folder, and those named, which may wait for a network."""
-    return [
-        Shielded(TensorBoard()),
-        *(ShieldedInBackground(_SERVICES[name]()) for name in dict.fromkeys(names)),
-    ]
-
-
-MOST_WAITING = 2_000
-SECONDS_TO_FINISH, SECONDS_TO_STOP = 60.0, 5.0
-"""How long a run waits at its end for what is unsent. One that is being pre-empted has no time to spare."""
+    """Return TensorBoard, which only writes to the run's folder, and the named trackers, which may use a network."""
+    remote = [ShieldedInBackground(_SERVICES[name]()) for name in dict.fromkeys(names)]
+    return [Shielded(TensorBoard()), *remote]
 
 
 class Shielded(Callback):
-    """A failure is logged once, and later events are still sent: an outage may pass."""
+    """Passes events on to a tracker. A failure is logged once, and later events are still sent: an outage may pass."""
 
     def __init__(self, tracker: Callback) -> None:
         self._tracker, self._name = tracker, type(tracker).__name__
@@ -54,17 +50,13 @@ class Shielded(Callback):
         self._send("on_end", error)
 
     def _send(self, event: str, *arguments: object) -> None:
-        self._deliver(event, *arguments)
-
-    def _deliver(self, event: str, *arguments: object) -> None:
         if not (self._started or event == "on_start"):
             return
         try:
             getattr(self._tracker, event)(*arguments)
         except (Exception, SystemExit) as error:
-            self._warn(
-                f"{'failed' if self._started else 'could not start'} ({type(error).__name__}: {error})"
-            )
+            trouble = "failed" if self._started else "could not start"
+            self._warn(f"{trouble} ({type(error).__name__}: {error})")
         else:
             self._started = True
 
@@ -77,7 +69,7 @@ class Shielded(Callback):
 
 
 class ShieldedInBackground(Shielded):
-    """Events are delivered by a thread, since a client may retry for minutes while every rank waits."""
+    """Passes events on from a thread, since a client may retry for minutes while every rank waits."""
 
     def on_start(self, run: RunInfo) -> None:
         self._waiting = queue.SimpleQueue[tuple[str, tuple[object, ...]]]()
@@ -101,4 +93,4 @@ class ShieldedInBackground(Shielded):
         event = ""
         while event != "on_end":
             event, arguments = self._waiting.get()
-            self._deliver(event, *arguments)
+            super()._send(event, *arguments)

@@ -18,7 +18,7 @@ _DEFAULT_PROJECT = "detector"
 
 
 class MLflow(Callback):
-    """Through a client of its own, so that a caller's active MLflow run is left alone."""
+    """Logs a run to MLflow through a client of its own, so that a caller's active MLflow run is left alone."""
 
     def __init__(self) -> None:
         self._mlflow = import_extra("mlflow", "mlflow", "trackers=mlflow")
@@ -39,24 +39,22 @@ class MLflow(Callback):
         self._client.log_image(self._id, bgr[..., ::-1].copy(), f"{name}/step_{step:07}.jpg")
 
     def on_end(self, error: BaseException | None) -> None:
-        stopped = isinstance(error, Stopped | KeyboardInterrupt)
-        self._client.set_terminated(
-            self._id, "FINISHED" if error is None else "KILLED" if stopped else "FAILED"
-        )
+        failure = "KILLED" if isinstance(error, Stopped | KeyboardInterrupt) else "FAILED"
+        self._client.set_terminated(self._id, "FINISHED" if error is None else failure)
 
     def _create(self, run: RunInfo) -> str:
         name = os.environ.get("MLFLOW_EXPERIMENT_NAME", _DEFAULT_PROJECT)
         known = self._client.get_experiment_by_name(name)
         experiment = known.experiment_id if known else self._client.create_experiment(name)
         run_id = self._client.create_run(experiment, run_name=run.folder.name).info.run_id
-        parameters = [
-            self._mlflow.entities.Param(_plain(key), str(value)) for key, value in run.settings.items()
-        ]
-        self._client.log_batch(run_id, params=parameters)
+        params = [self._mlflow.entities.Param(_plain(key), str(value)) for key, value in run.settings.items()]
+        self._client.log_batch(run_id, params=params)
         return run_id
 
 
 class WeightsAndBiases(Callback):
+    """Logs a run to Weights & Biases."""
+
     def __init__(self) -> None:
         self._wandb = import_extra("wandb", "wandb", "trackers=wandb")
 

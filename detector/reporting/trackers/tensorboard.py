@@ -14,6 +14,8 @@ TENSORBOARD_FOLDER = "tensorboard"
 
 
 class TensorBoard(Callback):
+    """Writes a run's metrics and images as TensorBoard events."""
+
     def on_start(self, run: RunInfo) -> None:
         # TensorBoard forgets everything from `purge_step` on. The last step's rows are written again, since
         # the run may have gone on to evaluate that step after it was saved.
