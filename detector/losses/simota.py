@@ -23,9 +23,10 @@ _PAIRS_AT_ONCE_ON_CPU, _PAIRS_AT_ONCE = 1 << 19, 1 << 25
 
 @torch.no_grad()
 def simota(raw: Tensor, targets: Tensor, counts: Tensor, grid: Grid) -> Tensor:
-    """(batch, anchors): the row of `targets` that each anchor learns, or -1 for background.
+    """Assign ground truth to anchors. Returns (batch, anchors): each one's row of `targets`, or -1 for background.
 
-    `raw` is the head's output; `targets` and `counts` are as in `Batch`, with at least one row.
+    `raw` is the head's output, (batch, anchors, 5 + classes). `targets` is (batch, boxes, 5), with at least one
+    row of class, centre x, centre y, width and height. `counts` is (batch,): how many of the rows are real.
     """
     labels, boxes = targets[..., 0].long(), to_corners(targets[..., 1:])
     candidates, eligible = _anchors_around(targets[..., 1:3], grid)
@@ -40,20 +41,20 @@ def simota(raw: Tensor, targets: Tensor, counts: Tensor, grid: Grid) -> Tensor:
     cost = cost.masked_fill(~eligible, torch.inf)
 
     cheapest = cost.topk(min(MOST_ANCHORS_PER_BOX, cost.shape[2]), largest=False).indices
-    wanted = torch.arange(cheapest.shape[2], device=raw.device) < _dynamic_k(boxes, predicted)[..., None]
-    taken = torch.zeros_like(eligible).scatter(2, cheapest, wanted) & eligible
+    within_k = torch.arange(cheapest.shape[2], device=raw.device) < _dynamic_k(boxes, predicted)[..., None]
+    taken = torch.zeros_like(eligible).scatter(2, cheapest, within_k) & eligible
     return _settle_claims(candidates, cost, taken, raw.shape[1])
 
 
 def take(table: Tensor, rows: Tensor) -> Tensor:
-    """Each image's own rows: `table` is (batch, n, ...) and `rows` is (batch, ...)."""
+    """Pick each image's own rows from `table`, (batch, n, ...), by the indices in `rows`, (batch, ...)."""
     first = torch.arange(len(table), device=table.device)[:, None] * table.shape[1]
     picked = table.flatten(0, 1).index_select(0, (rows.flatten(1) + first).flatten())
     return picked.view(*rows.shape, *table.shape[2:])
 
 
 def _anchors_around(centres: Tensor, grid: Grid) -> tuple[Tensor, Tensor]:
-    """The 3×3 anchors a level around each centre, and whether each exists and is near enough."""
+    """Return the 3×3 anchors of each level around each centre, and whether each exists and is near enough."""
     steps = torch.arange(-1, 2, device=centres.device)
     anchors, near, first = [], [], 0
     for stride, rows, columns in grid.levels:
@@ -69,7 +70,7 @@ def _anchors_around(centres: Tensor, grid: Grid) -> tuple[Tensor, Tensor]:
 
 
 def _pool(candidates: Tensor, eligible: Tensor, anchors: int) -> tuple[Tensor, Tensor, Tensor]:
-    """The anchors eligible for any box, padded; which of them are real; each candidate's place among them."""
+    """Return the anchors eligible for any box (padded), which are real, and each candidate's place among them."""
     flat = candidates.flatten(1)
     votes = flat.new_zeros(len(flat), anchors).scatter_add_(1, flat, eligible.flatten(1).long())
     pool, in_pool, places = compact(votes > 0, flat.shape[1])
@@ -77,7 +78,11 @@ def _pool(candidates: Tensor, eligible: Tensor, anchors: int) -> tuple[Tensor, T
 
 
 def compact(mask: Tensor, most: int) -> tuple[Tensor, Tensor, Tensor]:
-    """`nonzero` for rows of `most` or fewer: the columns, which of them are real, and each column's place."""
+    """Find the true columns of `mask`, (batch, n), like `nonzero` but without waiting for the device.
+
+    No row may have over `most`. Returns the columns, padded to (batch, min(n, most)); which of them are real;
+    and each column's place among them, (batch, n).
+    """
     size = cast(int, torch.sym_min(mask.shape[1], most))  # Unlike min, it does not make a graph specialise.
     places = (mask.long().cumsum(1) - 1).masked_fill(~mask, size)
     columns = torch.arange(mask.shape[1], device=mask.device).expand_as(mask)
@@ -86,7 +91,7 @@ def compact(mask: Tensor, most: int) -> tuple[Tensor, Tensor, Tensor]:
 
 
 def _class_cost(pooled: Tensor, slots: Tensor, labels: Tensor) -> Tensor:
-    """Cross-entropy against a one-hot label: that of all zeros, corrected for the one class that is true."""
+    """Return the cross-entropy against a one-hot label: that of all zeros, corrected for the true class."""
     scores = (pooled[..., 5:].sigmoid() * pooled[..., 4:5].sigmoid()).sqrt_()
     if_absent = (1 - scores).log_().clamp_(min=-100)
     own = slots * scores.shape[2] + labels[..., None]
@@ -95,7 +100,7 @@ def _class_cost(pooled: Tensor, slots: Tensor, labels: Tensor) -> Tensor:
 
 
 def _dynamic_k(boxes: Tensor, predicted: Tensor) -> Tensor:
-    """How many anchors each box takes: the sum of its best overlaps with the whole pool."""
+    """Return how many anchors each box takes: the sum of its best overlaps with the whole pool."""
     pairs = _PAIRS_AT_ONCE_ON_CPU if boxes.is_cpu else _PAIRS_AT_ONCE
     at_once = max(1, pairs // (predicted.shape[0] * predicted.shape[1]))
     # A graph would have to be compiled for each number of pieces.
@@ -106,9 +111,10 @@ def _dynamic_k(boxes: Tensor, predicted: Tensor) -> Tensor:
 
 
 def _settle_claims(candidates: Tensor, cost: Tensor, taken: Tensor, anchors: int) -> Tensor:
-    """An anchor taken once goes to its taker; one taken more often, to the cheapest of all boxes."""
+    """Give an anchor that was taken once to its taker, and one taken more often to the cheapest of all boxes."""
     nobody = candidates.shape[1]
-    box = torch.arange(nobody, device=cost.device)[:, None].expand_as(candidates).flatten(1)
+    # MPS cannot reduce int64 by amin or amax. fp32 holds the boxes' numbers exactly.
+    box = torch.arange(nobody, device=cost.device).float()[:, None].expand_as(candidates).flatten(1)
     candidates, cost, taken = candidates.flatten(1), cost.flatten(1), taken.flatten(1)
 
     def per_anchor(values: Tensor, reduction: str, start: float) -> Tensor:
@@ -119,4 +125,4 @@ def _settle_claims(candidates: Tensor, cost: Tensor, taken: Tensor, anchors: int
     is_cheapest = cost == per_anchor(cost, "amin", torch.inf).gather(1, candidates)
     cheapest = per_anchor(box.where(is_cheapest, nobody - 1), "amin", nobody - 1)
     taker = per_anchor(box.where(taken, -1), "amax", -1)
-    return cheapest.where(per_anchor(taken.long(), "sum", 0) > 1, taker)
+    return cheapest.where(per_anchor(taken.float(), "sum", 0) > 1, taker).long()

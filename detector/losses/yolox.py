@@ -12,11 +12,15 @@ BOX_WEIGHT = 5.0
 
 
 class YOLOXLoss(nn.Module):
-    """Gives the terms `iou`, `obj`, `cls` and `l1`, whose sum is the loss. Always computed in fp32."""
+    """YOLOX's loss on SimOTA's assignments. It is computed in fp32, also under mixed precision."""
 
     def forward(
         self, raw: Tensor, targets: Tensor, counts: Tensor, grid: Grid, use_l1: bool = False
     ) -> dict[str, Tensor]:
+        """Return the scalar terms `iou`, `obj`, `cls` and `l1`, whose sum is the loss.
+
+        The arguments are as for `simota`, but `targets` may have no rows. `l1` is 0 unless `use_l1` is set.
+        """
         if targets.shape[1] == 0:
             targets = pad(targets, (0, 0, 0, 1))
         matched = simota(raw, targets, counts, grid)

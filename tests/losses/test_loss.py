@@ -126,6 +126,25 @@ def test_forward_loss_and_backward_never_read_a_value_on_the_host():
             loss.item()
 
 
+def test_the_loss_needs_no_kernel_that_mps_lacks():
+    class LikeMps(TorchDispatchMode):
+        reductions = 0
+
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            if "scatter_reduce" in func.name():
+                self.reductions += 1
+                assert args[0].dtype == torch.float32
+            result = func(*args, **(kwargs or {}))
+            assert getattr(result, "dtype", None) != torch.float64
+            return result
+
+    raw, targets, counts, grid = random_case(0)
+    with LikeMps() as mode:
+        sum(YOLOXLoss()(raw.requires_grad_(), targets, counts, grid, use_l1=True).values()).backward()
+    assert mode.reductions
+    assert simota(raw, targets, counts, grid).dtype == torch.int64
+
+
 @pytest.mark.cuda
 def test_cuda_agrees_with_the_cpu_and_never_synchronises():
     raw, targets, counts, grid = random_case(0)
