@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: setup demo test lint
+.PHONY: setup demo test lint gpu-check
 
 setup: $(READY)
 
@@ -22,6 +22,10 @@ demo: setup
 
 test: setup
 	$(BIN)/pytest --numprocesses 2 --dist loadfile
+
+# `make gpu-check device=cpu` runs it without a GPU.
+gpu-check: setup
+	$(BIN)/python tools/gpu_check.py $(if $(device),device=$(device))
 
 lint: setup
 	$(BIN)/ruff check .

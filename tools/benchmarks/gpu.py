@@ -1,8 +1,9 @@
-"""Training speed of s at 640 on one GPU, on images that it draws itself. It ends within 8 minutes.
+"""Training speed beside the reference's on one GPU: the published recipe at one size, on drawn images.
 
     python tools/benchmarks/gpu.py [--batch 32]
 
-The reference is measured too if `compare.py` has installed it, or with --install-peer. Needs Linux.
+The reference is measured if `compare.py` has installed it, or with --install-peer. It needs Linux, and ends
+within 8 minutes. The default recipe's speed, eager and compiled, is measured by tools/gpu_check.py.
 """
 
 import argparse
@@ -18,17 +19,15 @@ from detector.datasets.synthetic import draw_shapes
 from detector.devices import default_workers
 
 BUDGET_SECONDS = 450
-# Compiling comes last, so that it may take whatever time is left.
 RUNS = [
     ("detector", "ours", []),
     ("detector, prefetcher off", "ours", ["--no-prefetch"]),
     ("reference, fp16", "peer", []),
-    ("detector, compiled", "ours", ["--compile"]),
 ]
 
 
 def draw_like_coco(folder: Path, images: int, size: int) -> None:
-    """Both sides read it under COCO's names. Each picture is listed many times, to make one long epoch."""
+    """Draw a dataset under COCO's names. Each image is listed many times, to make one long epoch."""
     draw_shapes(folder, train=0, val=100, size=size)
     (folder / "val").rename(folder / "val2017")
     [drawn] = folder.glob("annotations/*")
@@ -55,7 +54,7 @@ def draw_like_coco(folder: Path, images: int, size: int) -> None:
 
 def main(args: argparse.Namespace, folder: Path) -> None:
     deadline = time.monotonic() + BUDGET_SECONDS
-    # Long, so that the batches which workers queue up while kernels are tuned or compiled are used up.
+    # Long, so that the batches which workers queue up while kernels are tuned are used up.
     warmup = args.steps // 2
     draw_like_coco(folder, (warmup + args.steps + 2) * args.batch, args.size)
     device = torch.device(args.device)
@@ -69,9 +68,7 @@ def main(args: argparse.Namespace, folder: Path) -> None:
     print(f"{card}; {harness.machine()}; {args.model} at {args.size}, batch {args.batch}\n")
     print("| Trainer | Images/s | Waiting for data | First step after, s |\n|---|---|---|---|")
     for title, side, options in RUNS:
-        if (side == "peer" and not harness.peer_is_installed()) or (
-            args.no_compile and "--compile" in options
-        ):
+        if side == "peer" and not harness.peer_is_installed():
             continue
         try:
             figures = harness.measure(side, words + options, seconds=deadline - time.monotonic())
@@ -96,7 +93,6 @@ if __name__ == "__main__":
     parser.add_argument(
         "--device", choices=["cuda", "cpu"], default="cuda", help="cpu tries out the benchmark"
     )
-    parser.add_argument("--no-compile", action="store_true")
     parser.add_argument("--install-peer", action="store_true")
     arguments = parser.parse_args()
     if arguments.device == "cuda" and not torch.cuda.is_available():
