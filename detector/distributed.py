@@ -12,23 +12,27 @@ T = TypeVar("T")
 
 
 def is_active() -> bool:
+    """Tell whether this process has joined a process group."""
     return dist.is_available() and dist.is_initialized()
 
 
 def rank() -> int:
+    """Return this process's rank among all machines, or 0 without a process group."""
     return dist.get_rank() if is_active() else 0
 
 
 def world_size() -> int:
+    """Return the number of ranks on all machines, or 1 without a process group."""
     return dist.get_world_size() if is_active() else 1
 
 
 def is_main() -> bool:
+    """Tell whether this is rank 0, which alone writes files."""
     return rank() == 0
 
 
 def broadcast(value: T) -> T:
-    """Rank 0's value, on every rank."""
+    """Return rank 0's value, on every rank."""
     box = [value]
     if world_size() > 1:
         dist.broadcast_object_list(box, src=0)
@@ -36,7 +40,7 @@ def broadcast(value: T) -> T:
 
 
 def gather(value: T) -> list[T]:
-    """Every rank's value, in rank order, on every rank."""
+    """Return every rank's value, in rank order, on every rank."""
     if world_size() == 1:
         return [value]
     values: list[Any] = [None] * world_size()
@@ -45,7 +49,7 @@ def gather(value: T) -> list[T]:
 
 
 def average(tensor: Tensor) -> Tensor:
-    """The mean over ranks, in place. On a GPU it is queued like any other kernel."""
+    """Average a tensor over the ranks in place, and return it. On a GPU it is queued like any other kernel."""
     if world_size() > 1:
         dist.all_reduce(tensor)
         tensor /= world_size()

@@ -27,6 +27,7 @@ COMMANDS = {
     "check": "describe a dataset and say what is wrong with it",
     "convert": "write a dataset in another format",
     "download": "fetch a public dataset or YOLOX's released weights",
+    "doctor": "check that this machine can train, and say what to do if not",
 }
 
 _READER_LEFT = 128 + 13  # SIGPIPE, which Windows does not name.

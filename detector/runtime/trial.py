@@ -32,7 +32,7 @@ def check_device(device: torch.device, precision: Precision, *, channels_last: b
     if device.type != "cpu":
         check_step(device, precision, channels_last=channels_last)
     if compiled:
-        _check_compiler(device)
+        check_compiler(device)
 
 
 def check_step(device: torch.device, precision: Precision, *, channels_last: bool) -> None:
@@ -125,7 +125,7 @@ def _loss_pass(device: torch.device) -> dict[str, Tensor]:
     return {f"the {name} loss": term for name, term in terms.items()} | {"the loss's gradient": gradient}
 
 
-def _check_compiler(device: torch.device) -> None:
+def check_compiler(device: torch.device) -> None:
     """Compile one line, which needs every tool that the network will need."""
     try:
         torch.compile(lambda x: x.sin() + 1)(torch.zeros(8, device=device))
