@@ -102,7 +102,7 @@ def _network_pass(device: torch.device, precision: Precision, channels_last: boo
         upstream = torch.randn(_BATCH, (_SIDE // 4) ** 2, 5 + _CLASSES)
     network.head.initialize_biases(0.5)  # Large biases would hide an error in the output.
     layout = torch.channels_last if channels_last else torch.contiguous_format
-    network.to(device, memory_format=layout)
+    network.to(device).to(memory_format=layout)
     with devices.autocast(device, precision):
         raw = network(images.to(device, memory_format=layout))
     names, weights = zip(*reversed([*network.named_parameters()]), strict=True)
@@ -121,7 +121,7 @@ def _loss_pass(device: torch.device) -> dict[str, Tensor]:
     boxes = _SIDE / 4 + _SIDE / 2 * torch.rand(_BATCH, 4, 4, generator=generator)
     raw, targets = raw.to(device).requires_grad_(), torch.cat([labels, boxes], dim=2).to(device)
     terms = YOLOXLoss()(raw, targets, torch.tensor([4, 0, 2, 4]).to(device), grid, use_l1=True)
-    [gradient] = torch.autograd.grad(sum(terms.values()), raw)
+    [gradient] = torch.autograd.grad(torch.stack([*terms.values()]).sum(), raw)
     return {f"the {name} loss": term for name, term in terms.items()} | {"the loss's gradient": gradient}
 
 
