@@ -9,6 +9,7 @@ __all__ = [
     "Callback",
     "Detections",
     "Detector",
+    "Results",
     "RunInfo",
     "__version__",
     "evaluate",
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
     from detector.engine.evaluate import evaluate
     from detector.engine.load import load
     from detector.engine.train import train
+    from detector.engine.validator import Results
     from detector.inference.detector import Detector
     from detector.reporting.callbacks import Callback, RunInfo
     from detector.structures import Detections
@@ -31,6 +33,7 @@ else:
         "Callback": "reporting.callbacks",
         "Detections": "structures",
         "Detector": "inference.detector",
+        "Results": "engine.validator",
         "RunInfo": "reporting.callbacks",
         "evaluate": "engine.evaluate",
         "export": "deploy.export",

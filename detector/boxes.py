@@ -50,6 +50,12 @@ def letterbox_ratio(image_size: Sequence[int], input_size: Sequence[int]) -> flo
     return min(input_size[0] / image_size[0], input_size[1] / image_size[1])
 
 
+def fitted_size(image_size: Sequence[int], input_size: Sequence[int]) -> tuple[int, int]:
+    """Return the (height, width) of an image once it is fitted into a network's input, truncated as YOLOX does."""
+    ratio = letterbox_ratio(image_size, input_size)
+    return max(int(image_size[0] * ratio), 1), max(int(image_size[1] * ratio), 1)
+
+
 def _coordinates(boxes: Any) -> Any:
     """Put the coordinates first: a trailing axis of four would defeat vectorisation on large broadcasts."""
     return np.moveaxis(boxes, -1, 0) if isinstance(boxes, np.ndarray) else boxes.movedim(-1, 0).contiguous()

@@ -24,7 +24,7 @@ from loguru import logger
 
 from detector import __version__
 from detector.errors import DataError, RunError, SettingError, did_you_mean, some_of
-from detector.files import PARTIAL_SUFFIX, cache_folder
+from detector.files import PARTIAL_SUFFIX, cache_folder, replace_file
 from detector.progress import progress
 
 _TIMEOUT_SECONDS = 30.0
@@ -175,7 +175,7 @@ def _download(url: str, path: Path, md5: str | None) -> None:
                     f"or get the file another way and put it at {path.absolute()}"
                 ) from None
             furthest = _size(partial)
-    partial.replace(path)
+    replace_file(partial, path)
 
 
 def _receive(url: str, partial: Path, has_checksum: bool) -> None:

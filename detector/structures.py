@@ -97,6 +97,8 @@ class Batch:
     """Which dataset of a mix the batch comes from."""
     seeds: tuple[int, ...] = ()
     """Each sample's `seed`."""
+    final_phase: bool = False
+    """Whether the run is in its last epochs, without mosaic and with the L1 loss. The trainer sets it."""
 
     def __iter__(self) -> Iterator[Tensor]:
         return iter((self.images, self.targets))

@@ -1,4 +1,4 @@
-"""A home-made backbone under YOLOX's neck and head, trained with a home-made loss."""
+"""A custom backbone under YOLOX's neck and head, trained with a custom loss."""
 
 from itertools import pairwise
 

@@ -1,4 +1,4 @@
-"""Two data sets in one model, with AP for each: detector train -f exps/mixing.py -c pretrained"""
+"""Two datasets in one model, with AP for each: detector train -f exps/mixing.py -c pretrained"""
 
 from detector.exp import Nano
 

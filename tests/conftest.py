@@ -10,6 +10,9 @@ from loguru import logger
 from detector.cli import main
 from detector.datasets.synthetic import draw_shapes
 
+# Tests run side by side, and tiny models gain nothing from threads.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+
 # The health checks judge by the clock and by chance, so they would fail now and then on a busy machine.
 settings.register_profile(
     "seeded",

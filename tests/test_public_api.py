@@ -14,7 +14,7 @@ from pathlib import Path
 import detector
 from detector.cli.dispatch import COMMANDS
 from detector.exp import Exp
-from detector.exp.parse import TYPES
+from detector.exp.settings import TYPES
 
 ROOT = Path(__file__).parents[1]
 

@@ -1,4 +1,4 @@
-"""Draw the demo's data set: python tools/draw_demo_data.py FOLDER"""
+"""Draw the demo's dataset: python tools/draw_demo_data.py FOLDER"""
 
 import sys
 from pathlib import Path

@@ -14,8 +14,10 @@ import torch
 from torch import Tensor
 
 from detector import __version__
+from detector.data.prefetcher import map_tensors
 from detector.errors import CheckpointError
 from detector.files import atomic_write
+from detector.models import YOLOX
 from detector.pixels import PixelFormat
 
 FORMAT_VERSION = 1
@@ -36,7 +38,7 @@ class DamagedCheckpoint(CheckpointError):
 
 @dataclass(frozen=True)
 class Checkpoint:
-    """A YOLOX checkpoint has only `model` and `yolox_run`; the rest is what ours add."""
+    """What a checkpoint file holds. A YOLOX checkpoint has only `model` and `yolox_run`; the rest is what ours add."""
 
     model: Mapping[str, Tensor]
     """The weights to deploy, under YOLOX's key names."""
@@ -54,14 +56,15 @@ class Checkpoint:
 
     @property
     def num_classes(self) -> int | None:
+        """How many classes its head scores, if that can be told."""
         if self.classes is not None:
             return len(self.classes)
-        bias = self.model.get("head.cls_preds.0.bias")
+        bias = self.model.get(f"{YOLOX.CLASS_LAYERS}.0.bias")
         return None if bias is None else len(bias)
 
 
 def save_checkpoint(checkpoint: Checkpoint, path: Path) -> None:
-    """Atomically and durably."""
+    """Write a checkpoint, atomically and durably. Its tensors are saved on the CPU, so that any machine opens it."""
     content = {
         "format_version": FORMAT_VERSION,
         "detector_version": __version__,
@@ -71,7 +74,7 @@ def save_checkpoint(checkpoint: Checkpoint, path: Path) -> None:
         "settings": dict(checkpoint.settings),
         "custom_model": checkpoint.custom_model,
         "step": checkpoint.step,
-        "training": checkpoint.training,
+        "training": map_tensors(Tensor.cpu, checkpoint.training),
     }
     # Through memory, because torch reports a failed write as an obscure error of its own.
     buffer = io.BytesIO()
@@ -81,7 +84,7 @@ def save_checkpoint(checkpoint: Checkpoint, path: Path) -> None:
 
 
 def load_checkpoint(path: str | Path) -> Checkpoint:
-    """One of ours, one of YOLOX's, or a bare state dict. Tensors arrive on the CPU."""
+    """Read a checkpoint of ours, one of YOLOX's, or a bare state dict. No code in it runs."""
     path = Path(path)
     content = _read(path)
     weights = content.get("model", content) if isinstance(content, Mapping) else None

@@ -3,18 +3,18 @@
 from collections.abc import Sequence
 
 from loguru import logger
-from torch import nn
+from torch import Tensor, nn
 
 from detector.checkpoint.coco_classes import COCO_CLASSES
 from detector.checkpoint.format import Checkpoint
 from detector.errors import CheckpointError, some_of
+from detector.models.yolox import OWN_BACKBONES, YOLOX
 
-_CLASS_LAYERS = "head.cls_preds."
 _LEAST_SHARE_TO_FINE_TUNE = 0.25
 
 
 def load_weights(model: nn.Module, checkpoint: Checkpoint) -> None:
-    """All of them, or an error."""
+    """Copy the checkpoint's weights into the model. Raise `CheckpointError` unless every one of them fits."""
     unused = [f"{key} (not in the model)" for key in checkpoint.model.keys() - model.state_dict().keys()]
     if problems := [*_misfits(model, checkpoint).values(), *sorted(unused)]:
         raise _wrong_model(checkpoint, problems)
@@ -22,42 +22,57 @@ def load_weights(model: nn.Module, checkpoint: Checkpoint) -> None:
 
 
 def load_for_fine_tuning(model: nn.Module, checkpoint: Checkpoint, classes: Sequence[str]) -> list[str]:
-    """Those that fit, and the rows of the classes that it knows by name. Returns the keys that are not whole."""
+    """Copy the weights that fit, and the rows of the classes known by name. Return the keys that are not whole."""
     state, misfits = model.state_dict(), _misfits(model, checkpoint)
-    other_classes = checkpoint.classes not in (None, tuple(classes)) or checkpoint.num_classes != len(classes)
-    if other_classes:
-        for key in (key for key in state if key.startswith(_CLASS_LAYERS)):
-            misfits.setdefault(key, f"{key} (for other classes)")
-    incomplete = list(misfits)
-    fitting = {key: tensor for key, tensor in checkpoint.model.items() if key in state and key not in misfits}
-    share = sum(tensor.numel() for tensor in fitting.values()) / sum(
-        tensor.numel() for tensor in state.values()
+    class_keys = (
+        [] if _same_classes(checkpoint, classes) else [k for k in state if k.startswith(YOLOX.CLASS_LAYERS)]
     )
-    if share < _LEAST_SHARE_TO_FINE_TUNE:
+    fitting = {
+        key: checkpoint.model[key] for key in state.keys() & checkpoint.model.keys() - {*misfits, *class_keys}
+    }
+    if sum(map(Tensor.numel, fitting.values())) < _LEAST_SHARE_TO_FINE_TUNE * sum(
+        map(Tensor.numel, state.values())
+    ):
         raise _wrong_model(checkpoint, list(misfits.values()))
     model.load_state_dict(fitting, strict=False)
     logger.info(f"Loaded {len(fitting)} of {len(state)} tensors from {checkpoint.path}")
-    if other_classes and (known := _carry_over_classes(model, checkpoint, classes)):
-        logger.info(f"Classes that keep their weights, matched by name: {some_of(known, 10)}")
-        misfits = {key: reason for key, reason in misfits.items() if not key.startswith(_CLASS_LAYERS)}
+
+    misfits = {key: reason for key, reason in misfits.items() if key not in class_keys}
+    if class_keys:
+        if known := _carry_over_classes(model, checkpoint, classes):
+            logger.info(f"Classes that keep their weights, matched by name: {some_of(known, 10)}")
         if new := [name for name in classes if name not in known]:
-            misfits[_CLASS_LAYERS] = f"the classes {some_of(new, 10)}"
-        else:
-            incomplete = list(misfits)
+            misfits = dict.fromkeys(class_keys, f"the classes {some_of(new, 10)}") | misfits
     if misfits:
-        logger.warning(f"Not loaded, so trained from scratch: {some_of(misfits.values(), 6)}")
+        logger.warning(f"Not loaded, so trained from scratch: {some_of(dict.fromkeys(misfits.values()), 6)}")
     if unused := [key for key in checkpoint.model if key not in state]:
         logger.warning(f"Not loaded, because the model has no place for them: {some_of(unused)}")
-    return incomplete
+    return list(misfits)
+
+
+def has_backbone(checkpoint: Checkpoint | None, backbone: str) -> bool:
+    """Whether there are weights for this backbone. YOLOX's checkpoints can only be for its own two."""
+    if checkpoint is None:
+        return False
+    return backbone in ([checkpoint.settings["backbone"]] if checkpoint.settings else OWN_BACKBONES)
 
 
 def knows_classes(checkpoint: Checkpoint, classes: Sequence[str]) -> bool:
-    """Whether it was trained on every one of these, going by their names."""
+    """Whether the checkpoint was trained on every one of these, going by their names."""
     return len(_saved_rows(checkpoint, classes)) == len(classes)
 
 
+def _same_classes(checkpoint: Checkpoint, classes: Sequence[str]) -> bool:
+    """Without names, as many classes are taken for the same, unless they are COCO's in another order."""
+    if checkpoint.classes is not None:
+        return checkpoint.classes == tuple(classes)
+    rows = _saved_rows(checkpoint, classes)
+    reordered = len(rows) > len(classes) / 2 and any(row != saved for row, saved in rows.items())
+    return checkpoint.num_classes == len(classes) and not reordered
+
+
 def _saved_rows(checkpoint: Checkpoint, classes: Sequence[str]) -> dict[int, int]:
-    """The checkpoint's row for each of the rows that it knows by name."""
+    """Return the checkpoint's row for each of the rows that it knows by name."""
     saved = checkpoint.classes or (COCO_CLASSES if checkpoint.num_classes == len(COCO_CLASSES) else ())
     saved_row = {name.casefold(): row for row, name in enumerate(saved)}
     return {
@@ -67,7 +82,7 @@ def _saved_rows(checkpoint: Checkpoint, classes: Sequence[str]) -> dict[int, int
 
 def _carry_over_classes(model: nn.Module, checkpoint: Checkpoint, classes: Sequence[str]) -> list[str]:
     rows = _saved_rows(checkpoint, classes)
-    layers = {key: tensor for key, tensor in model.state_dict().items() if key.startswith(_CLASS_LAYERS)}
+    layers = {key: tensor for key, tensor in model.state_dict().items() if key.startswith(YOLOX.CLASS_LAYERS)}
     if any(
         key not in checkpoint.model or checkpoint.model[key].shape[1:] != t.shape[1:]
         for key, t in layers.items()
@@ -79,7 +94,7 @@ def _carry_over_classes(model: nn.Module, checkpoint: Checkpoint, classes: Seque
 
 
 def _misfits(model: nn.Module, checkpoint: Checkpoint) -> dict[str, str]:
-    """The model's keys that the checkpoint cannot fill, each with the reason."""
+    """Return the model's keys that the checkpoint cannot fill, each with the reason."""
     misfits = {}
     for key, tensor in model.state_dict().items():
         saved = checkpoint.model.get(key)
@@ -93,5 +108,5 @@ def _misfits(model: nn.Module, checkpoint: Checkpoint) -> dict[str, str]:
 def _wrong_model(checkpoint: Checkpoint, problems: list[str]) -> CheckpointError:
     return CheckpointError(
         f"{checkpoint.path} is for another network: {some_of(problems, 2)}. "
-        "Name the model that it was trained as, with -n or -f."
+        "Name the model that it was trained as, with `exp`."
     )

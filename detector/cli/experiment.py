@@ -4,15 +4,15 @@ import argparse
 from importlib import import_module
 from typing import Any
 
-import torch
 from loguru import logger
 
+from detector import devices
 from detector.compat import load_experiment
 from detector.errors import SettingError
 from detector.exp import Exp, get_exp
-from detector.exp.checks import check_settings
 from detector.exp.parse import parse_overrides
-from detector.runtime.process_group import is_launched_rank
+from detector.exp.resolve import check_settings
+from detector.runtime.ownership import is_launched_rank
 
 
 def add_experiment_arguments(parser: argparse.ArgumentParser) -> None:
@@ -37,7 +37,7 @@ def add_rank_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def experiment_from(args: argparse.Namespace, *, required: bool, **flags: Any) -> Exp:
-    """`flags` are settings that have flags of their own, and are None where those were not given."""
+    """Build the command's experiment. `flags` are settings with flags of their own: None where not given."""
     flags |= {
         "precision": args.precision,
         "legacy": args.legacy,
@@ -49,16 +49,16 @@ def experiment_from(args: argparse.Namespace, *, required: bool, **flags: Any) -
         if args.name:
             logger.warning("-n has no effect beside -f.")
         return load_experiment(args.exp_file, **settings)
-    return (get_exp(name=args.name) if required or args.name else Exp()).update(**settings)
+    if required and not args.name:
+        raise SettingError("Give either an experiment file (-f exps/finetune.py) or a preset (-n yolox-s).")
+    return (get_exp(name=args.name) if args.name else Exp()).update(**settings)
 
 
 def ran_as_ranks(args: argparse.Namespace, exp: Exp, *, shares_batches: bool) -> bool:
     """If the command asks for several ranks, run it again as each of them, and wait for them."""
     if is_launched_rank():
         return False
-    ranks = args.devices
-    if ranks is None:
-        ranks = max(torch.cuda.device_count(), 1) if exp.device in (None, "cuda") else 1
+    ranks = devices.default_ranks(exp.device) if args.devices is None else args.devices
     if ranks < 0 or args.num_machines < 1:
         raise SettingError("-d cannot be negative, and --num_machines must be at least 1.")
     if ranks == 0:  # YOLOX takes it for one, so it is in many a script.

@@ -14,7 +14,7 @@ from detector.cli.trained import add_model_arguments, check_json_destination, mo
 from detector.datasets.discovery.folders import RESULTS_FOLDER
 from detector.errors import SettingError
 from detector.exp import Exp
-from detector.exp.parse import TYPES
+from detector.exp.settings import TYPES
 from detector.inference.detector import OVERLAP, check_slicing
 from detector.inference.inputs import find_inputs
 from detector.inference.predict import check_destinations, predict

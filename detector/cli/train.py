@@ -51,11 +51,11 @@ def run(args: argparse.Namespace) -> None:
         args,
         required=True,
         batch_size=args.batch_size,
+        auto_batch=True if args.batch_size == "auto" else None,
         exp_name=args.experiment_name,
         cache=args.cache,
         trackers=() if args.logger == "tensorboard" else args.logger,
     )
-    exp.auto_batch |= args.batch_size == "auto"
     if ran_as_ranks(args, exp, shares_batches=True):
         return
     if args.occupy:

@@ -5,7 +5,7 @@ from typing import Any, get_args
 from detector.compat.file import YoloxFile
 from detector.compat.stock import exp as stock
 from detector.errors import did_you_mean
-from detector.exp.parse import TYPES
+from detector.exp.settings import TYPES
 from detector.models.blocks import Activation
 
 SHARED = frozenset(name for name in TYPES if hasattr(stock.Exp, name)) | {"random_size"}

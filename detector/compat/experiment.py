@@ -18,7 +18,9 @@ from detector.datasets import Dataset
 from detector.datasets.discovery.folders import SPLITS
 from detector.errors import UsageError
 from detector.exp.experiment import Exp, Scheduler
-from detector.exp.parse import override, parsed_like
+from detector.exp.parse import parsed_like
+from detector.exp.resolve import fill, forget_derived
+from detector.exp.settings import override
 from detector.models import YOLOX
 from detector.pixels import LEGACY_PIXELS, PixelFormat
 from detector.structures import Size
@@ -42,6 +44,7 @@ class TranslatedExp(stock.YoloxDefaults, Exp):
         warn_about_the_unused(file)
 
     def update(self, **settings: Any) -> Self:
+        forget_derived(self)
         # Copies of this experiment share both, and must not change with it.
         self._file, self._given = self._file.copy(), dict(self._given)
         theirs = self._file.exp
@@ -157,8 +160,7 @@ class TranslatedExp(stock.YoloxDefaults, Exp):
         self._taken = {name: value for name, value in self._taken.items() if name not in absent}
         for name in absent:
             delattr(self, name)
-        for name, path in data.usual_paths(folder).items():
-            setattr(self, name, getattr(self, name) or path)
+        fill(self, **data.usual_paths(folder))
 
     def _copy_inventions(self) -> None:
         """So that they are saved with the run, and a change is named on resume."""
@@ -190,7 +192,7 @@ class TranslatedExp(stock.YoloxDefaults, Exp):
     def _find_pixels_without_data(self) -> None:
         try:
             self._read(["val"])
-        except UsageError as error:  # A home-made data set may open its files at once.
+        except UsageError as error:  # A custom dataset may open its files at once.
             self._file.warn(
                 f"its loader cannot be built ({error}), so its pixel format is unknown. If it normalises, and "
                 "the checkpoint is YOLOX's, add --legacy."

@@ -12,8 +12,9 @@ from typing import Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from detector.boxes import area, letterbox_ratio, to_centres
+from detector.boxes import area, fitted_size, to_centres
 from detector.datasets.index import Index
+from detector.datasets.summary import MIN_BOX
 from detector.structures import Size
 
 Matrix = NDArray[np.float64]
@@ -98,12 +99,6 @@ def plan_sample(
     targets = [_targets(index, tile, size, aug.min_visibility) for tile in (*tiles, *blended)]
     all_targets = np.concatenate([np.empty((0, 5)), *targets], dtype=np.float32)
     return Plan(size, tiles, blended, hsv.astype(int).tolist(), all_targets)
-
-
-def fitted_size(image_size: Sequence[int], size: Size) -> Size:
-    """Return the (height, width) of an image once it is letterboxed into `size`, truncated as YOLOX does."""
-    ratio = letterbox_ratio(image_size, size)
-    return max(int(image_size[0] * ratio), 1), max(int(image_size[1] * ratio), 1)
 
 
 def _fitted_tile(index: Index, image: int, size: Size, then: Matrix) -> Tile:
@@ -200,7 +195,7 @@ def _targets(index: Index, tile: Tile, size: Size, min_visibility: float) -> NDA
     cropped = _clip(boxes, tile.crop)
     moved = _clip(hulls(cropped, tile.matrix), frame(size))
     targets = np.column_stack([labels, to_centres(moved)])
-    keep = (targets[:, 3:].min(axis=1) > 1) & (area(cropped) > 0)
+    keep = (targets[:, 3:].min(axis=1) > MIN_BOX) & (area(cropped) > 0)
     if min_visibility:
         keep &= area(moved) >= min_visibility * area(hulls(boxes, tile.matrix))
     return targets[keep]

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 from torch.utils.data import Sampler
 
-from detector.data.augment import fitted_size
+from detector.boxes import fitted_size
 from detector.data.samplers import Item, StreamIndex, resolve_rank
 from detector.data.seeding import keyed_rng
 from detector.errors import SettingError

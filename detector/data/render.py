@@ -6,7 +6,8 @@ from collections.abc import Callable, Sequence
 import cv2
 import numpy as np
 
-from detector.data.augment import Matrix, Plan, Tile, fitted_size, frame, hulls, scaling, translation
+from detector.boxes import fitted_size
+from detector.data.augment import Matrix, Plan, Tile, frame, hulls, scaling, translation
 from detector.structures import Image, Size
 
 PADDING = 114

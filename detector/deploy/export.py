@@ -13,7 +13,7 @@ from detector.deploy.onnx import OnnxOptions, to_onnx, to_program
 from detector.deploy.verify import verify
 from detector.errors import CheckpointError, DetectorError, RunError, SettingError
 from detector.files import atomic_write
-from detector.inference.backends import TorchNetwork
+from detector.inference.backends import TorchBackend
 from detector.inference.detector import Detector
 from detector.inference.metadata import Description, Form
 
@@ -38,7 +38,7 @@ def export(
     path = Path(output)
     given = {"opset": opset, "input_name": input_name, "output_name": output_name}
     for_onnx: dict[str, Any] = {name: value for name, value in given.items() if value is not None}
-    if not isinstance(detector.network, TorchNetwork):
+    if not isinstance(detector.backend, TorchBackend):
         raise CheckpointError(f"{detector.path} is an export already. Give the checkpoint that it came from.")
     _check_destination(path, detector.path)
     if form not in get_args(Form):
@@ -47,20 +47,20 @@ def export(
         raise SettingError(f"The batch size must be at least 1, but is {batch_size}.")
     if for_onnx and path.suffix.lower() != ".onnx":
         raise SettingError(f"Only ONNX has an {next(iter(for_onnx)).replace('_', ' ')}. Leave it out.")
-    if detector.network.precision != "fp32":
+    if detector.backend.precision != "fp32":
         raise SettingError(
             "Exports are fp32. Leave precision unset, and lower it in the deployment's converter."
         )
-    if not all(weight.isfinite().all() for weight in detector.network.model.parameters()):
+    if not all(weight.isfinite().all() for weight in detector.backend.model.parameters()):
         raise CheckpointError(
             f"{detector.path} has weights that are not finite. Export an earlier checkpoint."
         )
 
-    model = copy.deepcopy(detector.network.model).cpu()
+    model = copy.deepcopy(detector.backend.model).cpu()
     model.to(memory_format=torch.contiguous_format)
     deployed = Deployed(model, form, detector.size, detector.thresholds).eval()
     metadata = Description(
-        form, detector.classes, detector.size, model.head.strides, model.pixels, detector.thresholds
+        form, detector.classes, detector.size, model.strides, model.pixels, detector.thresholds
     ).to_metadata()
     # Tracing would take a batch of one for a constant.
     example, dynamic = torch.zeros(batch_size or 2, 3, *detector.size), batch_size is None
@@ -72,7 +72,7 @@ def export(
         difference = verify(run, deployed, detector.size, batch_size)
     except DetectorError:
         raise
-    except Exception as error:  # A home-made or timm model may do what an exporter or the runtime cannot.
+    except Exception as error:  # A custom or timm model may do what an exporter or the runtime cannot.
         raise RunError(f"The export failed, and {path} was not written. {_root_cause(error)}") from error
     with atomic_write(path) as file:
         file.write(content)

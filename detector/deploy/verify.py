@@ -9,6 +9,7 @@ from detector.data.render import PADDING
 from detector.deploy.graph import Deployed
 from detector.deploy.onnx import Runner
 from detector.errors import RunError
+from detector.models.grid import split
 from detector.structures import Size
 
 TOLERANCE = 1e-3
@@ -40,7 +41,8 @@ def verify(run: Runner, reference: Deployed, size: Size, batch_size: int | None)
 def _with_lower_threshold(reference: Deployed, size: Size, pixels: Tensor) -> Deployed | None:
     """Return the same graph with a confidence threshold that a few dozen anchors pass on these pixels."""
     decoded = Deployed(reference.model, "decoded", size, reference.thresholds).eval()(pixels)
-    best = (decoded[..., 4] * decoded[..., 5:].amax(dim=2)).flatten().sort(descending=True).values
+    _, objectness, classes = split(decoded)
+    best = (objectness * classes).amax(dim=2).flatten().sort(descending=True).values
     scores = best[_FEWEST_CANDIDATES - 1 : _MOST_CANDIDATES]
     # In the widest gap between two scores, where rounding cannot tip one over it.
     gap, rank = (scores[:-1] / scores[1:]).max(dim=0)

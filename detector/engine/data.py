@@ -1,63 +1,125 @@
-"""The batches of a run, from any step on."""
+"""An experiment's datasets under one list of classes, and the loader of its training batches."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Iterator
+from dataclasses import replace
+from functools import partial
+from types import NoneType
 
 import torch
 from loguru import logger
 
 from detector import distributed
-from detector.data import DataLoader, Fetcher, TrainDataset
+from detector.data import Augmentation, DataLoader, Fetcher, RankGroups, TrainDataset
 from detector.data.dataset import ThreadedBatches
 from detector.data.repeats import repeat_rare
 from detector.data.samplers import StepPlan
 from detector.data.stream import Bucketing, training_batches
-from detector.datasets import Index
-from detector.datasets.images.store import ImageStore
-from detector.exp import Exp
+from detector.datasets import Dataset, ImageStore, Index
+from detector.engine.model import uses_channels_last
+from detector.errors import DataError, SettingError, did_you_mean, some_of
+from detector.exp import Exp, resolve
+from detector.exp.experiment import call_hook
+from detector.exp.recipes import largest_input
 from detector.pixels import PixelFormat
 from detector.runtime.workers import loader_options
-from detector.structures import MAX_STRIDE, Batch, Size
+from detector.structures import Batch
 
 
-@dataclass
+def load_sources(exp: Exp, splits: Collection[str]) -> dict[str, Dataset]:
+    """Read each dataset with the splits asked for, and name it after its folder."""
+    sources: dict[str, Dataset] = {}
+    for number, folder in enumerate(resolve.data_folders(exp, splits), 1):
+        dataset = distributed.main_first(partial(call_hook, exp.get_data, Dataset, folder, splits))
+        if missing := [split for split in splits if not len(dataset.splits.get(split, ()))]:
+            raise DataError(
+                f"{folder} has no {missing[0]} images. Name them with {missing[0]}_ann and {missing[0]}_images."
+            )
+        sources[f"{folder.name}-{number}" if folder.name in sources else folder.name] = dataset
+    return sources
+
+
+def select_classes(sources: dict[str, Dataset], chosen: tuple[str, ...]) -> dict[str, Dataset]:
+    """Leave out the boxes of all classes but the chosen ones, if any are chosen. The images stay."""
+    if not chosen:
+        return sources
+    known = classes_of(sources)
+    if unknown := [name for name in chosen if name not in known]:
+        hint = did_you_mean(unknown[0], known) or f" It has {some_of(known, 20)}."
+        raise SettingError(f"classes names {unknown[0]!r}, which the data does not have.{hint}")
+    selected = {}
+    for source, dataset in sources.items():
+        classes = tuple(name for name in dict.fromkeys(chosen) if name in dataset.classes)
+        if not classes:
+            raise SettingError(
+                f"{source} has none of the classes {some_of(chosen)}. Leave it out of sources."
+            )
+        splits = {split: index.with_classes(classes) for split, index in dataset.splits.items()}
+        for split, index in splits.items():
+            if index.crowd.all() and not dataset.splits[split].crowd.all():
+                raise DataError(
+                    f"The {split} split of {source} has no boxes of {some_of(classes)}. Choose other classes."
+                )
+        selected[source] = replace(dataset, classes=classes, splits=splits)
+    return selected
+
+
+def classes_of(sources: dict[str, Dataset]) -> tuple[str, ...]:
+    """Return the classes of all sources, joined by name in order of appearance."""
+    if len(sources) == 1:
+        return next(iter(sources.values())).classes
+    return tuple(dict.fromkeys(name for dataset in sources.values() for name in dataset.classes))
+
+
+def join_classes(sources: dict[str, Dataset]) -> tuple[str, ...]:
+    """Return the classes to train on, and warn about sources that do not label them all."""
+    classes = classes_of(sources)
+    for source, dataset in sources.items():
+        if lacking := [name for name in classes if name not in dataset.classes]:
+            logger.warning(
+                f"{source} has no labels for {some_of(lacking, 100)}: where its images show these, they are "
+                "taught as background."
+            )
+    return classes
+
+
 class TrainLoader:
-    exp: Exp
-    sources: dict[str, Index]
-    device: torch.device
+    """The batches of a run, from any step on, augmented as `Exp.get_augmentation` and `Exp.get_transform` say."""
 
-    def __post_init__(self) -> None:
-        exp = self.exp
+    def __init__(self, exp: Exp, sources: dict[str, Index], device: torch.device) -> None:
+        if exp.rank_groups:
+            RankGroups(dict.fromkeys(sources, 1))  # It refuses too few ranks.
         if exp.repeat_threshold:
-            before = sum(map(len, self.sources.values()))
-            self.sources = {
-                name: repeat_rare(index, exp.repeat_threshold, exp.seed)
-                for name, index in self.sources.items()
+            before = sum(map(len, sources.values()))
+            sources = {
+                name: repeat_rare(index, exp.repeat_threshold, exp.seed) for name, index in sources.items()
             }
-            added = sum(map(len, self.sources.values())) - before
-            logger.info(f"Images of rare classes are listed {added:,} more times")
-        stores = [ImageStore(index, largest_input(exp), exp.cache) for index in self.sources.values()]
-        self.dataset = TrainDataset(stores, self.exp.input_size, self.exp.get_augmentation())
+            logger.info(
+                f"Images of rare classes are listed {sum(map(len, sources.values())) - before:,} more times"
+            )
+        self.exp, self.sources, self.device = exp, sources, device
+        stores = [ImageStore(index, largest_input(exp), exp.cache) for index in sources.values()]
+        augmentation = call_hook(exp.get_augmentation, (Augmentation, NoneType))
+        transform = call_hook(exp.get_transform, (Callable, NoneType))
+        self.dataset = TrainDataset(stores, exp.input_size, augmentation, transform)
 
     def batches(self, plan: StepPlan, start: int, pixels: PixelFormat) -> Iterator[Batch]:
-        """This rank's share of every batch from step `start` on, ready for the network."""
-        exp = self.exp
+        """Iterate over this rank's share of every batch from step `start` on, ready for the network."""
+        exp, (height, width) = self.exp, largest_input(self.exp)
+        batch_size = exp.batch_size // distributed.world_size()
         batch_sampler = training_batches(
             self.sources,
             dict(zip(self.sources, exp.source_weights, strict=True)) if exp.source_weights else None,
-            batch_size=exp.batch_size // distributed.world_size(),
+            batch_size=batch_size,
             seed=exp.seed,
             plan=plan,
             bucketing=Bucketing(exp.buckets, exp.input_size, exp.bucket_sizes),
             rank_groups=exp.rank_groups,
         )
         batch_sampler.set_start_iter(start)
+        batch_bytes = batch_size * 3 * height * width
+        options = loader_options(self.device, exp.data_num_workers, exp.worker_start_method, batch_bytes)
         fetcher = Fetcher(
-            DataLoader(
-                self._loaded(),
-                batch_sampler,
-                **loader_options(self.device, exp.data_num_workers, exp.worker_start_method),
-            ),
+            DataLoader(self._threaded_if_safe(), batch_sampler, **options),
             self.device,
             normalize=pixels.mean is not None,
             mean=pixels.mean or (),
@@ -66,19 +128,13 @@ class TrainLoader:
             re_prob=exp.re_prob,
             re_mode=exp.re_mode,
             re_count=exp.re_count,
+            channels_last=uses_channels_last(exp, self.device),
         )
         return iter(fetcher)
 
-    def _loaded(self) -> TrainDataset | ThreadedBatches:
+    def _threaded_if_safe(self) -> TrainDataset | ThreadedBatches:
         """Images that come from a user's code are never read in threads, which that code may not survive."""
         from_code = any(index.reader for index in self.sources.values())
         if self.exp.data_num_workers or self.exp.num_threads == 1 or from_code:
             return self.dataset
         return ThreadedBatches(self.dataset, self.exp.num_threads)
-
-
-def largest_input(exp: Exp) -> Size:
-    """It follows from the settings alone, because it decides how far large photos are reduced."""
-    growth = max(exp.random_size[1] * MAX_STRIDE / exp.input_size[0], 1)
-    heights, widths = zip(exp.input_size, *exp.bucket_sizes, strict=True)
-    return round(growth * max(heights)), round(growth * max(widths))

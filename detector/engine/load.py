@@ -1,6 +1,5 @@
-"""Loading a detector to call."""
+"""The one loader of trained models: a checkpoint or an export becomes a `Detector`."""
 
-import copy
 import os
 from collections.abc import Sequence
 from pathlib import Path
@@ -8,14 +7,23 @@ from pathlib import Path
 import torch
 from loguru import logger
 
+from detector import distributed
+from detector.checkpoint import Checkpoint, load_weights
 from detector.checkpoint.coco_classes import COCO_CLASSES
-from detector.devices import claim_device
-from detector.engine.stored import Stored, network_of, open_stored
+from detector.devices import Precision, claim_device
+from detector.engine.model import build_network, lay_out, read_checkpoint
 from detector.errors import CheckpointError, SettingError, UsageError, some_of
-from detector.exp import Exp
-from detector.exp.checks import check_settings
+from detector.exp import Exp, resolve
+from detector.exp.parse import Probability, convert
+from detector.exp.settings import is_given, settings_of
+from detector.inference.backends import Backend, TorchBackend
 from detector.inference.detector import CONFIDENCE, Detector
+from detector.inference.onnx_backend import OnnxBackend
 from detector.inference.postprocess import Thresholds
+from detector.models import YOLOX
+from detector.pixels import LEGACY_PIXELS, PixelFormat
+
+ModelFile = Checkpoint | OnnxBackend
 
 
 def load(
@@ -26,61 +34,139 @@ def load(
     device: str | None = None,
     names: Sequence[str] | None = None,
 ) -> Detector:
-    """A detector from a checkpoint, ours or YOLOX's, from "pretrained", or from an ONNX file.
+    """Load a detector from a checkpoint, ours or YOLOX's, from "pretrained", or from an ONNX file.
 
-    YOLOX's checkpoints and home-made models need `exp`, which also sets `test_size`, `nmsthre` and the like. It is
-    not changed. `names` are the classes in the order of their labels, in place of any that the file has.
+    YOLOX's checkpoints and custom models need `exp`, which also sets `test_size`, `nmsthre` and the like. It is not
+    changed. `names` are the classes in the order of their labels, in place of any that the file has.
     """
-    exp = copy.copy(exp or Exp())
-    exp.update(test_conf=confidence, device=device or exp.device)
-    check_settings(exp)
-    place = _choose_device(exp.device)
-    stored = open_stored(ckpt if isinstance(ckpt, str) else Path(ckpt), exp, place)
-    classes = _class_names(stored, exp, names)
-    exp.num_classes = len(classes)
-    network = network_of(stored, exp, place)
-    return Detector(
-        network,
-        stored.path or Path(ckpt),
-        classes,
-        exp.test_size,
-        Thresholds(exp.test_conf, exp.nmsthre, bool(exp.multi_label)),
-        batch_size=exp.eval_batch_size or (4 if network.device.type == "cpu" else 16),
+    exp, confidence = (
+        resolve.fresh_copy(exp or Exp(), device=device),
+        convert("confidence", confidence, Probability),
+    )
+    may_use_gpu = exp.device != "cpu" and torch.cuda.is_available()
+    with torch.cuda.device(
+        torch.cuda.current_device() if may_use_gpu else -1
+    ):  # The caller's GPU stays current.
+        place = claim_device(exp.device)
+    file = open_model(ckpt if isinstance(ckpt, str) else Path(ckpt), exp, place)
+    resolve.from_machine(exp, place)
+    return load_model(file, exp, _class_names(file, exp, names), place, confidence)
+
+
+def open_model(ckpt: str | Path, exp: Exp, device: torch.device, shared: bool = False) -> ModelFile:
+    """Read a model's file. What it says about itself stands in for the settings that `exp` leaves unset.
+
+    With `shared`, all ranks call this together, and only rank 0 needs to have a checkpoint's file.
+    """
+    if (suffix := Path(ckpt).suffix.lower()) == ".pt2":
+        raise CheckpointError(
+            f"{ckpt} is for torch.export.load. Give the checkpoint, or an ONNX export of it."
+        )
+    if suffix == ".onnx":
+        backend = OnnxBackend(
+            Path(ckpt), device, LEGACY_PIXELS if exp.legacy else PixelFormat(), exp.num_threads
+        )
+        check_export_fits(backend, exp)
+        if backend.device != device:
+            problem = (
+                f"ONNX Runtime cannot use {device} here: it needs onnxruntime-gpu, with its CUDA and cuDNN."
+            )
+            if exp.device is not None:
+                raise SettingError(f"{problem} Install those, or use device=cpu.")
+            logger.warning(f"{problem} It runs on the CPU.")
+        built = backend.description.thresholds
+        thresholds = {"nmsthre": built.nms, "multi_label": built.multi_label} if built else {}
+        resolve.from_trained_model(exp, thresholds, backend.description.size)
+        return backend
+
+    checkpoint = (
+        distributed.on_main(lambda: read_checkpoint(ckpt, exp)) if shared else read_checkpoint(ckpt, exp)
+    )
+    unnamed = type(exp) is Exp and not any(is_given(exp, name) for name in ("width", "depth", "backbone"))
+    if unnamed and not checkpoint.settings:
+        raise CheckpointError(
+            f"{checkpoint.path} does not say which model it is. Name it with `exp`, such as yolox-s."
+        )
+    if checkpoint.custom_model and type(exp).get_model is Exp.get_model:
+        raise CheckpointError(
+            f"{checkpoint.path} is of a custom model. Give the experiment that builds it, with `exp`."
+        )
+    resolve.from_trained_model(exp, checkpoint.settings)
+    return checkpoint
+
+
+def load_model(
+    file: ModelFile, exp: Exp, classes: tuple[str, ...], device: torch.device, confidence: float | None = None
+) -> Detector:
+    """Make a detector of a file that `open_model` has read. `confidence` defaults to evaluation's."""
+    resolve.from_classes(exp, classes)
+    if not isinstance(file, Checkpoint):
+        return detector_of(file, exp, classes, file.path, confidence)
+    with torch.random.fork_rng(devices=[]):  # The initial weights that are drawn are never used.
+        model = build_network(exp, device, file)
+    load_weights(model, file)
+    return detector_of(
+        torch_backend(model, exp, exp.precision), exp, classes, file.path or Path(), confidence
     )
 
 
-def _choose_device(name: str | None) -> torch.device:
-    """The caller's current GPU stays the current one."""
-    may_use_gpu = name != "cpu" and torch.cuda.is_available()
-    with torch.cuda.device(torch.cuda.current_device() if may_use_gpu else -1):
-        return claim_device(name)
+def torch_backend(model: YOLOX, exp: Exp, precision: Precision) -> TorchBackend:
+    """Wrap a copy of the model with BatchNorm folded into its convolutions."""
+    return TorchBackend(lay_out(model.fused(), exp), precision)
 
 
-def _class_names(stored: Stored, exp: Exp, names: Sequence[str] | None) -> tuple[str, ...]:
-    """Those given, else the file's, else the experiment's, else COCO's, else numbers."""
-    if (count := stored.num_classes or exp.num_classes) is None:
-        raise CheckpointError(f"{stored.path} does not tell how many classes it has. Set num_classes.")
+def detector_of(
+    backend: Backend, exp: Exp, classes: tuple[str, ...], path: Path, confidence: float | None = None
+) -> Detector:
+    """Give a backend the experiment's size and thresholds, and warn where an export has others built in."""
+    thresholds = Thresholds(exp.test_conf if confidence is None else confidence, exp.nmsthre, exp.multi_label)
+    if isinstance(backend, OnnxBackend) and (built := backend.built_in_thresholds):
+        if thresholds[1:] != built[1:]:
+            logger.warning(
+                f"{path} has NMS built in, so nmsthre stays {built.nms} and multi_label {built.multi_label}."
+            )
+        if thresholds.confidence < built.confidence:
+            logger.warning(
+                f"{path} drops scores below {built.confidence}. For {thresholds.confidence}, export it again."
+            )
+    return Detector(backend, path, classes, exp.test_size, thresholds, exp.eval_batch_size, settings_of(exp))
+
+
+def check_export_fits(backend: OnnxBackend, exp: Exp) -> None:
+    """Refuse settings that an exported graph has fixed otherwise."""
+    path, description = backend.path, backend.description
+    if exp.test_size not in (None, description.size) or exp.rect_eval:
+        wish = "rect_eval=true" if exp.rect_eval else f"test_size {exp.test_size}"
+        raise SettingError(f"{path} takes only the size {description.size}, which rules out {wish}.")
+    if exp.precision not in (None, "fp32"):
+        raise SettingError(f"{path} runs in the precision that it was written in. Leave precision unset.")
+    if exp.legacy and description.pixels != LEGACY_PIXELS:
+        raise SettingError(f"{path} states its pixels, which are not the legacy ones. Leave legacy unset.")
+
+
+def _class_names(file: ModelFile, exp: Exp, names: Sequence[str] | None) -> tuple[str, ...]:
+    """Return those given, else the file's, else the experiment's, else COCO's, else numbers."""
+    if (count := file.num_classes or exp.num_classes) is None:
+        raise CheckpointError(f"{file.path} does not tell how many classes it has. Set num_classes.")
     if exp.num_classes not in (None, count):
-        raise CheckpointError(f"{stored.path} has {count} classes, but num_classes is {exp.num_classes}.")
+        raise CheckpointError(f"{file.path} has {count} classes, but num_classes is {exp.num_classes}.")
     if names is not None:
         if isinstance(names, str) or len(names) != count:
-            raise SettingError(f"{stored.path} needs a list of {count} names, but got: {some_of(names)}.")
+            raise SettingError(f"{file.path} needs a list of {count} names, but got: {some_of(names)}.")
         return tuple(names)
-    if stored.classes is not None:
-        if exp.classes and set(exp.classes) != set(stored.classes):
+    if file.classes is not None:
+        if exp.classes and set(exp.classes) != set(file.classes):
             logger.warning(
                 "classes chooses what to train on or to score. Every class of the model is detected."
             )
-        return stored.classes
+        return file.classes
     if len(classes := exp.classes or _classes_of_data(exp, count)) == count:
         return classes
     if classes:
-        logger.warning(f"The experiment's {len(classes)} classes cannot name the {count} of {stored.path}.")
+        logger.warning(f"The experiment's {len(classes)} classes cannot name the {count} of {file.path}.")
     if count == len(COCO_CLASSES):
         return COCO_CLASSES
-    logger.warning(
-        f"{stored.path} does not name its classes, so they are numbered. Give --names or data_dir."
-    )
+    logger.warning(f"{file.path} does not name its classes, so they are numbered. Give `names` or data_dir.")
     return tuple(map(str, range(count)))
 
 

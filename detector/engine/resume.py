@@ -1,36 +1,27 @@
-"""Whether a run can go on from a checkpoint, and what has changed since it was written."""
+"""Where a run starts: from nothing, from weights, from a checkpoint of ours, or from a run that YOLOX began."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 import torch
 from loguru import logger
+from torch import Tensor
 
 from detector import devices, distributed
-from detector.checkpoint import Checkpoint
+from detector.checkpoint import Checkpoint, load_weights
 from detector.engine.model import PRETRAINED, read_checkpoint
 from detector.engine.run_dir import RunDir
+from detector.engine.state import RunState
 from detector.errors import CheckpointError, SettingError, some_of
-from detector.exp import Exp
-from detector.exp.inheritance import OF_THE_DEVICE, changes, inherit
+from detector.exp import Exp, resolve
+from detector.exp.settings import Scope, in_scope
 
-# They shape the weights, the optimiser's state or the meaning of a step.
-_FIXED_FOR_A_RUN = (
-    "depth",
-    "width",
-    "depthwise",
-    "backbone",
-    "act",
-    "legacy",
-    "optimizer_type",
-    "recipe",
-    "batch_size",
-    "freeze",
+_START_OVER = (
+    "To start a new run from its weights, give it as `ckpt`, with another exp_name and without `resume=True`."
 )
-_OF_THE_LENGTH = ("lr", "no_aug_epochs", "random_size", "ema_images", "eval_interval")
-_START_OVER = "To start a new run from its weights, give it with -c, another -expn and no --resume."
 
 
 @dataclass(frozen=True)
@@ -39,65 +30,63 @@ class Start:
 
     resumed: Checkpoint | None = None
     weights: Checkpoint | None = None
-    takes_over: bool = False
+    continues_yolox: bool = False
     """The weights are YOLOX's, and their run is to go on if it can."""
-    in_folder: bool = False
+    in_run_dir: bool = False
     """That run is the one in this run's folder."""
     epoch: int | None = None
     """Its next epoch, according to the user."""
 
+    def saved(self, key: str, default: Any) -> Any:
+        """Return a part of the resumed run's training state."""
+        return self.resumed.training[key] if self.resumed and self.resumed.training else default
+
+    def began_on(self, device: torch.device) -> bool:
+        """Whether the resumed run was on this kind of device."""
+        return self.saved("device", None) == devices.kind(device)
+
 
 def starting_point(
-    exp: Exp, folder: RunDir, ckpt: str | Path | None, resume: bool, restarted: bool, epoch: int | None
+    exp: Exp, run_dir: RunDir, ckpt: str | Path | None, resume: bool, restarted: bool, epoch: int | None
 ) -> Start:
+    """Find what the run starts from. `restarted` means that torchrun has started its ranks again."""
     # Naming one of the run's own checkpoints goes back to it. Any other only serves until the run has its own.
-    goes_back = resume and not restarted and ckpt is not None and Path(ckpt).resolve().parent == folder.path
-    found = folder.find_resumable() if (resume or restarted) and not goes_back else None
-    in_folder = goes_back or found is not None
+    goes_back = resume and not restarted and ckpt is not None and Path(ckpt).resolve().parent == run_dir.path
+    found = run_dir.find_resumable() if (resume or restarted) and not goes_back else None
+    in_run_dir = goes_back or found is not None
     if found is None and ckpt is not None:
         found = read_checkpoint(ckpt, exp)
-    if found is not None and (in_folder or (resume and ckpt != PRETRAINED)):
+    if found is not None and (in_run_dir or (resume and ckpt != PRETRAINED)):
         if not found.settings:
-            return Start(weights=found, takes_over=True, in_folder=in_folder, epoch=epoch)
-        if in_folder or found.training:
+            return Start(weights=found, continues_yolox=True, in_run_dir=in_run_dir, epoch=epoch)
+        if in_run_dir and not found.training:
+            raise CheckpointError(f"{found.path} holds weights only, so it cannot be resumed. {_START_OVER}")
+        if found.training:
             logger.info(f"Resuming {found.path} after step {found.step}")
             if epoch is not None:
                 logger.warning(
-                    "-e has no effect: it is for YOLOX's checkpoints, and ours know their exact step."
+                    "`start_epoch` has no effect: it is for YOLOX's checkpoints, and ours know their exact step."
                 )
             return Start(resumed=found)
     if epoch is not None:
         raise SettingError(
-            "-e names the epoch at which a YOLOX checkpoint goes on. Give one with -c and --resume."
+            "`start_epoch` is the epoch at which a YOLOX checkpoint goes on. Give one as `ckpt`, with `resume=True`."
         )
     if resume:
-        weights = ", with -c" if found else ""
-        logger.info(f"There is no checkpoint in {folder.path} yet: starting from the beginning{weights}.")
+        weights = ", with `ckpt`" if found else ""
+        logger.info(f"There is no checkpoint in {run_dir.path} yet: starting from the beginning{weights}.")
     return Start(weights=found)
-
-
-def adopt_settings(exp: Exp, checkpoint: Checkpoint, device: torch.device) -> None:
-    """Settings left unset keep the values that the run had."""
-    if checkpoint.training is None:
-        raise CheckpointError(f"{checkpoint.path} holds weights only, so it cannot be resumed. {_START_OVER}")
-    moved = checkpoint.training["device"] != devices.kind(device)
-    if kept := inherit(
-        exp, checkpoint.settings, but={"num_classes", *(OF_THE_DEVICE if moved else ())}, same_data=True
-    ):
-        logger.info(
-            "Kept from the checkpoint: " + ", ".join(f"{name}={getattr(exp, name)!r}" for name in kept)
-        )
 
 
 def check_same_run(
     exp: Exp, checkpoint: Checkpoint, classes: tuple[str, ...], data: Mapping[str, str]
 ) -> list[str]:
-    """Refuse what cannot change, and name what has. Returns the names of the changed settings."""
+    """Refuse what cannot change, and name what has. Return the names of the changed settings."""
     training = checkpoint.training
     assert training is not None
-    changed = changes(exp, checkpoint.settings)
-    if fixed := [changed[name] for name in _FIXED_FOR_A_RUN if name in changed]:
-        advice = " accumulate saves memory without changing the batch." * ("batch_size" in changed)
+    changed = resolve.changes(exp, checkpoint.settings)
+    if fixed := [change for name, change in changed.items() if name in in_scope(Scope.FIXED)]:
+        advice = " accumulate saves memory without changing the batch." if "batch_size" in changed else ""
         raise SettingError(
             f"{checkpoint.path} cannot be resumed with {'; '.join(fixed)}.{advice} {_START_OVER}"
         )
@@ -125,14 +114,93 @@ def check_same_run(
     return list(changed)
 
 
-def _check_new_length(exp: Exp, checkpoint: Checkpoint, timeline: Mapping[str, Any]) -> None:
-    if exp.max_epoch * timeline["steps_per_epoch"] < checkpoint.step:
+def _check_new_length(exp: Exp, checkpoint: Checkpoint, schedule: Mapping[str, Any]) -> None:
+    if exp.max_epoch * schedule["steps_per_epoch"] < checkpoint.step:
         raise SettingError(f"{checkpoint.path} is already past epoch {exp.max_epoch}. Raise max_epoch.")
-    was_fitted = timeline["shrink"] < 1 and exp.time_budget == checkpoint.settings["time_budget"]
+    was_fitted = schedule["shrink"] < 1 and exp.time_budget == checkpoint.settings["time_budget"]
     if was_fitted and exp.max_epoch > checkpoint.settings["max_epoch"]:
         raise SettingError(
             f"The run is limited by its time_budget of {exp.time_budget:g} minutes, not by max_epoch. "
             "Raise the budget, or set it to 0."
         )
-    kept = ", ".join(f"{name}={getattr(exp, name)!r}" for name in _OF_THE_LENGTH)
-    logger.info(f"These are not derived again for the new length, so give any that should change: {kept}")
+    logger.info(
+        f"Settings that were derived for the first length are kept, such as lr={exp.lr:g} and "
+        f"no_aug_epochs={exp.no_aug_epochs}. Give any that should change."
+    )
+
+
+def yolox_epochs_done(start: Start, exp: Exp) -> int | None:
+    """Return how far YOLOX's run got, or None if its checkpoint only provides the weights for a new one."""
+    checkpoint = start.weights
+    if checkpoint is None or not start.continues_yolox:
+        return None
+    done = checkpoint.yolox_run.get("start_epoch") if start.epoch is None else start.epoch - 1
+    if checkpoint.num_classes != exp.num_classes:
+        obstacle = f"it has {checkpoint.num_classes} classes, and the data has {exp.num_classes}"
+    elif done is None:
+        obstacle = "it does not state its epoch (give the next one as `start_epoch`)"
+    elif done >= exp.max_epoch:
+        obstacle = f"it has done {done} epochs, and max_epoch is {exp.max_epoch}"
+    else:
+        return int(done)
+    if start.in_run_dir or start.epoch is not None:
+        raise CheckpointError(f"{checkpoint.path} cannot be resumed: {obstacle}.")
+    logger.info(f"Starting from the beginning with the weights of {checkpoint.path}, since {obstacle}.")
+    return None
+
+
+def resume_yolox(state: RunState, checkpoint: Checkpoint, epochs: int) -> None:
+    """Continue a run that YOLOX began. Its checkpoint has the averaged weights, the momentum and the epoch."""
+    schedule = state.schedule
+    load_weights(state.model, checkpoint)
+    schedule.step = schedule.evaluated_step = schedule.best_step = epochs * schedule.steps_per_epoch
+    ours, moments = state.updater.state_dict(), _moments_by_name(state, checkpoint)
+    restored = {number: moments[name] for number, name in enumerate(ours["parameters"]) if name in moments}
+    state.updater.load_state_dict(
+        ours | {"optimizer": ours["optimizer"] | restored, "ema_updates": schedule.step}
+    )
+    logger.warning(
+        f"Resuming YOLOX's {checkpoint.path} after epoch {epochs}, {'with' if restored else 'without'} its momentum. "
+        "It has neither the raw weights nor the data order, so the run goes on from the averaged weights."
+    )
+
+
+def _moments_by_name(state: RunState, checkpoint: Checkpoint) -> dict[str, dict[str, Any]]:
+    """The saved optimiser knows its weights only by number, so a grouping must fit in lengths and shapes."""
+    weights, saved = checkpoint.model, checkpoint.yolox_run.get("optimizer") or {}
+    numbers = [group["params"] for group in saved.get("param_groups", ())]
+    keys = _state_keys(state.updater.optimizer)
+    for groups in _groupings(state, weights):
+        if [*map(len, groups)] != [*map(len, numbers)]:
+            continue
+        found = {
+            name: moments
+            for name, number in zip(chain(*groups), chain(*numbers), strict=True)
+            if (moments := saved["state"].get(number)) and moments.keys() == keys
+        }
+        if all(
+            isinstance(moments[key], Tensor) and moments[key].shape == weights[name].shape
+            for name, moments in found.items()
+            for key in keys - {"step"}
+        ):
+            return found
+    return {}
+
+
+def _groupings(state: RunState, weights: Mapping[str, Tensor]) -> Iterator[list[list[str]]]:
+    """Yield the experiment's own groups, then YOLOX's (norms, other weights, biases), in the state dict's order."""
+    names = {parameter: name for name, parameter in state.model.named_parameters()}
+    own = [{names.get(each) for each in group["params"]} for group in state.updater.optimizer.param_groups]
+    yield [[key for key in weights if key in group] for group in own]
+    yield [
+        [key for key, tensor in weights.items() if key.endswith(".weight") and tensor.ndim == 1],
+        [key for key, tensor in weights.items() if key.endswith(".weight") and tensor.ndim > 1],
+        [key for key in weights if key.endswith(".bias")],
+    ]
+
+
+def _state_keys(optimizer: torch.optim.Optimizer) -> set[str]:
+    """Return what it keeps for each weight. Another kind's state is of no use to it."""
+    if isinstance(optimizer, torch.optim.Adam | torch.optim.AdamW):
+        return {"step", "exp_avg", "exp_avg_sq", *["max_exp_avg_sq"] * optimizer.defaults["amsgrad"]}
+    return {"momentum_buffer"} if isinstance(optimizer, torch.optim.SGD) else set()

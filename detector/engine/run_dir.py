@@ -3,35 +3,44 @@
 import os
 import re
 import shutil
-from collections.abc import Iterator
+import time
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 from filelock import FileLock, Timeout
 from loguru import logger
 
 from detector.checkpoint import Checkpoint, load_checkpoint, save_checkpoint
 from detector.checkpoint.format import DamagedCheckpoint
+from detector.datasets.discovery.folders import OUTPUT_MARK
+from detector.engine.state import RunState
 from detector.errors import CheckpointError, UsageError
-from detector.files import PARTIAL_SUFFIX, atomic_write, write_text
+from detector.files import PARTIAL_SUFFIX, atomic_write, replace_file, write_json, write_text
 from detector.reporting.report.folder import replace_files
 from detector.reporting.trackers.tensorboard import TENSORBOARD_FOLDER
-
-HELD_OUT_FILE, FIRST_BATCH_FILE = "held_out.txt", "first_batch.jpg"
 
 # A killed run's workers hold its lock for a moment longer.
 _LOCK_WAIT_SECONDS = 3
 
 
 class RunDir:
+    """The folder `<output_dir>/<exp_name>`. The `Trainer` decides when to save, and this where and how."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
         self.latest, self.best = path / "latest_ckpt.pth", path / "best_ckpt.pth"
         self._latest_of_2021 = path / "latest_ckpt.pth.tar"  # Early YOLOX's name for it, and the trackers'.
-        self.report = path / "report"
+        self.report, self.first_batch, self._held_out = (
+            path / "report",
+            path / "first_batch.jpg",
+            path / "held_out.txt",
+        )
         self._log, self._launch = path / "train_log.txt", path / ".launch"
         self._overwritten = path / "overwritten_run"
         self._latest_step: int | None = None
+        self._saved_at: float | None = None
         self._lines_before_begin: list[str] | None = []
 
     @contextmanager
@@ -43,7 +52,7 @@ class RunDir:
             lock.acquire(timeout=_LOCK_WAIT_SECONDS)
         except Timeout:
             raise UsageError(
-                f"Another run is using {self.path}. Stop it, or name this one with -expn."
+                f"Another run is using {self.path}. Stop it, or give this one another exp_name."
             ) from None
         sink = logger.add(
             self._write_log, format="{time:YYYY-MM-DD HH:mm:ss} {level} {message}", level="INFO"
@@ -58,14 +67,15 @@ class RunDir:
             lock.release()
 
     def check_unused(self) -> None:
+        """Refuse a folder that holds a checkpoint."""
         if self._checkpoints():
             raise UsageError(
-                f"{self.path} already holds a run. Continue it with --resume, replace it with --overwrite, "
-                "or choose another name with -expn."
+                f"{self.path} already holds a run. Continue it with `resume=True`, replace it with `overwrite=True`, "
+                "or choose another exp_name."
             )
 
     def find_resumable(self) -> Checkpoint | None:
-        """The newest whole checkpoint, or None if none has been written yet."""
+        """Read the newest whole checkpoint. Return None if none has been written yet."""
         damage = None
         for path in filter(Path.exists, [self.latest, *self._numbered("step")[::-1], self._latest_of_2021]):
             try:
@@ -78,8 +88,8 @@ class RunDir:
                 return checkpoint
         if damage or self._checkpoints():
             raise CheckpointError(
-                f"{self.path} has no whole checkpoint to resume from. Start a new run with another -expn, "
-                "from -c best_ckpt.pth if that file is there."
+                f"{self.path} has no whole checkpoint to resume from. Start a new run with another exp_name, "
+                "with best_ckpt.pth as `ckpt` if that file is there."
             )
         return None
 
@@ -97,36 +107,57 @@ class RunDir:
             if checkpoints := self._checkpoints():  # Kept until the new run has shown that it can save.
                 self._overwritten.mkdir(exist_ok=True)
                 for path in [*checkpoints, *filter(Path.exists, [self._log])]:
-                    path.replace(self._overwritten / path.name)
-            stale += [self._log, self.path / HELD_OUT_FILE, self.path / FIRST_BATCH_FILE]
+                    replace_file(path, self._overwritten / path.name)
+            stale += [self._log, self._held_out, self.first_batch]
             shutil.rmtree(self.path / TENSORBOARD_FOLDER, ignore_errors=True)
             if self.report.is_dir():
                 replace_files(self.report, {})
         for path in stale:
             path.unlink(missing_ok=True)
         write_text(self._launch, launch_id)
+        (self.path / OUTPUT_MARK).touch()
+        self._saved_at = time.monotonic()
         lines, self._lines_before_begin = self._lines_before_begin or [], None
         self._write_log("".join(lines))
 
+    def describe(self, settings: Mapping[str, Any], held_out: Sequence[str]) -> None:
+        """Write the settings, and the images that were held out of train for validation."""
+        write_json(self.path / "settings.json", settings)
+        if held_out:
+            write_text(self._held_out, "".join(f"{file}\n" for file in held_out))
+
     def keep_yolox_checkpoints(self) -> None:
-        """Ours are about to take their names."""
+        """Copy YOLOX's checkpoints aside, since ours are about to take their names."""
         for path in (self.latest, self.best):
             if path.exists() and not (copy := path.with_name(f"yolox_{path.name}")).exists():
                 with atomic_write(copy) as file:
                     file.write(path.read_bytes())
 
-    def save_latest(self, checkpoint: Checkpoint, keep: int) -> None:
-        """The one that it replaces stays as `step_N_ckpt.pth`, up to `keep` files in all."""
+    def save_best(self, state: RunState) -> Path:
+        """Write the weights with the best validation AP so far as `best_ckpt.pth`."""
+        save_checkpoint(state.for_deployment(), self.best)
+        return self.best
+
+    def save_epoch(self, state: RunState, epoch: int) -> Path:
+        """Write the weights as `epoch_N_ckpt.pth`."""
+        save_checkpoint(state.for_deployment(), path := self.path / f"epoch_{epoch}_ckpt.pth")
+        return path
+
+    def save_latest(self, state: RunState, history: str) -> Path:
+        """Write `latest_ckpt.pth`. The one before stays as `step_N_ckpt.pth`, up to `keep_checkpoints` in all."""
+        checkpoint, keep = state.for_resuming(history), state.exp.keep_checkpoints
         if keep > 1 and self._latest_step not in (None, checkpoint.step) and self.latest.exists():
             self._set_aside(self.path / f"step_{self._latest_step}_ckpt.pth")
         save_checkpoint(checkpoint, self.latest)
-        self._latest_step = checkpoint.step
+        self._latest_step, self._saved_at = checkpoint.step, time.monotonic()
         shutil.rmtree(self._overwritten, ignore_errors=True)
         for path in self._numbered("step")[::-1][keep - 1 :]:
             path.unlink()
+        return self.latest
 
-    def for_epoch(self, epoch: int) -> Path:
-        return self.path / f"epoch_{epoch}_ckpt.pth"
+    def is_overdue(self, minutes: float) -> bool:
+        """Whether the latest checkpoint is older than this. Only rank 0 knows."""
+        return self._saved_at is not None and time.monotonic() - self._saved_at > 60 * minutes
 
     def _write_log(self, text: str) -> None:
         if self._lines_before_begin is not None:  # Until then, the log may be another run's.
@@ -140,7 +171,7 @@ class RunDir:
         try:
             os.link(self.latest, path)  # A second name, so that there is a latest at every moment.
         except OSError:
-            self.latest.replace(path)
+            replace_file(self.latest, path)
 
     def _numbered(self, kind: str) -> list[Path]:
         paths = [path for path in self.path.iterdir() if re.fullmatch(rf"{kind}_\d+_ckpt\.pth", path.name)]

@@ -1,89 +1,169 @@
 """Everything that changes as a run trains, and its way into and out of a checkpoint."""
 
+import copy
 from collections.abc import Collection, Mapping
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import torch
+from torch import Tensor, nn
 
 from detector import devices, distributed
 from detector.checkpoint import Checkpoint, load_weights
-from detector.engine.meters import LossMeter
+from detector.engine.load import detector_of, torch_backend
 from detector.engine.schedule import Schedule
+from detector.errors import CheckpointError
 from detector.exp import Exp
-from detector.exp.parse import settings_of
+from detector.exp.experiment import call_hook
+from detector.exp.settings import Scope, in_scope, settings_of
+from detector.inference.detector import Detector
+from detector.losses import Objective
 from detector.models import YOLOX
 from detector.optim import ModelEMA
 from detector.optim.updater import Updater
 
-_DECIDE_LENGTH = {"max_epoch", "patience", "time_budget"}
-_DECIDE_SIZES = {"input_size", "random_size", "multiscale_interval", "fixed_size_epochs", "seed"}
-
 
 class RunState:
-    """It is the same on every rank after every step. `data` holds a fingerprint of each split."""
+    """It is the same on every rank after every step. `fingerprints` identify each split of each of the `sources`."""
 
     def __init__(
         self,
         exp: Exp,
         model: YOLOX,
-        timeline: Schedule,
-        *,
+        schedule: Schedule,
         classes: tuple[str, ...],
         sources: Collection[str],
-        data: Mapping[str, str],
+        fingerprints: Mapping[str, str],
     ) -> None:
-        self.exp, self.model, self.timeline, self.classes, self.data = exp, model, timeline, classes, data
+        self.exp, self.model, self.schedule = exp, model, schedule
+        self.classes, self.fingerprints = classes, fingerprints
         self.device: torch.device = next(model.parameters()).device
-        decay = max(1 - exp.batch_size / exp.ema_images, 0)
-        self.ema = ModelEMA(model, decay, exp.ema_ramp) if exp.ema else None
+        self.ema = (
+            ModelEMA(model, max(1 - exp.batch_size / exp.ema_images, 0), exp.ema_ramp) if exp.ema else None
+        )
+        optimizer = call_hook(exp.get_optimizer, torch.optim.Optimizer, model)
+        self.objective = call_hook(exp.get_objective, nn.Module, model).to(self.device)
+        is_ours = isinstance(self.objective, Objective)
+        self.loss: Any = (
+            self.objective.loss if is_ours else call_hook(exp.get_loss, nn.Module).to(self.device)
+        )
+        """What gives the validation loss."""
         self.updater = Updater(
             model,
-            exp.get_optimizer(model),
+            optimizer,
             self.ema,
             scale_loss=exp.precision == "fp16",
             max_grad_norm=exp.max_grad_norm,
+            objective=self.objective,
         )
-        self.meter = LossMeter(list(sources), self.device)
+        self.meter = LossMeter(sources, self.device)
 
     @property
     def deployed_model(self) -> YOLOX:
+        """The model that is evaluated and deployed: the moving average, if there is one."""
         return self.ema.model if self.ema else self.model
 
+    def detector(self, weights: Checkpoint | None = None) -> Detector:
+        """Return an fp32 detector with these weights, or with the deployed model's as they are now."""
+        model = self.deployed_model
+        if weights is not None:
+            load_weights(model := copy.deepcopy(model), weights)
+        return detector_of(torch_backend(model, self.exp, "fp32"), self.exp, self.classes, Path())
+
     def for_deployment(self) -> Checkpoint:
+        """Return a checkpoint of the deployed weights alone."""
+        model, exp = self.deployed_model, self.exp
         return Checkpoint(
-            self.deployed_model.state_dict(),
+            model.state_dict(),
             self.classes,
-            self.model.pixels,
-            settings_of(self.exp),
-            custom_model=self.exp.has_custom_model(),
-            step=self.timeline.step,
+            model.pixels,
+            settings_of(exp),
+            exp.has_custom_model(),
+            self.schedule.step,
         )
 
     def for_resuming(self, history: str) -> Checkpoint:
+        """Return a checkpoint of everything. `history` is the text of `metrics.jsonl`."""
         training: dict[str, Any] = {
             "raw_model": self.model.state_dict() if self.ema else None,
+            "objective": self._objectives_own_state(),
             "updater": self.updater.state_dict(),
-            "timeline": self.timeline.state_dict(),
+            "timeline": self.schedule.state_dict(),
             "meter": self.meter.state_dict(),
             "history": history,
-            "data": dict(self.data),
+            "data": dict(self.fingerprints),
             "device": devices.kind(self.device),
             "world_size": distributed.world_size(),
         }
         return replace(self.for_deployment(), training=training)
 
     def restore(self, checkpoint: Checkpoint, changed: Collection[str]) -> None:
-        """`changed` names the settings that differ from the checkpoint's."""
+        """Take up what `for_resuming` gave. `changed` names the settings that differ from the checkpoint's."""
         training = checkpoint.training
         assert training is not None
         load_weights(self.model, replace(checkpoint, model=training["raw_model"] or checkpoint.model))
         if self.ema:
             load_weights(self.ema.model, checkpoint)
+        try:
+            self.objective.load_state_dict(training.get("objective", {}), strict=False)
+        except RuntimeError as error:
+            raise CheckpointError(
+                f"{checkpoint.path} was trained with another loss or objective. {error}"
+            ) from None
         self.updater.load_state_dict(training["updater"])
         self.meter.load_state_dict(training["meter"])
-        self.timeline.load_state_dict(
-            training["timeline"],
-            same_length=_DECIDE_LENGTH.isdisjoint(changed),
-            same_sizes=_DECIDE_SIZES.isdisjoint(changed),
+        same_length, same_sizes = (
+            in_scope(scope).isdisjoint(changed) for scope in (Scope.LENGTH, Scope.SIZES)
         )
+        self.schedule.load_state_dict(training["timeline"], same_length=same_length, same_sizes=same_sizes)
+
+    def _objectives_own_state(self) -> dict[str, Any]:
+        of_the_model = {id(tensor) for tensor in self.model.state_dict(keep_vars=True).values()}
+        own = {
+            key
+            for key, value in self.objective.state_dict(keep_vars=True).items()
+            if id(value) not in of_the_model
+        }
+        return {key: value for key, value in self.objective.state_dict().items() if key in own}
+
+
+class LossMeter:
+    """The means of the loss terms for each source, since the last log line. They stay on the device until read."""
+
+    def __init__(self, sources: Collection[str], device: torch.device) -> None:
+        self._sources, self._device = list(sources), device
+        self._terms: list[str] = []
+        self._sums: Tensor | None = None
+
+    def add(self, terms: dict[str, Tensor], source: int) -> Tensor:
+        """Add a step's terms, averaged over the ranks, if they are finite. Return a sum that all ranks share."""
+        self._terms = list(terms)
+        table = torch.zeros(len(self._sources), len(terms) + 1, device=self._device)
+        table[source] = torch.stack(
+            [*terms.values(), table.new_ones(())]
+        )  # The last column counts the steps.
+        total = distributed.average(table).sum()
+        table = table.where(total.isfinite(), 0)
+        self._sums = table if self._sums is None or self._sums.shape != table.shape else self._sums + table
+        return total
+
+    def read(self) -> dict[str, Any]:
+        """Return the means since the last reading. They are NaN if no loss was finite."""
+        assert self._sums is not None
+        sums, self._sums = self._sums.cpu().double(), None
+
+        def means(row: Tensor) -> dict[str, float]:
+            values = (row[:-1] / row[-1]).tolist()
+            return {"loss": sum(values)} | {
+                f"{name}_loss": v for name, v in zip(self._terms, values, strict=True)
+            }
+
+        each = {name: means(row) for name, row in zip(self._sources, sums, strict=True) if row[-1] > 0}
+        return means(sums.sum(0)) | ({"sources": each} if len(self._sources) > 1 else {})
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"sums": self._sums}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._sums = None if state["sums"] is None else state["sums"].to(self._device)

@@ -1,32 +1,43 @@
-"""Putting a run together. Everything that can be checked is, before the folder is changed."""
+"""Putting a run together. Everything that can be checked is, before the run's folder is changed."""
 
+import math
 import textwrap
 from collections.abc import Iterable
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 
+import torch
 from loguru import logger
 
 from detector import distributed
-from detector.datasets import Dataset
-from detector.engine.assembly import assemble
+from detector.checkpoint.weights import has_backbone, knows_classes
+from detector.datasets import Dataset, summarize
+from detector.engine.data import TrainLoader, join_classes, load_sources, select_classes
 from detector.engine.logger import Logger
-from detector.engine.reports import report_on_run
-from detector.engine.resume import Start, adopt_settings, starting_point
-from detector.engine.run_dir import HELD_OUT_FILE, RunDir
-from detector.engine.sources import load_sources, select_classes
+from detector.engine.model import (
+    build_network,
+    fit_batch_size,
+    prepare_to_train,
+    use_machine,
+    uses_channels_last,
+)
+from detector.engine.resume import Start, check_same_run, resume_yolox, starting_point, yolox_epochs_done
+from detector.engine.run_dir import RunDir
+from detector.engine.schedule import Schedule
 from detector.engine.state import RunState
 from detector.engine.trainer import Trainer
 from detector.engine.validator import Validator
 from detector.errors import SettingError
-from detector.exp import Exp
-from detector.exp.checks import check_settings
-from detector.exp.parse import settings_of
-from detector.files import write_json, write_text
+from detector.exp import Exp, resolve
+from detector.exp.experiment import call_hook
+from detector.exp.recipes import MIN_BATCH_PER_RANK, DataStats, median_box_side
+from detector.exp.settings import settings_of
 from detector.reporting.callbacks import Callback
 from detector.reporting.trackers import open_trackers
 from detector.runtime.faults import explained_faults
 from detector.runtime.process_group import Place, init_distributed
+from detector.runtime.trial import check_device
 from detector.runtime.watchdog import Watchdog
 from detector.runtime.workers import shared_heap
 
@@ -43,74 +54,138 @@ def train(
     """Train an experiment, starting from the weights in `ckpt` if given, and return the run's folder.
 
     With `resume`, the run goes on from its folder's latest checkpoint, if there is one yet. A YOLOX checkpoint
-    goes on with the epoch that it states, or with `start_epoch`, counted from 1.
-    The settings that `exp` leaves unset are filled in.
+    goes on with the epoch that it states, or with `start_epoch`, counted from 1. Afterwards `exp` shows the values
+    that were derived for its unset settings. They do not carry over: the next call derives them anew.
     """
-    exp.exp_name = exp.exp_name or type(exp).__name__.lower()
-    check_settings(exp)
+    resolve.begin_run(exp)
     if resume and overwrite:
-        raise SettingError("--resume continues a run and --overwrite replaces it. Give one of them.")
+        raise SettingError(
+            "`resume=True` continues a run and `overwrite=True` replaces it. Give one of them."
+        )
     if start_epoch is not None and start_epoch < 1:
-        raise SettingError(f"-e counts epochs from 1, but is {start_epoch}.")
+        raise SettingError(f"`start_epoch` counts epochs from 1, but is {start_epoch}.")
     watchdog = Watchdog(exp.stall_minutes)
     with (
         ExitStack() as stack,
         explained_faults(watchdog),
         init_distributed(exp.device, exp.dist_backend, watchdog) as place,
     ):
-        folder = RunDir(Path(exp.output_dir, exp.exp_name).resolve())
-        distributed.on_main(lambda: stack.enter_context(folder.claimed()))
-        restarted = distributed.on_main(lambda: folder.was_started_by(place.launch_id))
+        run_dir = RunDir(Path(exp.output_dir, exp.exp_name).resolve())
+        distributed.on_main(lambda: stack.enter_context(run_dir.claimed()))
+        restarted = distributed.on_main(lambda: run_dir.was_started_by(place.launch_id))
         if not (resume or restarted or overwrite):
-            distributed.on_main(folder.check_unused)
+            distributed.on_main(run_dir.check_unused)
         watchdog.enter("reading the checkpoint")
-        start = distributed.on_main(lambda: starting_point(exp, folder, ckpt, resume, restarted, start_epoch))
+        start = distributed.on_main(
+            lambda: starting_point(exp, run_dir, ckpt, resume, restarted, start_epoch)
+        )
         if start.resumed is not None:
-            adopt_settings(exp, start.resumed, place.device)
-        _run(exp, start, folder, place, watchdog, callbacks)
-        return folder.path
+            resolve.from_resumed_run(exp, start.resumed.settings, start.began_on(place.device))
+            watchdog.minutes = exp.stall_minutes
+        with use_machine(exp, place.device):
+            _run(exp, start, run_dir, place, watchdog, callbacks)
+        return run_dir.path
+
+
+def assemble(
+    exp: Exp, device: torch.device, sources: dict[str, Dataset], start: Start
+) -> tuple[RunState, TrainLoader]:
+    """Resolve the remaining settings, and build the run's state and loader. Nothing is written."""
+    resumed, weights, classes = start.resumed, start.weights, join_classes(sources)
+    distributed.main_first(lambda: resolve.from_classes(exp, classes))
+    indexes = {name: dataset.splits["train"].with_classes(classes) for name, dataset in sources.items()}
+    yolox_epochs = distributed.on_main(lambda: yolox_epochs_done(start, exp))
+    resolve.from_starting_point(exp, resumed or weights, continues_yolox=yolox_epochs is not None)
+    stats = DataStats(
+        images=sum(map(len, indexes.values())),
+        world_size=distributed.world_size(),
+        pretrained=has_backbone(weights, exp.backbone) or exp.pretrained_backbone,
+        box_side=median_box_side(indexes.values(), exp.input_size),
+        classes=len(classes),
+        known_classes=weights is not None and knows_classes(weights, classes),
+    )
+    resolve.from_recipe(exp, stats, partial(fit_batch_size, stats=stats, device=device))
+    at_once = exp.batch_size // (exp.accumulate * (1 if exp.sync_bn else stats.world_size))
+    if at_once < min(MIN_BATCH_PER_RANK, exp.batch_size):
+        logger.warning(
+            f"BatchNorm sees only {at_once} images at a time, which can harm accuracy. Raise batch_size."
+        )
+
+    fingerprints = {
+        f"{name}/{split}": dataset.splits[split].fingerprint()
+        for name, dataset in sources.items()
+        for split in ("train", "val")
+    }
+    changed = distributed.on_main(
+        lambda: check_same_run(exp, resumed, classes, fingerprints) if resumed else []
+    )
+    for name, dataset in sources.items():
+        logger.info(f"{name}: " + "\n".join(summarize(dataset, exp.input_size)))
+
+    torch.manual_seed(exp.seed)
+    model = build_network(exp, device, resumed or weights)
+    distributed.main_first(
+        lambda: prepare_to_train(model, exp, weights, classes, resuming=resumed is not None)
+    )
+    steps_per_epoch = start.saved("timeline", {}).get("steps_per_epoch") or math.ceil(
+        stats.images / exp.batch_size
+    )
+    state = RunState(exp, model, Schedule(exp, steps_per_epoch), classes, sources, fingerprints)
+    if resumed is not None:
+        state.restore(resumed, changed)
+    elif weights is not None and yolox_epochs is not None:
+        resume_yolox(state, weights, yolox_epochs)
+    return state, TrainLoader(exp, indexes, device)
 
 
 def _run(
-    exp: Exp, start: Start, folder: RunDir, place: Place, watchdog: Watchdog, callbacks: Iterable[Callback]
+    exp: Exp, start: Start, run_dir: RunDir, place: Place, watchdog: Watchdog, callbacks: Iterable[Callback]
 ) -> None:
     """Whatever refers to the process group is built here, so that it is gone before the ranks part."""
     trackers = open_trackers(exp.trackers)
+    watchdog.enter("trying out the device")
+    check_device(
+        place.device, exp.precision, channels_last=uses_channels_last(exp, place.device), compiled=exp.compile
+    )
 
     watchdog.enter("reading the data")
     sources = select_classes(load_sources(exp, ["train", "val"]), exp.classes)
-    state, feed = assemble(exp, place.device, sources, start)
-    validator = Validator(exp, sources, state.classes, place.device)
-    listeners = [*trackers, *exp.get_callbacks(), *callbacks]
-    journal = Logger(state, folder, sum(map(len, feed.sources.values())), listeners)
-    trainer = Trainer(state, feed, validator, journal, watchdog)
+    state, loader = assemble(exp, place.device, sources, start)
+    validator = Validator(exp, sources, place.device)
+    listeners = [*trackers, *_callbacks_of(exp), *callbacks]
+    run_logger = Logger(state, run_dir, len(loader.dataset), listeners)
+    trainer = Trainer(state, loader, validator, run_dir, run_logger, watchdog)
     watchdog.enter("trying out the evaluation")
-    validator.sanity_check(state.deployed_model)
+    validator.sanity_check(state.detector())
 
-    distributed.on_main(lambda: _begin(folder, place.launch_id, start, state, sources))
-    history = start.resumed.training["history"] if start.resumed and start.resumed.training else ""
-    with journal.open(history), watchdog.watching():
+    distributed.on_main(lambda: _begin(run_dir, place.launch_id, start, state, sources))
+    with run_logger.open(start.saved("history", "")), watchdog.watching():
         with shared_heap():
             trainer.fit()
-        logger.info(f"Finished. The best AP was {state.timeline.best_ap:.4f}; its weights are {folder.best}")
+        logger.info(f"Finished. The best AP was {state.schedule.best_ap:.4f}; its weights are {run_dir.best}")
         if exp.report:
-            report_on_run(state, validator, folder, journal.rows(), watchdog)
+            trainer.report_on_best()
+
+
+def _callbacks_of(exp: Exp) -> list[Callback]:
+    callbacks = list(call_hook(exp.get_callbacks, Iterable))
+    for callback in callbacks:
+        if isinstance(callback, type) or not hasattr(callback, "on_metrics"):
+            raise SettingError(f"get_callbacks must return instances of Callback, not {callback!r}.")
+    return callbacks
 
 
 def _begin(
-    folder: RunDir, launch_id: str, start: Start, state: RunState, sources: dict[str, Dataset]
+    run_dir: RunDir, launch_id: str, start: Start, state: RunState, sources: dict[str, Dataset]
 ) -> None:
-    """The first change to the folder."""
-    if start.in_folder:
-        folder.keep_yolox_checkpoints()
-    folder.begin(launch_id, state.timeline.step, fresh=start.resumed is None and not start.in_folder)
-    timeline, settings = state.timeline, settings_of(state.exp)
-    write_json(folder.path / "settings.json", settings)
-    held_out = [dataset.splits["val"] for dataset in sources.values() if dataset.held_out]
-    if held_out:
-        write_text(
-            folder.path / HELD_OUT_FILE, "".join(f"{file}\n" for index in held_out for file in index.files)
-        )
+    """Make the first changes to the folder, and say what is about to be trained."""
+    schedule, settings = state.schedule, settings_of(state.exp)
+    if start.in_run_dir:
+        run_dir.keep_yolox_checkpoints()
+    run_dir.begin(launch_id, schedule.step, fresh=start.resumed is None and not start.in_run_dir)
+    run_dir.describe(
+        settings, [file for d in sources.values() if d.held_out for file in d.splits["val"].files]
+    )
     shown = " ".join(
         f"{name}={_as_typed(value)}" for name, value in settings.items() if value not in (None, ())
     )
@@ -118,11 +193,13 @@ def _begin(
     parameters = sum(parameter.numel() for parameter in state.model.parameters())
     logger.info(
         f"Training {parameters:,} parameters on {distributed.world_size()} × {state.device.type} for "
-        f"{timeline.epochs} epochs of {timeline.steps_per_epoch} steps, into {folder.path}"
+        f"{schedule.epochs} epochs of {schedule.steps_per_epoch} steps, into {run_dir.path}"
     )
 
 
 def _as_typed(value: object) -> str:
     if isinstance(value, tuple):
-        return ",".join("x".join(map(str, item)) if isinstance(item, tuple) else str(item) for item in value)
+        return ",".join(
+            "x".join(map(str, item)) if isinstance(item, tuple) else _as_typed(item) for item in value
+        )
     return f"{value:g}" if isinstance(value, float) else str(value)

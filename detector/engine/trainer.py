@@ -1,131 +1,195 @@
-"""The step loop."""
+"""The training loop: steps, validation, and the checkpoints between them, `best_ckpt.pth` among them."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from pathlib import Path
 
 import torch
 from loguru import logger
 from torch import Tensor
 
 from detector import distributed
+from detector.checkpoint import Checkpoint, load_checkpoint
 from detector.data.seeding import keyed_seed
-from detector.engine.budget import TimeBudget
 from detector.engine.data import TrainLoader
+from detector.engine.forward import across_ranks
 from detector.engine.logger import Logger
-from detector.engine.objective import Objective, across_ranks
+from detector.engine.run_dir import RunDir
+from detector.engine.schedule import TimeBudget
 from detector.engine.state import RunState
 from detector.engine.validator import Validator
-from detector.errors import Stopped
-from detector.evaluation.loss import ValidationLoss
+from detector.errors import CheckpointError, Stopped
+from detector.evaluation.evaluator import ValidationLoss
+from detector.inference.detector import Detector
 from detector.runtime.signals import Decision, StopRequests
 from detector.runtime.watchdog import Watchdog
-from detector.structures import Batch
+from detector.structures import Batch, Detections
 
 
 @dataclass
 class Trainer:
+    """Takes a run from where its state stands to its end. All ranks do the same; only rank 0 writes."""
+
     state: RunState
-    feed: TrainLoader
+    loader: TrainLoader
     validator: Validator
-    journal: Logger
+    run_dir: RunDir
+    logger: Logger
     watchdog: Watchdog
 
     def __post_init__(self) -> None:
-        exp, device = self.state.exp, self.state.device
-        self.exp, self.timeline = exp, self.state.timeline
-        self.loss = exp.get_loss().to(device)
-        self.objective = across_ranks(
-            Objective(self.state.model, self.loss, exp.precision, exp.compile), device
-        )
+        self.exp, self.schedule = self.state.exp, self.state.schedule
+        self.forward = across_ranks(self.exp, self.state.model, self.state.objective)
         self.requests = StopRequests()
-        validation_batches = len(self.validator) / exp.batch_size
-        self.budget = TimeBudget(self.timeline, validation_batches) if exp.time_budget else None
+        validation_batches = len(self.validator) / self.exp.batch_size
+        self.budget = TimeBudget(self.schedule, validation_batches) if self.exp.time_budget else None
         self._batches: Iterator[Batch] | None = None
 
     def fit(self) -> None:
+        """Train to the end of the schedule. After a signal, save and raise `Stopped`."""
         with self.requests.listening():
             try:
-                if self.timeline.evaluation_due():  # The run was stopped between a step and its evaluation.
-                    self._evaluate()
-                while not self.timeline.finished:
-                    decision = self.requests.vote(save=self.journal.checkpoint_overdue())
+                if self.schedule.step:
+                    self._rescore_best()
+                if self.schedule.evaluation_due():  # The run was stopped between a step and its validation.
+                    self._validate()
+                while not self.schedule.finished:
+                    decision = self.requests.vote(save=self.run_dir.is_overdue(self.exp.checkpoint_minutes))
                     batch = self._next_batch()
                     self._train_on(batch)
-                    self.journal.log_step(batch)
-                    self._after_step(decision())
+                    self.logger.log_step(batch)
+                    self._after_step(batch, decision())
             finally:
                 self._batches = None
 
+    def report_on_best(self) -> None:
+        """Write the report on the best weights, which are the ones to deploy."""
+        best = distributed.on_main(lambda: load_checkpoint(self.run_dir.best))
+        detections = self._detect(self.state.detector(best), "evaluating the best weights for the report")
+        results = self.validator.score(detections, explain=False, bootstrap=self.exp.bootstrap)
+        weights = f"{self.run_dir.best.name}, from step {best.step:,} of {self.schedule.step:,}"
+        self.validator.report(
+            self.run_dir.report, self.exp.exp_name, weights, detections, results, self.logger.rows()
+        )
+
     def _next_batch(self) -> Batch:
-        self.watchdog.enter(f"loading the batch of step {self.timeline.step + 1}")
-        plan, step = self.timeline.plan, self.timeline.step
-        with self.journal.speed.waiting():
+        self.watchdog.enter(f"loading the batch of step {self.schedule.step + 1}")
+        with self.logger.speed.waiting():
             if self._batches is None:
-                self._batches = self.feed.batches(plan, step, self.state.model.pixels)
-            return next(self._batches)
+                self._batches = self.loader.batches(
+                    self.schedule.plan, self.schedule.step, self.state.model.pixels
+                )
+            return replace(next(self._batches), final_phase=self.schedule.in_final_phase)
 
     def _train_on(self, batch: Batch) -> None:
-        timeline, updater, meter = self.timeline, self.state.updater, self.state.meter
-        self.watchdog.enter(f"computing step {timeline.step + 1}, or waiting for other ranks to")
-        # Dropout in a home-made model then needs no saved state to resume.
-        torch.manual_seed(keyed_seed(self.exp.seed, "step", timeline.step, distributed.rank()))
+        schedule, updater = self.schedule, self.state.updater
+        self.watchdog.enter(f"computing step {schedule.step + 1}, or waiting for other ranks to")
+        # Dropout in a custom model then needs no saved state to resume.
+        torch.manual_seed(keyed_seed(self.exp.seed, "step", schedule.step, distributed.rank()))
         updater.begin()
-        terms = meter.share(self._backward(batch, use_l1=timeline.in_final_phase), batch.source)
-        timeline.step += 1
-        meter.add(terms, accepted=updater.finish(terms.sum(), timeline.lr()))
+        loss = self.state.meter.add(self._backward(batch), batch.source)
+        schedule.step += 1
+        updater.finish(loss, schedule.lr())
 
-    def _backward(self, batch: Batch, use_l1: bool) -> dict[str, Tensor]:
+    def _backward(self, batch: Batch) -> dict[str, Tensor]:
         """Accumulate the batch's gradient part by part, and return the mean of its loss terms."""
         parts, means = self.exp.accumulate, dict[str, Tensor]()
-        defer_averaging = getattr(self.objective, "no_sync", nullcontext)
-        split = (tensor.chunk(parts) for tensor in (batch.images, batch.targets, batch.counts))
-        for part, (images, targets, counts) in enumerate(zip(*split, strict=True), 1):
+        defer_averaging: Callable[[], nullcontext[None]] = getattr(self.forward, "no_sync", nullcontext)
+        chunks = zip(
+            batch.images.chunk(parts), batch.targets.chunk(parts), batch.counts.chunk(parts), strict=True
+        )
+        for part, (images, targets, counts) in enumerate(chunks, 1):
             with defer_averaging() if part < parts else nullcontext():
-                terms = self.objective(images, targets, counts, use_l1)
+                terms = self.forward(replace(batch, images=images, targets=targets, counts=counts))
                 self.state.updater.backward(torch.stack([*terms.values()]).sum() / parts)
             means = {name: means.get(name, 0) + term.detach() / parts for name, term in terms.items()}
         return means
 
-    def _after_step(self, decision: Decision) -> None:
-        if self.budget is not None and self.budget.after_step():
+    def _after_step(self, batch: Batch, decision: Decision) -> None:
+        if self.budget is not None and self.budget.after_step(batch.images.shape[-2:]):
             self._batches = None
-        evaluate = self.timeline.evaluation_due()
-        scheduled = self.timeline.ends_epoch(self.exp.checkpoint_epochs)
-        with self.journal.speed.paused():
-            if decision.signal or decision.save or evaluate or scheduled:
-                self._save()
+        validate = self.schedule.evaluation_due()
+        with self.logger.speed.paused():
+            if (
+                decision.signal
+                or decision.save
+                or validate
+                or self.schedule.ends_epoch(self.exp.checkpoint_epochs)
+            ):
+                self._save_latest()
             self._stop_for(decision.signal)
-            if evaluate:
-                self._evaluate()
+            if validate:
+                self._validate()
 
-    def _evaluate(self) -> None:
-        timeline = self.timeline
+    def _validate(self) -> None:
+        schedule, loss = self.schedule, ValidationLoss(self.state.loss, self.exp.test_size)
+        detections = self._detect(self.state.detector(), f"evaluating epoch {schedule.epoch}", loss)
+        results = self.validator.score(detections, explain=schedule.finished, steps=schedule.step)
+        is_best = schedule.record(results.ap)
+        self.logger.log_validation(results, loss.mean(), is_best)
+        self.logger.log_predictions(self.validator.stores, detections)
+        if is_best:
+            self._save(self.run_dir.save_best)
+        if self.exp.save_history_ckpt:
+            self._save(lambda state: self.run_dir.save_epoch(state, schedule.epoch))
+        if schedule.out_of_patience():
+            logger.info(f"AP has not risen for {self.exp.patience} epochs: going on to the final phase.")
+            schedule.jump_to_final_phase()
+            self._batches = None  # What was prefetched followed the old plan.
+        self._save_latest()
+
+    def _rescore_best(self) -> None:
+        """Make the best AP of a resumed run that of `best_ckpt.pth`, on the validation data as it is now.
+
+        The labels or thresholds may have changed, and the file may be from a later step, or not in this folder.
+        """
+        best = distributed.on_main(self._read_best)
+        if best is None and self.schedule.best_ap is None:
+            return
+        detections = self._detect(self.state.detector(best), "evaluating the best weights so far")
+        ap = self.validator.score(detections, explain=False).ap
+        if best is None:
+            self._save(self.run_dir.save_best)
+        if ap != self.schedule.best_ap:
+            logger.info(
+                f"The weights in {self.run_dir.best} have an AP of {ap:.4f}, which is the one to beat."
+            )
+            self.schedule.correct_best(ap, best.step if best else self.schedule.step)
+
+    def _read_best(self) -> Checkpoint | None:
+        if not self.run_dir.best.exists():
+            return None
+        try:
+            self.state.detector(best := load_checkpoint(self.run_dir.best))
+        except CheckpointError as error:
+            logger.warning(f"The best weights so far are lost. {error}")
+            return None
+        return best
+
+    def _detect(
+        self, detector: Detector, stage: str, loss: ValidationLoss | None = None
+    ) -> dict[str, list[Detections]]:
+        """A signal breaks it off. All was saved before, and a resumed run evaluates again."""
 
         def go_on(images: int) -> bool:
-            self.watchdog.enter(f"evaluating epoch {timeline.epoch}")
+            self.watchdog.enter(stage)
             return not self.requests.signal
 
-        loss = ValidationLoss(self.loss)
-        detections = self.validator.detect(self.state.deployed_model, go_on, loss)
+        detections = self.validator.detect(detector, go_on, loss)
         if detections is None:
-            decision = self.requests.vote()
-            self._stop_for(decision().signal)
-            return
-        results = self.validator.score(detections, steps=timeline.step if timeline.finished else 0)
-        self.journal.log_evaluation(results, loss.mean(), is_best=timeline.record(results.ap))
-        self.journal.log_predictions(self.validator.stores, detections)
-        if timeline.out_of_patience():
-            logger.info(f"AP has not risen for {self.exp.patience} epochs: going on to the final phase.")
-            timeline.jump_to_final_phase()
-            self._batches = None  # What was prefetched followed the old plan.
-        self._save()
+            self._stop_for(self.requests.vote()().signal)
+        return detections or {}
 
-    def _save(self) -> None:
+    def _save_latest(self) -> None:
+        self._save(lambda state: self.run_dir.save_latest(state, self.logger.history))
+
+    def _save(self, write: Callable[[RunState], Path]) -> None:
+        """Write on rank 0. No rank goes on, or exits, before the file is whole."""
         self.watchdog.enter("writing a checkpoint")
-        self.journal.save_latest()
+        distributed.on_main(lambda: self.logger.log_checkpoint(write(self.state)))
 
     def _stop_for(self, signal: int) -> None:
         if signal:
-            logger.info(f"Stopped and saved at step {self.timeline.step}. Continue with --resume.")
+            logger.info(f"Stopped and saved at step {self.schedule.step}. Continue with `resume=True`.")
             raise Stopped(signal)

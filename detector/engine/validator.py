@@ -1,8 +1,9 @@
-"""Scoring a model on each of an experiment's data sets."""
+"""Scoring a detector on each of an experiment's datasets."""
 
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
-from functools import partial
+import multiprocessing
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from pathlib import Path
 from statistics import fmean
 from typing import Any
 
@@ -11,36 +12,36 @@ import torch
 from loguru import logger
 
 from detector import distributed
-from detector.datasets import Dataset
-from detector.datasets.images.store import ImageStore
-from detector.engine.model import lay_out
+from detector.datasets import Dataset, ImageStore, Index
+from detector.errors import UsageError
 from detector.evaluation import Scores, explain_zero_ap, score, warn_about_cap
-from detector.evaluation.evaluator import Evaluator
-from detector.evaluation.loss import ValidationLoss
+from detector.evaluation.evaluator import Evaluator, ValidationLoss
 from detector.evaluation.scores import NEARLY_ZERO
 from detector.exp import Exp
-from detector.inference.backends import Network, TorchNetwork
-from detector.inference.postprocess import Thresholds
-from detector.models import YOLOX
+from detector.inference.detector import Detector
+from detector.reporting.report import Evaluated, History, write_report
 from detector.runtime.workers import loader_options
 from detector.structures import Detections
 
 
 @dataclass(frozen=True)
 class Results:
-    """The scores of each source. With several, the overall figures are the means of theirs."""
+    """What `evaluate` returns: the scores of each dataset. With several, the overall figures are their means."""
 
     sources: dict[str, Scores]
 
     @property
     def ap(self) -> float:
+        """COCO's AP, or mAP@0.5:0.95, from 0 to 1."""
         return max(self._mean(0), 0)
 
     @property
     def ap50(self) -> float:
+        """mAP@0.5, from 0 to 1."""
         return max(self._mean(1), 0)
 
     def to_json(self) -> dict[str, Any]:
+        """Return COCO's 12 metrics as `stats` and each class's AP as `per_class`, in plain values."""
         each = {name: scores.to_json() for name, scores in self.sources.items()}
         if len(each) == 1:
             return next(iter(each.values()))
@@ -52,8 +53,10 @@ class Results:
         return {"stats": [self._mean(metric) for metric in range(12)], "per_class": means, "sources": each}
 
     def table(self) -> str:
-        named = len(self.sources) > 1
-        return "\n\n".join(f"{name}\n" * named + scores.table() for name, scores in self.sources.items())
+        """Return the metrics as text."""
+        if len(self.sources) == 1:
+            return next(iter(self.sources.values())).table()
+        return "\n\n".join(f"{name}\n{scores.table()}" for name, scores in self.sources.items())
 
     def _mean(self, metric: int) -> float:
         defined = [scores.stats[metric] for scores in self.sources.values() if scores.stats[metric] >= 0]
@@ -61,87 +64,113 @@ class Results:
 
 
 class Validator:
-    """`classes` are the model's. Its detections of a class that a source lacks do not count there."""
+    """Runs and scores detectors on one split. Detections of a class that a dataset lacks do not count there."""
 
     def __init__(
-        self,
-        exp: Exp,
-        sources: dict[str, Dataset],
-        classes: Sequence[str],
-        device: torch.device,
-        *,
-        split: str = "val",
+        self, exp: Exp, sources: dict[str, Dataset], device: torch.device, split: str = "val"
     ) -> None:
-        self._exp, self._classes = exp, tuple(classes)
+        self._exp = exp
         self._voc = {name for name, dataset in sources.items() if "voc" in dataset.layout.lower()}
         self.stores = {
-            name: ImageStore(dataset.splits[split], exp.test_size, exp.cache)
+            name: ImageStore(dataset.splits[split], exp.test_size, exp.cache, fitted=True)
             for name, dataset in sources.items()
         }
-        self._evaluator = Evaluator(
-            exp.test_size,
-            Thresholds(exp.test_conf, exp.nmsthre, bool(exp.multi_label)),
-            exp.eval_batch_size,
-            exp.rect_eval,
-            loader_options(device, exp.data_num_workers, exp.worker_start_method),
-        )
+        batch_bytes = exp.eval_batch_size * 3 * exp.test_size[0] * exp.test_size[1]
+        options = loader_options(device, exp.data_num_workers, exp.worker_start_method, batch_bytes)
+        # Forked workers start in an instant, and would only hold memory in between. Others take seconds each.
+        forks = multiprocessing.get_context(exp.worker_start_method).get_start_method() == "fork"
+        options["persistent_workers"] = bool(exp.data_num_workers) and not forks
+        self._evaluators = {name: self._evaluator(store, options) for name, store in self.stores.items()}
         for store in self.stores.values():
             warn_about_cap(store.index, exp.max_detections)
 
     def __len__(self) -> int:
         return sum(len(store.index) for store in self.stores.values())
 
-    def sanity_check(self, model: YOLOX) -> None:
-        """Evaluate one batch of each source, so that evaluation cannot first fail hours into a run."""
+    def sanity_check(self, detector: Detector) -> None:
+        """Evaluate one batch of each dataset, so that validation cannot first fail hours into a run."""
         for name, store in self.stores.items():
             few = store.index.select(range(min(len(store.index), self._exp.eval_batch_size)))
-            found = self._evaluator.detect(self._deployed(model), ImageStore(few, self._exp.test_size)) or []
-            score(few, list(self._relabelled(found, name)), scorer=self._exp.scorer, voc=name in self._voc)
+            found = (
+                self._evaluator(ImageStore(few, detector.size), {}).detect(detector, lambda images: True)
+                or []
+            )
+            score(few, _relabelled(found, detector, few), scorer=self._exp.scorer, voc=name in self._voc)
 
     def detect(
-        self, model: YOLOX | Network, go_on: Callable[[int], bool], loss: ValidationLoss | None = None
+        self, detector: Detector, go_on: Callable[[int], bool], loss: ValidationLoss | None = None
     ) -> dict[str, list[Detections]] | None:
-        """Each source's detections, labelled with its own classes; None if `go_on` broke it off."""
-        deployed, detections = self._deployed(model), {}
-        for name, store in self.stores.items():
-            observe = partial(loss.add, store.index.with_classes(self._classes)) if loss else None
-            if (found := self._evaluator.detect(deployed, store, go_on, observe)) is None:
+        """Return each dataset's detections, labelled with its own classes; or None if `go_on` broke it off."""
+        detections = {}
+        for name, evaluator in self._evaluators.items():
+            if (found := evaluator.detect(detector, go_on, loss)) is None:
                 return None
-            detections[name] = list(self._relabelled(found, name))
+            detections[name] = _relabelled(found, detector, evaluator.store.index)
         return detections
 
     def score(
-        self, detections: dict[str, list[Detections]], steps: int | None = None, bootstrap: int = 0
+        self,
+        detections: dict[str, list[Detections]],
+        explain: bool = True,
+        steps: int | None = None,
+        bootstrap: int = 0,
     ) -> Results:
-        """Scored on rank 0, for every rank. Unless `steps` is 0, an AP of about 0 is explained."""
+        """Score on rank 0, for every rank. With `explain`, an AP of about 0 after so many `steps` gets its causes."""
 
         def scores(name: str) -> Scores:
-            index, exp = self.stores[name].index, self._exp
+            index, found, exp, voc = self.stores[name].index, detections[name], self._exp, name in self._voc
             result = score(
                 index,
-                detections[name],
+                found,
                 scorer=exp.scorer,
                 max_detections=exp.max_detections,
-                voc=name in self._voc,
+                voc=voc,
                 bootstrap=bootstrap,
             )
-            if result.ap < NEARLY_ZERO and steps != 0:
-                causes = explain_zero_ap(index, detections[name], confidence=exp.test_conf, steps=steps)
+            if explain and result.ap < NEARLY_ZERO:
+                causes = explain_zero_ap(index, found, confidence=exp.test_conf, steps=steps)
                 logger.warning(f"AP on {name} is about 0. The likeliest causes:\n- " + "\n- ".join(causes))
             return result
 
         return distributed.on_main(lambda: Results({name: scores(name) for name in detections}))
 
-    def _deployed(self, model: YOLOX | Network) -> Network:
-        """A model in training is scored as a fused fp32 copy."""
-        return TorchNetwork(lay_out(model.fused(), self._exp)) if isinstance(model, YOLOX) else model
-
-    def _relabelled(self, detections: list[Detections], source: str) -> Iterator[Detections]:
-        own = self.stores[source].index.classes
-        if own == self._classes:
-            yield from detections
+    def report(
+        self,
+        folder: Path,
+        title: str,
+        weights: str,
+        detections: dict[str, list[Detections]],
+        results: Results,
+        history: History = (),
+    ) -> None:
+        """Write the HTML report on rank 0. A folder that cannot be written costs a warning, not the scores."""
+        if not distributed.is_main():
             return
-        to_own = np.array([own.index(name) if name in own else -1 for name in self._classes])
-        for found in detections:
-            labels = to_own[found.labels]
-            yield Detections(found.boxes[labels >= 0], found.scores[labels >= 0], labels[labels >= 0])
+        sources = {
+            name: Evaluated(self.stores[name].index, detections[name], s)
+            for name, s in results.sources.items()
+        }
+        facts = {
+            "Weights": weights,
+            "Data": ", ".join(sources),
+            "Input": "{} × {}".format(*self._exp.test_size),
+            "Confidence threshold": f"{self._exp.test_conf:g}",
+            "NMS at IoU": f"{self._exp.nmsthre:g}",
+        }
+        try:
+            logger.info(f"The report is {write_report(folder, title, sources, history, facts)}")
+        except (OSError, UsageError) as error:
+            logger.warning(f"The report could not be written: {error}")
+
+    def _evaluator(self, store: ImageStore, options: dict[str, Any]) -> Evaluator:
+        return Evaluator(store, self._exp.test_size, self._exp.eval_batch_size, self._exp.rect_eval, options)
+
+
+def _relabelled(detections: list[Detections], detector: Detector, index: Index) -> list[Detections]:
+    if index.classes == detector.classes:
+        return detections
+    to_own = np.array(
+        [index.classes.index(name) if name in index.classes else -1 for name in detector.classes]
+    )
+    relabelled = (replace(found, labels=to_own[found.labels]) for found in detections)
+    return [found[found.labels >= 0] for found in relabelled]

@@ -1,84 +1,113 @@
-"""Running a model over a split, shared out among the ranks."""
+"""Running a detector over a split, shared out among the ranks."""
 
-from collections.abc import Callable, Iterable, Mapping
+import math
+import threading
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass, field
+from dataclasses import replace
 from functools import partial
 from itertools import starmap, takewhile
 from typing import Any, TypeVar
 
+import numpy as np
 import torch
+from torch import Tensor, nn
+from torch.nn.utils.rnn import pad_sequence
 
 from detector import distributed
+from detector.boxes import letterbox_ratio, to_centres
 from detector.data.buckets import evaluation_batches
 from detector.data.dataset import EvalDataset
 from detector.data.loader import torch_loader
 from detector.data.prefetcher import DataPrefetcher
 from detector.data.samplers import Item
-from detector.datasets.images.store import ImageStore
-from detector.inference.backends import Network, TorchNetwork
-from detector.inference.postprocess import Thresholds
-from detector.models.grid import Grid
+from detector.datasets import ImageStore, Index
+from detector.inference.backends import TorchBackend
+from detector.inference.detector import Detector
+from detector.models import Grid
+from detector.models.blocks import eval_mode
 from detector.structures import Batch, Detections, Size
 
 T = TypeVar("T")
-Observe = Callable[[list[int], list[float], torch.Tensor, Grid], None]
-"""Takes a batch's images, the ratio by which each was scaled, the raw output and its grid."""
 
-_MOST_LANES = 4
+_MAX_LANES = 4
 
 
-@dataclass(frozen=True)
+class ValidationLoss:
+    """The training loss on validation images, from the outputs that evaluation computes anyway.
+
+    It leaves out the L1 term, which training adds only at the end, so that a run has one curve.
+    """
+
+    def __init__(self, loss: nn.Module, size: Size) -> None:
+        self._loss, self._size = loss, size
+        self._batches: list[tuple[Tensor, int]] = []
+        self._one_at_a_time = threading.Lock()  # Batches run side by side, and a custom loss may have state.
+
+    def add(self, index: Index, images: Sequence[int], raw: Tensor, grid: Grid) -> None:
+        """Add the loss of `raw`, the model's output for these images of `index`."""
+        rows = [self._targets(index, image) for image in images]
+        targets = pad_sequence([*rows, torch.zeros(1, 5)], batch_first=True)[:-1]  # At least one row each.
+        counts = torch.tensor([len(each) for each in rows])
+        with self._one_at_a_time, eval_mode(self._loss):
+            terms = self._loss(raw, targets.to(raw.device), counts.to(raw.device), grid, False)
+            self._batches.append((torch.stack([*terms.values()]).sum(), int(counts.sum())))
+
+    def mean(self) -> float:
+        """Average over all ranks. A batch's loss is per positive anchor, so it weighs as much as it has boxes."""
+        mine = [(float(loss), max(boxes, 1)) for loss, boxes in self._batches]
+        batches = sorted(batch for shard in distributed.gather(mine) for batch in shard)
+        return sum(loss * boxes for loss, boxes in batches) / (sum(boxes for _, boxes in batches) or math.nan)
+
+    def _targets(self, index: Index, image: int) -> Tensor:
+        boxes, labels = index.targets(image)
+        ratio = letterbox_ratio(index.sizes[image].tolist(), self._size)
+        return torch.from_numpy(np.column_stack([labels, ratio * to_centres(boxes)])).float()
+
+
 class Evaluator:
-    size: Size
-    thresholds: Thresholds
-    batch_size: int
-    rectangular: bool = False
-    loader_options: Mapping[str, Any] = field(default_factory=dict)
+    """Loads this rank's batches of a split, for any number of passes. `options` are those of torch's loader."""
+
+    def __init__(
+        self, store: ImageStore, size: Size, batch_size: int, rectangular: bool, options: Mapping[str, Any]
+    ) -> None:
+        self.store = store
+        # Whole batches are dealt out, so that no image is repeated and no result depends on the world size.
+        batches = evaluation_batches(store.index.sizes, size, batch_size, rectangular)
+        self._batches = batches[distributed.rank() :: distributed.world_size()]
+        self._loader = torch_loader(EvalDataset(store, size), self._batches, **options)
 
     def detect(
-        self,
-        network: Network,
-        store: ImageStore,
-        go_on: Callable[[int], bool] = lambda images: True,
-        observe: Observe | None = None,
+        self, detector: Detector, go_on: Callable[[int], bool], loss: ValidationLoss | None = None
     ) -> list[Detections] | None:
-        """The detections of every image, on every rank.
+        """Return every image's detections on every rank. As for published AP, boxes are not clipped.
 
         `go_on` hears how many images each batch adds. If it answers False on any rank, all get None.
-        `observe` sees each batch's raw output, which only a PyTorch model has.
         """
-        device, sizes = network.device, store.index.sizes.tolist()
-        # Whole batches are dealt out, so that no image is repeated and no result depends on the world size.
-        batches = evaluation_batches(store.index.sizes, self.size, self.batch_size, self.rectangular)
-        batches = batches[distributed.rank() :: distributed.world_size()]
-        options = {**self.loader_options, "persistent_workers": False}
-        loader = torch_loader(EvalDataset(store, self.size), batches, **options)
+        index, device = self.store.index, detector.backend.device
+        ground_truth = index.with_classes(detector.classes)
 
         def run(items: list[Item], batch: Batch) -> dict[int, Detections]:
-            images = [image for _, image, _ in items]
-            ratios = [min(self.size[0] / sizes[i][0], self.size[1] / sizes[i][1]) for i in images]
-            if observe is not None and isinstance(network, TorchNetwork):
-                found = network.detect(
-                    batch.images, ratios, self.thresholds, partial(observe, images, ratios)
-                )
-            else:
-                found = network.detect(batch.images, ratios, self.thresholds)
+            images, backend = [image for _, image, _ in items], detector.backend
+            if loss is not None and isinstance(backend, TorchBackend):
+                backend = replace(backend, on_output=partial(loss.add, ground_truth, images))
+            found = replace(detector, backend=backend).detect_batch(
+                batch.images, index.sizes[images].tolist()
+            )
             return dict(zip(images, found, strict=True))
 
-        jobs = takewhile(
-            lambda job: go_on(len(job[0])), zip(batches, DataPrefetcher(loader, device), strict=True)
-        )
+        batches = zip(self._batches, DataPrefetcher(self._loader, device), strict=True)
+        jobs = takewhile(lambda job: go_on(len(job[0])), batches)
         results = _side_by_side(run, jobs) if device.type == "cpu" else starmap(run, jobs)
         found = {image: each for result in results for image, each in result.items()}
         found = {image: each for shard in distributed.gather(found) for image, each in shard.items()}
-        return [found[image] for image in range(len(sizes))] if len(found) == len(sizes) else None
+        return [found[image] for image in range(len(index))] if len(found) == len(index) else None
 
 
 def _side_by_side(work: Callable[..., T], jobs: Iterable[tuple[Any, ...]]) -> list[T]:
     """Share torch's threads among a few batches at once: small layers, decoding and NMS cannot use them all."""
     threads = torch.get_num_threads()
-    lanes = min(threads, _MOST_LANES)
+    lanes = min(threads, _MAX_LANES)
     futures: list[Future[T]] = []
     torch.set_num_threads(threads // lanes)
     try:

@@ -1,50 +1,55 @@
-"""An experiment: the settings, and the few methods that build things from them."""
+"""An experiment: the settings, and the methods to override to bring in custom code."""
 
 import os
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import fields
 from pathlib import Path
-from typing import Any, Protocol, Self
+from typing import Any, Protocol, Self, TypeVar, runtime_checkable
 
 import numpy as np
 import torch
 from torch import nn
 
-from detector.data import Augmentation
+from detector.checkpoint.coco_classes import COCO_CLASSES
+from detector.data import Augmentation, Transform
 from detector.data.multiscale import size_in_strides
 from detector.datasets import Dataset, load_dataset
-from detector.errors import SettingError
+from detector.errors import SettingError, some_of
 from detector.exp import recipes
-from detector.exp.parse import override
-from detector.exp.settings import Settings
-from detector.losses import YOLOXLoss
-from detector.models import YOLOX, build_model
-from detector.models.yolox import Architecture
+from detector.exp.settings import Settings, override
+from detector.losses import Objective, YOLOXLoss
+from detector.models import YOLOX, Architecture, build_model
 from detector.optim import LRSchedule, build_optimizer
 from detector.reporting.callbacks import Callback
 from detector.structures import Size
 
+T = TypeVar("T")
+
 _SPLITS = ("train", "val", "test")
 
 
+@runtime_checkable
 class Scheduler(Protocol):
-    def update_lr(self, step: int) -> float: ...
+    """What `get_lr_scheduler` returns."""
+
+    def update_lr(self, step: int) -> float:
+        """Return the learning rate of this step, counted from 1."""
 
 
 class Exp(Settings):
-    """Subclass it, and give settings as class attributes or assign them in `__init__`.
+    """An experiment. Subclass it, and give settings as class attributes or assign them in `__init__`.
 
     In a run, `get_data` is called first. By the time the other methods are, every setting has its value.
     """
 
     def update(self, **settings: Any) -> Self:
-        """Set and check settings, given as values or as the text that one would type."""
+        """Check and assign settings, given as values or as the text that one would type."""
         for name, value in settings.items():
             override(self, name, value)
         return self
 
     def find_data(self, splits: Collection[str]) -> Path:
-        """Where these splits are, when neither `data_dir` nor `sources` says."""
+        """Return the folder that holds these splits, when neither `data_dir` nor `sources` says."""
         folder = Path(os.environ.get("YOLOX_DATADIR", "datasets"), "COCO").resolve()
         if not folder.is_dir():
             raise SettingError(
@@ -54,41 +59,70 @@ class Exp(Settings):
         return folder
 
     def get_data(self, folder: Path, splits: Collection[str]) -> Dataset:
-        """The data set in `folder`, which is `data_dir` or one of the `sources`."""
+        """Read the dataset in `folder`, which is `data_dir` or one of the `sources`."""
 
         def given(suffix: str) -> dict[str, str]:
             return {split: path for split in _SPLITS if (path := getattr(self, f"{split}_{suffix}"))}
 
+        annotations, image_dirs = given("ann"), given("images")
         return load_dataset(
             folder,
-            annotations=given("ann"),
-            image_dirs=given("images"),
+            annotations=annotations,
+            image_dirs=image_dirs,
             splits=splits,
             val_fraction=self.val_fraction,
         )
 
     def get_model(self) -> YOLOX:
+        """Build a freshly initialised network. Outside a run, and with no data named, it has COCO's 80 classes."""
+        if self.data_dir or self.sources:
+            self._require("num_classes")
         architecture = Architecture(self.depth, self.width, self.depthwise, self.backbone)
-        return build_model(architecture, self.num_classes, self.act, bool(self.pretrained_backbone))
+        num_classes = self.num_classes or len(COCO_CLASSES)
+        return build_model(architecture, num_classes, self.act, bool(self.pretrained_backbone))
 
     def has_custom_model(self) -> bool:
         """Whether the settings alone cannot rebuild what `get_model` gave."""
         return type(self).get_model is not Exp.get_model
 
     def get_loss(self) -> nn.Module:
-        """Called as `loss(raw, targets, counts, grid, use_l1)`; gives named terms, whose sum is minimised."""
+        """Build the loss: a module called as `loss(raw, targets, counts, grid, use_l1)` that gives named terms."""
         return YOLOXLoss()
 
+    def get_objective(self, model: YOLOX) -> nn.Module:
+        """Build the module that takes a `Batch`, runs `model`, and gives named loss terms, whose sum is minimised.
+
+        Override it where a loss needs more than the head's output, as distillation does. Parameters and buffers of
+        its own are optimised and saved for resuming, and stay out of the moving average and of exports.
+        """
+        return Objective(model, call_hook(self.get_loss, nn.Module))
+
     def get_augmentation(self) -> Augmentation:
-        values = {field.name: getattr(self, field.name) for field in fields(Augmentation)}
-        values["mixup_prob"] *= self.enable_mixup
+        """Collect the settings of the built-in augmentation. To add one of your own, override `get_transform`."""
+        names = [field.name for field in fields(Augmentation)]
+        self._require(*names, "enable_mixup")
+        values = {name: getattr(self, name) for name in names}
+        if not self.enable_mixup:
+            values["mixup_prob"] = 0.0
         return Augmentation(**values)
 
+    def get_transform(self) -> Transform | None:
+        """Return a custom augmentation: a function of a `Sample` and a NumPy generator that gives a `Sample`.
+
+        It runs in the loader's workers, after the built-in augmentation, and may change pixels and boxes. Its draws
+        follow from the sample's place in the run, so resuming stays exact. `exps/custom_transform.py` has one.
+        """
+        return None
+
     def get_optimizer(self, model: nn.Module) -> torch.optim.Optimizer:
-        scales = {"backbone.backbone": self.backbone_lr_scale, "head.cls_preds": self.class_lr_scale}
+        """Build the optimiser. A parameter group's `lr_scale`, if it has one, multiplies the learning rate."""
+        self._require("optimizer_type", "lr", "weight_decay", "backbone_lr_scale", "class_lr_scale")
+        scales = {YOLOX.BACKBONE: self.backbone_lr_scale, YOLOX.CLASS_LAYERS: self.class_lr_scale}
         return build_optimizer(model, self.optimizer_type, self.lr, self.momentum, self.weight_decay, scales)
 
     def get_lr_scheduler(self, lr: float, iters_per_epoch: int) -> Scheduler:
+        """Build the learning-rate schedule, given the peak learning rate `lr`."""
+        self._require("scheduler", "warmup_epochs", "no_aug_epochs")
         return LRSchedule(
             self.scheduler,
             lr,
@@ -102,14 +136,30 @@ class Exp(Settings):
         )
 
     def get_random_size(self, epoch: int, rng: np.random.Generator) -> Size:
-        """One multiscale draw. Only rank 0 is asked, and ahead of use; `epoch` counts from 0."""
+        """Draw one multiscale (height, width). Only rank 0 is asked, and ahead of use; `epoch` counts from 0."""
         least, greatest = recipes.random_size(self)
         return size_in_strides(int(rng.integers(least, greatest + 1)), self.input_size)
 
     def get_callbacks(self) -> Iterable[Callback]:
-        """They hear of a run's metrics, pictures and checkpoints."""
+        """Return the callbacks that hear of a run's metrics, images and checkpoints."""
         return ()
 
     def holds_input_size(self, epoch: int) -> bool:
-        """Whether this epoch trains at `input_size` instead of drawn sizes."""
+        """Whether this epoch, counted from 0, trains at `input_size` instead of drawn sizes."""
         return epoch >= self.max_epoch - recipes.fixed_size_epochs(self)
+
+    def _require(self, *names: str) -> None:
+        if unset := [name for name in names if getattr(self, name) is None]:
+            raise SettingError(
+                f"Outside a run, which would derive them, these must be set: {some_of(unset, 10)}."
+            )
+
+
+def call_hook(method: Callable[..., T], kind: Any, *arguments: Any) -> T:
+    """Call a method that users override, and name it if what it returns is not a `kind`, or one of several."""
+    result = method(*arguments)
+    if not isinstance(result, kind):
+        expected = (kind[0] if isinstance(kind, tuple) else kind).__name__
+        found = "None. Is its `return` missing?" if result is None else f"a {type(result).__name__}."
+        raise SettingError(f"{getattr(method, '__name__', method)} must return a {expected}, not {found}")
+    return result

@@ -9,22 +9,26 @@ from contextlib import contextmanager
 from pathlib import Path
 from types import ModuleType
 
+import cloudpickle
+
 from detector.errors import SettingError, UsageError, did_you_mean
 from detector.exp.experiment import Exp
-from detector.exp.parse import normalize, warn_about_misspellings
 from detector.exp.presets import PRESETS
+from detector.exp.settings import normalize, warn_about_misspellings
 
 _OTHER_NAMES = {"yolov3": "darknet53", "darknet": "darknet53"}
-_FOR_YOLOX = "it is written for YOLOX. Load it with detector.compat.load_experiment, as -f does."
+_FOR_YOLOX = "it is written for YOLOX. Load it with detector.compat.load_experiment."
 
 
 def get_exp(exp_file: str | Path | None = None, name: str | None = None) -> Exp:
-    """The experiment in a file, or the preset with a name such as "yolox-s"."""
+    """Return the experiment in a Python file, or the preset with a name such as "yolox-s"."""
     if exp_file is not None and name is None:
         return _from_file(Path(exp_file))
     if name is not None and exp_file is None:
         return _from_preset(name)
-    raise SettingError("Give either an experiment file (-f exps/finetune.py) or a preset (-n yolox-s).")
+    raise SettingError(
+        "Give either exp_file, such as exps/finetune.py, or the name of a preset, such as yolox-s."
+    )
 
 
 def _from_preset(name: str) -> Exp:
@@ -50,6 +54,7 @@ def _from_file(path: Path) -> Exp:
 
 
 def run_file(path: Path) -> ModuleType:
+    """Run an experiment file, and return it as a module."""
     path = path.resolve()
     # The folder stays on the path, for siblings that are imported inside methods or by spawned workers.
     if str(path.parent) not in sys.path:
@@ -58,13 +63,14 @@ def run_file(path: Path) -> ModuleType:
     module = ModuleType(f"detector_exp_{zlib.crc32(bytes(path)):08x}")
     module.__file__ = str(path)
     sys.modules[module.__name__] = module
+    cloudpickle.register_pickle_by_value(module)  # A spawned worker could not import it.
     # Compiled afresh: cached bytecode misses an edit that keeps the file's size within the same second.
     exec(compile(path.read_bytes(), str(path), "exec"), vars(module))
     return module
 
 
 def experiment_in(module: ModuleType, path: Path) -> Exp:
-    """The checked experiment of a file that has been run."""
+    """Create and check the experiment of a file that has been run."""
     own = {
         name: value
         for name, value in vars(module).items()
@@ -86,7 +92,7 @@ def experiment_in(module: ModuleType, path: Path) -> Exp:
 
 @contextmanager
 def blaming(path: Path) -> Iterator[None]:
-    """Whatever goes wrong inside is a mistake in this experiment file, and is told with its line."""
+    """Report whatever goes wrong inside as a mistake in this experiment file, with its line."""
     try:
         yield
     except UsageError as error:

@@ -1,27 +1,26 @@
-"""Reading, setting and checking an experiment's settings by name."""
+"""The types of settings, and the shorthand in which users type them: `0.01/64`, `384x640`, `a,b`."""
 
 import ast
-from collections.abc import Iterator, Sequence
+import os
+import re
+from collections.abc import Sequence
 from contextlib import suppress
-from typing import Any, get_type_hints
+from functools import cache
+from typing import Annotated, Any, TypeVar
 
-from loguru import logger
+import numpy as np
+from pydantic import AfterValidator, BeforeValidator, Field, PlainValidator, TypeAdapter, ValidationError
 
 from detector.errors import SettingError, did_you_mean
-from detector.exp.settings import Settings
-from detector.exp.values import convert
+from detector.structures import MAX_STRIDE, MIN_SIDE, snap_to_stride
 
-TYPES = get_type_hints(Settings, include_extras=True)
+T = TypeVar("T")
 
-_PLAIN = (bool, int, float, str)
-
-
-class Defaults:
-    """The settings in a direct subclass replace our defaults, and like them give way to a checkpoint's."""
+MAX_SIDE = 16384
 
 
 def parse_overrides(words: Sequence[str]) -> dict[str, str]:
-    """`key=value` and YOLOX's `key value`, in any mix."""
+    """Read a command line's settings, given as `key=value` or as YOLOX's `key value`, in any mix."""
     pairs, remaining = {}, iter(words)
     for word in remaining:
         name, equals, text = word.partition("=")
@@ -31,92 +30,100 @@ def parse_overrides(words: Sequence[str]) -> dict[str, str]:
     return pairs
 
 
-def override(exp: Settings, name: str, value: Any) -> None:
-    """Set a setting, or an attribute that the experiment has invented."""
-    if name in TYPES:
-        setattr(exp, name, _converted(name, value))
-    elif name in (invented := dict(_invented(exp))):
-        setattr(exp, name, parsed_like(invented[name], name, value))
-    else:
-        hint = did_you_mean(name, [*TYPES, *invented]) or " docs/settings.md lists them all."
-        raise SettingError(f"There is no setting {name!r}.{hint}")
-
-
-def normalize(exp: Settings) -> None:
-    """Check every setting that was given, and store it as a plain value of its type."""
-    for name in TYPES:
-        value = getattr(exp, name)
-        if not _identical(plain := _converted(name, value), value):
-            setattr(exp, name, plain)
-
-
-def warn_about_misspellings(exp: Settings, where: object) -> None:
-    """Files may invent attributes, so one that looks like a setting is only warned about."""
-    for name, _ in _invented(exp):
-        if hint := did_you_mean(name, TYPES, cutoff=0.8):
-            logger.warning(f"{where}: {name!r} is not a setting, so it changes nothing by itself.{hint}")
-
-
-def is_set(exp: Settings, name: str) -> bool:
-    """Whether the user gave this setting. A preset's base size is only a default, as is all in a `Defaults`."""
-    owner = next(scope for scope in (exp, *type(exp).__mro__) if name in vars(scope))
-    is_base_size = name == "input_size" and owner is not exp and owner.__module__ == "detector.exp.presets"
-    is_default = owner is Settings or Defaults in getattr(owner, "__bases__", ())
-    return not is_default and not is_base_size and getattr(exp, name) is not None
-
-
-def settings_of(exp: Settings) -> dict[str, Any]:
-    """Everything that is saved with a run: the settings, and invented attributes with plain values."""
-    invented = {name: value for name, value in _invented(exp) if _is_plain(value)}
-    return {name: getattr(exp, name) for name in TYPES} | invented
-
-
-def _identical(plain: Any, value: Any) -> bool:
-    """Equal in type too: a NumPy number equals a plain one, but cannot be saved."""
-    if type(plain) is not type(value):
-        return False
-    if isinstance(plain, tuple):
-        return len(plain) == len(value) and all(map(_identical, plain, value))
-    return plain == value
-
-
-def _converted(name: str, value: Any) -> Any:
-    default = getattr(Settings, name)
-    means_unset = value is None or (isinstance(value, str) and value.lower() in ("", "none", "auto"))
-    if means_unset and default in (None, ()):
-        return default
+def convert(name: str, value: Any, kind: Any) -> Any:
+    """Return `value` as a plain Python value of this type, or raise a `SettingError` that names the setting."""
     try:
-        return convert(value, TYPES[name])
-    except ValueError as error:
-        raise SettingError(f"{name} is {value!r}, but {error}") from None
+        return _adapter(kind).validate_python(value)
+    except ValidationError as failure:
+        error = failure.errors()[0]
+        rule = error["msg"].removeprefix("Value error, ").replace("Input should", "should")
+        hint = did_you_mean(str(error["input"]), re.findall(r"'(\w+)'", rule))
+        raise SettingError(f"{name} is {value!r}, but {rule}.{hint}") from None
 
 
 def parsed_like(current: Any, name: str, value: Any) -> Any:
-    """Text parsed to the type that an invented attribute has now."""
+    """Parse text to the type that a custom attribute of an experiment has now."""
     if not isinstance(value, str):
         return value
-    if type(current) in _PLAIN:
-        try:
-            return convert(value, type(current))
-        except ValueError as error:
-            raise SettingError(f"{name} is {value!r}, but {error}") from None
+    if kind := {bool: bool, int: Integer, float: Real, str: Text}.get(type(current)):
+        return convert(name, value, kind)
     with suppress(ValueError, SyntaxError):
         return ast.literal_eval(value)
     return value
 
 
-def _invented(exp: Settings) -> Iterator[tuple[str, Any]]:
-    attributes = {
-        name: value for scope in (*type(exp).__mro__[::-1], exp) for name, value in vars(scope).items()
-    }
-    for name, value in attributes.items():
-        if name not in TYPES and not name.startswith("_") and not hasattr(value, "__get__"):
-            yield name, value
+_adapter = cache(TypeAdapter)
 
 
-def _is_plain(value: Any) -> bool:
-    if type(value) in (tuple, list):
-        return all(map(_is_plain, value))
-    return value is None or (
-        type(value) in _PLAIN and (type(value) is not float or abs(value) < float("inf"))
-    )
+def _number(value: Any) -> Any:
+    """Text may be a quotient, as in `basic_lr_per_img=0.01/64`."""
+    if isinstance(value, bool):
+        raise ValueError("should be a number")
+    if isinstance(value, str) and not value.isdecimal():
+        top, _, bottom = value.partition("/")
+        with suppress(ValueError, ZeroDivisionError):
+            return float(top) / float(bottom or 1)
+    return value
+
+
+def _text(value: Any) -> str:
+    """pydantic's own `str` would refuse a path that is not valid UTF-8."""
+    if not isinstance(value, str | os.PathLike):
+        raise ValueError("should be text")
+    return str(os.fspath(value))
+
+
+def _items(value: Any, separators: str = ",") -> list[Any]:
+    """Split `a,b`, `(a, b)` or `[a, b]`. A lone value is a list of one."""
+    if not isinstance(value, str):
+        return list(value) if isinstance(value, Sequence | np.ndarray) else [value]
+    text = value.strip()
+    if text[:1] + text[-1:] in ("()", "[]"):
+        text = text[1:-1]
+    return [part.strip(" '\"") for part in re.split(f"[{separators}]", text) if part.strip()]
+
+
+def _pair(value: Any) -> list[Any]:
+    items = _items(value, ",x×")
+    if len(items) not in (1, 2):
+        raise ValueError("should be 2 values, or one for both")
+    return [items[0], items[-1]]
+
+
+def _pairs(value: Any) -> list[Any]:
+    """Split `384x640,640x384` or `((384, 640), (640, 384))`."""
+    in_brackets = re.findall(r"[(\[]([^()\[\]]+)[)\]]", value) if isinstance(value, str) else None
+    return in_brackets or _items(value)
+
+
+def _ascending(pair: tuple[float, float]) -> tuple[float, float]:
+    if pair[0] > pair[1]:
+        raise ValueError("should be (least, greatest)")
+    return pair
+
+
+def _whole_strides(side: int) -> int:
+    if side % MAX_STRIDE:
+        raise ValueError(f"should be a multiple of {MAX_STRIDE}. The nearest is {snap_to_stride(side)}")
+    return side
+
+
+def _absolute(path: str) -> str:
+    return os.path.realpath(os.path.expanduser(path))  # noqa: PTH111  Path raises for an unknown ~user.
+
+
+Integer = Annotated[int, BeforeValidator(_number)]
+Count = Annotated[Integer, Field(ge=1)]
+Natural = Annotated[Integer, Field(ge=0)]
+Real = Annotated[float, Field(allow_inf_nan=False), BeforeValidator(_number)]
+NonNegative = Annotated[Real, Field(ge=0)]
+Positive = Annotated[Real, Field(gt=0)]
+Probability = Annotated[Real, Field(ge=0, le=1)]
+Text = Annotated[str, PlainValidator(_text)]
+Location = Annotated[Text, AfterValidator(_absolute)]
+Choice = Annotated[T, BeforeValidator(lambda value: str(value).lower())]
+Several = Annotated[tuple[T, ...], BeforeValidator(_items)]
+Pair = Annotated[tuple[T, T], BeforeValidator(_pair)]
+Range = Annotated[Pair[T], AfterValidator(_ascending)]
+InputSize = Pair[Annotated[Integer, Field(ge=MIN_SIDE, le=MAX_SIDE), AfterValidator(_whole_strides)]]
+InputSizes = Annotated[tuple[InputSize, ...], BeforeValidator(_pairs)]

@@ -1,175 +1,416 @@
-"""Every setting, with its type and default. `docs/settings.md` is the reference."""
+"""Every setting, with its type, scope, default and meaning. `resolve.py` gives the unset ones their values."""
 
-from typing import Annotated, Any, Literal
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from enum import Enum, auto
+from typing import Annotated, Any, Literal, TypeVar, get_type_hints
+
+from loguru import logger
+from pydantic import Field
 
 from detector.data.erasing import EraseMode
 from detector.datasets import DEFAULT_VAL_FRACTION
 from detector.devices import Precision
-from detector.exp.values import (
+from detector.errors import SettingError, did_you_mean
+from detector.exp.parse import (
+    MAX_SIDE,
+    Choice,
     Count,
     InputSize,
-    Limits,
+    InputSizes,
     Location,
     Natural,
     NonNegative,
     Positive,
     Probability,
     Range,
+    Several,
+    Text,
+    convert,
+    parsed_like,
 )
 from detector.models.blocks import Activation
 from detector.optim.optimizers import OptimizerType
 from detector.optim.schedules import ScheduleName
 from detector.reporting.trackers import Tracker
+from detector.structures import MAX_STRIDE
+
+T = TypeVar("T")
 
 AUTO: Any = None
-"""Left unset: derived from the data, the run's length and the machine before anything reads it."""
+"""Left unset, and derived before anything reads it. A setting that may stay unset says `| None` instead."""
+
+
+class Scope(Enum):
+    """What a setting belongs to. One without a scope belongs to the run, and may be changed on resuming."""
+
+    MACHINE = auto()
+    """It changes no result, and is never taken from a checkpoint."""
+    DEVICE = auto()
+    """It changes the last bits of results, and is kept as long as the kind of device is."""
+    FIXED = auto()
+    """It shapes the weights, the optimiser's state or the meaning of a step, so a run cannot change it."""
+    LENGTH = auto()
+    """It decides how long the run is. Changing it plans the schedule anew."""
+    SIZES = auto()
+    """It decides the size of each step. Changing it draws the sizes anew."""
+
+
+@dataclass(frozen=True)
+class Follows:
+    """A saved value of this setting is obsolete once one of these others is given another."""
+
+    leaders: tuple[str, ...]
+
+
+Machine = Annotated[T, Scope.MACHINE]
+Device = Annotated[T, Scope.DEVICE]
+Fixed = Annotated[T, Scope.FIXED]
+Length = Annotated[T, Scope.LENGTH]
+Sizes = Annotated[T, Scope.SIZES]
+DataPath = Annotated[Text | None, Follows(("data_dir", "sources"))]
+BatchSize = Annotated[Count, Field(le=2**16)]
+Scale = Annotated[Positive, Field(le=100)]
+Strides = Annotated[T, Field(le=MAX_SIDE // MAX_STRIDE)]
 
 
 class Settings:
+    """Sizes are (height, width), in multiples of 32 and at least 64."""
+
     # Model
-    num_classes: Count = AUTO
-    depth: Positive = 1.0
-    width: Annotated[float, Limits(1 / 32)] = 1.0
-    depthwise: bool = False
-    act: Activation = "silu"
-    backbone: str = "cspdarknet"
-    """Or "darknet53", or the name of a timm model."""
-    pretrained_backbone: bool = AUTO
-    legacy: bool = AUTO
-    """RGB with ImageNet's normalisation, for weights from before August 2021."""
+    num_classes: Annotated[Count, Field(le=10**6)] = AUTO
+    """Taken from the data, and refused if it disagrees with the data."""
+    depth: Fixed[Scale] = 1.0
+    """The multiplier of the number of blocks."""
+    width: Fixed[Annotated[Positive, Field(ge=1 / 32, le=16)]] = 1.0
+    """The multiplier of the number of channels."""
+    depthwise: Fixed[bool] = False
+    """Use depthwise-separable 3×3 convolutions, as nano does."""
+    act: Fixed[Choice[Activation]] = "silu"
+    """The activation: `silu`, `relu` or `lrelu`."""
+    backbone: Fixed[Text] = "cspdarknet"
+    """Or `darknet53`, with YOLOv3's neck and leaky ReLU; or the name of a timm model."""
+    pretrained_backbone: Machine[bool] = AUTO
+    """Download a timm backbone's weights. Unset, it does unless the checkpoint has them."""
+    legacy: Fixed[bool | None] = None
+    """Feed RGB with ImageNet's normalisation, for weights from before August 2021, instead of BGR 0–255.
+    Unset, the checkpoint decides."""
 
     # Data
-    data_dir: Location = AUTO
-    train_ann: str = AUTO
-    val_ann: str = AUTO
-    test_ann: str = AUTO
-    train_images: str = AUTO
-    val_images: str = AUTO
-    test_images: str = AUTO
-    classes: tuple[str, ...] = ()
+    data_dir: Annotated[Location | None, Follows(("sources",))] = None
+    """A dataset in any layout. Unset, it is `$YOLOX_DATADIR/COCO`, else `datasets/COCO`."""
+    train_ann: DataPath = None
+    """The training annotations, if they are not found: absolute, or under `data_dir` or its `annotations/`."""
+    val_ann: DataPath = None
+    """The validation annotations, likewise."""
+    test_ann: DataPath = None
+    """The test annotations, likewise."""
+    train_images: DataPath = None
+    """The folder of training images, if it is not found."""
+    val_images: DataPath = None
+    """The folder of validation images, likewise."""
+    test_images: DataPath = None
+    """The folder of test images, likewise."""
+    classes: Annotated[Several[Text], Follows(("data_dir",))] = ()
     """Train on these classes only."""
     repeat_threshold: Probability = 0.0
-    """Repeat the images of classes that fewer than this share of the images show."""
-    val_fraction: Annotated[float, Limits(0.001, 0.9)] = DEFAULT_VAL_FRACTION
-    """The share of train that is held out when there is no validation split."""
+    """Repeat-factor sampling: repeat the images of classes that fewer than this fraction of the images show."""
+    val_fraction: Annotated[Positive, Field(ge=0.001, le=0.9)] = DEFAULT_VAL_FRACTION
+    """The fraction of train that is held out when there is no validation split."""
     max_unreadable: Probability = 0.01
-    sources: tuple[Location, ...] = ()
-    """Several data sets to train on together, in place of `data_dir`."""
-    source_weights: tuple[Positive, ...] = ()
-    rank_groups: bool = False
+    """The fraction of training images, rounded up, that may turn out unreadable in mid-run."""
+    sources: Annotated[Several[Location], Follows(("data_dir",))] = ()
+    """Several datasets to train on together and to score apart, in place of `data_dir`."""
+    source_weights: Annotated[Several[Positive], Follows(("data_dir", "sources"))] = ()
+    """Each source's share of the steps, or of the ranks. Unset, their sizes."""
+    rank_groups: Annotated[bool, Follows(("data_dir",))] = False
     """Share out the sources among the ranks, instead of among the steps."""
-    buckets: Literal["none", "aspect", "boxes"] = "none"
-    bucket_sizes: tuple[InputSize, ...] = ()
+    buckets: Choice[Literal["none", "aspect", "boxes"]] = "none"
+    """Batch like images together: by `aspect` ratio, or by number of `boxes`."""
+    bucket_sizes: Annotated[InputSizes, Follows(("buckets",))] = ()
+    """The sizes of the aspect buckets, such as `512,384x640,640x384`. Unset, they follow from the data."""
 
-    # Sizes, as (height, width)
-    input_size: InputSize = (640, 640)
-    multiscale_range: Natural = AUTO
-    random_size: Annotated[tuple[Count, Count], "ascending"] = AUTO
-    """The least and greatest training height, in strides of 32."""
-    multiscale_interval: Count = AUTO
-    fixed_size_epochs: Natural = AUTO
+    # Sizes
+    input_size: Sizes[InputSize] = (640, 640)
+    """The base training size. Nano and tiny have 416."""
+    multiscale_range: Strides[Natural] | None = None
+    """Training heights vary by ± this many strides of 32. 0 turns multiscale off."""
+    random_size: Annotated[Sizes[Range[Strides[Count]]], Follows(("input_size", "multiscale_range"))] = AUTO
+    """The least and greatest training height, in strides of 32. It wins over `multiscale_range`."""
+    multiscale_interval: Sizes[Count] = AUTO
+    """The steps between two draws of the size."""
+    fixed_size_epochs: Sizes[Natural] = AUTO
     """How many final epochs stay at `input_size`."""
 
     # Augmentation
     mosaic_prob: Probability = AUTO
-    mosaic_scale: Range = AUTO
-    mosaic_pivot: Literal["corner", "centre"] = AUTO
-    degrees: Annotated[float, Limits(0, 180)] = AUTO
+    """The fraction of samples that are mosaics. Only those get the affine transform and mixup."""
+    mosaic_scale: Range[Scale] = AUTO
+    """The affine transform's least and greatest scale."""
+    mosaic_pivot: Choice[Literal["corner", "centre"]] = AUTO
+    """The affine transform turns about the mosaic's top-left `corner`, or maps `centre` to centre."""
+    degrees: Annotated[NonNegative, Field(le=180)] = AUTO
+    """Rotate by up to ± this many degrees."""
     translate: Probability = 0.1
-    shear: Annotated[float, Limits(0, 40)] = AUTO
+    """Shift by up to ± this fraction of the size."""
+    shear: Annotated[NonNegative, Field(le=40)] = AUTO
+    """Shear by up to ± this many degrees."""
     min_visibility: Probability = AUTO
-    """Boxes that keep less than this share of their area are not labelled."""
+    """A box that keeps less than this fraction of its area is not labelled."""
     enable_mixup: bool = AUTO
+    """Blend one more labelled image into a mosaic."""
     mixup_prob: Probability = 1.0
-    mixup_scale: Range = (0.5, 1.5)
+    """How often mixup happens, if it is enabled."""
+    mixup_scale: Range[Scale] = (0.5, 1.5)
+    """The least and greatest scale of the blended image."""
     hsv_prob: Probability = 1.0
+    """How often colours are shifted."""
+    hsv_strength: Annotated[
+        Several[Annotated[NonNegative, Field(le=255)]], Field(min_length=3, max_length=3)
+    ] = (
+        5.0,
+        30.0,
+        30.0,
+    )
+    """The greatest shifts of hue (of 180), saturation and value (of 255)."""
     flip_prob: Probability = 0.5
+    """How often the image is flipped horizontally."""
+    vflip_prob: Probability = 0.0
+    """How often the image is flipped vertically."""
+    rot90_prob: Probability = 0.0
+    """How often the image is rotated by quarter turns."""
+    blur_prob: Probability = 0.0
+    """How often the image is blurred."""
+    noise_prob: Probability = 0.0
+    """How often noise is added to the image."""
     re_prob: Probability = 0.0
-    """Random erasing."""
-    re_mode: EraseMode = "const"
-    re_count: Count = 1
+    """How often random erasing covers parts of the image."""
+    re_mode: Choice[EraseMode] = "const"
+    """Erase with grey (`const`), a colour (`rand`) or noise (`pixel`)."""
+    re_count: Annotated[Count, Field(le=1000)] = 1
+    """How many rectangles are erased."""
 
     # Training
-    recipe: Literal["auto", "yolox"] = "auto"
-    max_epoch: Count = 300
-    batch_size: Count = AUTO
-    """Images in one optimiser step, over all ranks."""
+    recipe: Fixed[Choice[Literal["auto", "yolox"]]] = "auto"
+    """The rules that derive unset settings: ours, or `yolox` for the published ones."""
+    max_epoch: Length[Annotated[Count, Field(le=10**6)]] = 300
+    """The number of epochs."""
+    batch_size: Fixed[BatchSize] = AUTO
+    """The images in one optimiser step, over all ranks."""
     auto_batch: bool = False
     """Choose an unset `batch_size` from the device's memory."""
-    accumulate: Count = 1
-    """Each rank works through its share of a batch in this many parts, to save memory."""
+    accumulate: BatchSize = 1
+    """Gradient accumulation: work through each batch in this many parts. It saves memory, and keeps the batch."""
     warmup_epochs: NonNegative = AUTO
+    """The length of the learning rate's warm-up. It may be a fraction."""
     no_aug_epochs: Natural = AUTO
-    """How many final epochs go without mosaic and mixup, and with the L1 loss."""
-    optimizer_type: OptimizerType = AUTO
-    lr: NonNegative = AUTO
-    """The peak rate: `basic_lr_per_img` × `batch_size`."""
-    basic_lr_per_img: NonNegative = AUTO
+    """The final phase: how many last epochs go without mosaic and mixup, and with the L1 loss."""
+    optimizer_type: Fixed[Choice[OptimizerType]] = AUTO
+    """`sgd` (Nesterov), `adamw` or `muon`."""
+    lr: Annotated[NonNegative, Follows(("basic_lr_per_img",))] = AUTO
+    """The peak learning rate. Unset, `peak_learning_rate` in `recipes.py` chooses it."""
+    basic_lr_per_img: Annotated[NonNegative, Follows(("lr",))] = AUTO
+    """The peak learning rate divided by `batch_size`, as YOLOX states it. `lr` wins over it."""
     backbone_lr_scale: NonNegative = AUTO
+    """The learning rate of the backbone without its neck, as a multiple of `lr`."""
     class_lr_scale: NonNegative = AUTO
-    """The rates of the backbone without its neck, and of the class outputs, as multiples of `lr`."""
+    """The learning rate of the class outputs, as a multiple of `lr`."""
     warmup_lr: NonNegative = 0.0
+    """The learning rate at the start of the warm-up."""
     min_lr_ratio: Probability = 0.05
-    scheduler: ScheduleName = AUTO
-    milestones: tuple[Positive, ...] = ()
+    """The learning rate of `yoloxwarmcos`'s final phase, as a fraction of the peak."""
+    scheduler: Choice[ScheduleName] = AUTO
+    """The learning-rate schedule. `yoloxwarmcos`: quadratic warm-up, cosine, flat final phase. `warmcos`: linear
+    warm-up, cosine to 0. `cos` and `multistep` have no warm-up."""
+    milestones: Several[Positive] = ()
+    """The epochs at which `multistep` multiplies the learning rate by `gamma`."""
     gamma: Positive = 0.1
-    momentum: Annotated[float, Limits(0, 0.9999)] = 0.9
+    """The factor of `multistep`."""
+    momentum: Annotated[NonNegative, Field(le=0.9999)] = 0.9
+    """SGD's and Muon's momentum, and AdamW's first beta."""
     weight_decay: NonNegative = AUTO
+    """It is not applied to biases and norms."""
     max_grad_norm: NonNegative = 0.0
+    """Clip the gradient to this norm. 0 does not."""
     ema: bool = True
+    """Evaluate and deploy an exponential moving average of the weights."""
     ema_images: Positive = AUTO
-    """How many images the moving average spans."""
+    """How many images the moving average spans: its decay is 1 − `batch_size` / `ema_images`."""
     ema_ramp: Positive = AUTO
-    patience: Natural = 0
-    """After this many epochs without a better AP, jump to the final epochs. 0 never does."""
-    time_budget: NonNegative = 0.0
-    """Minutes into which the whole schedule is fitted. 0 sets no limit."""
-    freeze: tuple[str, ...] = ()
-    """Names of modules that do not learn."""
+    """After u steps, that decay is multiplied by 1 − exp(−u / `ema_ramp`)."""
+    patience: Length[Natural] = 0
+    """Early stopping: after this many epochs without a better AP, jump to the final phase. 0 never does."""
+    time_budget: Length[NonNegative] = 0.0
+    """The minutes into which the whole schedule is fitted. 0 sets no limit."""
+    freeze: Fixed[Several[Text]] = ()
+    """The names of modules that do not learn."""
     box_prior: NonNegative = AUTO
     """The side in pixels of the boxes that a new head predicts. 0 means one stride."""
-    class_prior: Annotated[float, Limits(0, 0.99)] = AUTO
-    """The score that a new class starts with, whatever the image. 0 means 0.01 and random weights."""
+    class_prior: Annotated[NonNegative, Field(le=0.99)] = AUTO
+    """The score that a new class starts with, from weights of zero. 0 means 0.01 and random weights."""
     sync_bn: bool = False
+    """Use SyncBatchNorm across GPUs."""
     max_skipped_steps: Count = 25
     """How many non-finite steps in a row end the run."""
-    seed: Natural = AUTO
+    seed: Sizes[Annotated[Natural, Field(lt=2**64)]] = AUTO
+    """With the settings, it decides every batch and the initial weights. Unset, it is drawn and saved."""
 
     # Evaluation
-    test_size: InputSize = AUTO
+    test_size: Annotated[InputSize, Follows(("input_size",))] = AUTO
+    """The input size for evaluation, prediction and export. Unset, it is `input_size`."""
     test_conf: Probability = 0.01
+    """The confidence threshold of evaluation. Published AP uses 0.001."""
     nmsthre: Probability = 0.65
+    """The IoU threshold of non-maximum suppression (NMS)."""
     multi_label: bool = AUTO
-    """Let an anchor give a detection for every class above `test_conf`, not only its best."""
+    """Let an anchor give a detection for every class above the confidence threshold, not only for its best."""
     rect_eval: bool = False
-    max_detections: Annotated[int, Limits(11)] = 100
-    scorer: Literal["hotcoco", "pycocotools"] = "hotcoco"
+    """Pad each batch only as far as it needs. Published AP uses square inputs."""
+    max_detections: Annotated[Count, Field(ge=11)] = 100
+    """How many detections of a class count in an image."""
+    scorer: Choice[Literal["hotcoco", "pycocotools"]] = "hotcoco"
+    """The library that computes mAP: `hotcoco` or `pycocotools`."""
     bootstrap: Natural = 0
     """How many resamples give AP a confidence interval, in the report and in `detector eval`."""
     eval_interval: Count = AUTO
-    eval_batch_size: Count = AUTO
+    """The epochs between two evaluations."""
+    eval_batch_size: Device[BatchSize] = AUTO
+    """The images at a time on each rank. Unset, 32, or 4 on a CPU."""
 
     # The run's folder
-    exp_name: str = AUTO
-    output_dir: Location = "runs"
+    exp_name: Machine[Text] = AUTO
+    """The run's folder in `output_dir`. Unset, it is the name of the experiment's file, preset or class."""
+    output_dir: Machine[Location] = "runs"
+    """Where the folders of runs go."""
     print_interval: Count = 10
+    """The steps between two log lines. Each epoch ends with one too."""
     checkpoint_epochs: Count = 1
+    """Write a checkpoint after this many epochs, and around each evaluation."""
     checkpoint_minutes: Positive = 15.0
+    """Write one after this many minutes too."""
     keep_checkpoints: Count = 2
+    """How many checkpoints to keep for resuming, the latest included."""
     save_history_ckpt: bool = False
-    report: bool = True
+    """Also keep the weights of every evaluation."""
+    report: Machine[bool] = True
     """Write the HTML report after training, and after `detector eval`."""
-    trackers: tuple[Tracker, ...] = ()
-    """Beside TensorBoard."""
+    trackers: Several[Choice[Tracker]] = ()
+    """`mlflow`, `wandb` or both, beside TensorBoard."""
 
     # The machine
-    device: str = AUTO
-    precision: Precision = AUTO
+    device: Machine[Text | None] = None
+    """`cpu`, `cuda`, `cuda:N` or `mps`. Unset, CUDA, else MPS, else the CPU."""
+    precision: Device[Choice[Precision]] = AUTO
+    """`fp32`, or mixed precision: `bf16` or `fp16`. Unset, training uses bf16 on GPUs that have it, fp16 on other
+    GPUs and fp32 elsewhere, and evaluation uses fp32."""
     channels_last: bool = True
+    """Keep weights and batches in the channels-last memory format. MPS never does."""
     compile: bool = False
-    num_threads: Count = AUTO
-    data_num_workers: Natural = AUTO
-    worker_start_method: Literal["fork", "spawn", "forkserver"] = AUTO
-    cache: Literal["ram", "disk"] = AUTO
-    dist_backend: Literal["nccl", "gloo"] = AUTO
+    """Run the network and the loss through `torch.compile`. It is meant for GPUs."""
+    num_threads: Device[Annotated[Count, Field(le=4096)]] = AUTO
+    """torch's threads on each rank. On a CPU it decides the last bits, so a resumed run keeps it."""
+    data_num_workers: Machine[Annotated[Natural, Field(le=1024)]] = AUTO
+    """The loader's processes on each rank. Unset, up to 16 for an accelerator, and one for each 8 cores of a CPU."""
+    worker_start_method: Machine[Choice[Literal["fork", "spawn", "forkserver"]] | None] = None
+    """`fork`, `spawn` or `forkserver`. Unset, the system's."""
+    cache: Machine[Choice[Literal["ram", "disk"]] | None] = None
+    """Keep decoded images in `ram` or on `disk`."""
+    dist_backend: Machine[Choice[Literal["nccl", "gloo"]] | None] = None
+    """`nccl` or `gloo`. Unset, NCCL on GPUs."""
     stall_minutes: Positive = 30.0
+    """How long without progress ends the run."""
+
+    _derived: Mapping[str, bool] = {}
+    """The settings that `resolve.py` has derived, and for each whether it had been set to None before."""
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        """Count whatever is assigned as given, even the very value that was derived."""
+        if name in self._derived:
+            vars(self)["_derived"] = {other: was for other, was in self._derived.items() if other != name}
+        super().__setattr__(name, value)
+
+
+class Defaults:
+    """The settings in a direct subclass replace our defaults, and like them give way to a checkpoint's."""
+
+
+TYPES = {name: kind for name, kind in get_type_hints(Settings, include_extras=True).items() if name[0] != "_"}
+
+
+def in_scope(scope: Scope) -> set[str]:
+    """Return the names of the settings that have this scope."""
+    return {name for name, kind in TYPES.items() if scope in getattr(kind, "__metadata__", ())}
+
+
+def followers(leader: str) -> set[str]:
+    """Return the names of the settings whose saved values only hold for the saved value of this one."""
+    notes = ((name, note) for name, kind in TYPES.items() for note in getattr(kind, "__metadata__", ()))
+    return {name for name, note in notes if isinstance(note, Follows) and leader in note.leaders}
+
+
+def is_given(exp: Settings, name: str) -> bool:
+    """Whether the user gave this setting. A preset's base size is only a default, as is all in a `Defaults`."""
+    owner = next(scope for scope in (exp, *type(exp).__mro__) if name in vars(scope))
+    is_base_size = name == "input_size" and owner is not exp and owner.__module__ == "detector.exp.presets"
+    is_default = owner is Settings or is_base_size or Defaults in getattr(owner, "__bases__", ())
+    return not is_default and name not in exp._derived and getattr(exp, name) is not None
+
+
+def override(exp: Settings, name: str, value: Any) -> None:
+    """Check and assign a setting, or a custom attribute that the experiment already has."""
+    if name in TYPES:
+        setattr(exp, name, checked(name, value))
+    elif name in (custom := dict(_custom_attributes(exp))):
+        setattr(exp, name, parsed_like(custom[name], name, value))
+    else:
+        hint = did_you_mean(name, [*TYPES, *custom]) or " docs/settings.md lists them all."
+        raise SettingError(f"There is no setting {name!r}.{hint}")
+
+
+def checked(name: str, value: Any) -> Any:
+    """Return a setting's value as a plain value of its type. `auto` and `none` leave a setting unset."""
+    default = getattr(Settings, name)
+    means_unset = value is None or (isinstance(value, str) and value.lower() in ("", "none", "auto"))
+    return default if means_unset and default in (None, ()) else convert(name, value, TYPES[name])
+
+
+def normalize(exp: Settings) -> None:
+    """Check the settings that were assigned directly, and store them as plain values of their types."""
+    for name in TYPES:
+        value = getattr(exp, name)
+        if not _identical(plain := checked(name, value), value):
+            setattr(exp, name, plain)
+
+
+def warn_about_misspellings(exp: Settings, where: object) -> None:
+    """Warn about attributes that look like settings. It is no error, since files may have their own."""
+    for name, _ in _custom_attributes(exp):
+        if hint := did_you_mean(name, TYPES, cutoff=0.8):
+            logger.warning(f"{where}: {name!r} is not a setting, so it changes nothing by itself.{hint}")
+
+
+def settings_of(exp: Settings) -> dict[str, Any]:
+    """Return all that is saved with a run: the settings, and custom attributes that have plain values."""
+    custom = {name: value for name, value in _custom_attributes(exp) if _is_plain(value)}
+    return {name: getattr(exp, name) for name in TYPES} | custom
+
+
+def _identical(plain: Any, value: Any) -> bool:
+    """Equal in type too: a NumPy number equals a plain one, but cannot be saved."""
+    if type(plain) is type(value) is tuple:
+        return len(plain) == len(value) and all(map(_identical, plain, value))
+    return type(plain) is type(value) and plain == value
+
+
+def _custom_attributes(exp: Settings) -> Iterator[tuple[str, Any]]:
+    scopes = (*type(exp).__mro__[::-1], exp)
+    for name, value in {name: value for scope in scopes for name, value in vars(scope).items()}.items():
+        if name not in TYPES and not name.startswith("_") and not hasattr(value, "__get__"):
+            yield name, value
+
+
+def _is_plain(value: Any) -> bool:
+    if type(value) in (tuple, list):
+        return all(map(_is_plain, value))
+    return value is None or type(value) in (bool, int, str) or (type(value) is float and math.isfinite(value))

@@ -36,7 +36,7 @@ class Description:
     """Built into the `nms` form. For the others, those that the model was exported with."""
 
     def to_metadata(self) -> dict[str, str]:
-        """Each value is JSON."""
+        """Return the entries to store in the file. Each value is JSON."""
         resizing = {"resize": "bilinear, keeping the aspect ratio", "place": "top-left", "padding": PADDING}
         entries = {
             "format_version": FORMAT_VERSION,
@@ -54,6 +54,7 @@ class Description:
 
     @classmethod
     def from_metadata(cls, metadata: Mapping[str, str]) -> Self:
+        """Read what `to_metadata` wrote. Raise `ValueError` for a later format."""
         version, form, classes, size, strides, pixels, thresholds = (
             json.loads(metadata[key])
             for key in ("format_version", "form", "classes", "size", "strides", "pixels", "thresholds")

@@ -1,6 +1,5 @@
 """An ONNX file, ours or YOLOX's, run by ONNX Runtime."""
 
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,12 +10,13 @@ from detector.data.render import PADDING
 from detector.errors import CheckpointError, SettingError
 from detector.extras import import_extra
 from detector.inference.metadata import Description
-from detector.inference.postprocess import Thresholds, suppress
-from detector.models.grid import Grid, decode
+from detector.inference.postprocess import Thresholds, postprocess
+from detector.models.grid import Grid, split, with_decoded_boxes
 from detector.pixels import PixelFormat
 from detector.structures import Detections
 
 _CPU = torch.device("cpu")
+_CUDA_PROVIDER = "CUDAExecutionProvider"
 _YOLOX_STRIDES = (8, 16, 32)
 
 
@@ -25,31 +25,29 @@ def import_for_onnx(name: str) -> Any:
 
 
 def open_session(model: bytes, device: torch.device = _CPU, threads: int | None = None) -> Any:
-    """From memory, so that a file cannot make the runtime read others."""
+    """Open a model from memory, so that a file cannot make the runtime read others."""
     runtime = import_for_onnx("onnxruntime")
     options = runtime.SessionOptions()
     options.intra_op_num_threads = threads or torch.get_num_threads()
     # Idle threads would spin on the cores that decoding and NMS need.
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")
-    gpu = [("CUDAExecutionProvider", {"device_id": device.index or 0})] if device.type == "cuda" else []
+    wants_gpu = device.type == "cuda" and _CUDA_PROVIDER in runtime.get_available_providers()
+    gpu = [(_CUDA_PROVIDER, {"device_id": device.index or 0})] if wants_gpu else []
     return runtime.InferenceSession(model, options, providers=[*gpu, "CPUExecutionProvider"])
 
 
-def can_run_on(device: torch.device) -> bool:
-    providers = import_for_onnx("onnxruntime").get_available_providers()
-    return device.type == "cpu" or (device.type == "cuda" and "CUDAExecutionProvider" in providers)
+class OnnxBackend:
+    """An ONNX file in ONNX Runtime. `pixels` are for a file that does not state its own.
 
-
-class OnnxNetwork:
-    """`pixels` are for a file that does not state its own."""
+    `device` is a wish: the attribute of that name says where the runtime really put the model.
+    """
 
     def __init__(
         self, path: Path, device: torch.device, pixels: PixelFormat, threads: int | None = None
     ) -> None:
         if not path.is_file():
             raise CheckpointError(f"There is no ONNX file {path}.")
-        self.path, self.device = path, device
-        content = path.read_bytes()
+        self.path, content = path, path.read_bytes()
         try:
             self._session = open_session(content, device, threads)
             [self._input] = self._session.get_inputs()
@@ -61,6 +59,8 @@ class OnnxNetwork:
         except Exception as error:  # The runtime's errors share no other base.
             cause = str(error).strip().partition("\n")[0]
             raise CheckpointError(f"{path} cannot be used as a detector's ONNX file: {cause}") from error
+        # A provider that lacks its libraries is listed all the same, and falls back to the CPU.
+        self.device = device if _CUDA_PROVIDER in self._session.get_providers() else _CPU
         self._anchors = Grid.of(self.description.size, self.description.strides, _CPU).anchors
 
     @property
@@ -69,14 +69,19 @@ class OnnxNetwork:
 
     @property
     def num_classes(self) -> int:
-        return self._columns - 5 if self.classes is None else len(self.classes)
+        return self._num_classes if self.classes is None else len(self.classes)
 
-    def detect(self, images: Tensor, ratios: Sequence[float], thresholds: Thresholds) -> list[Detections]:
+    @property
+    def built_in_thresholds(self) -> Thresholds | None:
+        """Those that the graph itself applies, if it holds NMS."""
+        return self.description.thresholds if self.description.form == "nms" else None
+
+    def detect(self, images: Tensor, thresholds: Thresholds) -> list[Detections]:
         outputs = self._outputs(self.description.pixels.convert(images.cpu()))
-        return [self._read(output, ratio, thresholds) for output, ratio in zip(outputs, ratios, strict=True)]
+        return [self._read(output, thresholds) for output in outputs]
 
     def _outputs(self, pixels: Tensor) -> list[Tensor]:
-        """Each image's. A file with a fixed batch gets that many at a time, the last made up with copies."""
+        """Return each image's output. A file with a fixed batch gets that many at a time, filled up with copies."""
         batch, outputs = self._fixed_batch() or len(pixels), []
         for part in pixels.split(batch):
             output = self._run(part[torch.arange(batch).clamp(max=len(part) - 1)])
@@ -84,14 +89,13 @@ class OnnxNetwork:
             outputs += [output[output[:, 0] == i] if is_flat else output[i] for i in range(len(part))]
         return outputs
 
-    def _read(self, output: Tensor, ratio: float, thresholds: Thresholds) -> Detections:
+    def _read(self, output: Tensor, thresholds: Thresholds) -> Detections:
         if self.description.form == "nms":
             rows = output[output[:, 5] >= thresholds.confidence]
-            return Detections((rows[:, 1:5] / ratio).numpy(), rows[:, 5].numpy(), rows[:, 6].long().numpy())
-        likely = output[:, 4] >= thresholds.confidence
-        rows = output[likely]
-        boxes = decode(rows, self._anchors[likely]) if self.description.form == "raw" else rows[:, :4]
-        return suppress(boxes, rows[:, 4:5] * rows[:, 5:], ratio, thresholds)
+            return Detections(rows[:, 1:5].numpy(), rows[:, 5].numpy(), rows[:, 6].long().numpy())
+        if self.description.form == "raw":
+            output = with_decoded_boxes(output, self._anchors)
+        return postprocess(output, thresholds)
 
     def _run(self, pixels: Tensor) -> Tensor:
         return torch.from_numpy(self._session.run(None, {self._input.name: pixels.contiguous().numpy()})[0])
@@ -100,7 +104,7 @@ class OnnxNetwork:
         return self._input.shape[0] if isinstance(self._input.shape[0], int) else None
 
     def _examine(self, pixels: PixelFormat) -> Description:
-        """YOLOX's exporter writes no metadata, but the output for a blank image tells enough."""
+        """Describe a file from YOLOX's exporter, which writes no metadata, by its output for a blank image."""
         size = tuple(self._input.shape[2:])
         if len(size) != 2 or not all(isinstance(side, int) for side in size):
             raise ValueError(
@@ -112,7 +116,7 @@ class OnnxNetwork:
             raise ValueError(
                 f"its output is {tuple(output.shape)}, not (batch, {len(anchors)}, 5 + classes)."
             )
-        self._columns = output.shape[2]
+        self._num_classes = split(output)[2].shape[2]
         # Offsets average less than a cell, and decoded centres about half the image.
         is_decoded = output[..., 0].mean() > size[1] / 4
         return Description("decoded" if is_decoded else "raw", None, size, _YOLOX_STRIDES, pixels, None)

@@ -1,20 +1,21 @@
-"""Thresholding, NMS and the way back to each image's own pixels."""
+"""From a decoded output to detections: the confidence threshold, and non-maximum suppression (NMS)."""
 
-from collections.abc import Sequence
 from typing import NamedTuple
 
 from torch import Tensor
 from torchvision.ops import batched_nms
 
 from detector.boxes import to_corners
-from detector.models.grid import Grid, decode
+from detector.models.grid import split
 from detector.structures import Detections
 
-MOST_CANDIDATES = 30_000
+MAX_CANDIDATES = 30_000
 """With `multi_label`, only this many of an image's best go into NMS: an untrained model has a million."""
 
 
 class Thresholds(NamedTuple):
+    """What decides which boxes become detections."""
+
     confidence: float
     """The least score that is kept."""
     nms: float
@@ -23,37 +24,30 @@ class Thresholds(NamedTuple):
     """Whether an anchor gives a detection for every class, or only for its best."""
 
 
-def postprocess(
-    raw: Tensor,
-    grid: Grid,
-    ratios: Sequence[float],
-    confidence: float,
-    nms_threshold: float,
-    multi_label: bool = False,
-) -> list[Detections]:
-    """Each anchor's best class, or all of them, scored objectness × class, after NMS within each class.
-
-    `ratios` say by how much each image was scaled on its way in.
-    """
-    detections, thresholds = [], Thresholds(confidence, nms_threshold, multi_label)
-    for outputs, ratio in zip(raw.float(), ratios, strict=True):
-        # No score is above its objectness, which rules out most anchors before their classes are read.
-        anchors = (outputs[:, 4].sigmoid() >= confidence).nonzero()[:, 0]
-        outputs = outputs[anchors]
-        table = outputs[:, 4:5].sigmoid() * outputs[:, 5:].sigmoid()
-        detections.append(suppress(decode(outputs, grid.anchors[anchors]), table, ratio, thresholds))
-    return detections
-
-
-def suppress(boxes: Tensor, table: Tensor, ratio: float, thresholds: Thresholds) -> Detections:
-    """One image's detections, from its decoded boxes and their (boxes, classes) scores."""
-    boxes = to_corners(boxes)
-    if thresholds.multi_label:
-        scores, cells = table.flatten().topk(min(table.numel(), MOST_CANDIDATES))
-        boxes, labels = boxes[cells // table.shape[1]], cells % table.shape[1]
-    else:
-        scores, labels = table.max(dim=1)
-    confident = (scores >= thresholds.confidence) & boxes.isfinite().all(dim=1)
-    boxes, scores, labels = boxes[confident], scores[confident], labels[confident]
+def postprocess(decoded: Tensor, thresholds: Thresholds) -> Detections:
+    """Turn one image's (anchors, 5 + classes) decoded output into detections, best first, in the input's pixels."""
+    boxes, objectness, _ = split(decoded)
+    # No score is above its objectness, which rules out most anchors before their classes are read.
+    likely = (objectness[:, 0] >= thresholds.confidence) & boxes.isfinite().all(dim=1)
+    _, boxes, scores, labels = candidates(decoded[likely][None], thresholds)
+    if thresholds.multi_label and len(scores) > MAX_CANDIDATES:
+        scores, best = scores.topk(MAX_CANDIDATES)
+        boxes, labels = boxes[best], labels[best]
     kept = batched_nms(boxes, scores, labels, thresholds.nms)
-    return Detections(*(each[kept].cpu().numpy() for each in (boxes / ratio, scores, labels)))
+    return Detections(*(each[kept].cpu().numpy() for each in (boxes, scores, labels)))
+
+
+def candidates(decoded: Tensor, thresholds: Thresholds) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """Return the image, corner box, score and class of all that passes the confidence threshold in a batch.
+
+    A score is objectness × class probability.
+    """
+    boxes, objectness, classes = split(decoded)
+    scores = objectness * classes
+    if thresholds.multi_label:
+        image, anchor, label = (scores >= thresholds.confidence).nonzero().unbind(1)
+    else:
+        best, labels = scores.max(dim=2)
+        image, anchor = (best >= thresholds.confidence).nonzero().unbind(1)
+        label = labels[image, anchor]
+    return image, to_corners(boxes[image, anchor]), scores[image, anchor, label], label

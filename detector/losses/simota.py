@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from detector.boxes import iou, to_corners
-from detector.models.grid import Grid, decode
+from detector.models.grid import Grid, decode, split
 
 CENTRE_RADIUS = 1.5
 MOST_ANCHORS_PER_BOX = 10
@@ -92,7 +92,8 @@ def compact(mask: Tensor, most: int) -> tuple[Tensor, Tensor, Tensor]:
 
 def _class_cost(pooled: Tensor, slots: Tensor, labels: Tensor) -> Tensor:
     """Return the cross-entropy against a one-hot label: that of all zeros, corrected for the true class."""
-    scores = (pooled[..., 5:].sigmoid() * pooled[..., 4:5].sigmoid()).sqrt_()
+    _, objectness, classes = split(pooled)
+    scores = (classes.sigmoid() * objectness.sigmoid()).sqrt_()
     if_absent = (1 - scores).log_().clamp_(min=-100)
     own = slots * scores.shape[2] + labels[..., None]
     if_present = take(scores.flatten(1), own).log().clamp(min=-100)

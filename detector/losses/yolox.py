@@ -6,7 +6,7 @@ from torch.nn.functional import binary_cross_entropy_with_logits, pad
 
 from detector.boxes import iou, to_corners
 from detector.losses.simota import MOST_ANCHORS_PER_BOX, compact, simota, take
-from detector.models.grid import Grid, decode, encode
+from detector.models.grid import Grid, decode, encode, split
 
 BOX_WEIGHT = 5.0
 
@@ -34,13 +34,16 @@ class YOLOXLoss(nn.Module):
 
         predicted_corners, true_corners = to_corners(decode(outputs, anchors)), to_corners(boxes)
         overlap = iou(predicted_corners, true_corners)
-        class_logits = outputs[..., 5:]
+        raw_boxes, _, class_logits = split(outputs)
         class_targets = torch.zeros_like(class_logits).scatter_(2, labels, overlap.detach()[..., None])
 
         box = BOX_WEIGHT * (1 - overlap**2)
         classes = binary_cross_entropy_with_logits(class_logits, class_targets, reduction="none").sum(2)
-        l1 = (outputs[..., :4] - encode(boxes, anchors)).abs().sum(2) if use_l1 else torch.zeros_like(box)
-        objectness = binary_cross_entropy_with_logits(raw[..., 4].float(), positive.float(), reduction="sum")
+        l1 = (raw_boxes - encode(boxes, anchors)).abs().sum(2) if use_l1 else torch.zeros_like(box)
+        objectness_logits = split(raw)[1][..., 0]
+        objectness = binary_cross_entropy_with_logits(
+            objectness_logits.float(), positive.float(), reduction="sum"
+        )
 
         positives = real.float().sum().clamp(min=1)
         return {

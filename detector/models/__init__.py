@@ -1,17 +1,20 @@
 """The networks alone: no loss and no NMS. Attribute names are YOLOX's state-dict keys."""
 
 from detector.models.backbones import CSPDarknet, Darknet53
+from detector.models.grid import Grid
 from detector.models.head import YOLOXHead
 from detector.models.necks import YOLOFPN, YOLOPAFPN
-from detector.models.yolox import ARCHITECTURES, YOLOX, build_model
+from detector.models.yolox import ARCHITECTURES, YOLOX, Architecture, build_model
 
 __all__ = [
     "ARCHITECTURES",
     "YOLOFPN",
     "YOLOPAFPN",
     "YOLOX",
+    "Architecture",
     "CSPDarknet",
     "Darknet53",
+    "Grid",
     "YOLOXHead",
     "build_model",
 ]

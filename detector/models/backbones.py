@@ -22,6 +22,8 @@ class _Darknet(nn.Module):
 
 
 class CSPDarknet(_Darknet):
+    """YOLOX's backbone. It maps (batch, 3, height, width) images to feature maps at strides 8, 16 and 32."""
+
     def __init__(
         self, depth: float = 1.0, width: float = 1.0, *, depthwise: bool = False, act: Activation = "silu"
     ) -> None:
@@ -40,7 +42,7 @@ class CSPDarknet(_Darknet):
 
 
 class Darknet53(_Darknet):
-    """YOLOv3's backbone, with SPP at its end."""
+    """YOLOv3's backbone, with SPP at its end. It maps images to feature maps at strides 8, 16 and 32."""
 
     def __init__(self) -> None:
         super().__init__()

@@ -1,6 +1,7 @@
 """The units that the backbones, necks and head are made of."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Literal
 
@@ -16,6 +17,18 @@ _ACTIVATIONS: dict[str, Callable[..., nn.Module]] = {
     "relu": partial(nn.ReLU, inplace=True),
     "lrelu": partial(nn.LeakyReLU, 0.1, inplace=True),
 }
+
+
+@contextmanager
+def eval_mode(module: nn.Module) -> Iterator[None]:
+    """Put a module in evaluation mode, and then each of its parts back in its own: frozen ones stay frozen."""
+    modes = {part: part.training for part in module.modules()}
+    module.eval()
+    try:
+        yield
+    finally:
+        for part, training in modes.items():
+            part.training = training
 
 
 class ConvUnit(nn.Module):
@@ -53,6 +66,7 @@ class SeparableUnit(nn.Module):
 
 
 def conv3x3(inputs: int, outputs: int, stride: int = 1, *, act: Activation, depthwise: bool) -> nn.Module:
+    """Build a 3×3 unit, plain or depthwise-separable."""
     if depthwise:
         return SeparableUnit(inputs, outputs, stride, act=act)
     return ConvUnit(inputs, outputs, 3, stride, act=act)
@@ -84,6 +98,8 @@ class Focus(nn.Module):
 
 
 class Bottleneck(nn.Module):
+    """A 1×1 and a 3×3 unit of the same width, with or without a residual connection."""
+
     def __init__(self, channels: int, *, residual: bool, act: Activation, depthwise: bool) -> None:
         super().__init__()
         self.conv1 = ConvUnit(channels, channels, 1, act=act)
@@ -130,6 +146,8 @@ class SPP(nn.Module):
 
 
 class DarknetResidual(nn.Module):
+    """YOLOv3's residual block: 1×1 to half the width, and 3×3 back."""
+
     def __init__(self, channels: int) -> None:
         super().__init__()
         self.layer1 = ConvUnit(channels, channels // 2, 1, act="lrelu")

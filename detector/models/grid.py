@@ -1,4 +1,4 @@
-"""Where the anchors lie, and what a raw output at each of them means."""
+"""The head's output: where its anchors lie, and what its columns mean. Nothing else knows their order."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -19,6 +19,7 @@ class Grid:
 
     @classmethod
     def of(cls, size: Sequence[int], strides: Sequence[int], device: torch.device) -> Self:
+        """Build the grid for inputs of this (height, width)."""
         levels = tuple((stride, size[0] // stride, size[1] // stride) for stride in strides)
         anchors = []
         for stride, rows, columns in levels:
@@ -27,13 +28,28 @@ class Grid:
         return cls(levels, torch.cat(anchors).float())
 
 
+def split(output: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Split a (..., 5 + classes) output, raw or decoded, into boxes (..., 4), objectness (..., 1) and classes."""
+    return output[..., :4], output[..., 4:5], output[..., 5:]
+
+
+def activate(raw: Tensor) -> Tensor:
+    """Turn the logits of a raw output into probabilities, and leave its boxes as they are."""
+    return torch.cat([raw[..., :4], raw[..., 4:].sigmoid()], dim=-1)
+
+
+def with_decoded_boxes(output: Tensor, anchors: Tensor) -> Tensor:
+    """Decode the boxes of an output, and leave its scores as they are."""
+    return torch.cat([decode(output, anchors), output[..., 4:]], dim=-1)
+
+
 def decode(raw: Tensor, anchors: Tensor) -> Tensor:
-    """Raw box outputs as centre x, centre y, width and height in pixels."""
+    """Return the (..., 4) boxes of a raw output as centre x, centre y, width and height in pixels."""
     centre, size = raw[..., :2] + anchors[..., :2], raw[..., 2:4].exp()
     return torch.cat([centre, size], dim=-1) * anchors[..., 2:]
 
 
 def encode(boxes: Tensor, anchors: Tensor) -> Tensor:
-    """The raw outputs that would decode to these boxes."""
+    """Return the (..., 4) raw outputs that would decode to these boxes."""
     in_strides = boxes / anchors[..., 2:]
     return torch.cat([in_strides[..., :2] - anchors[..., :2], (in_strides[..., 2:] + 1e-8).log()], dim=-1)

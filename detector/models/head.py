@@ -11,7 +11,7 @@ from detector.models.blocks import Activation, ConvUnit, conv3x3
 
 
 class YOLOXHead(nn.Module):
-    """Feature maps to (batch, anchors, 5 + classes): box, objectness and classes, undecoded logits."""
+    """Map feature maps to (batch, anchors, 5 + classes): the undecoded box, then objectness and class logits."""
 
     def __init__(
         self,

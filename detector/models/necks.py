@@ -12,7 +12,9 @@ from detector.models.blocks import Activation, ConvUnit, CSPBlock, conv3x3
 
 
 class YOLOPAFPN(nn.Module):
-    """A top-down pass, then a bottom-up one.
+    """YOLOX's neck, a path-aggregation feature pyramid: a top-down pass, then a bottom-up one.
+
+    It maps (batch, 3, height, width) images to feature maps at strides 8, 16 and 32, of `out_channels` widths.
 
     `backbone` replaces CSPDarknet with any module that gives three feature maps and has `out_channels`.
     """
@@ -47,6 +49,7 @@ class YOLOPAFPN(nn.Module):
         return self.merge(*self.backbone(images))
 
     def merge(self, fine: Tensor, middle: Tensor, coarse: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Mix the backbone's three feature maps into the head's three."""
         coarse = self.lateral_conv0(coarse)
         middle = self.reduce_conv1(self.C3_p4(_upsample_onto(coarse, middle)))
         fine = self.C3_p3(_upsample_onto(middle, fine))

@@ -6,7 +6,7 @@ from typing import NamedTuple, Self
 from torch import Tensor, nn
 
 from detector.models.blocks import Activation, ConvUnit, Focus
-from detector.models.grid import Grid
+from detector.models.grid import Grid, activate, with_decoded_boxes
 from detector.models.head import YOLOXHead
 from detector.models.necks import YOLOFPN, YOLOPAFPN
 from detector.models.timm_backbone import TimmBackbone
@@ -14,7 +14,19 @@ from detector.pixels import PixelFormat
 
 
 class YOLOX(nn.Module):
-    """Images in the `pixels` format to the head's raw output, in training and evaluation alike."""
+    """The whole network. `backbone` is, as in YOLOX, the neck with the backbone proper inside it.
+
+    It gives the raw output in training and evaluation alike, and `decode` turns that into boxes and probabilities.
+    """
+
+    BACKBONE = "backbone.backbone"
+    """The name of the backbone without its neck."""
+    STEM = f"{BACKBONE}.stem.conv"
+    """The name of CSPDarknet's first unit."""
+    CLASS_LAYERS = "head.cls_preds"
+    """The name of the layers that have a row for each class."""
+    OUTPUT_MARK = "_preds."
+    """What the names of all output layers' weights contain."""
 
     def __init__(self, backbone: nn.Module, head: YOLOXHead, pixels: PixelFormat | None = None) -> None:
         super().__init__()
@@ -22,15 +34,30 @@ class YOLOX(nn.Module):
         self.head = head
         self.pixels = pixels or PixelFormat()
 
+    @property
+    def num_classes(self) -> int:
+        """How many classes the head scores."""
+        return self.head.num_classes
+
+    @property
+    def strides(self) -> tuple[int, ...]:
+        """The stride of each of the head's levels."""
+        return self.head.strides
+
     def forward(self, images: Tensor) -> Tensor:
+        """Map (batch, 3, height, width) images in the `pixels` format to (batch, anchors, 5 + classes) raw outputs."""
         return self.head(self.backbone(images))
 
+    def decode(self, raw: Tensor, grid: Grid) -> Tensor:
+        """Decode a raw output to fp32: centre x, centre y, width and height in pixels, then probabilities."""
+        return with_decoded_boxes(activate(raw.float()), grid.anchors)
+
     def grid(self, images: Tensor) -> Grid:
-        """The anchors that the output for these images refers to."""
-        return Grid.of(images.shape[-2:], self.head.strides, images.device)
+        """Return the anchors that the output for these images refers to."""
+        return Grid.of(images.shape[-2:], self.strides, images.device)
 
     def fused(self) -> Self:
-        """A copy for inference alone, with BatchNorm folded into the convolutions."""
+        """Return a copy for inference alone, with BatchNorm folded into the convolutions."""
         model = copy.deepcopy(self).eval().requires_grad_(False)
         for unit in [module for module in model.modules() if isinstance(module, ConvUnit | Focus)]:
             unit.fuse()
@@ -42,6 +69,8 @@ OWN_BACKBONES = ("cspdarknet", "darknet53")
 
 
 class Architecture(NamedTuple):
+    """The shape of a network, as the settings of the same names give it."""
+
     depth: float
     width: float
     depthwise: bool = False
@@ -57,6 +86,7 @@ ARCHITECTURES = {
     "x": Architecture(1.33, 1.25),
     "darknet53": Architecture(1.0, 1.0, backbone="darknet53"),
 }
+"""The seven published shapes, by name."""
 
 
 def build_model(
@@ -65,7 +95,7 @@ def build_model(
     act: Activation = "silu",
     pretrained_backbone: bool = False,
 ) -> YOLOX:
-    """A freshly initialised network, such as `build_model(ARCHITECTURES["s"])`. Only timm's can be pretrained."""
+    """Build a fresh network, such as `build_model(ARCHITECTURES["s"])`. Only timm's can be pretrained."""
     depth, width, depthwise, backbone = architecture
     neck: YOLOFPN | YOLOPAFPN
     pixels = PixelFormat()

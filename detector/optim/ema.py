@@ -10,7 +10,10 @@ Model = TypeVar("Model", bound=nn.Module)
 
 
 class ModelEMA(Generic[Model]):
-    """After u updates, the decay is `decay` × (1 − exp(−u / `ramp`)). It covers all floating-point state."""
+    """Keep the exponential moving average of all of a model's floating-point state, as the copy `model`.
+
+    After u updates, the decay is `decay` × (1 − exp(−u / `ramp`)).
+    """
 
     def __init__(self, model: Model, decay: float = 0.9998, ramp: float = 2000) -> None:
         self.model = copy.deepcopy(model).eval().requires_grad_(False)

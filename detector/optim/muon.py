@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 UPDATE_SIZE = 0.4
-"""The root mean square of an update, as a multiple of the rate. It lets one rate serve Muon and AdamW."""
+"""The root mean square of an update, as a multiple of the learning rate, which lets one rate serve Muon and AdamW."""
 
 _NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)
 _ITERATIONS = 5
@@ -58,7 +58,7 @@ class Muon(torch.optim.AdamW):
 
 
 def orthogonalize(matrices: Tensor) -> Tensor:
-    """(batch, rows, columns) with the same singular vectors, and singular values near 1."""
+    """Return (batch, rows, columns) matrices with the same singular vectors, and singular values near 1."""
     if matrices.shape[1] > matrices.shape[2]:
         return orthogonalize(matrices.mT).mT
     a, b, c = _NEWTON_SCHULZ

@@ -7,6 +7,7 @@ from typing import Literal
 import torch
 from torch import nn
 
+from detector.models import YOLOX
 from detector.optim.muon import Muon
 
 OptimizerType = Literal["sgd", "adamw", "muon"]
@@ -20,24 +21,23 @@ def build_optimizer(
     weight_decay: float,
     lr_scales: Mapping[str, float] | None = None,
 ) -> torch.optim.Optimizer:
-    """Nesterov SGD, AdamW (`momentum` is its first beta) or Muon. Biases and norms are not decayed.
+    """Build Nesterov SGD, AdamW (`momentum` is its first beta) or Muon. Biases and norms are not decayed.
 
-    `lr_scales` gives modules, by name, a multiple of the rate. It is left in their groups as `lr_scale`.
+    `lr_scales` gives modules, by name, a multiple of the learning rate. It is left in their groups as `lr_scale`.
     """
     members = defaultdict(list)
     for name, parameter in model.named_parameters():
         if parameter.requires_grad:
             is_matrix = parameter.ndim > 1
             # Muon is for hidden layers that mix channels: not for depthwise filters or output layers.
-            orthogonal = (
-                kind == "muon" and is_matrix and min(parameter.shape[:2]) > 1 and "_preds." not in name
-            )
+            is_hidden = is_matrix and min(parameter.shape[:2]) > 1 and YOLOX.OUTPUT_MARK not in name
+            orthogonal = kind == "muon" and is_hidden
             scale = next((x for module, x in (lr_scales or {}).items() if name.startswith(f"{module}.")), 1.0)
             members[is_matrix, orthogonal, scale].append(parameter)
     groups = [
         {
             "params": parameters,
-            "weight_decay": weight_decay * is_matrix,
+            "weight_decay": weight_decay if is_matrix else 0.0,
             "orthogonal": orthogonal,
             "lr_scale": scale,
         }

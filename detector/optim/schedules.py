@@ -10,7 +10,7 @@ ScheduleName = Literal["yoloxwarmcos", "warmcos", "cos", "multistep"]
 
 @dataclass(frozen=True)
 class LRSchedule:
-    """All lengths are in steps.
+    """A learning-rate schedule, whose highest learning rate is `peak`. All lengths are in steps.
 
     yoloxwarmcos  a quadratic warm-up, a half cosine down to `min_lr_ratio`, then flat for `final_steps`
     warmcos       a linear warm-up, then a half cosine down to 0
@@ -29,7 +29,9 @@ class LRSchedule:
     gamma: float = 0.1
 
     def update_lr(self, step: int) -> float:
-        """The rate of this step, counted from 1."""
+        """Return the learning rate of this step, counted from 1."""
+        if self.total_steps == 1:  # Its only step is also its last, where a cosine has come down to 0.
+            return self.peak
         match self.name:
             case "yoloxwarmcos":
                 return self._warm_cosine(step, 2, self.total_steps - self.final_steps, self.min_lr_ratio)

@@ -9,8 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from detector.boxes import to_corners
-from detector.data.augment import fitted_size
+from detector.boxes import fitted_size, to_corners
 from detector.datasets.images.store import ImageStore
 from detector.drawing import class_colour, draw_labelled
 from detector.files import atomic_write

@@ -20,8 +20,6 @@ from detector.runtime.ownership import is_launched_rank
 from detector.runtime.watchdog import Watchdog
 from detector.runtime.workers import end_worker, exit_if_guard_probe, exit_unless
 
-__all__ = ["LAUNCHER_PID", "Place", "check_ranks", "init_distributed", "is_launched_rank"]
-
 LAUNCHER_PID = "DETECTOR_LAUNCHER_PID"
 
 

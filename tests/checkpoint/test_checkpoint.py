@@ -13,6 +13,7 @@ from detector.checkpoint import (
     load_weights,
     save_checkpoint,
 )
+from detector.checkpoint.coco_classes import COCO_CLASSES
 from detector.checkpoint.weights import load_for_fine_tuning
 from detector.errors import CheckpointError
 from detector.models import build_model
@@ -110,8 +111,7 @@ def test_fine_tuning_loads_all_but_the_class_layers_and_says_so(saved_classes, c
     load_for_fine_tuning(model, Checkpoint(source, saved_classes), ["a", "b", "c"])
     assert torch.equal(model.head.cls_preds[0].weight, fresh)
     assert all(torch.equal(v, source[k]) for k, v in model.state_dict().items() if "cls_preds" not in k)
-    assert "Not loaded" in logs[-1]
-    assert logs[-1].count("head.cls_preds") == 6
+    assert logs[-1] == "Not loaded, so trained from scratch: the classes a, b, c"
 
 
 def test_weights_of_another_network_are_refused():
@@ -132,3 +132,18 @@ def test_classes_known_by_name_keep_their_rows(saved_classes, count, rows, logs)
     assert torch.equal(model.state_dict()[key][[0, 2]], source[key][rows])
     assert torch.equal(model.state_dict()[key][1], fresh[1])
     assert logs[-1].endswith("the classes kayak")
+
+
+@pytest.mark.parametrize(
+    ("names", "row_of_person"),
+    [
+        (COCO_CLASSES, 0),
+        (sorted(COCO_CLASSES), sorted(COCO_CLASSES).index("person")),
+        ([name.replace("airplane", "aeroplane") for name in COCO_CLASSES[::-1]], 79),
+        ([str(number) for number in range(80)], 0),
+    ],
+)
+def test_nameless_coco_weights_follow_cocos_classes_into_any_order(names, row_of_person):
+    released, model = (build_model(Architecture(0.33, 0.0625)) for _ in range(2))
+    load_for_fine_tuning(model, Checkpoint(released.state_dict()), names)
+    assert torch.equal(model.head.cls_preds[0].weight[row_of_person], released.head.cls_preds[0].weight[0])

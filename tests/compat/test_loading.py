@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from detector.compat import load_experiment
-from detector.engine.sources import load_sources
+from detector.engine.data import load_sources
 from detector.errors import SettingError
 from detector.exp import get_exp
 

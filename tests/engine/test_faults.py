@@ -108,3 +108,13 @@ def test_the_loss_scale_coming_down_is_not_taken_for_divergence_in_a_short_run(r
     result = cli(*run.words("batch_size=22 precision=fp16", exp=overflowing))
     assert result.returncode == 0, result.stderr
     assert run.rows("skipped")[-1]["skipped"] == 2
+    assert ("loss nan" in result.stderr, "not finite" in result.stderr) == (False, False)
+    assert "finding fp16's loss scale" in result.stderr
+
+
+@pytest.mark.parametrize("poison", ['float("nan") * terms["obj"]', "(0 * raw.float().sum()).sqrt()"])
+def test_under_fp16_a_real_fault_is_still_one(run, cli, poison):
+    result = cli(
+        *run.words("max_epoch=5 max_skipped_steps=3 precision=fp16", in_loss(f'terms["obj"] = {poison}'))
+    )
+    assert (result.returncode, "not finite for" in last_line(result.stderr)) == (1, True)

@@ -1,4 +1,5 @@
 import json
+import shutil
 from types import SimpleNamespace
 
 import numpy as np
@@ -7,11 +8,12 @@ import torch
 
 from detector.data.repeats import repeat_rare
 from detector.datasets import Index, Record
-from detector.engine import budget
+from detector.engine import schedule as scheduling
 from detector.engine.schedule import Schedule
 from detector.errors import SettingError
 from detector.exp import Nano
-from detector.exp.recipes import DataStats, apply_recipe
+from detector.exp.recipes import DataStats
+from detector.exp.resolve import from_recipe
 from detector.models import build_model
 from detector.models.timm_backbone import TimmBackbone, synchronize_batchnorm
 from detector.models.yolox import Architecture
@@ -85,37 +87,55 @@ def test_a_time_budget_shrinks_every_phase_and_never_brings_mosaic_back():
     exp = Nano().update(
         recipe="yolox", max_epoch=100, warmup_epochs=10, no_aug_epochs=20, time_budget=10, seed=0
     )
-    apply_recipe(exp, DataStats(640))
-    timeline = Schedule(exp, steps_per_epoch=10)
-    timeline.step, timeline.seconds = 20, 60
-    assert timeline.fit_into_budget(seconds_per_step=3, seconds_to_finish=0, least_epochs=2)
-    assert (timeline.epochs, timeline.plan.mosaic_steps, timeline.lr()) == (20, 160, exp.lr)
-    timeline.step, timeline.seconds = 170, 200
-    assert not timeline.fit_into_budget(1, 0, 17)
-    assert timeline.fit_into_budget(100, 0, 17)
-    assert (timeline.finished, timeline.in_final_phase) == (True, True)
+    from_recipe(exp, DataStats(640))
+    schedule = Schedule(exp, steps_per_epoch=10)
+    schedule.step, schedule.seconds = 20, 60
+    assert schedule.fit_into_budget(seconds_per_step=3, seconds_to_finish=0, least_epochs=2)
+    assert (schedule.epochs, schedule.plan.mosaic_steps, schedule.lr()) == (20, 160, exp.lr)
+    schedule.step, schedule.seconds = 170, 200
+    assert not schedule.fit_into_budget(1, 0, 17)
+    assert schedule.fit_into_budget(100, 0, 17)
+    assert (schedule.finished, schedule.in_final_phase) == (True, True)
 
 
 @pytest.mark.parametrize("epochs", [1.5, 2.5, 5.5, 7.5, 40.5])
 @pytest.mark.parametrize("steps_per_epoch", [30, 900])
 def test_any_time_budget_sees_the_rate_fall_and_the_final_phase(monkeypatch, epochs, steps_per_epoch):
     exp = Nano().update(time_budget=epochs * steps_per_epoch / 60, seed=0)
-    apply_recipe(exp, DataStats(8 * steps_per_epoch))
-    timeline, final_steps = Schedule(exp, steps_per_epoch), 0
-    monkeypatch.setattr(budget, "time", SimpleNamespace(monotonic=lambda: timeline.step))
-    clock = budget.TimeBudget(timeline, validation_batches=0)
-    while not timeline.finished:
-        final_steps += timeline.in_final_phase
-        timeline.step += 1
-        rate = timeline.lr()
-        clock.after_step()
-    assert (timeline.epochs, final_steps > 0) == (int(epochs), epochs >= 2)
+    from_recipe(exp, DataStats(8 * steps_per_epoch))
+    schedule, final_steps = Schedule(exp, steps_per_epoch), 0
+    monkeypatch.setattr(scheduling, "time", SimpleNamespace(monotonic=lambda: schedule.step))
+    clock = scheduling.TimeBudget(schedule, validation_batches=0)
+    while not schedule.finished:
+        final_steps += schedule.in_final_phase
+        schedule.step += 1
+        rate = schedule.lr()
+        clock.after_step(size=64)
+    assert (schedule.epochs, final_steps > 0) == (int(epochs), epochs >= 2)
     assert rate < exp.lr / 100
+
+
+@pytest.mark.parametrize("interval", [1, 10])
+def test_the_time_budget_does_not_take_tuning_a_size_for_the_pace(monkeypatch, interval):
+    exp = Nano().update(time_budget=50, random_size=(10, 19), multiscale_interval=interval, seed=0)
+    from_recipe(exp, DataStats(800))
+    schedule, now, tuned, plans = Schedule(exp, 100), 0, set(), []
+    monkeypatch.setattr(scheduling, "time", SimpleNamespace(monotonic=lambda: now))
+    clock = scheduling.TimeBudget(schedule, validation_batches=0)
+    while not schedule.finished:
+        size = schedule.plan.size_at(schedule.step)
+        now += 1 if size in tuned else 50
+        tuned.add(size)
+        schedule.step += 1
+        if clock.after_step(size):
+            plans.append(schedule.epochs)
+    # 3,000 seconds, less 490 for tuning ten sizes.
+    assert min(plans) == schedule.epochs == 25
 
 
 def test_a_longer_run_starts_its_patience_anew():
     exp = Nano().update(max_epoch=100, patience=5, seed=0)
-    apply_recipe(exp, DataStats(80))
+    from_recipe(exp, DataStats(80))
     before, extended = Schedule(exp, 10), Schedule(exp, 10)
     before.step, before.best_step, before.best_ap = 300, 210, 0.5
     extended.load_state_dict(before.state_dict(), same_length=False, same_sizes=False)
@@ -219,3 +239,18 @@ def test_new_classes_start_at_the_prior_and_each_part_learns_at_its_own_rate(
         assert (after[key] - before[key]).abs().max() == pytest.approx(rate, rel=0.01)
     assert after["head.cls_preds.0.weight"][new].abs().max() == pytest.approx(5e-3, rel=0.01)
     assert after["head.cls_preds.0.bias"][new].sigmoid() == pytest.approx(0.6 / 4, abs=0.001)
+
+
+@pytest.mark.parametrize("split", ["train", "val"])
+def test_classes_that_leave_a_split_without_boxes_are_refused(run, cli, tmp_path, split):
+    run.data = shutil.copytree(run.data, tmp_path / "data")
+    [labels] = run.data.glob(f"annotations/*{split}*")
+    content = json.loads(labels.read_text())
+    [cross] = [each["id"] for each in content["categories"] if each["name"] == "cross"]
+    others = [each for each in content["annotations"] if each["category_id"] != cross]
+    labels.write_text(json.dumps(content | {"annotations": others}))
+    result = cli(*run.words("classes=cross"))
+    assert (result.returncode, f"The {split} split of data has no boxes of cross" in result.stderr) == (
+        2,
+        True,
+    )

@@ -10,7 +10,10 @@ import pytest
 import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from tests.engine.runs import FROZEN, in_loss, signal_at
+from detector import evaluate
+from detector.datasets.synthetic import draw_shapes
+from detector.exp import Exp
+from tests.engine.runs import FROZEN, Run, in_loss, signal_at
 from tests.processes import Command, all_gone, wait_until
 
 KILL_AND_RESUME = Path(__file__).parents[2] / "tools/kill_and_resume.py"
@@ -209,8 +212,68 @@ def test_precision_is_kept_only_on_the_same_kind_of_device(run, cli, device, pre
 
 
 def test_a_run_follows_its_data_to_another_folder(run, cli, tmp_path):
-    cli(*run.words("max_epoch=1 classes=cross train_ann=instances_val.json train_images=val"))
+    first = cli(
+        *run.words("max_epoch=1 classes=cross train_ann=instances_val.json train_images=val val_fraction=0.5")
+    )
+    assert first.returncode == 0, first.stderr
     run.data = shutil.copytree(run.data, tmp_path / "moved")
     result = cli(*run.words("--resume"))
     assert (result.returncode, "data has changed" in result.stderr) == (0, False)
     assert (run.settings()["classes"], run.settings()["train_ann"]) == (["cross"], "instances_val.json")
+
+
+@pytest.fixture(scope="module")
+def learnt(tmp_path_factory):
+    """A finished run whose AP is well above 0."""
+    root = tmp_path_factory.mktemp("learnt")
+    run = Run(draw_shapes(root / "data", train=128, val=24, size=64), root)
+    settings = "width=0.125 batch_size=8 max_epoch=8 random_size=2,2 mosaic_prob=0 eval_interval=4 keep_checkpoints=9"
+    assert Command(run.words(settings), root / "log").wait() == 0
+    return run
+
+
+@pytest.mark.parametrize(
+    "way", ["corrected labels", "other thresholds", "another folder", "an earlier step", "damage"]
+)
+def test_the_best_ap_is_always_that_of_the_best_file(learnt, run, cli, tmp_path, way):
+    run.data, words = shutil.copytree(learnt.data, tmp_path / "data"), ["--resume"]
+    if way == "another folder":
+        words += ["-c", learnt.folder / "latest_ckpt.pth"]
+    else:
+        shutil.copytree(learnt.folder, run.folder)
+    if way == "corrected labels":
+        [labels] = run.data.glob("annotations/*val*")
+        content = json.loads(labels.read_text())
+        labels.write_text(json.dumps(content | {"annotations": content["annotations"][::3]}))
+    elif way == "other thresholds":
+        words += ["test_conf=0.1"]
+    elif way == "an earlier step":
+        words += ["-c", run.folder / "step_64_ckpt.pth", "max_epoch=4"]
+    elif way == "damage":
+        (run.folder / "best_ckpt.pth").write_bytes(b"")
+    result = cli(
+        "train",
+        "-n",
+        "yolox-tiny",
+        "width=0.125",
+        f"data_dir={run.data}",
+        f"output_dir={run.root}",
+        "-expn",
+        run.name,
+        "report=false",
+        *words,
+    )
+    assert result.returncode == 0, result.stderr
+    today = Exp().update(data_dir=run.data, test_conf=run.settings()["test_conf"])
+    assert f"The best AP was {evaluate(today, run.folder / 'best_ckpt.pth').ap:.4f}" in result.stderr
+    assert learnt.rows("ap")[-1]["ap"] > max(learnt.rows("ap")[0]["ap"], 0.002)
+
+
+@pytest.mark.cuda
+def test_a_checkpoint_from_a_gpu_holds_only_cpu_tensors(run, cli):
+    assert cli(*run.words("max_epoch=1 device=cuda")).returncode == 0
+    places = set()
+    torch.load(
+        run.folder / "latest_ckpt.pth", map_location=lambda storage, place: places.add(place) or storage
+    )
+    assert places == {"cpu"}

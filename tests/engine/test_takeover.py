@@ -54,8 +54,11 @@ def test_a_yolox_run_goes_on_in_its_own_folder_and_loses_no_file(run, cli, class
         torch.testing.assert_close(
             updater["optimizer"][number]["momentum_buffer"], 3 * 0.9**6 * weights[name]
         )
-    for name in ("yolox_latest", "yolox_best", "best"):
+    for name in ("yolox_latest", "yolox_best"):
         assert (run.folder / f"{name}_ckpt.pth").read_bytes() == theirs
+    assert (
+        "The best AP was 0.00" in result.stderr
+    )  # What these weights score here, not the 0.9 that they claim.
     assert (run.folder / "train_log.txt").read_text().startswith("their log")
 
 
@@ -117,7 +120,7 @@ def test_an_experiments_own_optimiser_gets_the_state_of_its_kind(
 
 
 def test_what_cannot_be_resumed_is_refused_and_left_as_it_is(run, cli, classes):
-    assert "-e names the epoch" in cli(*run.words(), "-e", 2).stderr
+    assert "-e is the epoch" in cli(*run.words(), "-e", 2).stderr
     yolox_checkpoint(run.folder / "latest_ckpt.pth", classes, start_epoch=2)
     before = (run.folder / "latest_ckpt.pth").read_bytes()
     result = cli(*run.words(), "--resume", "--occupy")

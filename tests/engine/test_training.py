@@ -95,7 +95,9 @@ def test_it_learns_and_eval_and_score_agree_with_training(run, cli, tmp_path):
 def test_other_settings_train(run, cli, settings):
     result = cli(*run.words(f"max_epoch=3 warmup_epochs=0 {settings}"))
     assert result.returncode == 0, result.stderr
-    assert run.rows("loss")[-1]["skipped"] < 18
+    # Only fp16 may skip steps, while its loss scale comes down.
+    assert run.rows("loss")[-1]["skipped"] <= (9 if "fp16" in settings else 0)
+    assert "not finite" not in result.stderr
     assert all(tensor.isfinite().all() for tensor in run.checkpoint()["model"].values())
     assert run.checkpoint()["pixels"]["channels"] == ("rgb" if "legacy" in settings else "bgr")
 
@@ -114,7 +116,7 @@ def test_accumulating_gives_the_whole_batchs_step(run, other_run, cli):
     torch.testing.assert_close(run.checkpoint()["model"], other_run.checkpoint()["model"])
     assert run.rows("loss")[0]["loss"] == pytest.approx(other_run.rows("loss")[0]["loss"], rel=1e-5)
     needs_file = cli("eval", "-c", run.folder / "best_ckpt.pth")
-    assert (needs_file.returncode, "home-made" in needs_file.stderr) == (2, True)
+    assert (needs_file.returncode, "custom model" in needs_file.stderr) == (2, True)
 
 
 def test_fine_tuning_onto_other_classes(run, other_run, cli, renamed_shapes):
@@ -235,7 +237,10 @@ def test_yoloxs_script_names_are_the_same_commands(run, monkeypatch):
             runpy.run_path(ROOT / f"tools/{script}.py", run_name="__main__")
 
 
-@pytest.mark.parametrize("path", sorted(ROOT.glob("exps/**/*.py")), ids=lambda path: path.stem)
+# Distillation needs a teacher, and has a test of its own.
+@pytest.mark.parametrize(
+    "path", sorted({*ROOT.glob("exps/**/*.py")} - {ROOT / "exps/distillation.py"}), ids=lambda path: path.stem
+)
 def test_every_example_trains(path, cli, shapes, renamed_shapes, tmp_path):
     data = f"sources={shapes},{renamed_shapes}" if "sources" in path.read_text() else f"data_dir={shapes}"
     result = cli(

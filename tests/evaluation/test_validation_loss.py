@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from detector.datasets import Index, Record
-from detector.evaluation.loss import ValidationLoss
+from detector.evaluation.evaluator import ValidationLoss
 from detector.losses import YOLOXLoss
 from detector.models.grid import Grid
 
@@ -15,9 +15,9 @@ def test_it_is_the_training_loss_on_scaled_labels_weighed_by_boxes():
     index = Index.from_records(("cat", "dog"), records)
     grid, loss = Grid.of((64, 64), (8, 16, 32), torch.device("cpu")), YOLOXLoss()
     raw = torch.randn(2, 1, len(grid.anchors), 7, generator=torch.Generator().manual_seed(0))
-    measured = ValidationLoss(loss)
-    measured.add(index, [0], [0.5], raw[0], grid)
-    measured.add(index, [1], [1.0], raw[1], grid)
+    measured = ValidationLoss(loss, (64, 64))
+    measured.add(index, [0], raw[0], grid)
+    measured.add(index, [1], raw[1], grid)
 
     targets = torch.tensor([[[1.0, 20, 35, 20, 30], [0, 10, 5, 20, 10]]])
     labelled = sum(loss(raw[0], targets, torch.tensor([2]), grid).values())

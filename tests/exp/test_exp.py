@@ -1,8 +1,8 @@
+import ast
 import re
 from pathlib import Path
 from typing import Literal, get_args, get_origin
 
-import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -10,11 +10,11 @@ from hypothesis import strategies as st
 from detector.datasets import Index, Record
 from detector.errors import SettingError
 from detector.exp import Exp, Nano, S, get_exp
-from detector.exp.checks import check_settings
-from detector.exp.inheritance import changes, inherit
-from detector.exp.parse import TYPES, parse_overrides, settings_of
+from detector.exp.parse import parse_overrides
 from detector.exp.presets import PRESETS
-from detector.exp.recipes import DataStats, apply_recipe
+from detector.exp.recipes import DataStats, median_box_side
+from detector.exp.resolve import changes, check_settings, forget_derived, from_recipe, from_resumed_run
+from detector.exp.settings import TYPES, is_given, settings_of
 from detector.models import ARCHITECTURES
 
 ROOT = Path(__file__).parents[2]
@@ -53,16 +53,25 @@ def test_overrides_are_parsed_by_type(words, name, value):
     [
         ("max_epochs=3", "Did you mean 'max_epoch'"),
         ("input_size=500", "multiple of 32. The nearest is 512"),
-        ("input_size=32", "at least 64"),
-        ("input_size=64,64,64", "must be 2 values"),
-        ("max_epoch=2.5", "whole number"),
+        ("input_size=32", "greater than or equal to 64"),
+        ("input_size=64,64,64", "should be 2 values"),
+        ("max_epoch=2.5", "valid integer"),
         ("max_epoch", "has no value"),
-        ("max_epoch=none", "whole number"),
-        ("lr=nan", "must be a number"),
-        ("ema=maybe", "true or false"),
-        ("flip_prob=50", "at most 1"),
+        ("max_epoch=none", "valid integer"),
+        ("lr=nan", "finite number"),
+        ("ema=maybe", "valid boolean"),
+        ("flip_prob=50", "less than or equal to 1"),
         ("random_size=20,10", "least, greatest"),
         ("scheduler=cosine", "Did you mean 'cos'"),
+        ("max_epoch=1000000000", "less than or equal to 1000000"),
+        ("random_size=1,2000", "less than or equal to 512"),
+        ("random_size=320,480", "count strides of 32"),
+        ("multiscale_range=320", "count strides of 32"),
+        ("batch_size=1000000", "less than or equal to 65536"),
+        ("data_num_workers=100000", "less than or equal to 1024"),
+        ("width=640", "less than or equal to 16"),
+        ("seed=99999999999999999999", "less than"),
+        ("hsv_strength=1,2", "at least 3"),
         ("get_model=1", "no setting"),
         ("max_epoch=3 no_aug_epochs=4", "more than max_epoch"),
         ("batch_size=6 accumulate=4", "multiple of 4"),
@@ -87,9 +96,20 @@ def test_any_text_gives_a_value_or_our_own_error(name, text):
         assert getattr(Exp().update(**{name: getattr(exp, name)}), name) == getattr(exp, name)
 
 
+def choices_of(kind):
+    return (
+        get_args(kind)
+        if get_origin(kind) is Literal
+        else [c for part in get_args(kind) for c in choices_of(part)]
+    )
+
+
 def test_every_choice_of_every_setting_is_taken_at_its_word():
     choices = [
-        (name, c) for name, kind in TYPES.items() if get_origin(kind) is Literal for c in get_args(kind)
+        (name, choice)
+        for name, kind in TYPES.items()
+        if getattr(Exp, name) != ()
+        for choice in choices_of(kind)
     ]
     assert [(name, getattr(Exp().update(**{name: choice}), name)) for name, choice in choices] == choices
     assert ("buckets", "none") in choices
@@ -155,7 +175,7 @@ def test_presets_are_the_published_architectures():
 )
 def test_the_yolox_recipe_is_the_published_one(name, own):
     exp = get_exp(name=name).update(recipe="yolox")
-    apply_recipe(exp, COCO)
+    from_recipe(exp, COCO)
     assert (exp.test_size, exp.random_size, exp.mosaic_scale, exp.mosaic_prob, exp.enable_mixup) == own
     assert (exp.warmup_epochs, exp.no_aug_epochs, exp.fixed_size_epochs, exp.batch_size) == (5, 15, 10, 64)
     assert (exp.optimizer_type, exp.lr, exp.weight_decay, exp.mosaic_pivot) == ("sgd", 0.01, 5e-4, "corner")
@@ -170,30 +190,31 @@ def test_the_yolox_recipe_is_the_published_one(name, own):
     st.integers(1, 9),
     st.booleans(),
 )
-def test_every_recipe_gives_a_valid_run_for_any_situation(recipe, images, epochs, ranks, pretrained):
+def test_every_recipe_gives_a_valid_run_for_any_data(recipe, images, epochs, ranks, pretrained):
     exp = Nano().update(recipe=recipe, max_epoch=epochs)
-    apply_recipe(exp, DataStats(images, ranks, pretrained))
+    from_recipe(exp, DataStats(images, ranks, pretrained))
     derived = settings_of(exp) | {"output_dir": str(Path("runs").resolve())}
     check_settings(exp, ranks)
     assert settings_of(exp) == derived
     assert exp.warmup_epochs + exp.no_aug_epochs <= epochs
-    assert exp.lr == pytest.approx(exp.basic_lr_per_img * exp.batch_size)
-    assert np.isfinite(exp.get_lr_scheduler(exp.lr, 3).update_lr(1))
+    steps = -(-images // exp.batch_size)
+    assert 0 < exp.get_lr_scheduler(exp.lr, steps).update_lr(1) <= exp.lr < 0.1
 
 
 def test_a_set_setting_wins_over_the_recipe():
     given = {"no_aug_epochs": 0, "degrees": 3.0, "enable_mixup": False, "lr": 0.5, "weight_decay": 0.0}
     exp = S().update(**given)
-    apply_recipe(exp, COCO)
+    from_recipe(exp, COCO)
     assert {name: getattr(exp, name) for name in given} == given
 
 
 def test_saved_settings_fill_the_gaps_unless_what_they_follow_has_changed():
     before = Nano().update(input_size=128, flip_prob=0.1, batch_size=8, device="cpu")
-    apply_recipe(before, COCO)
+    from_recipe(before, COCO)
     exp = Nano().update(basic_lr_per_img=0.01)
-    assert inherit(exp, settings_of(before)) == ["input_size", "flip_prob"]
-    apply_recipe(exp, DataStats(5))
+    from_resumed_run(exp, settings_of(before), same_device=True)
+    assert (exp.input_size, exp.flip_prob) == ((128, 128), 0.1)
+    from_recipe(exp, DataStats(5))
     assert list(changes(exp, settings_of(before))) == ["lr", "basic_lr_per_img"]
     assert (exp.lr, exp.device) == (0.08, None)
 
@@ -205,7 +226,7 @@ def test_the_reference_lists_exactly_the_settings():
 
 def test_at_cocos_scale_auto_is_the_adamw_recipe():
     exp = S()
-    apply_recipe(exp, DataStats(118_287, world_size=8, box_side=60))
+    from_recipe(exp, DataStats(118_287, world_size=8, box_side=60))
     assert (exp.optimizer_type, exp.lr, exp.weight_decay, exp.batch_size) == ("adamw", 0.004, 0.05, 256)
     assert (exp.multiscale_interval, exp.no_aug_epochs, exp.mosaic_pivot, exp.multi_label) == (
         1,
@@ -222,7 +243,7 @@ def test_at_cocos_scale_auto_is_the_adamw_recipe():
 )
 def test_few_steps_get_a_longer_final_phase_and_a_higher_rate(images, epochs, final_epochs, rate):
     exp = Nano().update(max_epoch=epochs)
-    apply_recipe(exp, DataStats(images, pretrained=True))
+    from_recipe(exp, DataStats(images, pretrained=True))
     assert (exp.no_aug_epochs, exp.lr) == (final_epochs, pytest.approx(rate))
 
 
@@ -240,7 +261,7 @@ def test_few_steps_get_a_longer_final_phase_and_a_higher_rate(images, epochs, fi
 def test_tuning_a_feature_switches_it_on(given, name, value):
     plain, tuned = Nano().update(max_epoch=30), Nano().update(max_epoch=30, **given)
     for exp in (plain, tuned):
-        apply_recipe(exp, DataStats(448))
+        from_recipe(exp, DataStats(448))
     assert getattr(plain, name) != getattr(tuned, name) == value
 
 
@@ -248,8 +269,64 @@ def test_a_short_run_follows_from_the_data():
     index = Index.from_records(["a"], [Record("x", (416, 832), [(0, 0, 40, 90)], 0)] * 300)
     scratch, tuned = Nano().update(max_epoch=20), Nano().update(max_epoch=20)
     for exp in (scratch, tuned):
-        apply_recipe(exp, DataStats.of([index], exp.input_size, 1, pretrained=exp is tuned))
+        from_recipe(exp, DataStats(300, 1, exp is tuned, median_box_side([index], exp.input_size)))
     assert (tuned.optimizer_type, tuned.batch_size, tuned.box_prior) == ("muon", 8, 30)
     assert tuned.lr < scratch.lr
     assert (scratch.backbone_lr_scale, scratch.class_lr_scale, scratch.class_prior) == (1, 1, 0)
     assert tuned.ema_images < 300 * 20 / 10
+
+
+@pytest.mark.parametrize("scheduler", ["yoloxwarmcos", "warmcos", "cos"])
+@pytest.mark.parametrize("steps", [1, 2, 3])
+def test_the_shortest_runs_have_a_learning_rate(scheduler, steps):
+    exp = Nano().update(max_epoch=1, scheduler=scheduler)
+    from_recipe(exp, DataStats(8 * steps))
+    assert exp.get_lr_scheduler(exp.lr, steps).update_lr(1) > exp.lr / 3
+
+
+def test_more_steps_than_can_be_planned_are_refused():
+    with pytest.raises(SettingError, match="steps"):
+        from_recipe(S().update(max_epoch=10**6), COCO)
+
+
+def test_what_is_derived_is_readable_but_never_given():
+    class Mine(Nano):
+        degrees = 3.0
+
+    exp = Mine().update(degrees="auto", max_epoch=20)
+    before = settings_of(exp)
+    from_recipe(exp, DataStats(448))
+    assert (exp.degrees, is_given(exp, "lr")) == (0, False)
+    exp.batch_size = exp.batch_size  # The user now means it.
+    forget_derived(exp)
+    assert settings_of(exp) == before | {"batch_size": 8, "output_dir": exp.output_dir}
+
+
+def test_outside_a_run_a_method_works_or_names_what_is_unset():
+    model = Nano().get_model()
+    assert model.num_classes == 80
+    for call, name in [
+        (Nano().update(data_dir="pets").get_model, "num_classes"),
+        (Nano().get_augmentation, "mosaic_prob"),
+        (lambda: Nano().get_optimizer(model), "optimizer_type"),
+        (lambda: Nano().get_lr_scheduler(0.1, 10), "scheduler"),
+    ]:
+        with pytest.raises(SettingError, match=f"must be set: .*{name}"):
+            call()
+
+
+def test_only_exp_and_compat_assign_settings():
+    def assigned(tree):
+        for node in ast.walk(tree):
+            if isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store | ast.Del):
+                yield ast.unparse(node.value), node.attr
+            if isinstance(node, ast.Call) and ast.unparse(node.func) == "setattr":
+                yield ast.unparse(node.args[0]), "lr"
+
+    def offences(package):
+        trees = {path: ast.parse(path.read_text()) for path in package.rglob("*.py")}
+        found = ((path, *each) for path, tree in trees.items() for each in assigned(tree))
+        return {path for path, owner, name in found if owner.endswith("exp") and name in TYPES}
+
+    offenders = {path.relative_to(ROOT / "detector").parts[0] for path in offences(ROOT / "detector")}
+    assert offenders == {"exp", "compat"}

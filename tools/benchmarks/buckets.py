@@ -2,7 +2,7 @@
 
     python tools/benchmarks/buckets.py yolox_nano.pth DATA... [key=value ...]
 
-Nano is fine-tuned on each data set twice: on square batches, and on buckets with rectangular evaluation.
+Nano is fine-tuned on each dataset twice: on square batches, and on buckets with rectangular evaluation.
 """
 
 import argparse

@@ -16,11 +16,12 @@ from detector import evaluate, train
 from detector.data import DataPrefetcher, InfiniteSampler
 from detector.data.prefetcher import map_tensors
 from detector.engine.data import TrainLoader
-from detector.engine.model import fit_to_machine
+from detector.engine.model import use_machine
 from detector.engine.trainer import Trainer
 from detector.errors import Stopped
 from detector.exp import Exp, get_exp
-from detector.exp.recipes import DataStats, apply_recipe
+from detector.exp.recipes import DataStats
+from detector.exp.resolve import from_recipe
 from detector.losses import YOLOXLoss
 from detector.models.grid import Grid
 from detector.structures import Batch
@@ -48,19 +49,19 @@ def experiment(args: argparse.Namespace) -> Exp:
 def sample(args: argparse.Namespace) -> Figures:
     exp = experiment(args)
     index = exp.get_data(args.data, ["train"]).splits["train"]
-    fit_to_machine(exp, CPU)
-    apply_recipe(exp, DataStats(len(index)))
-    dataset, indices = TrainLoader(exp, {"photos": index}, CPU).dataset, iter(InfiniteSampler(len(index)))
-    return workloads.cpu_milliseconds_per_sample(lambda _: dataset[exp.input_size, next(indices), True])
+    with use_machine(exp, CPU):
+        from_recipe(exp, DataStats(len(index)))
+        dataset, indices = TrainLoader(exp, {"photos": index}, CPU).dataset, iter(InfiniteSampler(len(index)))
+        return workloads.cpu_milliseconds_per_sample(lambda _: dataset[exp.input_size, next(indices), True])
 
 
 def loss(args: argparse.Namespace) -> Figures:
-    fit_to_machine(Exp(), CPU)
     raw, targets = workloads.loss_inputs()
     counts, criterion = torch.full((16,), 30), YOLOXLoss()
-    return workloads.time_loss(
-        raw, lambda: sum(criterion(raw, targets, counts, Grid.of((640, 640), (8, 16, 32), CPU)).values())
-    )
+    with use_machine(Exp(), CPU):
+        return workloads.time_loss(
+            raw, lambda: sum(criterion(raw, targets, counts, Grid.of((640, 640), (8, 16, 32), CPU)).values())
+        )
 
 
 def training(args: argparse.Namespace) -> Figures:

@@ -1,4 +1,4 @@
-"""The accuracy of `recipe="auto"` on two small data sets, and how soon it reaches the published recipe's.
+"""The accuracy of `recipe="auto"` on two small datasets, and how soon it reaches the published recipe's.
 
     python tools/benchmarks/recipes.py BCCD AQUARIUM yolox_nano.pth [--seeds 0 1] [--jobs 2] [key=value ...]
 

@@ -15,10 +15,10 @@ from numpy.typing import NDArray
 
 from detector.checkpoint.coco_classes import COCO_CLASSES as COCO_CLASSES
 from detector.datasets.discovery.folders import Folder
-from detector.datasets.discovery.layout import ImageSearch, Source
-from detector.datasets.formats.coco import CocoSource
+from detector.datasets.discovery.layout import ImageSearch, SplitReader
+from detector.datasets.formats.coco import CocoReader
 from detector.datasets.formats.sidecars import Sidecars, read_class_names
-from detector.datasets.formats.voc import VocSource
+from detector.datasets.formats.voc import VocReader
 from detector.datasets.images.decode import read_image
 from detector.datasets.index import Index
 from detector.datasets.load import read_split
@@ -80,7 +80,7 @@ class StockDataset(Dataset, ABC):
     data_dir: Any = None
 
     @abstractmethod
-    def source(self) -> Source:
+    def source(self) -> SplitReader:
         """Return the reader of its annotations."""
 
     @cached_property
@@ -124,12 +124,12 @@ class COCODataset(StockDataset):
         if self.data_dir is None:
             self.data_dir = str(Path(get_yolox_datadir(), self.usual_folder))
 
-    def source(self) -> CocoSource:
+    def source(self) -> CocoReader:
         file = _existing(Path(self.data_dir, "annotations", self.json_file))
         images = Path(self.data_dir, self.name).absolute()
         # Where the file names are whole paths, `images` means nothing, and may be anywhere or nowhere.
         searched = images if images.is_dir() and (self.data_dir or self.name) else file.parent
-        return CocoSource(ImageSearch((Folder(searched),), (images,)), file)
+        return CocoReader(ImageSearch((Folder(searched),), (images,)), file)
 
 
 @dataclass(eq=False)
@@ -163,7 +163,7 @@ class VOCDetection(StockDataset):
     cache: bool = False
     cache_type: str = "ram"
 
-    def source(self) -> VocSource:
+    def source(self) -> VocReader:
         root = Path(self.data_dir).absolute()
         lists = [(root / f"VOC{year}", f"{name}.txt") for year, name in self.image_sets]
         years = dict.fromkeys(year for year, _ in lists)
@@ -171,7 +171,7 @@ class VOCDetection(StockDataset):
         labels, images = (
             tuple(Folder(_existing(y / n)) for y in years) for n in ("Annotations", "JPEGImages")
         )
-        return VocSource(ImageSearch(images, (root,)), Sidecars(root, labels, files), self._declared(root))
+        return VocReader(ImageSearch(images, (root,)), Sidecars(root, labels, files), self._declared(root))
 
     def _declared(self, root: Path) -> tuple[str, ...]:
         if positions := self.target_transform.class_to_ind:

@@ -17,8 +17,8 @@ from detector.compat.stock.utils import LRScheduler
 from detector.data.multiscale import size_in_strides
 from detector.errors import SettingError
 from detector.exp.loading import run_file
-from detector.exp.parse import Defaults, parse_overrides, parsed_like
-from detector.exp.settings import Settings
+from detector.exp.parse import parse_overrides, parsed_like
+from detector.exp.settings import Defaults, Settings
 from detector.models import ARCHITECTURES
 from detector.optim.schedules import ScheduleName
 from detector.structures import MAX_STRIDE, Size
@@ -28,7 +28,7 @@ class YoloxDefaults(Defaults):
     """YOLOX's defaults, where ours differ or follow from the model and the run's length."""
 
     data_num_workers: int = 4
-    multiscale_range: int = 5
+    multiscale_range: Any = 5
     mosaic_prob: float = 1.0
     mosaic_scale: tuple[float, float] = (0.1, 2.0)
     enable_mixup: bool = True

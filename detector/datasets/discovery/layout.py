@@ -62,9 +62,6 @@ class SplitReader(ABC):
         return self.read()
 
 
-Source = SplitReader  # As detector.compat still calls it.
-
-
 @dataclass(frozen=True)
 class FileReader(SplitReader):
     """A reader for formats that keep a whole split in one file."""

@@ -254,9 +254,6 @@ class CocoReader(FileReader):
         )
 
 
-CocoSource = CocoReader  # As detector.compat still calls it.
-
-
 def _parent(categories: list[_Category]) -> _Category | None:
     """Return the category 0, named after the project, under which Roboflow files all classes."""
     if not categories or _key(categories[0].id) != "0" or categories[0].supercategory == categories[0].name:

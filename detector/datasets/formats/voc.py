@@ -97,9 +97,6 @@ class VocReader(SplitReader):
         return Draft(index, origins, watched, problems, aliases, named_by_labels=True)
 
 
-VocSource = VocReader  # As detector.compat still calls it.
-
-
 def _read_file(image: str, file: str | None, problems: list[Problem]) -> tuple[Record, str]:
     """Return an image's record, with class names as its labels, and the `filename` that the XML states."""
     if file is None:

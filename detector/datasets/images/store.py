@@ -1,12 +1,13 @@
 """The pixels of an index's images, no larger than the network needs."""
 
-from typing import get_args
+from typing import cast, get_args
 
 import cv2
 import PIL
 from loguru import logger
 
 from detector import __version__
+from detector.boxes import fitted_size
 from detector.datasets.images.cache import CacheKind, ImageCache, reclaim_memory
 from detector.datasets.images.decode import EncodedImage, UnreadableImage
 from detector.datasets.index import Index
@@ -21,13 +22,17 @@ class ImageStore:
     """Reads the images of `index`, each of which will be fitted into an input of at most `largest`.
 
     With a `cache` they are decoded once, for all the workers and ranks of a machine, to the same pixels.
+    With `fitted` they are decoded whole and resized to fit `largest`, exactly as prediction does it. Otherwise large
+    ones are decoded at a reduced size, which is faster and gives slightly other pixels.
     """
 
-    def __init__(self, index: Index, largest: Size, cache: CacheKind | None = None) -> None:
+    def __init__(
+        self, index: Index, largest: Size, cache: CacheKind | None = None, *, fitted: bool = False
+    ) -> None:
         if cache not in (None, *get_args(CacheKind)):
             raise SettingError(f"cache must be 'ram' or 'disk', not {cache!r}.")
         self.index = index
-        self._largest = largest
+        self._largest, self._fitted = largest, fitted
         reclaim_memory()
         self._cache = self._open_cache(cache) if cache else None
 
@@ -44,7 +49,7 @@ class ImageStore:
         if index.reader is not None:
             logger.warning("Images that come from code are not cached, since nothing tells when they change.")
             return None
-        decoders = f"{__version__} {cv2.__version__} {PIL.__version__} {tuple(self._largest)}"
+        decoders = f"{__version__} {cv2.__version__} {PIL.__version__} {tuple(self._largest)} {self._fitted}"
         recipe = decoders.encode() + index.sizes.tobytes() + index.apply_exif.tobytes()
         try:
             return ImageCache(kind, [index.path(i) for i in range(len(index))], recipe, self._decode)
@@ -64,6 +69,9 @@ class ImageStore:
                 f"{path}: it is {size[1]}×{size[0]} pixels, but its labels are for {width}×{height}, so its "
                 "boxes would be misplaced. Restore the image that was labelled, or correct the stated size."
             )
+        if self._fitted:
+            pixels = image.decode(apply_exif=apply_exif, reduction=1)
+            return cast(Image, cv2.resize(pixels, fitted_size((height, width), self._largest)[::-1]))
         return image.decode(apply_exif=apply_exif, reduction=_reduction(size, self._largest))
 
 

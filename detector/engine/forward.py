@@ -1,0 +1,87 @@
+"""A step's forward pass: the objective under mixed precision, compiled if asked, and spread over the ranks."""
+
+import inspect
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import pad
+from torch.nn.parallel import DistributedDataParallel
+
+from detector import distributed
+from detector.devices import Precision, autocast
+from detector.errors import SettingError
+from detector.exp import Exp
+from detector.losses import Objective, YOLOXLoss
+from detector.models import YOLOX
+from detector.models.blocks import eval_mode
+from detector.models.yolox import OWN_BACKBONES
+from detector.structures import MIN_SIDE, Batch
+
+# Compiled code builds SimOTA's table of overlaps whole, so more crowded batches run uncompiled.
+_MAX_BOXES_COMPILED = 512
+
+
+class Forward(nn.Module):
+    """Map a `Batch` to its loss terms. It holds the model too, in case the objective only refers to it."""
+
+    def __init__(
+        self, model: YOLOX, objective: nn.Module, precision: Precision, compiled: bool = False
+    ) -> None:
+        super().__init__()
+        self.model, self.objective, self.precision = model, objective, precision
+        self._compiled = torch.compile(self._terms) if compiled else None
+
+    def forward(self, batch: Batch | None) -> dict[str, Tensor]:
+        """Return the checked terms. Without a batch, return one that merely depends on the model's weights."""
+        if batch is None:
+            blank = next(self.model.parameters()).new_zeros(1, 3, MIN_SIDE, MIN_SIDE)
+            return {"idle": self.model(blank).sum()}
+        if self._compiled is None or batch.targets.shape[1] > _MAX_BOXES_COMPILED:
+            return _checked(self._terms(batch))
+        # One graph then serves every size and number of boxes. torch would specialise on a length of 1.
+        batch = replace(batch, targets=pad(batch.targets, (0, 0, 0, 1)))
+        for tensor, axis in ((batch.images, 2), (batch.images, 3), (batch.targets, 1)):
+            torch._dynamo.maybe_mark_dynamic(tensor, axis)
+        return _checked(self._compiled(batch))
+
+    def _terms(self, batch: Batch) -> dict[str, Tensor]:
+        with autocast(batch.images.device, self.precision):
+            return self.objective(batch)
+
+
+def across_ranks(exp: Exp, model: YOLOX, objective: nn.Module) -> nn.Module:
+    """Return the run's `Forward`, with its gradients averaged over the ranks."""
+    forward = Forward(model, objective, exp.precision, exp.compile)
+    if distributed.world_size() == 1:
+        return forward
+    # Custom code may use a weight in some steps or modes only, so DDP must look at each step which it has used.
+    is_stock = type(objective) is Objective and type(objective.loss) is YOLOXLoss
+    is_stock = is_stock and exp.backbone in OWN_BACKBONES and not exp.has_custom_model()
+    # The updater keeps the buffers equal. The switch for DDP's own broadcast of them was renamed.
+    renamed = "forward_sync_buffers" in inspect.signature(DistributedDataParallel).parameters
+    options: dict[str, Any] = {"forward_sync_buffers" if renamed else "broadcast_buffers": False}
+    parallel = DistributedDataParallel(
+        forward, gradient_as_bucket_view=True, find_unused_parameters=not is_stock, **options
+    )
+    if is_stock:
+        # DDP then regroups its gradients after the first pass, which changes the order of the sums. With that
+        # over, a resumed run's first step is computed like any other step.
+        with eval_mode(model):
+            parallel(None)["idle"].backward()
+    return parallel
+
+
+def _checked(terms: Any) -> dict[str, Tensor]:
+    if isinstance(terms, Mapping) and terms:
+        wrong = [name for name, term in terms.items() if not isinstance(term, Tensor) or term.ndim]
+        if not wrong:
+            return dict(terms)
+        found = f"but {wrong[0]!r} is not one"
+    else:
+        found = "but gave an empty one" if isinstance(terms, Mapping) else f"not a {type(terms).__name__}"
+    raise SettingError(
+        f"The module from get_loss or get_objective must give a dict of scalar tensors, {found}."
+    )

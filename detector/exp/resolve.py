@@ -1,0 +1,233 @@
+"""The one place where settings get the values that the user did not give.
+
+A setting comes from the user, else from a checkpoint, else from the machine, else from the recipe. What is derived
+stays readable on the `Exp`, but never counts as given: the next run starts by forgetting it.
+"""
+
+import copy
+import math
+import multiprocessing
+import os
+from collections.abc import Callable, Collection, Mapping, Sequence
+from pathlib import Path, PurePosixPath, PureWindowsPath
+from typing import Any
+
+import torch
+from loguru import logger
+
+from detector import devices, distributed
+from detector.checkpoint import Checkpoint
+from detector.checkpoint.weights import has_backbone
+from detector.data.seeding import shared_seed
+from detector.errors import SettingError, some_of
+from detector.evaluation.scores import check_bootstrap
+from detector.exp import recipes
+from detector.exp.experiment import Exp, call_hook
+from detector.exp.settings import TYPES, Scope, followers, in_scope, is_given, normalize, settings_of
+from detector.models.yolox import OWN_BACKBONES
+from detector.structures import MAX_STRIDE, Size
+
+_MOST_STEPS = 10**8
+"""Every step's size is planned at launch. 300 epochs of COCO at batch 8 are 4.4 million steps."""
+
+
+def begin_run(exp: Exp) -> None:
+    """Take `exp` back to what the user gave, check that, and name the run."""
+    forget_derived(exp)
+    check_settings(exp)
+    fill(exp, exp_name=type(exp).__name__.lower())
+
+
+def fresh_copy(exp: Exp, **given: Any) -> Exp:
+    """Return a checked copy of what the user gave, for work that must leave `exp` as it is."""
+    exp = copy.copy(exp)
+    forget_derived(exp)
+    if given := {name: value for name, value in given.items() if value is not None}:
+        exp.update(**given)
+    check_settings(exp)
+    return exp
+
+
+def from_resumed_run(exp: Exp, saved: Mapping[str, Any], same_device: bool) -> None:
+    """Give the settings that the user left unset the values that the run had."""
+    left_out = {"num_classes"} if same_device else {"num_classes", *in_scope(Scope.DEVICE)}
+    before = settings_of(exp)
+    _inherit(exp, saved, left_out, same_data=True)
+    if kept := [name for name, value in before.items() if value not in (None, getattr(exp, name))]:
+        logger.info(
+            "Kept from the checkpoint: " + ", ".join(f"{name}={getattr(exp, name)!r}" for name in kept)
+        )
+
+
+def from_trained_model(exp: Exp, saved: Mapping[str, Any], size: Size | None = None) -> None:
+    """Derive what inference needs from the settings that a model was saved with, and any input size of its own."""
+    _inherit(exp, saved, in_scope(Scope.DEVICE))
+    fill(
+        exp, test_size=size or exp.input_size, precision="fp32", multi_label=False, pretrained_backbone=False
+    )
+
+
+def from_machine(exp: Exp, device: torch.device) -> None:
+    """Derive precision, threads, workers and the evaluation's batch size."""
+    fill(
+        exp,
+        precision=devices.default_precision(device),
+        num_threads=devices.default_threads(device),
+        data_num_workers=devices.default_workers(device),
+        eval_batch_size=4 if device.type == "cpu" else 32,
+    )
+
+
+def data_folders(exp: Exp, splits: Collection[str]) -> list[Path]:
+    """Return the folder of each dataset, asking the experiment if neither `data_dir` nor `sources` says."""
+    if exp.sources:
+        return [*map(Path, exp.sources)]
+    folder = exp.data_dir or distributed.main_first(
+        lambda: call_hook(exp.find_data, (str, os.PathLike), splits)
+    )
+    fill(exp, data_dir=str(folder))
+    return [Path(folder)]
+
+
+def from_classes(exp: Exp, classes: Sequence[str]) -> None:
+    """Derive `num_classes`, or refuse one that disagrees with these."""
+    if exp.num_classes not in (None, len(classes)):
+        raise SettingError(
+            f"num_classes is {exp.num_classes}, but the data has {len(classes)} classes: {some_of(classes, 10)}. "
+            "Leave num_classes unset to take it from the data."
+        )
+    fill(exp, num_classes=len(classes))
+
+
+def from_starting_point(exp: Exp, checkpoint: Checkpoint | None, continues_yolox: bool) -> None:
+    """Derive the seed, whether a timm backbone is downloaded, and the recipe of a run that YOLOX began."""
+    if exp.seed is None:
+        fill(exp, seed=shared_seed())
+    is_timms = exp.backbone not in OWN_BACKBONES
+    fill(exp, pretrained_backbone=is_timms and not has_backbone(checkpoint, exp.backbone))
+    if continues_yolox and not is_given(exp, "recipe"):
+        _derive(exp, recipe="yolox")
+
+
+def from_recipe(exp: Exp, stats: recipes.DataStats, fit_batch: Callable[[Exp], int] | None = None) -> None:
+    """Derive every training setting that is still unset, and check the whole.
+
+    `fit_batch` serves `auto_batch`: given a trial copy of the settings, it returns the largest batch that fits.
+    """
+    if fit_batch is not None and exp.auto_batch and exp.batch_size is None:
+        from_recipe(trial := copy.copy(exp), stats)
+        fill(exp, batch_size=fit_batch(trial))
+    for choices in recipes.choose(exp, stats):
+        fill(exp, **choices)
+    check_settings(exp, stats.world_size)
+    if (steps := recipes.total_steps(exp, stats)) > _MOST_STEPS:
+        raise SettingError(f"max_epoch is {exp.max_epoch:,}, which makes {steps:,} steps. Lower it.")
+
+
+def rescheduled(exp: Exp, epochs: int, shrink: float) -> Exp:
+    """Return a copy for a run of `epochs`, whose phases are `shrink` times as long as they were set."""
+    exp = copy.copy(exp)
+    _derive(
+        exp,
+        max_epoch=epochs,
+        warmup_epochs=exp.warmup_epochs * shrink,
+        milestones=tuple(epoch * shrink for epoch in exp.milestones),
+        fixed_size_epochs=math.ceil(exp.fixed_size_epochs * shrink),
+        no_aug_epochs=max(round(exp.no_aug_epochs * shrink), min(exp.no_aug_epochs, epochs - 1, 1)),
+    )
+    return exp
+
+
+def changes(exp: Exp, saved: Mapping[str, Any]) -> dict[str, str]:
+    """Return the run's settings that differ from the saved ones, each as "name: old -> new"."""
+    of_the_machine = in_scope(Scope.MACHINE)
+    return {
+        name: f"{name}: {saved[name]!r} -> {value!r}"
+        for name, value in settings_of(exp).items()
+        if name in saved and name not in of_the_machine and value != saved[name]
+    }
+
+
+def fill(exp: Exp, **values: Any) -> None:
+    """Derive those of these settings that have no value yet."""
+    _derive(exp, **{name: value for name, value in values.items() if getattr(exp, name) is None})
+
+
+def forget_derived(exp: Exp) -> None:
+    """Unset all that was derived for an earlier run."""
+    for name, was_none in vars(exp).pop("_derived", {}).items():
+        vars(exp).pop(name, None)
+        if was_none:
+            vars(exp)[name] = None
+
+
+def _derive(exp: Exp, **values: Any) -> None:
+    vars(exp).update(values, _derived={name: name in vars(exp) for name in values} | dict(exp._derived))
+
+
+def _inherit(exp: Exp, saved: Mapping[str, Any], left_out: set[str], same_data: bool = False) -> None:
+    """With `same_data`, another `data_dir` is taken for the same dataset in a new place."""
+    changed = {name for name in TYPES if is_given(exp, name) and getattr(exp, name) != saved.get(name)}
+    if same_data and saved.get("data_dir"):
+        changed.discard("data_dir")
+    left_out = left_out.union(in_scope(Scope.MACHINE), *map(followers, changed))
+    _derive(exp, **{n: saved[n] for n in TYPES.keys() & saved.keys() - left_out if not is_given(exp, n)})
+
+
+def check_settings(exp: Exp, world_size: int = 1) -> None:
+    """Refuse settings that are wrong alone or together. Those still unset are passed over."""
+    normalize(exp)
+    check_bootstrap(exp.bootstrap)
+    name, parts = exp.exp_name or "run", world_size * exp.accumulate
+    tallest = MAX_STRIDE * recipes.random_size(exp)[1]
+    conflicts = [
+        (
+            PureWindowsPath(name).anchor
+            or ".." in PureWindowsPath(name).parts
+            or not PurePosixPath(name).parts,
+            f"exp_name is {name!r}, but must name a folder inside output_dir. Set output_dir to write elsewhere.",
+        ),
+        (
+            (exp.no_aug_epochs or 0) > exp.max_epoch,
+            f"no_aug_epochs ({exp.no_aug_epochs}) is more than max_epoch ({exp.max_epoch}). Lower it.",
+        ),
+        (
+            tallest > max(4096, 4 * exp.input_size[0]),
+            f"random_size and multiscale_range count strides of 32, so images would be {tallest:,} pixels high.",
+        ),
+        (
+            (exp.batch_size or parts) % parts,
+            f"batch_size ({exp.batch_size}) is shared among {world_size} ranks × {exp.accumulate} accumulated "
+            f"parts, so it must be a multiple of {parts}.",
+        ),
+        (
+            exp.scheduler == "multistep" and not exp.milestones,
+            "scheduler=multistep needs milestones, in epochs.",
+        ),
+        (
+            exp.pretrained_backbone and exp.backbone in OWN_BACKBONES,
+            "pretrained_backbone is for timm's models. Give `pretrained` as `ckpt` instead.",
+        ),
+        (exp.sources and exp.data_dir, "Give data_dir or sources, not both."),
+        (
+            exp.sources and (exp.train_ann or exp.val_ann or exp.train_images or exp.val_images),
+            "The *_ann and *_images settings apply to data_dir, not to sources.",
+        ),
+        (
+            exp.source_weights and len(exp.source_weights) != len(exp.sources),
+            f"There are {len(exp.source_weights)} source_weights for {len(exp.sources)} sources.",
+        ),
+        (
+            exp.rank_groups and exp.buckets == "aspect",
+            "Rank groups train at one size on all ranks, so they cannot be combined with buckets=aspect.",
+        ),
+        (exp.rank_groups and len(exp.sources) < 2, "rank_groups needs two sources or more."),
+        (exp.bucket_sizes and exp.buckets != "aspect", "bucket_sizes needs buckets=aspect."),
+        (
+            exp.worker_start_method not in (None, *multiprocessing.get_all_start_methods()),
+            f"This system cannot start workers by {exp.worker_start_method}. Use worker_start_method=spawn.",
+        ),
+    ]
+    for found, message in conflicts:
+        if found:
+            raise SettingError(message)

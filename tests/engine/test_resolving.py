@@ -1,0 +1,105 @@
+"""Settings have one owner: no call leaves anything behind that changes the next."""
+
+import json
+import shutil
+
+import numpy as np
+import PIL.Image
+import pytest
+import torch
+
+import detector
+from detector.compat import load_experiment
+from detector.errors import UsageError
+from detector.exp import Exp
+from detector.exp.parse import convert, parse_overrides
+from detector.exp.settings import TYPES
+from tests.engine.runs import TINY, in_loss
+from tests.inference.samples import CLASSES, write_checkpoint
+from tests.processes import Command
+
+YOLOX_FILE = "from yolox.exp import Exp as Base\nclass Exp(Base):\n    seed = None\n"
+
+
+def tiny(run, exp=None):
+    settings = parse_overrides(TINY.split()) | {"data_dir": run.data, "output_dir": run.root, "max_epoch": 1}
+    del settings["random_size"]
+    return (exp or Exp()).update(**settings, exp_name=run.name)
+
+
+@pytest.mark.parametrize("kind", ["ours", "yolox"])
+def test_an_exp_that_is_trained_changed_and_trained_again_is_as_a_new_one(
+    run, other_run, renamed_shapes, kind
+):
+    (path := run.root / "theirs.py").write_text(YOLOX_FILE)
+    used, new = (tiny(each, load_experiment(path) if kind == "yolox" else None) for each in (run, other_run))
+    changes = {"data_dir": renamed_shapes, "input_size": 96, "batch_size": 5, "basic_lr_per_img": 0.001}
+    detector.train(used.update(classes="cross", multiscale_range=0, batch_size=22))
+    assert (used.num_classes, used.lr) == (1, run.settings()["lr"])
+    for exp in (used, new):
+        detector.train(exp.update(classes=(), multiscale_range=0, **changes), overwrite=True)
+    assert run.settings() == other_run.settings() | {"exp_name": "run"}
+    run.assert_same_as(other_run)
+    for name, kind in TYPES.items():  # What the engine read was of the declared type.
+        assert convert(name, getattr(used, name), kind) == getattr(used, name)
+
+
+def test_a_precision_derived_for_training_does_not_reach_the_export(run, monkeypatch, tmp_path):
+    monkeypatch.setattr("detector.devices.default_precision", lambda device: "bf16")
+    best = detector.train(exp := tiny(run).update(batch_size=22)) / "best_ckpt.pth"
+    assert exp.precision == "bf16"
+    assert detector.export(detector.load(best, exp), tmp_path / "model.onnx", opset=17).exists()
+    assert exp.precision == "bf16"
+
+
+def test_a_run_gives_torchs_threads_back(run):
+    before = torch.get_num_threads()
+    detector.train(tiny(run).update(num_threads=before + 1, batch_size=22))
+    assert torch.get_num_threads() == before
+
+
+def test_a_resumed_run_keeps_its_stall_limit(run, cli, tmp_path):
+    cli(*run.words("max_epoch=1"))
+    content = run.checkpoint()
+    content["settings"]["stall_minutes"] = 0.05
+    torch.save(content, run.folder / "latest_ckpt.pth")
+    command = Command(run.words("--resume", in_loss("time.sleep(600)")), tmp_path / "log")
+    assert command.wait() == 1
+    assert "stalled for 0.05 minutes" in command.output
+
+
+def test_library_errors_name_arguments_and_the_command_names_flags(run, cli):
+    detector.train(tiny(run).update(batch_size=22))
+    with pytest.raises(UsageError, match="`resume=True`") as caught:
+        detector.train(tiny(run))
+    assert " -" not in str(caught.value)
+    assert "with --resume, replace it with --overwrite" in cli(*run.words()).stderr
+
+
+@pytest.mark.parametrize("suffix", [".jpg", ".png"])
+@pytest.mark.parametrize("cache", [None, "disk"])
+def test_evaluation_and_prediction_see_the_same_pixels_of_a_large_photo(tmp_path, suffix, cache):
+    data, size = tmp_path / "data", (700, 1001)
+    (data / "val").mkdir(parents=True)
+    photo = data / f"val/noise{suffix}"
+    PIL.Image.fromarray(np.random.default_rng(0).integers(0, 256, (*size, 3), np.uint8)).save(photo)
+    labels = {
+        "images": [{"id": 1, "file_name": photo.name, "height": size[0], "width": size[1]}],
+        "annotations": [{"id": 1, "image_id": 1, "category_id": 0, "bbox": [9, 9, 300, 300]}],
+        "categories": [{"id": number, "name": name} for number, name in enumerate(CLASSES)],
+    }
+    (data / "val/_annotations.coco.json").write_text(json.dumps(labels))
+    model, seen = detector.load(write_checkpoint(tmp_path / "model.pth")), []
+    model.backend.model.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0]))
+    model(photo)
+    detector.evaluate(Exp().update(data_dir=data, cache=cache), model)
+    assert len(seen) == 2
+    assert torch.equal(*seen)
+
+
+def test_a_loaded_detector_scores_as_its_file_does(run, tmp_path):
+    best = shutil.copy(detector.train(tiny(run).update(test_conf=0.0001)) / "best_ckpt.pth", tmp_path)
+    files = tmp_path / "file.json", tmp_path / "loaded.json"
+    for model, file in zip((best, detector.load(best)), files, strict=True):
+        detector.evaluate(Exp(), model, results_file=file)
+    assert json.loads(files[0].read_text()) == json.loads(files[1].read_text()) != []
