@@ -1,4 +1,6 @@
 import shutil
+import subprocess
+import sys
 import unicodedata
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -13,9 +15,10 @@ from pycocotools.coco import COCO
 from detector.datasets import Dataset, Index, Record, load_dataset
 from detector.datasets.images.decode import read_image
 from detector.datasets.write import write_dataset
+from detector.errors import DataError
 from tests.datasets.samples import BOXES, coco, contents, picture, pictures, splitless, voc, write
 
-TARGETS = ["coco", "yolo", "voc"]
+TARGETS = ["coco", "yolo", "voc", "cvat"]
 
 
 def snapshot(folder):
@@ -23,7 +26,7 @@ def snapshot(folder):
 
 
 @pytest.mark.parametrize("to", TARGETS)
-@pytest.mark.parametrize("format", [*TARGETS, "cvat"])
+@pytest.mark.parametrize("format", TARGETS)
 def test_every_format_converts_to_every_other_and_the_source_is_untouched(cli, tmp_path, format, to):
     before = snapshot(write(tmp_path / "in", splitless(format)))
     assert cli("convert", tmp_path / "in", tmp_path / "out", "--to", to).returncode == 0
@@ -150,3 +153,36 @@ def test_a_failure_leaves_no_half_written_dataset(cli, tmp_path, monkeypatch):
     result = cli("convert", write(tmp_path / "in", splitless("voc")), tmp_path / "out", "--to", "yolo")
     assert (result.returncode, list((tmp_path / "out").iterdir())) == (2, [])
     assert "Permission denied" in result.stderr
+
+
+KILLED = """
+import os, shutil, sys
+from detector.cli import main
+shutil.copyfile = lambda *_: os._exit(9)
+main(sys.argv[1:])
+"""
+
+
+def test_a_killed_conversion_can_be_repeated(cli, tmp_path):
+    words = ["convert", write(tmp_path / "in", splitless("voc")), tmp_path / "out", "--to", "yolo"]
+    assert subprocess.run([sys.executable, "-c", KILLED, *words], check=False).returncode == 9
+    assert [entry.name[0] for entry in (tmp_path / "out").iterdir()] == ["."]
+    assert cli(*words).returncode == 0
+    assert sorted(entry.name for entry in (tmp_path / "out").iterdir()) == ["data.yaml", "images", "labels"]
+
+
+def test_a_conversion_in_progress_is_not_taken_for_a_leftover(cli, tmp_path, monkeypatch):
+    dataset, out, copy = (
+        load_dataset(write(tmp_path / "in", splitless("voc"))),
+        tmp_path / "out",
+        shutil.copyfile,
+    )
+
+    def copy_after_a_rival_has_tried(source, target):
+        with pytest.raises(DataError, match="Another process is writing"):
+            write_dataset(dataset, out, "coco", copy_images=False)
+        copy(source, target)
+
+    monkeypatch.setattr(shutil, "copyfile", copy_after_a_rival_has_tried)
+    write_dataset(dataset, out, "yolo", copy_images=True)
+    assert contents(load_dataset(out).splits["train"]) == BOXES

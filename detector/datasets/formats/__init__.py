@@ -5,12 +5,12 @@ A format is one file in this package and one row of `FORMATS`. The file holds:
 - `find_layout(request)`, which says which files make up each split, or None if the folder has none of them;
 - a `SplitReader`, which turns one split's files into a `Draft`. Extend `FileReader` where one file holds a
   split, and use `sidecars` where each image has a label file;
-- `write(dataset, names, out)`, if the format can be written.
+- `write(dataset, splits, out)`, if the format can be written.
 
 Finding the images, checking the boxes and caching follow in `load`, and are the same for every format.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -18,7 +18,8 @@ from typing import NamedTuple
 
 from detector.datasets.discovery.folders import has_meaning
 from detector.datasets.discovery.layout import Layout, Request
-from detector.datasets.formats import coco, cvat, voc, yolo
+from detector.datasets.formats import coco, cvat, labelme, labelstudio, voc, yolo
+from detector.datasets.formats.output import OutputSplit
 from detector.datasets.index import Dataset
 from detector.errors import DataError, some_of
 
@@ -29,20 +30,24 @@ class Format(NamedTuple):
     name: str
     suffixes: tuple[str, ...]
     """The suffixes of its annotation files."""
-    find_layout: Callable[[Request], Layout | None]
-    write: Callable[[Dataset, Mapping[str, list[str]], Path], None] | None = None
-    """Writes a dataset's labels into a folder, given the file names of each split's images."""
+    find_layout: Callable[[Request], Layout | None] | None
+    write: Callable[[Dataset, Sequence[OutputSplit], Path], None] | None = None
+    """Writes a dataset's labels into a folder."""
     image_folder: str = "images/{split}"
     """Where a written dataset keeps its images."""
     marks: tuple[str, ...] = ()
     """Which of "crowd" and "difficult" it can say about a box."""
+    needs_splits: bool = True
+    """Whether a lone training split keeps its name. A labelling tool opens a plain folder."""
 
 
 FORMATS = {
     "coco": Format("COCO", (".json",), coco.find_layout, coco.write, marks=("crowd", "difficult")),
-    "cvat": Format("CVAT", (".xml",), cvat.find_layout),
+    "cvat": Format("CVAT", (".xml",), cvat.find_layout, cvat.write, needs_splits=False),
     "voc": Format("VOC", (".xml", ".txt"), voc.find_layout, voc.write, "JPEGImages", marks=("difficult",)),
     "yolo": Format("YOLO", (".yaml", ".yml", ".data", ".names", ".txt"), yolo.find_layout, yolo.write),
+    "labelme": Format("LabelMe", (".json",), None, labelme.write, marks=("difficult",), needs_splits=False),
+    "labelstudio": Format("Label Studio", (".json",), None, labelstudio.write, needs_splits=False),
 }
 """Tried in this order: files that describe a whole dataset come before a label file for each image."""
 
@@ -54,7 +59,7 @@ def find_layout(request: Request) -> Layout:
     """Return the layout of the first format that is found. Raises `DataError` if there is none."""
     request = _unwrapped(request)
     for format in FORMATS.values():
-        if layout := format.find_layout(request):
+        if format.find_layout and (layout := format.find_layout(request)):
             return _prefer_yolo(request, layout)
     root = request.root
     seen = [*root.file_names(ANNOTATION_SUFFIXES), *(f"{folder.name}/" for folder in root.folders)]

@@ -3,7 +3,7 @@
 import json
 import re
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from itertools import chain
 from pathlib import Path
@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 
 from detector.datasets.discovery.folders import LABEL_FOLDERS, Folder, split_of
 from detector.datasets.discovery.layout import Draft, FileReader, Layout, Request
+from detector.datasets.formats.output import OutputSplit
 from detector.datasets.index import Dataset, Id, Index, to_xywh
 from detector.datasets.parsing import class_name, decode, peek, read_bytes, stated_side
 from detector.datasets.problems import Kind, Problem
@@ -295,24 +296,29 @@ def _file_name(image: _Image) -> str:
     return image.file_name or image.coco_url or _key(image.id)
 
 
-def write(dataset: Dataset, names: Mapping[str, list[str]], out: Path) -> None:
+def write(dataset: Dataset, splits: Sequence[OutputSplit], out: Path) -> None:
     """Write `annotations/instances_<split>.json` for each split."""
     # Other formats have no ids of their own, and most tools want whole numbers from 1.
     own_ids = dataset.layout == "COCO"
-    for split, index in dataset.splits.items():
+    for split in splits:
+        index = split.index
         category_ids = index.category_ids if own_ids else range(1, len(index.classes) + 1)
         categories = [{"id": i, "name": name} for i, name in zip(category_ids, index.classes, strict=True)]
         boxes, areas = to_xywh(index.boxes).round(6).tolist(), index.areas.round(6).tolist()
         images, annotations = [], []
         for i, (height, width) in enumerate(index.sizes.tolist()):
             image_id = index.image_id(i) if own_ids else i + 1
-            images.append({"id": image_id, "file_name": names[split][i], "height": height, "width": width})
+            images.append(
+                {"id": image_id, "file_name": split.file_names[i], "height": height, "width": width}
+            )
             for row in range(index.offsets[i], index.offsets[i + 1]):
                 ids = {"id": row + 1, "image_id": image_id, "category_id": category_ids[index.labels[row]]}
                 annotation = {**ids, "bbox": boxes[row], "area": areas[row], "iscrowd": int(index.crowd[row])}
                 if index.difficult[row]:
                     annotation["difficult"] = 1
+                if split.scores is not None:
+                    annotation["score"] = round(float(split.scores[row]), 5)
                 annotations.append(annotation)
         document = {"categories": categories, "images": images, "annotations": annotations}
-        path = out / "annotations" / f"instances_{split}.json"
+        path = out / "annotations" / f"instances_{split.name or 'default'}.json"
         write_json(path, {"info": {}, "licenses": [], **document}, indent=None)

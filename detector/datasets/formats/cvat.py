@@ -2,9 +2,10 @@
 
 import math
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from xml.etree.ElementTree import Element
+from xml.etree.ElementTree import Element, SubElement
 
 from detector.datasets.discovery.finder import stem
 from detector.datasets.discovery.folders import LABEL_FOLDERS, Folder, split_of
@@ -15,7 +16,15 @@ from detector.datasets.discovery.layout import (
     Request,
     index_by_class_name,
 )
-from detector.datasets.index import Record
+from detector.datasets.formats.output import (
+    OutputBox,
+    OutputSplit,
+    add_element,
+    format_number,
+    require_plain_names,
+    write_xml,
+)
+from detector.datasets.index import Dataset, Record
 from detector.datasets.parsing import class_name, number, peek, read_text, read_xml, stated_side
 from detector.datasets.problems import Kind, Problem
 from detector.errors import DataError, some_of
@@ -133,3 +142,46 @@ def _corners(shape: Element, where: str) -> list[float] | None:
         case _:
             return None
     return [x - across, y - down, x + across, y + down]
+
+
+def write(dataset: Dataset, splits: Sequence[OutputSplit], out: Path) -> None:
+    """Write `annotations.xml`: a task's, or a project's with a subset for each split."""
+    require_plain_names(dataset.classes, "CVAT")
+    root = Element("annotations")
+    add_element(root, "version").text = "1.1"
+    subsets = "\n".join(split.name for split in splits)
+    meta = add_element(root, "meta")
+    if subsets:
+        owner = add_element(meta, "project", name="dataset", subsets=subsets)
+    else:
+        owner = add_element(meta, "task", name="dataset", size=len(splits[0].index), mode="annotation")
+    labels = add_element(owner, "labels")
+    for name in dataset.classes:
+        attributes = add_element(add_element(labels, "label", name=name, type="any"), "attributes")
+        if any(split.scores is not None for split in splits):
+            declared = {
+                "name": "confidence",
+                "input_type": "number",
+                "default_value": 1,
+                "values": "0\n1\n0.00001",
+            }
+            add_element(attributes, "attribute", mutable=False, **declared)
+    for split in splits:
+        for i, name in enumerate(split.file_names):
+            height, width = map(str, split.index.sizes[i])
+            image = SubElement(root, "image", id=str(i), name=name, width=width, height=height)
+            if split.name:
+                image.set("subset", split.name)
+            image.extend([_written_box(box) for box in split.boxes(i)])
+    write_xml(out / "annotations.xml", root)
+
+
+def _written_box(box: OutputBox) -> Element:
+    corners = dict(zip(("xtl", "ytl", "xbr", "ybr"), map(format_number, box.corners), strict=True))
+    source = "manual" if box.score is None else "auto"
+    element = Element(
+        "box", {"label": box.name, "source": source, "occluded": "0", **corners, "z_order": "0"}
+    )
+    if box.score is not None:
+        SubElement(element, "attribute", name="confidence").text = format_number(box.score)
+    return element

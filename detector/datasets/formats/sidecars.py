@@ -171,14 +171,3 @@ def read_class_names(file: Path) -> tuple[str, ...]:
 
 def _is_below(folders: Iterable[Folder], top: Folder) -> bool:
     return any(folder.path.is_relative_to(top.path) for folder in folders)
-
-
-def format_number(value: float, places: int) -> str:
-    """Format a number with up to `places` decimals, and no trailing zeros or exponent."""
-    return f"{value:.{places}f}".rstrip("0").rstrip(".")
-
-
-def write_file(path: Path, text: str) -> None:
-    """Write UTF-8 text, making its folder. It is not synced, since a dataset may have a million files."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_bytes(text.encode())

@@ -1,7 +1,7 @@
 """Pascal VOC: an XML file for each image."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import islice
@@ -11,17 +11,24 @@ from xml.etree import ElementTree
 from detector.datasets.discovery.finder import stem
 from detector.datasets.discovery.folders import LABEL_FOLDERS, Folder
 from detector.datasets.discovery.layout import Draft, Layout, Request, SplitReader, index_by_class_name
+from detector.datasets.formats.output import (
+    OutputSplit,
+    add_element,
+    format_number,
+    require_plain_names,
+    write_class_names,
+    write_file,
+    write_xml,
+)
 from detector.datasets.formats.sidecars import (
     Sidecars,
     arrange,
     by_folder,
-    format_number,
     label_folders,
     read_class_names,
-    write_file,
 )
 from detector.datasets.index import Dataset, Record
-from detector.datasets.parsing import NOT_TEXT, class_name, number, peek, read_xml, stated_side
+from detector.datasets.parsing import class_name, number, peek, read_xml, stated_side
 from detector.datasets.problems import Kind, Problem
 from detector.errors import DataError
 
@@ -120,31 +127,22 @@ def _read_file(image: str, file: str | None, problems: list[Problem]) -> tuple[R
     return record, root.findtext("filename", "").strip()
 
 
-def write(dataset: Dataset, names: Mapping[str, list[str]], out: Path) -> None:
+def write(dataset: Dataset, splits: Sequence[OutputSplit], out: Path) -> None:
     """Write an XML file for each image, a list for each split, and `classes.txt`."""
-    for name in dataset.classes:
-        if not name or re.search(f"[{NOT_TEXT}]", name):
-            raise DataError(f"VOC cannot hold the class name {name!r}. Rename it, or convert to COCO.")
-    write_file(out / "classes.txt", "".join(f"{name}\n" for name in dataset.classes))
-    for split, index in dataset.splits.items():
-        write_file(out / "ImageSets" / "Main" / f"{split}.txt", "".join(f"{stem(n)}\n" for n in names[split]))
-        for i, name in enumerate(names[split]):
-            height, width = index.sizes[i]
-            root = _element(None, "annotation", filename=name)
-            _element(root, "size", width=width, height=height, depth=3)
-            for row in range(index.offsets[i], index.offsets[i + 1]):
-                label, difficult = index.labels[row], int(index.difficult[row])
-                element = _element(root, "object", name=index.classes[label], difficult=difficult)
-                xmin, ymin, xmax, ymax = (format_number(value, 6) for value in index.boxes[row])
-                _element(element, "bndbox", xmin=xmin, ymin=ymin, xmax=xmax, ymax=ymax)
-            ElementTree.indent(root)
-            write_file(
-                out / "Annotations" / f"{stem(name)}.xml", ElementTree.tostring(root, "unicode") + "\n"
-            )
-
-
-def _element(parent: ElementTree.Element | None, tag: str, **children: object) -> ElementTree.Element:
-    element = ElementTree.Element(tag) if parent is None else ElementTree.SubElement(parent, tag)
-    for name, value in children.items():
-        ElementTree.SubElement(element, name).text = str(value)
-    return element
+    require_plain_names(dataset.classes, "VOC")
+    write_class_names(out, dataset.classes)
+    for split in splits:
+        listed = "".join(f"{stem(name)}\n" for name in split.file_names)
+        write_file(out / "ImageSets" / "Main" / f"{split.name or 'default'}.txt", listed)
+        for i, name in enumerate(split.file_names):
+            height, width = split.index.sizes[i]
+            root = ElementTree.Element("annotation")
+            add_element(root, "filename").text = name
+            add_element(root, "size", width=width, height=height, depth=3)
+            for box in split.boxes(i):
+                element = add_element(root, "object", name=box.name, difficult=int(box.difficult))
+                xmin, ymin, xmax, ymax = map(format_number, box.corners)
+                add_element(element, "bndbox", xmin=xmin, ymin=ymin, xmax=xmax, ymax=ymax)
+                if box.score is not None:
+                    add_element(element, "score").text = format_number(box.score)
+            write_xml(out / "Annotations" / f"{stem(name)}.xml", root)

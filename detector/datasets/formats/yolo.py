@@ -10,24 +10,21 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import yaml
-from numpy.typing import NDArray
 
+from detector.boxes import to_centres
 from detector.datasets.discovery.finder import stem
 from detector.datasets.discovery.folders import IMAGE_FOLDERS, LABEL_FOLDERS, Folder, has_meaning, split_of
 from detector.datasets.discovery.layout import Draft, Layout, Request, SplitReader
+from detector.datasets.formats.output import OutputSplit, format_number, write_file
 from detector.datasets.formats.sidecars import (
     Sidecars,
     SplitPaths,
     arrange,
     by_folder,
-    format_number,
     label_folders,
     read_class_names,
-    write_file,
 )
-from detector.datasets.images.decode import read_header
 from detector.datasets.index import Dataset, Index, Record, base_name
 from detector.datasets.parsing import class_name, number, peek, read_lines, read_yaml
 from detector.datasets.problems import Kind, Problem
@@ -376,28 +373,15 @@ def _label(value: float, classes: tuple[str, ...] | None, where: str) -> int:
     )
 
 
-def write(dataset: Dataset, names: Mapping[str, list[str]], out: Path) -> None:
-    """Write `data.yaml` and a label file for each image."""
-    folders = {split: f"images/{split}" for split in dataset.splits}
+def write(dataset: Dataset, splits: Sequence[OutputSplit], out: Path) -> None:
+    """Write `data.yaml` and a label file for each image. A row has no place for a score."""
+    folders = {split.name or "train": split.image_folder for split in splits}
     description = folders | {"names": dict(enumerate(dataset.classes))}
     write_file(out / "data.yaml", yaml.safe_dump(description, allow_unicode=True, sort_keys=False))
-    for split, index in dataset.splits.items():
-        for i, name in enumerate(names[split]):
-            corners = _normalized_corners(index, i)
-            boxes = np.hstack([corners.mean(axis=1), np.ptp(corners, axis=1)]).tolist()
-            rows = zip(index.labels[index.rows(i)].tolist(), boxes, strict=True)
+    for split in splits:
+        index = split.index
+        for i, name in enumerate(split.file_names):
+            corners = (index.boxes[index.rows(i)] / index.sizes[i, [1, 0, 1, 0]]).clip(0, 1)
+            rows = zip(index.labels[index.rows(i)].tolist(), to_centres(corners).tolist(), strict=True)
             lines = (f"{label} {' '.join(format_number(value, 9) for value in box)}\n" for label, box in rows)
-            write_file(out / "labels" / split / f"{stem(name)}.txt", "".join(lines))
-
-
-def _normalized_corners(index: Index, i: int) -> NDArray[np.float64]:
-    """Return the (boxes, 2 corners, x and y) of image `i`, from 0 to 1, with its EXIF rotation applied.
-
-    YOLO states no size, so its readers always apply the rotation.
-    """
-    corners = (index.boxes[index.rows(i)].reshape(-1, 2, 2) / index.sizes[i, ::-1]).clip(0, 1)
-    if index.apply_exif[i]:
-        return corners
-    orientation = read_header(index.path(i)).orientation  # One of 5 to 8, which swap the axes.
-    swapped = corners[..., ::-1]
-    return np.where([orientation in (6, 7), orientation in (7, 8)], 1 - swapped, swapped)
+            write_file(out / "labels" / split.name / f"{stem(name)}.txt", "".join(lines))
