@@ -16,7 +16,8 @@ _SEED = b"hold-out 1"  # Changing it would move images between the splits of eve
 def hold_out(index: Index, fraction: float) -> tuple[Index, Index]:
     """Split an index into train and val, with about `fraction` of the images in val.
 
-    An image's side follows from its name, so adding or moving files changes no other's.
+    An image's side follows from its file's stem alone, so adding or moving files or folders changes no other's.
+    The one exception is a set so small that one side would get no boxes, and is lent an image until it has its own.
     """
     draws = np.array([_draw(name) for name in index.names])
     labelled = draws[np.unique(index.owners()[~index.crowd])]

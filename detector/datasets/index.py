@@ -18,6 +18,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from detector.boxes import area
 from detector.datasets.problems import Problem
+from detector.errors import DataError
 from detector.structures import Image, Size
 
 Id = int | str
@@ -253,14 +254,41 @@ class Dataset:
     """The checked splits of one dataset, which share their classes."""
 
     layout: str
-    """COCO, VOC, YOLO or CVAT."""
+    """The name of its format, such as COCO or YOLO."""
     root: Path
     classes: tuple[str, ...]
     splits: dict[str, Index]
-    """Those of train, val and test that were asked for. All have the dataset's classes."""
+    """Those of train, val and test that were asked for, or "all". Each has the dataset's classes."""
     problems: tuple[Problem, ...] = ()
     held_out: bool = False
     """Whether val was taken out of train."""
+
+
+def join_indexes(indexes: Sequence[Index], classes: Sequence[str]) -> Index:
+    """Join indexes of any folders and formats into one, in the order given.
+
+    Classes are matched by name, and boxes of classes outside `classes` are left out. The category ids are the
+    first index's. An image keeps its id unless an earlier one has it: then id 7 of `indexes[2]` becomes "2/7".
+    """
+    if len({index.reader for index in indexes}) > 1:
+        raise DataError("Images that come from code cannot be joined with others. Mix them as sources.")
+    parts = [index.with_classes(classes) for index in indexes]
+    ids: dict[str, bool] = {}
+    for position, part in enumerate(parts):
+        for image_id, is_number in zip(part.ids, part.id_is_number.tolist(), strict=True):
+            while image_id in ids:
+                image_id, is_number = f"{position}/{image_id}", False
+            ids[image_id] = is_number
+    columns = ("sizes", "apply_exif", *_BOX_COLUMNS)
+    return replace(
+        parts[0],
+        names=Strings.pack(name for part in parts for name in part.names),
+        files=Strings.pack(file for part in parts for file in part.files),
+        ids=Strings.pack(ids),
+        id_is_number=np.array(list(ids.values()), np.bool_),
+        offsets=_offsets(np.concatenate([np.diff(part.offsets) for part in parts])),
+        **{name: np.concatenate([getattr(part, name) for part in parts]) for name in columns},
+    )
 
 
 def base_name(path: str) -> str:

@@ -9,10 +9,11 @@ from detector.datasets.checks import check
 from detector.datasets.discovery.folders import LABEL_FOLDERS, SPLITS, Folder, has_meaning
 from detector.datasets.discovery.layout import Draft, Layout, Request, SplitReader
 from detector.datasets.discovery.pairing import pair, with_distinct_ids
+from detector.datasets.drawn import refuse_marked, refuse_outlined
 from detector.datasets.formats import ANNOTATION_SUFFIXES, find_layout
 from detector.datasets.holdout import hold_out
 from detector.datasets.images.decode import IMAGE_SUFFIXES
-from detector.datasets.index import Dataset, Index
+from detector.datasets.index import Dataset, Index, join_indexes
 from detector.datasets.index_cache import Checked, cached
 from detector.datasets.problems import Kind, Problem
 from detector.errors import DataError, SettingError, did_you_mean, some_of
@@ -37,7 +38,8 @@ def load_dataset(
             `annotations` folder.
         image_dirs: A split's own folder of images.
         splits: The splits to read, each of which must exist; by default, all there are. The classes and
-            the hold-out do not depend on it.
+            the hold-out do not depend on it. `["all"]` gives one split of that name, which joins every
+            split that has boxes and holds nothing out.
         val_fraction: The share of train to hold out when there is no validation split.
         need_images: If false, an image is opened only where its stated size is missing or leaves a box
             outside it.
@@ -45,6 +47,9 @@ def load_dataset(
     """
     if not 0 <= val_fraction < 1:
         raise SettingError(f"val_fraction must be at least 0 and less than 1, not {val_fraction}.")
+    whole = list(splits or ()) == ["all"]
+    if whole:
+        splits, val_fraction = None, 0.0
     for split in (*(splits or ()), *(annotations or ()), *(image_dirs or ())):
         if split not in SPLITS:
             raise SettingError(f"Splits are train, val and test, not {split!r}.{did_you_mean(split, SPLITS)}")
@@ -68,7 +73,21 @@ def load_dataset(
     if held_out and "train" in indexes:
         indexes["train"], indexes["val"] = hold_out(indexes["train"], val_fraction)
     chosen = {split: indexes[split] for split in SPLITS if split in wanted and split in indexes}
+    if whole:
+        chosen = {"all": _joined(chosen, classes, layout)}
     return Dataset(layout.name, layout.root, classes, chosen, (*layout.problems, *problems), held_out)
+
+
+def _joined(splits: Mapping[str, Index], classes: tuple[str, ...], layout: Layout) -> Index:
+    """Join the splits that have boxes. An image that is in several counts once."""
+    parts, seen = [], set[str]()
+    for index in splits.values():
+        if len(index.boxes):
+            parts.append(index.select([file not in seen for file in index.files]))
+            seen.update(index.files)
+    if not parts:
+        raise DataError(f"No boxes found in {layout.root}. Check that its labels are there.")
+    return join_indexes(parts, classes)
 
 
 def _read_splits(
@@ -110,6 +129,10 @@ def read_split(reader: SplitReader, split: str, need_images: bool = True, need_s
                 f"No usable boxes for {split} in {reader.location} ({draft.index.crowd.sum():,} crowds"
                 f"{_dropped(draft)}). Check that the boxes are in this format's units."
             )
+        if need_images:
+            draft.watched += refuse_marked(draft.index)
+            if draft.normalized and draft.named_by_labels:  # YOLO's, the only labels that `predict` left.
+                refuse_outlined(draft.index)
         return replace(draft, index=with_distinct_ids(draft.index))
 
     return cached(f"{reader!r} {split} {need_images} {need_sizes}", build)

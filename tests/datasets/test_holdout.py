@@ -1,9 +1,11 @@
 import pytest
 
 from detector.datasets import Index, Record, load_dataset
+from detector.datasets.discovery.finder import stem
 from detector.datasets.holdout import hold_out
+from detector.datasets.index import join_indexes
 from detector.errors import DataError
-from tests.datasets.samples import contents, splitless, write
+from tests.datasets.samples import BOXES, coco, contents, pictures, splitless, vocs, write
 
 
 def held(names, fraction):
@@ -47,3 +49,31 @@ def test_training_and_scoring_hold_out_the_same_images(tmp_path, format):
     assert training.held_out
     assert contents(scoring.splits["val"]) == contents(training.splits["val"])
     assert len(training.splits["train"]) + len(training.splits["val"]) == 3
+
+
+def test_an_image_keeps_its_side_in_any_folder_and_format():
+    sides = [
+        {stem(name) for name in held([pattern.format(i) for i in range(100)], 0.2)}
+        for pattern in ("{}.jpg", "batch 2/images/{}.PNG", "labels/{}.txt", "Annotations/{}.xml")
+    ]
+    assert sides[1:] == sides[:-1]
+
+
+def test_all_joins_the_labelled_splits_and_holds_nothing_out(tmp_path):
+    unlabelled = coco("d") | {"annotations": []}
+    files = {"train.json": coco("ab"), "val.json": coco("cb", ["dog", "cat"]), "test.json": unlabelled}
+    dataset = load_dataset(
+        write(tmp_path, files | pictures("images", "abcd")), splits=["all"], val_fraction=0.5
+    )
+    index = dataset.splits["all"]
+    assert (list(dataset.splits), dataset.held_out, contents(index)) == (["all"], False, BOXES)
+    assert [index.image_id(i) for i in range(len(index))] == [1, 2, "1/1"]
+
+
+def test_folders_of_any_format_join_by_class_name(tmp_path):
+    write(tmp_path / "one", {"x.json": coco("a", ["dog", "ant", "cat"])} | pictures("images", "a"))
+    write(tmp_path / "two", vocs(".", "bc") | pictures(".", "bc"))
+    one, two = (load_dataset(tmp_path / name).splits["train"] for name in ("one", "two"))
+    joined = join_indexes([one, two, two], ["cat", "dog"])
+    assert (joined.classes, contents(joined), len(set(joined.ids))) == (("cat", "dog"), BOXES, 5)
+    assert join_indexes([one, two], ["dog"]).labels.tolist() == [0, 0]
