@@ -22,6 +22,8 @@ from detector.pixels import PixelFormat
 
 FORMAT_VERSION = 1
 
+_STORED_AS_THEY_ARE = ("settings", "custom_model", "step", "training", "confidence", "fingerprints")
+
 # YOLOX stores its AP as a NumPy scalar. Rebuilding one runs no code, under NumPy 1's name or NumPy 2's.
 _SCALAR = np.float64(0).__reduce__()[0]
 _NUMPY_SCALARS: list[Any] = [
@@ -53,6 +55,10 @@ class Checkpoint:
     path: Path | None = None
     yolox_run: Mapping[str, Any] = field(default_factory=dict)
     """What there is of YOLOX's `start_epoch`, `optimizer` and `best_ap`. It is read, never written."""
+    confidence: float | None = None
+    """The confidence threshold with the best F1 on the validation data, if these weights were validated."""
+    fingerprints: Mapping[str, str] = field(default_factory=dict)
+    """`Index.fingerprint` of the data that it was trained with, under keys such as "pets/train" and "pets/val"."""
 
     @property
     def num_classes(self) -> int | None:
@@ -74,6 +80,8 @@ def save_checkpoint(checkpoint: Checkpoint, path: Path) -> None:
         "settings": dict(checkpoint.settings),
         "custom_model": checkpoint.custom_model,
         "step": checkpoint.step,
+        "confidence": checkpoint.confidence,
+        "fingerprints": dict(checkpoint.fingerprints),
         "training": map_tensors(Tensor.cpu, checkpoint.training),
     }
     # Through memory, because torch reports a failed write as an obscure error of its own.
@@ -107,7 +115,7 @@ def load_checkpoint(path: str | Path) -> Checkpoint:
         classes=tuple(classes) if classes else None,
         pixels=PixelFormat(**pixels) if pixels else None,
         path=path,
-        **{key: content[key] for key in ("settings", "custom_model", "step", "training") if key in content},
+        **{key: content[key] for key in _STORED_AS_THEY_ARE if key in content},
     )
 
 

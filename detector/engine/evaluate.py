@@ -16,7 +16,6 @@ from detector.errors import CheckpointError, DataError, SettingError, some_of
 from detector.evaluation import write_results
 from detector.exp import Exp, resolve
 from detector.inference.detector import Detector
-from detector.inference.onnx_backend import OnnxBackend
 from detector.progress import progress
 from detector.runtime.faults import explained_faults
 from detector.runtime.process_group import init_distributed
@@ -81,8 +80,7 @@ def evaluate(
 
 
 def _adopt(detector: Detector, exp: Exp) -> Detector:
-    if isinstance(detector.backend, OnnxBackend):
-        check_export_fits(detector.backend, exp)
+    check_export_fits(detector.backend, exp)
     resolve.from_trained_model(exp, detector.settings, detector.size)
     return detector
 

@@ -132,8 +132,10 @@ def detector_of(
     return Detector(backend, path, classes, exp.test_size, thresholds, exp.eval_batch_size, settings_of(exp))
 
 
-def check_export_fits(backend: OnnxBackend, exp: Exp) -> None:
+def check_export_fits(backend: Backend, exp: Exp) -> None:
     """Refuse settings that an exported graph has fixed otherwise."""
+    if not isinstance(backend, OnnxBackend):
+        return
     path, description = backend.path, backend.description
     if exp.test_size not in (None, description.size) or exp.rect_eval:
         wish = "rect_eval=true" if exp.rect_eval else f"test_size {exp.test_size}"

@@ -81,6 +81,7 @@ class RunState:
             settings_of(exp),
             exp.has_custom_model(),
             self.schedule.step,
+            fingerprints=self.fingerprints,
         )
 
     def for_resuming(self, history: str) -> Checkpoint:

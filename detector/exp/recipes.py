@@ -203,6 +203,7 @@ def _published(exp: Settings, stats: DataStats) -> Choices:
         "mosaic_prob": 0.5 if _is_small(exp) and exp.depthwise else 1.0,
         "mosaic_scale": (0.5, 1.5) if _is_small(exp) else (0.1, 2.0),
         "mosaic_pivot": "corner",
+        "mosaic_window": 0,
         "degrees": 10.0,
         "shear": 2.0,
         "min_visibility": 0.0,

@@ -150,6 +150,9 @@ class Settings:
     """The affine transform's least and greatest scale."""
     mosaic_pivot: Choice[Literal["corner", "centre"]] = AUTO
     """The affine transform turns about the mosaic's top-left `corner`, or maps `centre` to centre."""
+    mosaic_window: Annotated[Natural, Field(le=1024)] = AUTO
+    """Draw a mosaic's other images from about this many neighbours in the stream, so that each file is decoded
+    about once. 0 draws them from the whole dataset."""
     degrees: Annotated[NonNegative, Field(le=180)] = AUTO
     """Rotate by up to ± this many degrees."""
     translate: Probability = 0.1
