@@ -60,7 +60,13 @@ def export(
     model.to(memory_format=torch.contiguous_format)
     deployed = Deployed(model, form, detector.size, detector.thresholds).eval()
     metadata = Description(
-        form, detector.classes, detector.size, model.strides, model.pixels, detector.thresholds
+        form,
+        detector.classes,
+        detector.size,
+        model.strides,
+        model.pixels,
+        detector.thresholds,
+        detector.backend.best_confidence,
     ).to_metadata()
     # Tracing would take a batch of one for a constant.
     example, dynamic = torch.zeros(batch_size or 2, 3, *detector.size), batch_size is None

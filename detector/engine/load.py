@@ -2,7 +2,9 @@
 
 import os
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
+from typing import Literal
 
 import torch
 from loguru import logger
@@ -30,7 +32,7 @@ def load(
     ckpt: str | os.PathLike[str],
     exp: Exp | None = None,
     *,
-    confidence: float = CONFIDENCE,
+    confidence: float | Literal["best"] = CONFIDENCE,
     device: str | None = None,
     names: Sequence[str] | None = None,
 ) -> Detector:
@@ -38,11 +40,10 @@ def load(
 
     YOLOX's checkpoints and custom models need `exp`, which also sets `test_size`, `nmsthre` and the like. It is not
     changed. `names` are the classes in the order of their labels, in place of any that the file has.
+    `confidence="best"` is the threshold with the best F1 on the validation data, which training stores.
     """
-    exp, confidence = (
-        resolve.fresh_copy(exp or Exp(), device=device),
-        convert("confidence", confidence, Probability),
-    )
+    exp = resolve.fresh_copy(exp or Exp(), device=device)
+    given = None if confidence == "best" else convert("confidence", confidence, Probability)
     may_use_gpu = exp.device != "cpu" and torch.cuda.is_available()
     with torch.cuda.device(
         torch.cuda.current_device() if may_use_gpu else -1
@@ -50,7 +51,8 @@ def load(
         place = claim_device(exp.device)
     file = open_model(ckpt if isinstance(ckpt, str) else Path(ckpt), exp, place)
     resolve.from_machine(exp, place)
-    return load_model(file, exp, _class_names(file, exp, names), place, confidence)
+    threshold = _best_confidence(file) if given is None else given
+    return load_model(file, exp, _class_names(file, exp, names), place, threshold)
 
 
 def open_model(ckpt: str | Path, exp: Exp, device: torch.device, shared: bool = False) -> ModelFile:
@@ -105,9 +107,8 @@ def load_model(
     with torch.random.fork_rng(devices=[]):  # The initial weights that are drawn are never used.
         model = build_network(exp, device, file)
     load_weights(model, file)
-    return detector_of(
-        torch_backend(model, exp, exp.precision), exp, classes, file.path or Path(), confidence
-    )
+    backend = replace(torch_backend(model, exp, exp.precision), best_confidence=file.confidence)
+    return detector_of(backend, exp, classes, file.path or Path(), confidence)
 
 
 def torch_backend(model: YOLOX, exp: Exp, precision: Precision) -> TorchBackend:
@@ -121,7 +122,7 @@ def detector_of(
     """Give a backend the experiment's size and thresholds, and warn where an export has others built in."""
     thresholds = Thresholds(exp.test_conf if confidence is None else confidence, exp.nmsthre, exp.multi_label)
     if isinstance(backend, OnnxBackend) and (built := backend.built_in_thresholds):
-        if thresholds[1:] != built[1:]:
+        if (thresholds.nms, thresholds.multi_label) != (built.nms, built.multi_label):
             logger.warning(
                 f"{path} has NMS built in, so nmsthre stays {built.nms} and multi_label {built.multi_label}."
             )
@@ -144,6 +145,23 @@ def check_export_fits(backend: Backend, exp: Exp) -> None:
         raise SettingError(f"{path} runs in the precision that it was written in. Leave precision unset.")
     if exp.legacy and description.pixels != LEGACY_PIXELS:
         raise SettingError(f"{path} states its pixels, which are not the legacy ones. Leave legacy unset.")
+
+
+def _best_confidence(file: ModelFile) -> float:
+    """Return the threshold that validation chose. An export without one has the one that it was exported with."""
+    best = file.confidence if isinstance(file, Checkpoint) else file.description.best_confidence
+    if best is not None:
+        logger.info(f"The confidence threshold is {best:.3g}, which had the best F1 on the validation data.")
+        return best
+    if not isinstance(file, Checkpoint) and (exported := file.description.thresholds):
+        logger.warning(
+            f"{file.path} holds no validated threshold, so it keeps the {exported.confidence:.3g} of its export."
+        )
+        return exported.confidence
+    raise CheckpointError(
+        f"{file.path} holds no validated confidence threshold: training stores one in best_ckpt.pth. "
+        "Give a number, such as the one with the best F1 in an evaluation's report."
+    )
 
 
 def _class_names(file: ModelFile, exp: Exp, names: Sequence[str] | None) -> tuple[str, ...]:

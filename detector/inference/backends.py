@@ -32,6 +32,8 @@ class TorchBackend:
     precision: Precision = "fp32"
     on_output: Callable[[Tensor, Grid], None] | None = None
     """Is shown each batch's raw output and its grid."""
+    best_confidence: float | None = None
+    """The confidence threshold that validation chose for these weights, which their exports carry on."""
 
     @property
     def device(self) -> torch.device:

@@ -14,6 +14,9 @@ from detector.structures import Size
 Form = Literal["raw", "decoded", "nms"]
 
 FORMAT_VERSION = 1
+"""Readers pass over entries that they do not know, so only a change of meaning raises it."""
+
+_THRESHOLDS = ("confidence", "nms", "multi_label")
 
 _OUTPUTS = {
     "raw": "(batch, anchors, 5 + classes): x offset, y offset, ln width, ln height in strides, objectness, classes",
@@ -34,6 +37,8 @@ class Description:
     pixels: PixelFormat
     thresholds: Thresholds | None
     """Built into the `nms` form. For the others, those that the model was exported with."""
+    best_confidence: float | None = None
+    """The confidence threshold with the best F1 on the validation data, if the weights were validated."""
 
     def to_metadata(self) -> dict[str, str]:
         """Return the entries to store in the file. Each value is JSON."""
@@ -48,7 +53,8 @@ class Description:
             "strides": self.strides,
             "pixels": asdict(self.pixels),
             "letterbox": resizing,
-            "thresholds": self.thresholds and self.thresholds._asdict(),
+            "thresholds": self.thresholds and {name: getattr(self.thresholds, name) for name in _THRESHOLDS},
+            "best_confidence": self.best_confidence,
         }
         return {key: json.dumps(value) for key, value in entries.items()}
 
@@ -63,4 +69,7 @@ class Description:
             raise ValueError("a later version of detector wrote it")
         mean, std = (pixels[key] and tuple(pixels[key]) for key in ("mean", "std"))
         pixels = PixelFormat(pixels["channels"], mean, std)
-        return cls(form, tuple(classes), (size[0], size[1]), tuple(strides), pixels, Thresholds(**thresholds))
+        best = json.loads(metadata.get("best_confidence", "null"))
+        return cls(
+            form, tuple(classes), (size[0], size[1]), tuple(strides), pixels, Thresholds(**thresholds), best
+        )

@@ -98,7 +98,10 @@ class OnnxBackend:
         return postprocess(output, thresholds)
 
     def _run(self, pixels: Tensor) -> Tensor:
-        return torch.from_numpy(self._session.run(None, {self._input.name: pixels.contiguous().numpy()})[0])
+        if self._input.type == "tensor(float16)":
+            pixels = pixels.half()
+        output = self._session.run(None, {self._input.name: pixels.contiguous().numpy()})[0]
+        return torch.from_numpy(output).float()
 
     def _fixed_batch(self) -> int | None:
         return self._input.shape[0] if isinstance(self._input.shape[0], int) else None

@@ -8,6 +8,7 @@ import onnx
 import onnxruntime
 import pytest
 import torch
+from onnxruntime.transformers.float16 import convert_float_to_float16
 
 import detector
 from detector.deploy import export as exporting
@@ -70,6 +71,28 @@ def test_the_file_describes_itself(raw, small):
     assert metadata["pixels"] == {"channels": "bgr", "mean": None, "std": None}
     assert metadata["letterbox"]["padding"] == 114
     assert_detects_alike(raw, small)
+
+
+def test_the_validated_threshold_reaches_exports(small, raw, tmp_path, logs):
+    validated = write_checkpoint(tmp_path / "m.pth", confidence=0.37)
+    assert detector.load(validated, confidence="best").thresholds.confidence == 0.37
+    assert "The confidence threshold is 0.37" in logs[-1]
+    path = detector.export(detector.load(validated, confidence=0.1), tmp_path / "m.onnx", opset=QUICK)
+    assert detector.load(path, confidence="best").thresholds.confidence == 0.37
+    assert detector.load(raw, confidence="best").thresholds.confidence == 0.25
+    assert "no validated threshold" in logs[-1]
+    with pytest.raises(CheckpointError, match="no validated confidence threshold"):
+        detector.load(small.path, confidence="best")
+
+
+def test_somebody_elses_half_precision_file_runs(raw, small, tmp_path):
+    graph = convert_float_to_float16(onnx.load(raw))
+    assert graph.graph.input[0].type.tensor_type.elem_type == onnx.TensorProto.FLOAT16
+    graph.ClearField("metadata_props")
+    onnx.save(graph, tmp_path / "half.onnx")
+    found = detector.load(tmp_path / "half.onnx", Exp().update(nmsthre=0.5))(picture(), channels="bgr")
+    assert found.boxes.dtype == np.float32
+    assert found.scores[:5] == pytest.approx(small(picture(), channels="bgr").scores[:5], abs=0.01)
 
 
 def test_normalised_pixels_and_decoded_files_without_metadata(tmp_path):
