@@ -1,17 +1,19 @@
-import struct
 from io import BytesIO
 
 import cv2
 import numpy as np
 import PIL.Image
 import pytest
+import tifffile
 from hypothesis import example, given
 from hypothesis import strategies as st
 
+from detector.datasets import load_dataset
 from detector.datasets.images import decode
 from detector.datasets.images.decode import IMAGE_SUFFIXES, Header, UnreadableImage, read_header, read_image
+from tests.datasets.samples import write
 
-FORMATS = ["JPEG", "PNG", "WEBP", "TIFF", "BMP", "PPM"]
+FORMATS = ["JPEG", "PNG", "WEBP", "TIFF", "BMP", "PPM", "AVIF", "GIF"]
 NOISE = np.random.default_rng(0).integers(0, 256, (50, 70, 3), np.uint8)
 QUADRANTS = np.uint8([[[255, 0, 0], [0, 255, 0]], [[0, 0, 255], [200, 200, 200]]]).repeat(32, 0).repeat(48, 1)
 
@@ -34,6 +36,15 @@ def encode(bgr, format, mode="RGB", orientation=None, **options):
         options["exif"][274] = orientation
     file = BytesIO()
     PIL.Image.fromarray(bgr[..., ::-1].copy()).convert(mode).save(file, format, **options)
+    return file.getvalue()
+
+
+def tiff(samples, **options):
+    """A TIFF of (height, width, bands) samples."""
+    options = {"photometric": "rgb", "planarconfig": "contig"} | options
+    if options["planarconfig"] == "separate":
+        samples = np.moveaxis(samples, 2, 0)
+    tifffile.imwrite(file := BytesIO(), samples, **options)
     return file.getvalue()
 
 
@@ -61,7 +72,7 @@ def test_jpegs_give_exactly_opencvs_pixels(tmp_path, options):
     np.testing.assert_array_equal(read_image(path), cv2.imread(str(path)))
 
 
-@pytest.mark.parametrize("format", ["JPEG", "PNG", "WEBP", "TIFF"])
+@pytest.mark.parametrize("format", ["JPEG", "PNG", "WEBP", "TIFF", "AVIF"])
 @pytest.mark.parametrize("orientation", STORED)
 def test_orientation_is_applied_only_when_asked(saved, format, orientation):
     stored = STORED[orientation](QUADRANTS)
@@ -85,7 +96,7 @@ def test_a_meaningless_orientation_is_none(saved, options):
         *((format, "RGB") for format in FORMATS),
         *((format, "CMYK") for format in ("JPEG", "TIFF")),
         *((format, "P") for format in ("PNG", "BMP", "TIFF", "GIF")),
-        *((format, "RGBA") for format in ("PNG", "BMP", "TIFF", "WEBP")),
+        *((format, "RGBA") for format in ("PNG", "BMP", "TIFF", "WEBP", "AVIF")),
     ],
 )
 def test_colours_survive_every_mode(saved, format, mode):
@@ -110,10 +121,7 @@ def test_sixteen_bit_files_use_the_sensors_range(saved, suffix, channels, bits):
 @pytest.mark.parametrize("orientation", STORED)
 def test_a_sixteen_bit_colour_tiff_is_turned_like_any_other(saved, orientation):
     stored = STORED[orientation](QUADRANTS)
-    data = cv2.imencode(".tiff", stored * np.uint16(257))[1].tobytes()
-    # Neither library writes such a file, so the tag takes the place of one that states a default.
-    tag = struct.Struct("<HHII").pack
-    path = saved(data.replace(tag(284, 3, 1, 1), tag(274, 3, 1, orientation)))
+    path = saved(tiff(stored[..., ::-1] * np.uint16(257), extratags=[(274, "H", 1, orientation)]))
     assert_looks_like(read_image(path), QUADRANTS, within=0)
     assert_looks_like(read_image(path, apply_exif=False), stored, within=0)
 
@@ -136,6 +144,118 @@ def test_transparency_shows_grey_unless_alpha_was_never_filled_in(saved, depth):
     assert read_image(saved(cv2.imencode(".png", bgra[:, 2:])[1].tobytes())).tolist() == [[[255, 0, 0]]]
 
 
+RGB = NOISE[..., ::-1]
+INFRARED = np.random.default_rng(1).integers(0, 280, (50, 70, 1)).clip(0, 255).astype(np.uint8)
+DEPTHS = {
+    "8 bits": lambda samples: samples,
+    "12 bits in 16": lambda samples: np.rint(samples * (4095 / 255)).astype(np.uint16),
+    "16 bits": lambda samples: samples * np.uint16(257),
+    "signed 16 bits": lambda samples: np.rint(samples * (4095 / 255)).astype(np.int16),
+    "float": lambda samples: samples / np.float32(255),
+    "double to 255": lambda samples: samples.astype(np.float64),
+}
+BANDS = {
+    "RGB": (RGB, {}),
+    "RGB and infrared": (np.dstack([RGB, INFRARED]), {"extrasamples": ["unspecified"]}),
+    "infrared as alpha": (np.dstack([RGB, INFRARED]), {"extrasamples": ["unassalpha"]}),
+    "infrared as premultiplied alpha": (np.dstack([RGB, INFRARED]), {"extrasamples": ["assocalpha"]}),
+    "three grey bands": (RGB, {"photometric": "minisblack"}),
+    "eight grey bands": (np.dstack([RGB, *[INFRARED] * 5]), {"photometric": "minisblack"}),
+}
+LAYOUTS = [
+    {"planarconfig": planes, "byteorder": order, "bigtiff": big} | segments
+    for planes in ("contig", "separate")
+    for order, big in [("<", False), (">", False), ("<", True), (">", True)]
+    for segments in ({"rowsperstrip": 7}, {"tile": (32, 48)})
+]
+
+
+@pytest.mark.parametrize("depth", DEPTHS)
+@pytest.mark.parametrize("bands", BANDS)
+def test_a_tiff_has_the_colours_of_its_8_bit_twin_in_every_layout(saved, depth, bands):
+    samples, options = BANDS[bands]
+    for layout in LAYOUTS:
+        path = saved(tiff(DEPTHS[depth](samples), **options, **layout))
+        assert read_header(path) == Header(50, 70)
+        np.testing.assert_array_equal(read_image(path), NOISE, str(layout))
+
+
+@pytest.mark.parametrize("depth", ["8 bits", "16 bits", "float"])
+@pytest.mark.parametrize("compression", ["lzw", "zlib", "packbits", "zstd", "lzma"])
+def test_a_tiffs_compression_changes_nothing(saved, depth, compression):
+    options = {"compression": compression, "predictor": compression in ("lzw", "zlib", "zstd")}
+    for layout in LAYOUTS[::3]:
+        path = saved(tiff(DEPTHS[depth](RGB), **options, **layout))
+        np.testing.assert_array_equal(read_image(path), NOISE, str(layout))
+
+
+@pytest.mark.parametrize("layout", [{}, {"byteorder": ">", "bigtiff": True}], ids=["classic", "big"])
+def test_a_tiffs_colour_space_is_honoured_in_any_container(saved, layout):
+    def read(samples, **options):
+        return read_image(saved(tiff(samples, planarconfig=None, **options, **layout)))
+
+    grey, rgb = NOISE[..., 0], QUADRANTS[..., ::-1]
+    assert_looks_like(read(rgb, compression="jpeg"), QUADRANTS)
+    for deepen in (DEPTHS["8 bits"], DEPTHS["16 bits"]):
+        assert_looks_like(read(deepen(~grey), photometric="miniswhite"), np.dstack([grey] * 3), within=0)
+        inks = np.dstack([~rgb, np.zeros_like(rgb[..., 0])])
+        assert_looks_like(read(deepen(inks), photometric="separated"), QUADRANTS, within=0)
+    palette = NOISE.reshape(-1, 3)[:256]
+    coloured = read(grey, photometric="palette", colormap=palette[:, ::-1].T * np.uint16(257))
+    assert_looks_like(coloured, palette[grey], within=0)
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("bands", [5, 8])
+def test_an_array_of_bands_saved_without_options_is_one_image(saved, bands):
+    tifffile.imwrite(file := BytesIO(), np.dstack([RGB, *[INFRARED] * (bands - 3)]))
+    np.testing.assert_array_equal(read_image(saved(file.getvalue())), NOISE)
+
+
+@pytest.mark.parametrize("depth", ["8 bits", "16 bits", "float"])
+@pytest.mark.parametrize(("meaning", "blue"), [("unassalpha", 255), ("assocalpha", 51)])
+def test_a_tiffs_true_transparency_shows_grey(saved, depth, meaning, blue):
+    rgba = np.uint8([[[0, 0, 255, 255], [0, 0, blue, 51], [0, 0, 0, 0]]])
+    image = read_image(saved(tiff(DEPTHS[depth](rgba), extrasamples=[meaning])))
+    assert image.tolist() == [[[255, 0, 0], [142, 91, 91], [114, 114, 114]]]
+
+
+def test_a_geotiffs_missing_samples_are_black_and_leave_the_rest_alone(saved):
+    samples, expected = DEPTHS["float"](RGB), NOISE.copy()
+    samples[:5], expected[:5] = -9999, 0
+    path = saved(tiff(samples, extratags=[(42113, "s", 0, "-9999")]))
+    np.testing.assert_array_equal(read_image(path), expected)
+
+
+@pytest.mark.parametrize("read", [read_header, read_image])
+@pytest.mark.parametrize(
+    ("data", "cause"),
+    [
+        (b"\0\0\0\x18ftypheic\0\0\0\0mif1heic", "HEIC"),
+        (b"\0\0\0\x18ftypmif1\0\0\0\0mif1heic", "HEIC"),
+        (encode(NOISE, "JPEG2000"), "JPEG 2000"),
+        (encode(NOISE, "PDF"), "PDF"),
+        (bytes(128) + b"DICM", "DICOM"),
+        (b"\n<!DOCTYPE html><svg>", "web page"),
+        (b"<?xml version='1.0'?>\n<svg>", "SVG"),
+        (b"version https://git-lfs.github.com/spec/v1", "git lfs pull"),
+        (tiff(RGB.astype(np.complex64), photometric="minisblack"), "complex"),
+        (tiff(DEPTHS["16 bits"](RGB), photometric="cielab"), "colour space CIELAB"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_what_cannot_be_read_is_named(saved, read, data, cause):
+    with pytest.raises(UnreadableImage, match=cause):
+        read(saved(data))
+
+
+@pytest.mark.parametrize("format", ["AVIF", "GIF"])
+def test_avif_and_gif_files_are_images_of_a_dataset(tmp_path, format):
+    files = {f"a.{format.lower()}": encode(QUADRANTS, format), "a.txt": "0 .5 .5 .2 .2", "classes.txt": "cat"}
+    index = load_dataset(write(tmp_path, files)).splits["train"]
+    assert (index.sizes.tolist(), len(index.boxes)) == ([[64, 96]], 1)
+
+
 @pytest.mark.parametrize("format", ["JPEG", "PNG"])
 @pytest.mark.parametrize("reduction", [2, 4, 8, 16])
 def test_reduction_divides_each_side_rounding_up(saved, format, reduction):
@@ -153,7 +273,7 @@ def test_reduction_divides_each_side_rounding_up(saved, format, reduction):
 def test_a_cut_off_file_is_refused(saved, format, kept):
     data = encode(NOISE, format)
     path = saved(data[: int(len(data) * kept)])
-    for read in [read_image] if format == "PPM" else [read_image, read_header]:
+    for read in [read_image] if format in ("PPM", "GIF") else [read_image, read_header]:
         with pytest.raises(UnreadableImage, match=r"猫.*(cut off|damaged)"):
             read(path)
 
@@ -182,7 +302,7 @@ def test_each_refusal_names_its_cause(saved, tmp_path, monkeypatch, read):
     refuses(tmp_path / "gone.jpg", "gone.jpg: there is no such file")
     refuses(tmp_path, tmp_path.name)
     refuses(saved(b""), "is empty")
-    refuses(saved(b"<html>404</html>"), "not a JPEG")
+    refuses(saved(b"some words"), "not a JPEG")
     refuses(saved(b"P5 60000 60000 255 \0"), "more than 150,000,000 pixels")
     with pytest.warns(PIL.Image.DecompressionBombWarning):
         refuses(saved(b"P5 13000 12000 255 \0"), "more than 150,000,000 pixels")

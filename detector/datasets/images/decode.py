@@ -1,5 +1,6 @@
-"""Image files to BGR pixels. OpenCV decodes photos, for speed; Pillow reads headers and the odd formats."""
+"""Image files to BGR pixels. OpenCV decodes photos, for speed; Pillow reads headers and the other formats."""
 
+import re
 import struct
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -15,21 +16,39 @@ from numpy.typing import NDArray
 from PIL.ExifTags import Base as Tag
 from PIL.ImageFile import ImageFile
 from PIL.JpegImagePlugin import JpegImageFile
-from PIL.TiffImagePlugin import TiffImageFile
 
+from detector.datasets.images import tiff
+from detector.datasets.images.samples import as_bgr
+from detector.datasets.images.tiff import Tiff
 from detector.errors import DataError
 from detector.structures import Image, Size
 
 IMAGE_SUFFIXES = frozenset(
-    {".jpg", ".jpeg", ".jpe", ".jfif", ".mpo", ".png", ".bmp", ".ppm", ".pgm", ".webp", ".tif", ".tiff"}
+    {".jpg", ".jpeg", ".jpe", ".jfif", ".mpo", ".png", ".webp", ".avif", ".gif"}
+    | {".tif", ".tiff", ".bmp", ".ppm", ".pgm", ".pbm", ".pnm"}
 )
 MAX_PIXELS = 150_000_000
 MAX_FILE_BYTES = 2**30
-BACKDROP = 114
-"""What shows through transparency: the grey of the padding, on which black and white are both visible."""
+MAX_SAMPLE_BYTES = 2**31
 
 # Content decides the format, not the suffix. Pillow's other plugins stay away from users' files.
-_FORMATS = ("JPEG", "PNG", "BMP", "GIF", "PPM", "WEBP", "TIFF")
+_FORMATS = ("JPEG", "PNG", "BMP", "GIF", "PPM", "WEBP", "AVIF")
+_CONVERT = "which cannot be read. Convert it to JPEG or PNG"
+_DOWNLOAD = "not an image. Download it again"
+# How other files that pass for images begin.
+_OTHER_CONTENT = {
+    rb".{4}ftyp(?!.{0,40}avi[fs])(hei|hev|mif1|msf1)": f"a HEIC image, {_CONVERT}",
+    rb"\xff\x0a|.{4}JXL ": f"a JPEG XL image, {_CONVERT}",
+    rb"\xff\x4f\xff\x51|.{4}jP  ": f"a JPEG 2000 image, {_CONVERT}",
+    rb".{4}ftypcrx|FUJIFILMCCD|IIR[OS]|IIU\0": f"a camera's raw file, {_CONVERT}",
+    rb"8BPS": f"a Photoshop file, {_CONVERT}",
+    rb"v/1\x01|#\?RADIANCE": f"an OpenEXR or Radiance image, {_CONVERT}",
+    rb".{128}DICM": f"a DICOM file, {_CONVERT}",
+    rb"%PDF": f"a PDF document, {_CONVERT}",
+    rb"(?i)\s*<(!doctype html|html)": f"a web page, {_DOWNLOAD}",
+    rb"\s*(<.*)?<svg": f"an SVG drawing, {_CONVERT}",
+    rb"version https://git-lfs": "a Git LFS pointer, not an image. Run `git lfs pull`",
+}
 _JPEG_END = b"\xff\xd9"
 _JPEG_SCALES = {
     1: cv2.IMREAD_COLOR,
@@ -37,7 +56,16 @@ _JPEG_SCALES = {
     4: cv2.IMREAD_REDUCED_COLOR_4,
     8: cv2.IMREAD_REDUCED_COLOR_8,
 }
-_PARSER_ERRORS = (ValueError, TypeError, LookupError, SyntaxError, EOFError, ArithmeticError, struct.error)
+_PARSER_ERRORS = (
+    ValueError,
+    TypeError,
+    LookupError,
+    SyntaxError,
+    EOFError,
+    ArithmeticError,
+    RuntimeError,
+    struct.error,
+)
 _TOO_MANY_PIXELS = f"it has more than {MAX_PIXELS:,} pixels. Cut it into tiles or shrink it"
 
 
@@ -77,7 +105,7 @@ def read_image(path: Path, *, apply_exif: bool = True, reduction: int = 1) -> Im
 
 def from_pillow(image: PIL.Image.Image) -> Image:
     """Convert a Pillow image to (height, width, 3) BGR uint8, as its file would be. It is not turned."""
-    return _as_bgr(_pillow_decode(image))
+    return as_bgr(_pillow_decode(image))
 
 
 class EncodedImage:
@@ -105,18 +133,24 @@ class EncodedImage:
     def _stored_pixels(self, reduction: int) -> NDArray[Any]:
         """Not turned, and reduced only as far as the decoder can do so for free."""
         image = self._picture
+        if isinstance(image, Tiff):
+            return self._stored_tiff_pixels(image)
         if isinstance(image, JpegImageFile) and image.mode != "CMYK":
             data = self._data if self._data.endswith(_JPEG_END) else self._data + _JPEG_END
             return _opencv_decode(data, _JPEG_SCALES[min(reduction, 8)] | cv2.IMREAD_IGNORE_ORIENTATION)
         if image.mode in ("RGB", "RGBA") and ";16" in str(image.tile[:1]):
             # Pillow would keep each sample's high byte, which is nearly black for 12 bits in 16.
-            pixels = _opencv_decode(self._data, cv2.IMREAD_UNCHANGED)
-        else:
-            pixels = _pillow_decode(image)
-        pixels = _as_bgr(pixels)
-        if isinstance(image, TiffImageFile):  # Both libraries turn a TIFF unasked.
-            return _turn(pixels, {6: 8, 8: 6}.get(self.header.orientation, self.header.orientation))
-        return pixels
+            return as_bgr(_opencv_decode(self._data, cv2.IMREAD_UNCHANGED))
+        return from_pillow(image)
+
+    def _stored_tiff_pixels(self, image: Tiff) -> NDArray[Any]:
+        if image.is_ordinary:
+            with suppress(OSError, *_PARSER_ERRORS):  # Pillow lacks some layouts and compressions.
+                # It turns a TIFF unasked.
+                turned = from_pillow(PIL.Image.open(BytesIO(self._data), formats=["TIFF"]))
+                return _turn(turned, {6: 8, 8: 6}.get(self.header.orientation, self.header.orientation))
+        _refuse_unsupported(image)
+        return image.samples_as_bgr()
 
 
 @contextmanager
@@ -128,8 +162,6 @@ def _naming_errors(path: Path) -> Iterator[None]:
         cause = str(error)
     except FileNotFoundError:
         cause = "there is no such file"
-    except PIL.UnidentifiedImageError:
-        cause = "it is damaged, or not a JPEG, PNG, BMP, PPM, WebP or TIFF image of a kind that can be read"
     except PIL.Image.DecompressionBombError:
         cause = _TOO_MANY_PIXELS
     except (OSError, cv2.error, *_PARSER_ERRORS) as error:
@@ -147,28 +179,59 @@ def _check_file_size(path: Path) -> None:
         raise UnreadableImage(f"the file is over {MAX_FILE_BYTES >> 30} GiB. Cut it into tiles or shrink it")
 
 
-def _inspect(file: IO[bytes]) -> tuple[ImageFile, Header]:
-    image = PIL.Image.open(file, formats=_FORMATS)
-    width, height = image.size
-    if width * height > MAX_PIXELS:
+def _inspect(file: IO[bytes]) -> tuple[ImageFile | Tiff, Header]:
+    image = _open(file)
+    if image.width * image.height > MAX_PIXELS:
         raise UnreadableImage(_TOO_MANY_PIXELS)
-    if not _is_whole(image, file):
+    if not (image.is_whole if isinstance(image, Tiff) else _is_whole(image, file)):
         raise UnreadableImage("the file is cut off. Copy or download it again")
-    if isinstance(image, TiffImageFile):  # Whether `size` is turned depends on Pillow's version.
-        width, height = image.tag_v2[Tag.ImageWidth], image.tag_v2[Tag.ImageLength]
-    return image, Header(height, width, _orientation(image))
+    return image, Header(image.height, image.width, _orientation(image))
 
 
-def _orientation(image: ImageFile) -> int:
+def _open(file: IO[bytes]) -> ImageFile | Tiff:
+    start = file.read(512)
+    file.seek(0)
+    if start.startswith(tiff.SIGNATURES):
+        return _open_tiff(file)
+    try:
+        return PIL.Image.open(file, formats=_FORMATS)
+    except (PIL.UnidentifiedImageError, RuntimeError):
+        for pattern, content in _OTHER_CONTENT.items():
+            if re.match(pattern, start, re.DOTALL):
+                raise UnreadableImage(f"it is {content}") from None
+        raise UnreadableImage(
+            "it is damaged, or not a JPEG, PNG, WebP, AVIF, GIF, TIFF, BMP or PPM image"
+        ) from None
+
+
+def _open_tiff(file: IO[bytes]) -> Tiff:
+    image = Tiff(file)
+    if min(image.height, image.width) < 1:
+        raise UnreadableImage("it is damaged: it states no size")
+    if not image.is_ordinary:
+        _refuse_unsupported(image)
+    if image.sample_bytes > MAX_SAMPLE_BYTES:
+        raise UnreadableImage(
+            f"its samples take over {MAX_SAMPLE_BYTES >> 30} GiB. Cut it into tiles, or keep three bands"
+        )
+    return image
+
+
+def _refuse_unsupported(image: Tiff) -> None:
+    if image.unsupported:
+        raise UnreadableImage(f"it is a TIFF with {image.unsupported}, {_CONVERT}")
+
+
+def _orientation(image: ImageFile | Tiff) -> int:
     orientation = None
-    if isinstance(image, TiffImageFile):
-        orientation = image.tag_v2.get(Tag.Orientation)
+    if isinstance(image, Tiff):
+        orientation = image.orientation
     elif "exif" in image.info:  # Not `getexif`, which decodes a whole PNG to look for it.
         with suppress(OSError, *_PARSER_ERRORS):
             exif = PIL.Image.Exif()
             exif.load(image.info["exif"])
             orientation = exif.get(Tag.Orientation)
-    return orientation if isinstance(orientation, int) and 1 <= orientation <= 8 else 1
+    return int(orientation) if isinstance(orientation, int) and 1 <= orientation <= 8 else 1
 
 
 def _is_whole(image: ImageFile, file: IO[bytes]) -> bool:
@@ -186,16 +249,25 @@ def _is_whole(image: ImageFile, file: IO[bytes]) -> bool:
 
     if isinstance(image, JpegImageFile):
         return holds(_JPEG_END) or _lacks_only_its_end_marker(file)
-    if isinstance(image, TiffImageFile):
-        tags = image.tag_v2
-        offsets = tags.get(Tag.StripOffsets) or tags.get(Tag.TileOffsets, ())
-        lengths = tags.get(Tag.StripByteCounts) or tags.get(Tag.TileByteCounts, ())
-        return all(offset + length <= size for offset, length in zip(offsets, lengths, strict=False))
+    if image.format == "AVIF":
+        return _end_of_boxes(file, size) <= size
     if image.format == "BMP":
         tile: Any = image.tile[0]
         decoder, _, offset, (_, row_bytes, *_) = tile
         return decoder != "raw" or offset + row_bytes * image.height <= size
     return image.format != "PNG" or holds(b"IEND")
+
+
+def _end_of_boxes(file: IO[bytes], size: int) -> int:
+    """Return where an AVIF file should end. It is a row of boxes, each of which begins with its length."""
+    end = 0
+    while end + 8 <= size:
+        file.seek(end)
+        length, kind = struct.unpack(">I4s", file.read(8))
+        end += length
+        if length < 8 or kind == b"mdat":  # 0 and 1 are no lengths, and the pixels are all that matters.
+            break
+    return end
 
 
 def _lacks_only_its_end_marker(file: IO[bytes]) -> bool:
@@ -225,30 +297,6 @@ def _pillow_decode(image: PIL.Image.Image) -> NDArray[Any]:
         return cv2.cvtColor(np.asarray(image.convert("RGBA")), cv2.COLOR_RGBA2BGRA)
     rgb = image if image.mode == "RGB" else image.convert("RGB")
     return cv2.cvtColor(np.asarray(rgb), cv2.COLOR_RGB2BGR)
-
-
-def _as_bgr(pixels: NDArray[Any]) -> NDArray[Any]:
-    if pixels.ndim == 2:
-        return cv2.cvtColor(_as_8_bits(pixels), cv2.COLOR_GRAY2BGR)
-    colour, alpha = _as_8_bits(pixels[..., :3]), pixels[..., 3:]
-    # Some programs write an alpha channel that they never fill in.
-    if not alpha.any() or alpha.min() == np.iinfo(alpha.dtype).max:
-        return colour
-    opacity = alpha / np.float32(np.iinfo(alpha.dtype).max)
-    return np.rint(colour * opacity + BACKDROP * (1 - opacity)).astype(np.uint8)
-
-
-def _as_8_bits(samples: NDArray[Any]) -> NDArray[np.uint8]:
-    """Files do not say how much of their range the sensor used, so the brightest sample decides."""
-    if samples.dtype == np.uint8:
-        return samples
-    values = np.nan_to_num(samples.astype(np.float32), copy=False, posinf=0, neginf=0)
-    low, high = float(values.min()), float(values.max())
-    white = next((2**bits - 1 for bits in (1, 8, 10, 12, 14, 16) if high < 2**bits - 0.5), 0.0)
-    # Thermal and medical images use a narrow or signed band, which would come out as one flat tone.
-    if not white or low < 0 or 0 < high - low < white / 8:
-        values, white = values - low, high - low or 1
-    return np.rint(values * (255 / white)).clip(0, 255).astype(np.uint8)
 
 
 def _turn(pixels: NDArray[Any], orientation: int) -> Image:
