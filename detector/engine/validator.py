@@ -2,7 +2,7 @@
 
 import multiprocessing
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -10,13 +10,16 @@ from typing import Any
 import numpy as np
 import torch
 from loguru import logger
+from numpy.typing import NDArray
 
 from detector import distributed
 from detector.datasets import Dataset, ImageStore, Index
 from detector.errors import UsageError
 from detector.evaluation import Scores, explain_zero_ap, score, warn_about_cap
+from detector.evaluation.analysis.analyze import Analysis
+from detector.evaluation.analysis.operating_point import OperatingPoint, best_confidence, operating_point
 from detector.evaluation.evaluator import Evaluator, ValidationLoss
-from detector.evaluation.scores import NEARLY_ZERO
+from detector.evaluation.scores import NEARLY_ZERO, describe_split, warn_about_split
 from detector.exp import Exp
 from detector.inference.detector import Detector
 from detector.reporting.report import Evaluated, History, write_report
@@ -26,9 +29,13 @@ from detector.structures import Detections
 
 @dataclass(frozen=True)
 class Results:
-    """What `evaluate` returns: the scores of each dataset. With several, the overall figures are their means."""
+    """What `evaluate` returns: the scores of each dataset.
+
+    With several, each AP is their mean, while precision, recall and the confusion matrix count all their boxes.
+    """
 
     sources: dict[str, Scores]
+    _point: OperatingPoint = field(default_factory=OperatingPoint, repr=False, compare=False)
 
     @property
     def ap(self) -> float:
@@ -40,17 +47,54 @@ class Results:
         """mAP@0.5, from 0 to 1."""
         return max(self._mean(1), 0)
 
+    @property
+    def per_class(self) -> dict[str, float | None]:
+        """The AP of each class by name, or None for a class without ground truth."""
+        per_source: dict[str, list[float]] = {}
+        for scores in self.sources.values():
+            for name, ap in scores.per_class.items():
+                per_source.setdefault(name, []).extend([] if ap is None else [ap])
+        return {name: fmean(aps) if aps else None for name, aps in per_source.items()}
+
+    @property
+    def confidence(self) -> float | None:
+        """The confidence threshold with the best F1 on validation data, or None if there is none.
+
+        On any other split it is the one that training stored with the model. Precision, recall, F1 and the
+        confusion matrix are counted at this threshold, or else at 0.25, and at an IoU of 0.5.
+        """
+        return self._point.confidence
+
+    @property
+    def precision(self) -> float | None:
+        """The share of the detections that are true positives, or None if none reaches the threshold."""
+        return self._point.precision
+
+    @property
+    def recall(self) -> float | None:
+        """The share of the ground truth that is found, or None without ground truth."""
+        return self._point.recall
+
+    @property
+    def f1(self) -> float | None:
+        """The harmonic mean of precision and recall, or None if both are."""
+        return self._point.f1
+
+    @property
+    def confusion_matrix(self) -> NDArray[np.int64]:
+        """Counts by true class (rows) and detected class (columns), as (classes + 1, classes + 1).
+
+        Classes are in the order of `per_class`. The last row is the background, and the last column the misses.
+        """
+        return self._point.matrix(list(self.per_class))
+
     def to_json(self) -> dict[str, Any]:
         """Return COCO's 12 metrics as `stats` and each class's AP as `per_class`, in plain values."""
         each = {name: scores.to_json() for name, scores in self.sources.items()}
         if len(each) == 1:
             return next(iter(each.values()))
-        per_class: dict[str, list[float]] = {}
-        for scores in self.sources.values():
-            for name, ap in scores.per_class.items():
-                per_class.setdefault(name, []).extend([] if ap is None else [ap])
-        means = {name: fmean(aps) if aps else None for name, aps in per_class.items()}
-        return {"stats": [self._mean(metric) for metric in range(12)], "per_class": means, "sources": each}
+        stats = [self._mean(metric) for metric in range(12)]
+        return {"stats": stats, "per_class": self.per_class, "sources": each}
 
     def table(self) -> str:
         """Return the metrics as text."""
@@ -64,15 +108,21 @@ class Results:
 
 
 class Validator:
-    """Runs and scores detectors on one split. Detections of a class that a dataset lacks do not count there."""
+    """Runs and scores detectors on one split. Detections of a class that a dataset lacks do not count there.
+
+    A dataset that has only one split is scored on that. Thresholds are chosen only if `split` is "val".
+    """
 
     def __init__(
         self, exp: Exp, sources: dict[str, Dataset], device: torch.device, split: str = "val"
     ) -> None:
-        self._exp = exp
+        self._exp, self._is_validation = exp, split == "val"
         self._voc = {name for name, dataset in sources.items() if "voc" in dataset.layout.lower()}
+        splits = {name: split if len(d.splits) > 1 else next(iter(d.splits)) for name, d in sources.items()}
+        self.description = "; ".join(describe_split(name, sources[name], splits[name]) for name in sources)
+        """Which images are scored, in words."""
         self.stores = {
-            name: ImageStore(dataset.splits[split], exp.test_size, exp.cache, fitted=True)
+            name: ImageStore(dataset.splits[splits[name]], exp.test_size, exp.cache, fitted=True)
             for name, dataset in sources.items()
         }
         batch_bytes = exp.eval_batch_size * 3 * exp.test_size[0] * exp.test_size[1]
@@ -81,7 +131,9 @@ class Validator:
         forks = multiprocessing.get_context(exp.worker_start_method).get_start_method() == "fork"
         options["persistent_workers"] = bool(exp.data_num_workers) and not forks
         self._evaluators = {name: self._evaluator(store, options) for name, store in self.stores.items()}
-        for store in self.stores.values():
+        logger.info(f"Scoring on {self.description}")
+        for name, store in self.stores.items():
+            warn_about_split(store.index, name)
             warn_about_cap(store.index, exp.max_detections)
 
     def __len__(self) -> int:
@@ -114,8 +166,14 @@ class Validator:
         explain: bool = True,
         steps: int | None = None,
         bootstrap: int = 0,
+        pretrained: bool = False,
+        validated: float | None = None,
     ) -> Results:
-        """Score on rank 0, for every rank. With `explain`, an AP of about 0 after so many `steps` gets its causes."""
+        """Score on rank 0, for every rank.
+
+        With `explain`, an AP of about 0 gets its causes, which fit a run of so many `steps` from `pretrained`
+        weights or from scratch. `validated` is the model's confidence threshold, for a split that may not choose one.
+        """
 
         def scores(name: str) -> Scores:
             index, found, exp, voc = self.stores[name].index, detections[name], self._exp, name in self._voc
@@ -128,11 +186,20 @@ class Validator:
                 bootstrap=bootstrap,
             )
             if explain and result.ap < NEARLY_ZERO:
-                causes = explain_zero_ap(index, found, confidence=exp.test_conf, steps=steps)
+                causes = explain_zero_ap(
+                    index, found, confidence=exp.test_conf, steps=steps, pretrained=pretrained
+                )
                 logger.warning(f"AP on {name} is about 0. The likeliest causes:\n- " + "\n- ".join(causes))
             return result
 
-        return distributed.on_main(lambda: Results({name: scores(name) for name in detections}))
+        def results() -> Results:
+            sources = {name: scores(name) for name in detections}
+            cap = self._exp.max_detections
+            analyses = [Analysis(self.stores[name].index, found, cap) for name, found in detections.items()]
+            confidence = best_confidence(analyses) if self._is_validation else validated
+            return Results(sources, operating_point(analyses, confidence))
+
+        return distributed.on_main(results)
 
     def report(
         self,
@@ -147,12 +214,14 @@ class Validator:
         if not distributed.is_main():
             return
         sources = {
-            name: Evaluated(self.stores[name].index, detections[name], s)
+            name: Evaluated(
+                self.stores[name].index, detections[name], s, self._is_validation, results.confidence
+            )
             for name, s in results.sources.items()
         }
         facts = {
             "Weights": weights,
-            "Data": ", ".join(sources),
+            "Data": self.description,
             "Input": "{} × {}".format(*self._exp.test_size),
             "Confidence threshold": f"{self._exp.test_conf:g}",
             "NMS at IoU": f"{self._exp.nmsthre:g}",

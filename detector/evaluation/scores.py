@@ -7,8 +7,8 @@ from typing import Any, get_args
 import numpy as np
 from loguru import logger
 
-from detector.datasets.index import Index
-from detector.errors import DataError, SettingError
+from detector.datasets.index import Dataset, Index
+from detector.errors import DataError, SettingError, some_of
 from detector.evaluation.analysis.bootstrap import ap_interval
 from detector.evaluation.analysis.matching import Matcher
 from detector.evaluation.coco import UNDEFINED, Scorer, accumulate, ignored_boxes
@@ -23,6 +23,8 @@ MAX_DETECTIONS = 100
 FEWEST_RESAMPLES, MOST_RESAMPLES = 100, 100_000
 NEARLY_ZERO = 0.005
 """An mAP below this deserves `explain_zero_ap`."""
+FEW_IMAGES = 20
+"""A split with fewer labelled images than this gets a warning."""
 
 
 @dataclass(frozen=True)
@@ -145,6 +147,36 @@ def warn_about_cap(index: Index, max_detections: int = MAX_DETECTIONS) -> None:
             f"Scoring counts only {max_detections:,} detections of a class in an image, which lowers mAP: "
             f"{crowded:,} of {len(index):,} images have more, up to {counts.max():,} of "
             f"{index.classes[label]!r} in {index.path(image)}. Raise max_detections to {counts.max()} or more."
+        )
+
+
+def describe_split(name: str, dataset: Dataset, split: str) -> str:
+    """Say in words which images of the dataset called `name` a split holds, so that no hold-out goes unnoticed."""
+    images = f"{len(dataset.splits[split]):,} image{'' if len(dataset.splits[split]) == 1 else 's'}"
+    if split == "all":
+        return f"{name}, whole: {images}"
+    if dataset.held_out and split == "val":
+        return f"{name}, a hold-out: {images} held out from train"
+    if dataset.held_out and split == "train":
+        return f"{name}, without its hold-out: {images}"
+    return f"{name}, its {split} split: {images}"
+
+
+def warn_about_split(index: Index, name: str) -> None:
+    """Log a warning if the split called `name` is too small to trust, or has no boxes of some class."""
+    scored = ~ignored_boxes(index)
+    if not scored.any():
+        return
+    if (images := len(np.unique(index.owners()[scored]))) < FEW_IMAGES:
+        logger.warning(
+            f"Only {images} of the images scored in {name} have boxes, {scored.sum():,} in all, so AP is largely "
+            f"chance. Score on {FEW_IMAGES} at the very least: label more, or raise val_fraction for a hold-out."
+        )
+    counts = np.bincount(index.labels[scored], minlength=len(index.classes))
+    if absent := [index.classes[label] for label in np.flatnonzero(counts == 0)]:
+        logger.warning(
+            f"The images scored in {name} have no boxes of {some_of(absent, 10)}, so AP says nothing about "
+            "how well those are found. Add images that show them."
         )
 
 

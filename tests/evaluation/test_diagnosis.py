@@ -63,11 +63,21 @@ def test_right_places_with_wrong_classes(index):
     assert "'eel' as 'cat'" in explanation
 
 
-def test_a_short_run_is_blamed_and_a_long_one_is_not(index):
+def test_the_threshold_and_a_short_run_are_blamed(index):
     threshold, short = explain_zero_ap(index, detect(index, keep=0), confidence=0.01, steps=40)
     assert "threshold of 0.01" in threshold
     assert "only 40 steps" in short
-    assert explain_zero_ap(index, detect(index, keep=0), confidence=0.01, steps=50_000) == [threshold]
+
+
+@pytest.mark.parametrize(
+    ("steps", "pretrained", "longer", "released"),
+    [(40, False, True, True), (500, False, True, True), (50_000, False, False, False),
+     (40, True, True, False), (500, True, False, False)],
+)  # fmt: skip
+def test_advice_fits_the_run(index, steps, pretrained, longer, released):
+    advice = " ".join(explain_zero_ap(index, detect(index, keep=0), steps=steps, pretrained=pretrained))
+    assert ("Train for longer" in advice, "released weights" in advice) == (longer, released)
+    assert ("first_batch.jpg" in advice) != longer
 
 
 def test_a_split_without_boxes(index):

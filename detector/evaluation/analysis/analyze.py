@@ -1,14 +1,16 @@
 """Where a model fails: all that a report says about one split, as numbers."""
 
+import copy
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 from hotcoco.primitives import bbox_iou
 
 from detector.datasets.index import Index, to_xywh
-from detector.evaluation.analysis.errors import ap_lost, classify
+from detector.evaluation.analysis.errors import Errors, Kind, ap_lost, classify
 from detector.evaluation.analysis.matching import MATCH_IOU, Matcher, Matches, precision_curves, ratio
 from detector.evaluation.results import Floats, Ints, Mask, flatten, groups
 from detector.structures import Detections
@@ -17,8 +19,9 @@ NOTHING = -1
 """In place of a label: no ground-truth box under a detection, or no detection on a ground-truth box."""
 THRESHOLDS = np.arange(101) / 100
 """Round numbers, so that what is suggested can be typed and gives the same figures."""
+DEFAULT_THRESHOLD = 0.25
+"""Where errors are counted when no confidence threshold has been chosen."""
 
-_FALLBACK_LEVEL = 25
 _CONFIDENT = 0.5
 
 
@@ -80,25 +83,50 @@ class Analysis:
 
     def __init__(self, index: Index, detections: Sequence[Detections], max_detections: int) -> None:
         self._matcher = matcher = Matcher(index, flatten(index, detections), max_detections)
-        matches = matcher.match(MATCH_IOU)
+        self._matches = matcher.match(MATCH_IOU)
         self.index, self.results, self.ground_truth = index, matcher.results, matcher.ground_truth
-
-        verdicts = matches.true_positives, matches.false_positives
-        self.curves = precision_curves(self.results.labels, *verdicts, matcher.totals)
-        """(classes, recall levels): interpolated precision."""
-        self.errors = classify(matcher, matches)
-        self.ap_lost = ap_lost(matcher, matches, self.errors)
-        self.overall, self.by_class = sweep(matcher, matches)
+        self.overall, self.by_class = sweep(matcher, self._matches)
         self.labelled = np.flatnonzero(matcher.totals)
         """The classes that have ground-truth boxes."""
+        self.chooses = True
+        """Whether thresholds are chosen on this split, which only validation data may be used for."""
+        self._count_at(None if self.overall.best is None else float(THRESHOLDS[self.overall.best]))
 
-        self.level = _FALLBACK_LEVEL if self.overall.best is None else self.overall.best
+    def at(self, confidence: float | None) -> "Analysis":
+        """Return the analysis at a threshold that was chosen elsewhere, or else at `DEFAULT_THRESHOLD`."""
+        other = copy.copy(self)
+        other.chooses = False
+        other._count_at(confidence)
+        return other
+
+    def _count_at(self, confidence: float | None) -> None:
+        self.is_default = confidence is None
+        self.level = int(
+            np.abs(THRESHOLDS - (DEFAULT_THRESHOLD if confidence is None else confidence)).argmin()
+        )
         """The position of `threshold` in a sweep. What follows counts only the detections that reach it."""
         self.threshold = float(THRESHOLDS[self.level])
         self.kept = self.results.scores >= self.threshold
-        self.true_positives, self.false_positives = (each & self.kept for each in verdicts)
-        self.missed = matcher.missed(matches, among=self.kept)
+        self.true_positives = self._matches.true_positives & self.kept
+        self.false_positives = self._matches.false_positives & self.kept
+        self.missed = self._matcher.missed(self._matches, among=self.kept)
         self.confident = max(self.threshold, _CONFIDENT)
+
+    @cached_property
+    def curves(self) -> Floats:
+        """The interpolated precision, as (classes, recall levels)."""
+        verdicts = self._matches.true_positives, self._matches.false_positives
+        return precision_curves(self.results.labels, *verdicts, self._matcher.totals)
+
+    @cached_property
+    def errors(self) -> Errors:
+        """The kind of every error, at any confidence."""
+        return classify(self._matcher, self._matches)
+
+    @cached_property
+    def ap_lost(self) -> dict[Kind, float]:
+        """The AP50 that each kind of error costs."""
+        return ap_lost(self._matcher, self._matches, self.errors)
 
     def confusion(self) -> Counter[tuple[int, int]]:
         """Count by (true, detected) label. The diagonal holds the true positives, and the rest the errors."""

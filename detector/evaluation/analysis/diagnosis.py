@@ -14,6 +14,7 @@ from detector.evaluation.results import Floats, Ints, flatten
 from detector.structures import Detections
 
 _FEW_STEPS = 1_000
+_FEW_STEPS_TO_FINE_TUNE = 200
 _IMAGES_TRIED = 200
 _MOST_BOXES = 100
 _FORMAT = "A results file holds [x, y, width, height] in pixels, from the top-left corner."
@@ -39,10 +40,12 @@ def explain_zero_ap(
     *,
     confidence: float | None = None,
     steps: int | None = None,
+    pretrained: bool = False,
 ) -> list[str]:
     """Return the likely causes of an mAP at or near 0, likeliest first; never empty.
 
-    `confidence` is the confidence threshold that the detections passed, and `steps` how long the model has trained.
+    `confidence` is the confidence threshold that the detections passed, and `steps` how long the model has trained:
+    from `pretrained` weights, or from scratch.
     """
     if ignored_boxes(index).all():
         return ["The images have no boxes to find, other than crowds and difficult ones. Check the split."]
@@ -62,15 +65,30 @@ def explain_zero_ap(
             f"No detection reached the confidence threshold of {confidence:g}. "
             "A lower one (test_conf) shows whether the model has begun to learn."
         )
-    if steps is not None and steps < _FEW_STEPS:
-        causes.append(
-            f"The model has trained for only {steps:,} steps, and from scratch it needs thousands. "
-            "Train for longer, or start from released weights with `ckpt` pretrained."
-        )
+    if steps is not None and not results.not_finite:
+        causes.append(_from_training(steps, pretrained))
     return causes or [
         "The detections are not on the ground truth, and no change of format or scale puts them there. "
         "Check that the model has learned such images, and that labels and ids belong to their images."
     ]
+
+
+def _from_training(steps: int, pretrained: bool) -> str:
+    if pretrained and steps < _FEW_STEPS_TO_FINE_TUNE:
+        return (
+            f"The model has been fine-tuned for only {steps:,} steps, and new classes need hundreds. "
+            "Train for longer."
+        )
+    if not pretrained and steps < _FEW_STEPS:
+        return (
+            f"The model has trained for only {steps:,} steps, and from scratch it needs thousands. "
+            "Train for longer, or start from released weights with `ckpt` pretrained."
+        )
+    return (
+        f"{steps:,} steps are enough to learn something, so the length of the run is not the cause. Check in "
+        "first_batch.jpg that the boxes lie on their objects and are not tiny, and that the training loss fell; "
+        "if it did, the validation images or their labels differ from the training ones."
+    )
 
 
 def _from_boxes(index: Index, detections: Sequence[Detections]) -> list[str]:

@@ -100,7 +100,8 @@ def _precision_recall(analysis: Analysis, name: _Namer) -> Axes:
 
 
 def _f1(analysis: Analysis) -> Axes:
-    axes = chart("Choosing a confidence threshold", "confidence threshold", left=0.5, right=1.25)
+    title = "Choosing a confidence threshold" if analysis.chooses else "By confidence threshold"
+    axes = chart(title, "confidence threshold", left=0.5, right=1.25)
     axes.set(**_UNIT_SQUARE)
     sweep = analysis.overall
     entries = [
@@ -108,11 +109,17 @@ def _f1(analysis: Analysis) -> Axes:
         (_line(axes, THRESHOLDS, sweep.precision, BLUE, 1.3), "precision"),
         (_line(axes, THRESHOLDS, sweep.recall, ORANGE, 1.3), "recall"),
     ]
-    if sweep.best is not None:
+    if not analysis.is_default:
         mark = axes.axvline(analysis.threshold, color=MUTED, linewidth=1, linestyle=(0, (2, 2)))
-        peak = analysis.threshold, sweep.f1[sweep.best]
-        axes.plot(*peak, "o", color=INK, markeredgecolor="white", markersize=8)
-        entries.append((mark, f"best: {analysis.threshold:.2f}"))
+        axes.plot(
+            analysis.threshold,
+            sweep.f1[analysis.level],
+            "o",
+            color=INK,
+            markeredgecolor="white",
+            markersize=8,
+        )
+        entries.append((mark, f"{'best' if analysis.chooses else 'used'}: {analysis.threshold:.2f}"))
     canvas.legend(axes, entries)
     return axes
 

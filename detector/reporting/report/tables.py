@@ -52,7 +52,7 @@ def classes(analysis: Analysis, scores: Scores) -> list[Row]:
             "ap50": _defined(analysis.curves[label].mean()),
             "ar": scores.per_class_ar[name],
             **_operating_point(sweep, analysis.level),
-            "best_threshold": None if (best := sweep.best) is None else THRESHOLDS[best],
+            "best_threshold": THRESHOLDS[sweep.best] if analysis.chooses and sweep.best is not None else None,
         }
         for label, (name, sweep) in enumerate(zip(analysis.index.classes, analysis.by_class, strict=True))
     ]

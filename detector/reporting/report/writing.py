@@ -30,6 +30,10 @@ class Evaluated:
     index: Index
     detections: Sequence[Detections]
     scores: Scores
+    is_validation: bool = True
+    """Whether the report may choose confidence thresholds on it."""
+    confidence: float | None = None
+    """If not, the model's validated threshold."""
 
 
 def write_report(
@@ -64,6 +68,8 @@ class _Section:
     def __init__(self, name: str, evaluated: Evaluated, prefix: str) -> None:
         index, scores = evaluated.index, evaluated.scores
         analysis = Analysis(index, evaluated.detections, scores.max_detections)
+        if not evaluated.is_validation:
+            analysis = analysis.at(evaluated.confidence)
         confusion = analysis.confusion()
         self.name, self.prefix, self.scores, self.analysis = name, prefix, scores, analysis
         self.plots = evaluation_plots(analysis, scores, confusion)
