@@ -13,6 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from detector.boxes import area, fitted_size, to_centres
+from detector.data.seeding import draw_seed
 from detector.datasets.index import Index
 from detector.datasets.summary import MIN_BOX
 from detector.structures import Size
@@ -20,7 +21,8 @@ from detector.structures import Size
 Matrix = NDArray[np.float64]
 """A 3×3 affine map of (x, y, 1)."""
 
-_HSV_STRENGTH = (5, 30, 30)
+_BLUR_SIGMA = (0.5, 2.0)
+_NOISE_STD = (2.0, 15.0)
 _MIXUP_TRIES = 20
 
 
@@ -39,6 +41,13 @@ class Augmentation:
     mixup_scale: tuple[float, float] = (0.5, 1.5)
     hsv_prob: float = 1.0
     flip_prob: float = 0.5
+    vflip_prob: float = 0.0
+    rot90_prob: float = 0.0
+    """The chance of a turn by one, two or three quarters."""
+    hsv_strength: tuple[float, float, float] = (5, 30, 30)
+    """The greatest shifts of hue (180 go round the circle), saturation and value (both out of 255)."""
+    blur_prob: float = 0.0
+    noise_prob: float = 0.0
 
 
 @dataclass(frozen=True)
@@ -63,6 +72,11 @@ class Plan:
     """The shifts of hue, saturation and value."""
     targets: NDArray[np.float32]
     """(n, 5), as in `Sample`."""
+    blur_sigma: float
+    """Of Gaussian blur, in pixels; 0 for none."""
+    noise_std: float
+    """Of Gaussian noise, in grey levels; 0 for none."""
+    noise_seed: int
 
 
 def plan_sample(
@@ -79,26 +93,29 @@ def plan_sample(
     Without `mosaic` there is no mosaic, affine map or mixup. Where a `damaged` image is drawn, the next one in the
     index stands in for it. Stored runs resume into the same batches only while the draws from `rng` keep their order.
     """
-    flip = _mirror(size[1]) if rng.random() < aug.flip_prob else np.eye(3)
-    hsv = rng.uniform(-1, 1, 3) * _HSV_STRENGTH * rng.integers(2, size=3)
+    # Each of these has a generator of its own, so that switching it on changes no other draw.
+    vflip, rot90, blur, noise = rng.spawn(4)
+    turns = int(rot90.integers(1, 4)) if rot90.random() < aug.rot90_prob else 0
+    sigma = blur.uniform(*_BLUR_SIGMA) if blur.random() < aug.blur_prob else 0
+    std = noise.uniform(*_NOISE_STD) if noise.random() < aug.noise_prob else 0
+    upright, orient = _orientation(size, rng.random() < aug.flip_prob, vflip.random() < aug.vflip_prob, turns)
+    hsv = rng.uniform(-1, 1, 3) * aug.hsv_strength * rng.integers(2, size=3)
     if rng.random() >= aug.hsv_prob:
         hsv[:] = 0
     image = _next_readable(image, index, damaged)
     blended = []
     if mosaic and rng.random() < aug.mosaic_prob:
         images = [image, *(_next_readable(i, index, damaged) for i in rng.integers(len(index), size=3))]
-        tiles = _mosaic(index, images, size, flip @ _affine(size, aug, rng), rng)
+        tiles = _mosaic(index, images, upright, orient @ _affine(upright, aug, rng), rng)
         if rng.random() < aug.mixup_prob:
             partner = _next_readable(_labelled_image(index, rng), index, damaged)
-            blended = [
-                _fitted_tile(index, partner, size, flip @ _mixup_placement(size, aug.mixup_scale, rng))
-            ]
+            blended = [_fitted_tile(index, partner, upright, orient @ _mixup_placement(upright, aug, rng))]
     else:
-        tiles = [_fitted_tile(index, image, size, flip)]
+        tiles = [_fitted_tile(index, image, upright, orient)]
     tiles = [tile for tile in tiles if _is_visible(tile, size)]
     targets = [_targets(index, tile, size, aug.min_visibility) for tile in (*tiles, *blended)]
     all_targets = np.concatenate([np.empty((0, 5)), *targets], dtype=np.float32)
-    return Plan(size, tiles, blended, hsv.astype(int).tolist(), all_targets)
+    return Plan(size, tiles, blended, hsv.astype(int).tolist(), all_targets, sigma, std, draw_seed(noise))
 
 
 def _fitted_tile(index: Index, image: int, size: Size, then: Matrix) -> Tile:
@@ -134,6 +151,22 @@ def _mirror(width: float) -> Matrix:
     return translation(width, 0) @ scaling(-1, 1)
 
 
+def _orientation(size: Size, flip: bool, vflip: bool, turns: int) -> tuple[Size, Matrix]:
+    """Return the size to lay a sample out at, and the map that flips it and turns it anticlockwise into `size`.
+
+    An odd number of quarter turns swaps height and width, so a sample that is not square starts out transposed.
+    """
+    matrix = np.eye(3)
+    for _ in range(turns):  # From the output backwards.
+        matrix = matrix @ np.array([[0, 1, 0], [-1, 0, size[0]], [0, 0, 1]])
+        size = size[1], size[0]
+    if vflip:
+        matrix = matrix @ translation(0, size[0]) @ scaling(1, -1)
+    if flip:
+        matrix = matrix @ _mirror(size[1])
+    return size, matrix
+
+
 def _mosaic(
     index: Index, images: list[int], size: Size, affine: Matrix, rng: np.random.Generator
 ) -> list[Tile]:
@@ -162,9 +195,9 @@ def _affine(size: Size, aug: Augmentation, rng: np.random.Generator) -> Matrix:
     return translation(*rng.uniform(-aug.translate, aug.translate, 2) * (width, height)) @ matrix
 
 
-def _mixup_placement(size: Size, scales: tuple[float, float], rng: np.random.Generator) -> Matrix:
+def _mixup_placement(size: Size, aug: Augmentation, rng: np.random.Generator) -> Matrix:
     """Scale a fitted image, mirror it half the time, and crop at random what no longer fits."""
-    scale = rng.uniform(*scales)
+    scale = rng.uniform(*aug.mixup_scale)
     mirror = _mirror(size[1]) if rng.random() < 0.5 else np.eye(3)
     top, left = np.floor(rng.random(2) * max(scale - 1, 0) * np.array(size))
     return translation(-left, -top) @ scaling(scale, scale) @ mirror

@@ -24,6 +24,11 @@ def render(plan: Plan, read: Reader) -> Image:
         cv2.addWeighted(image, 0.5, _draw(plan.blended, plan.size, read), 0.5, 0, dst=image)
     if any(plan.hsv):
         _shift_hsv(image, *plan.hsv)
+    if plan.blur_sigma:
+        cv2.GaussianBlur(image, (0, 0), plan.blur_sigma, dst=image)
+    if plan.noise_std:
+        noise = np.random.default_rng(plan.noise_seed).standard_normal(image.shape, np.float32)
+        cv2.addWeighted(image, 1, noise, plan.noise_std, 0, dst=image, dtype=cv2.CV_8U)
     return image
 
 
@@ -56,6 +61,8 @@ def _draw(tiles: Sequence[Tile], size: Size, read: Reader) -> Image:
 
 def _paste(pixels: Image, matrix: Matrix, output: Image, onto_blank: bool) -> None:
     """Resample into the part of the output that the pixels cover."""
+    if matrix[0, 0] == matrix[1, 1] == 0:  # A quarter turn is a transposition and a flip.
+        pixels, matrix = np.asarray(cv2.transpose(pixels)), matrix[:, [1, 0, 2]]
     # Rounded, so that an edge on a whole pixel is recognised as one.
     hull = hulls(frame(pixels.shape), matrix).round(6).tolist()
     x1, y1 = (max(math.floor(edge), 0) for edge in hull[:2])
@@ -69,6 +76,8 @@ def _paste(pixels: Image, matrix: Matrix, output: Image, onto_blank: bool) -> No
         cv2.resize(pixels, (width, height), dst=window, interpolation=cv2.INTER_LINEAR)
         if matrix[0, 0] < 0:
             cv2.flip(window, 1, dst=window)
+        if matrix[1, 1] < 0:
+            cv2.flip(window, 0, dst=window)
         return
     # OpenCV puts pixel centres on whole numbers.
     shifted = (translation(-x1 - 0.5, -y1 - 0.5) @ matrix @ translation(0.5, 0.5))[:2]
@@ -91,6 +100,8 @@ def _shift_hsv(image: Image, hue: int, saturation: int, value: int) -> None:
         (cv2.COLOR_BGR2HSV, cv2.COLOR_HSV2BGR) if hue >= 0 else (cv2.COLOR_RGB2HSV, cv2.COLOR_HSV2RGB)
     )
     cv2.cvtColor(image, there, dst=image)
+    if abs(hue) > 255 - 180:  # The addition would saturate before it wraps.
+        image[..., 0], hue = (image[..., 0].astype(int) + abs(hue)) % 180, 0
     cv2.add(image, np.array([abs(hue), max(saturation, 0), max(value, 0), 0.0]), dst=image)
     cv2.subtract(image, np.array([0, max(-saturation, 0), max(-value, 0), 0.0]), dst=image)
     cv2.cvtColor(image, back, dst=image)

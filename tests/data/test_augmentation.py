@@ -38,6 +38,8 @@ augmentations = st.builds(
     degrees=st.sampled_from([0, 10, 180]),
     shear=st.sampled_from([0, 10]),
     mixup_prob=st.sampled_from([0, 1]),
+    vflip_prob=st.sampled_from([0, 0.5]),
+    rot90_prob=st.sampled_from([0, 1]),
 )
 sizes = st.sampled_from([(128, 128), (96, 192), (160, 96)])
 
@@ -95,6 +97,81 @@ def test_an_unaugmented_sample_is_what_evaluation_sees(blocks, image):
     assert np.array_equal(closed.image, evaluated)
 
 
+def assert_alike(sample, image, boxes):
+    """Resampling in another direction rounds differently, which a shift of hue can magnify."""
+    assert np.mean(np.abs(sample.image.astype(int) - image) > 8) < 0.002
+    assert sample.boxes == pytest.approx(boxes, abs=1e-3)
+
+
+@pytest.mark.parametrize("mosaic", [False, True])
+def test_a_vertical_flip_turns_the_same_sample_upside_down(blocks, mosaic):
+    for position in range(16):
+        plain, flipped = (
+            sample_of(blocks, Augmentation(vflip_prob=p), position, mosaic=mosaic) for p in (0, 1)
+        )
+        assert_alike(flipped, plain.image[::-1], abs(plain.boxes[:, [0, 3, 2, 1]] - (0, 128, 0, 128)))
+
+
+@pytest.mark.parametrize("mosaic", [False, True])
+@pytest.mark.parametrize("size", [(128, 128), (96, 160)])
+def test_a_quarter_turn_is_the_same_sample_turned_whole(blocks, size, mosaic):
+    seen = Counter()
+    for position in range(24):
+        turned = sample_of(blocks, Augmentation(rot90_prob=1), position, size, mosaic)
+        candidates = {}
+        for turns in (1, 2, 3):
+            plain = sample_of(blocks, Augmentation(), position, size[::-1] if turns % 2 else size, mosaic)
+            image, (x1, y1, x2, y2) = plain.image, plain.boxes.T
+            for _ in range(turns):
+                width = image.shape[1]
+                image, x1, y1, x2, y2 = np.rot90(image), y1, width - x2, y2, width - x1
+            candidates[turns] = image, np.column_stack([x1, y1, x2, y2])
+        turns = min(candidates, key=lambda k: np.abs(candidates[k][0] - turned.image.astype(int)).mean())
+        assert_alike(turned, *candidates[turns])
+        seen[turns] += 1
+    assert min(seen[turns] for turns in (1, 2, 3)) >= 3
+
+
+def plans_of(blocks, count=200, **settings):
+    augmentation = Augmentation(**settings)
+    return [
+        plan_sample(blocks.index, 0, (64, 64), True, augmentation, np.random.default_rng(i))
+        for i in range(count)
+    ]
+
+
+def test_blur_and_noise_follow_their_probabilities_and_change_no_other_draw(blocks):
+    plain, blurred = plans_of(blocks, vflip_prob=0.5), plans_of(blocks, vflip_prob=0.5, blur_prob=0.25)
+    both = plans_of(blocks, vflip_prob=0.5, blur_prob=0.25, noise_prob=0.75)
+    assert not any(plan.blur_sigma or plan.noise_std for plan in plain)
+    assert np.mean([plan.blur_sigma > 0 for plan in both]) == pytest.approx(0.25, abs=0.08)
+    assert np.mean([plan.noise_std > 0 for plan in both]) == pytest.approx(0.75, abs=0.08)
+    assert [plan.blur_sigma for plan in blurred] == [plan.blur_sigma for plan in both]
+    assert [(p.hsv, p.targets.tolist()) for p in plain] == [(p.hsv, p.targets.tolist()) for p in both]
+
+
+def test_blur_softens_edges_and_noise_is_new_for_each_sample_and_never_wraps(blocks):
+    plain = sample_of(blocks, NOTHING, 2).image.astype(int)
+    blurred = sample_of(blocks, replace(NOTHING, blur_prob=1), 2).image.astype(int)
+    assert np.square(np.diff(blurred, axis=1)).sum() < 0.9 * np.square(np.diff(plain, axis=1)).sum()
+    assert blurred.mean() == pytest.approx(plain.mean(), abs=0.5)
+
+    noisy = replace(NOTHING, noise_prob=1)
+    once, again, later = (sample_of(blocks, noisy, position).image - plain for position in (2, 2, 10))
+    assert np.array_equal(once, again)
+    grey = plain == 114
+    assert abs(once[grey].mean()) < 0.5
+    assert 1.9 < once[grey].std() < 15.5
+    assert abs(np.corrcoef(once[grey], later[grey])[0, 1]) < 0.05
+    assert np.abs(once).max() < 100
+
+
+def test_hsv_strength_bounds_each_shift(blocks):
+    shifts = np.array([plan.hsv for plan in plans_of(blocks, hsv_strength=(40, 0, 100))])
+    assert shifts.max(axis=0) == pytest.approx([38, 0, 95], rel=0.06)
+    assert shifts.min(axis=0) == pytest.approx([-38, 0, -95], rel=0.06)
+
+
 def test_the_images_that_are_read_are_those_that_show():
     """Image i is solid in its own colour. A tile may show so little that no pixel has its pure colour."""
     index = Index.from_records(["a"], [Record(str(i), (48, 64)) for i in range(100)])
@@ -124,7 +201,9 @@ def test_as_many_tiles_show_as_in_yolox():
     assert all(len(plan.blended) == 1 for plan in plans)
 
 
-@pytest.mark.parametrize("shift", [(5, 30, -30), (-5, -30, 30), (0, 7, 0)])
+@pytest.mark.parametrize(
+    "shift", [(5, 30, -30), (-5, -30, 30), (0, 7, 0), (75, 0, 0), (90, 0, 0), (-170, 9, 0)]
+)
 def test_hue_wraps_and_the_other_channels_saturate(blocks, shift):
     plan = plan_sample(blocks.index, 2, (64, 64), False, NOTHING, np.random.default_rng(0))
     image = np.random.default_rng(0).integers(256, size=(64, 64, 3), dtype=np.uint8)
