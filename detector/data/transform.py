@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from detector.data.seeding import keyed_rng, keyed_seed
+from detector.datasets.summary import MIN_BOX
 from detector.errors import SettingError
 from detector.structures import Sample
 
@@ -37,7 +38,7 @@ class TransformRunner:
         clipped = result.boxes.clip(0, (shape[1], shape[0]) * 2)
         if not np.allclose(clipped, result.boxes, atol=0.01):  # Rounding is no reason to change a box's bits.
             result = result.replace(boxes=clipped)
-        targets = result.targets[result.targets[:, 3:].min(axis=1) > 1].astype(np.float32)
+        targets = result.targets[result.targets[:, 3:].min(axis=1) > MIN_BOX].astype(np.float32)
         # The image is copied, since it may be a reversed view or a buffer that the function uses again.
         return replace(sample, image=result.image.copy(), targets=targets)
 
