@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from detector.datasets.formats import coco
+from detector.datasets.formats.output import OutputSplit
 from detector.datasets.index import Dataset, Index, Record
 from detector.structures import Image
 
@@ -60,7 +61,8 @@ def _draw_split(folder: Path, split: str, count: int, size: int, rng: np.random.
         records.append(Record(name, image.shape[:2], corners, labels, areas=areas))
         (folder / split / name).write_bytes(cv2.imencode(".jpg", image)[1].tobytes())
     index = Index.from_records(list(SHAPES), records)
-    coco.write(Dataset("drawn", folder, index.classes, {split: index}), {split: list(index.names)}, folder)
+    output = OutputSplit(split, index, split, list(index.names), scores=None)
+    coco.write(Dataset("drawn", folder, index.classes, {split: index}), [output], folder)
 
 
 def _background(size: int, rng: np.random.Generator) -> Image:
