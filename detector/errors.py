@@ -57,7 +57,10 @@ def did_you_mean(word: str, choices: Iterable[str], cutoff: float = 0.6) -> str:
 
 
 def some_of(items: Iterable[object], limit: int = 5) -> str:
-    """Return the first few items and how many were left out: "a, b and 7 more"."""
-    names = [str(item) for item in items]
+    """Return the first few items and how many were left out: "a, b and 7 more".
+
+    An item with a line break or another control character is quoted and escaped, so that it stays one item.
+    """
+    names = [name if name.isprintable() else repr(name) for name in map(str, items)]
     rest = f" and {len(names) - limit:,} more" if len(names) > limit else ""
     return ", ".join(names[:limit]) + rest

@@ -1,11 +1,14 @@
 """Writing files so that a crash leaves the old content or the new, never a part."""
 
+import errno
 import json
 import os
 import platform
+import tempfile
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import cache
 from pathlib import Path
 from typing import BinaryIO
 
@@ -13,26 +16,28 @@ import platformdirs
 
 PARTIAL_SUFFIX = ".partial"
 
+_NO_ROOM = {errno.ENOSPC, errno.EDQUOT, errno.EFBIG}
 _RENAME_PAUSES = (0.05, 0.1, 0.2, 0.5, 1, 2, 4)  # Seconds.
 
 
 @contextmanager
 def atomic_write(path: Path) -> Iterator[BinaryIO]:
     """Open a file that takes the place of `path`, durably, once the block ends without an error."""
-    if path.parent == Path("/dev") or path.is_fifo():  # Such as /dev/stdout, which must not be replaced.
-        with path.open("wb") as stream:
-            yield stream
-        return
-    path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".{path.name}.{os.getpid()}{PARTIAL_SUFFIX}")
+    partial = path.parent / f".{path.name}.{os.getpid()}{PARTIAL_SUFFIX}"
     try:
+        if path.parent == Path("/dev") or path.is_fifo() or path.is_char_device():
+            with path.open("wb") as stream:  # Such as /dev/stdout, which must not be replaced.
+                yield stream
+            return
+        path.parent.mkdir(parents=True, exist_ok=True)
         with partial.open("wb") as file:
             yield file
             file.flush()
             os.fsync(file.fileno())
         replace_file(partial, path)
     except OSError as error:
-        if error.filename == str(partial):  # A name that the user never gave.
+        # The first is a name that the user never gave, and a failed write has none.
+        if error.filename == str(partial) or (error.filename is None and error.errno in _NO_ROOM):
             error.filename = str(path)
         raise
     finally:
@@ -66,11 +71,46 @@ def write_json(path: Path, value: object, indent: int | None = 2) -> None:
     write_text(path, json.dumps(value, indent=indent, ensure_ascii=False, allow_nan=False) + "\n")
 
 
+def full_disk_cause(error: BaseException | None) -> OSError | None:
+    """Return the system's error of a full disk, quota or file size limit that led to `error`, if one did.
+
+    Libraries such as torch raise errors of their own in its place.
+    """
+    while error is not None:
+        if isinstance(error, OSError) and (error.errno in _NO_ROOM or "No usable temporary" in str(error)):
+            return error
+        error = error.__cause__ or error.__context__
+    return None
+
+
 def cache_folder() -> Path:
-    """Return the folder for what can be rebuilt or fetched again: DETECTOR_CACHE, or the platform's own."""
-    if folder := os.environ.get("DETECTOR_CACHE"):
-        return Path(folder)
-    return platformdirs.user_cache_path("detector", appauthor=False)
+    """Return the folder for what can be rebuilt or fetched again: DETECTOR_CACHE, or the platform's own.
+
+    For a user with no home folder to write in, as in many containers, it is a temporary one.
+    """
+    if chosen := os.environ.get("DETECTOR_CACHE"):
+        return Path(chosen)
+    with suppress(RuntimeError, OSError):
+        folder = platformdirs.user_cache_path("detector", appauthor=False)
+        if folder.is_absolute() and (folder.is_dir() or _can_be_made(folder)):
+            return folder
+    return temporary_home() / ".cache" / "detector"
+
+
+@cache
+def temporary_home() -> Path:
+    """Return a private folder that stands in for the user's home, and is the same for each of their processes."""
+    user = os.getuid() if hasattr(os, "getuid") else 0
+    folder = Path(tempfile.gettempdir(), f"detector-home-{user}")
+    folder.mkdir(mode=0o700, exist_ok=True)
+    if folder.is_symlink() or folder.stat().st_uid != user:  # Someone else could have put anything there.
+        return Path(tempfile.mkdtemp(prefix="detector-home-"))
+    return folder
+
+
+def _can_be_made(folder: Path) -> bool:
+    nearest = next((parent for parent in folder.parents if parent.exists()), folder)
+    return nearest.is_dir() and os.access(nearest, os.W_OK)
 
 
 def _sync_folder(folder: Path) -> None:

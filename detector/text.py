@@ -1,11 +1,20 @@
 """Text for terminals and logs, in which names from users' files stay text."""
 
 import io
+import re
 from collections.abc import Iterable
 
 from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
+
+# Control codes other than the tab and the line feed, Unicode's line breaks, and what reverses the text's direction.
+_STEERS_A_TERMINAL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
+
+
+def inert(text: str) -> str:
+    """Escape all that would steer a terminal, in text of any number of lines."""
+    return _STEERS_A_TERMINAL.sub(lambda code: printable(code[0]), text)
 
 
 def printable(text: str) -> str:

@@ -7,12 +7,15 @@ import signal
 import sys
 from collections.abc import Sequence
 from importlib import import_module
+from itertools import takewhile
+from pathlib import Path
 from types import ModuleType
 from typing import NoReturn
 
 from detector import __version__
-from detector.cli.console import print_error, set_up_console
-from detector.errors import DetectorError, UsageError, did_you_mean
+from detector.cli.console import guarded_streams, print_error, set_up_console
+from detector.errors import DetectorError, RunError, Stopped, UsageError, did_you_mean
+from detector.files import PARTIAL_SUFFIX, full_disk_cause, temporary_home
 from detector.runtime.ownership import as_command
 
 # Each is a module of this package with `add_arguments(parser)` and `run(args)`. Only the chosen one is
@@ -31,29 +34,50 @@ COMMANDS = {
     "doctor": "check that this machine can train, and say what to do if not",
 }
 
-_READER_LEFT = 128 + 13  # SIGPIPE, which Windows does not name.
-_PATH_MISTAKES = {errno.ENOENT, errno.EEXIST, errno.EACCES, errno.EISDIR, errno.ENOTDIR, errno.EROFS}
+_SIGPIPE = 13  # Windows does not name it.
+_PATH_MISTAKES = {errno.ENOENT, errno.EEXIST, errno.EISDIR, errno.ENOTDIR, errno.ENAMETOOLONG, errno.ELOOP}
+_FORBIDDEN = {errno.EACCES, errno.EPERM, errno.EROFS}
 
 
 def main(argv: Sequence[str] | None = None) -> NoReturn:
     """Run the command in `argv`, by default the process's arguments, and exit with its status."""
-    try:
-        _run(list(sys.argv[1:] if argv is None else argv))
-        sys.stdout.flush()
-    except DetectorError as error:
-        print_error(str(error))
-        sys.exit(error.exit_status)
-    except BrokenPipeError:  # As with `| head`. Python would try once more to flush at exit.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        sys.exit(_READER_LEFT)
-    except OSError as error:
-        if error.errno not in _PATH_MISTAKES or error.filename is None:
-            raise
-        print_error(f"{error.filename2 or error.filename}: {error.strerror}.")
-        sys.exit(UsageError.exit_status)
-    except KeyboardInterrupt:
-        sys.exit(128 + signal.SIGINT)
+    with guarded_streams():
+        try:
+            _run(list(sys.argv[1:] if argv is None else argv))
+            sys.stdout.flush()
+        except (Exception, KeyboardInterrupt) as error:
+            if (known := _explained(error)) is None:
+                raise
+            print_error(str(known))
+            sys.exit(known.exit_status)
     sys.exit(0)
+
+
+def _explained(error: BaseException) -> DetectorError | None:
+    """Return the failure as a message and an exit status, or None for a bug, which keeps its traceback."""
+    if isinstance(error, KeyboardInterrupt):
+        return Stopped(signal.SIGINT)
+    if isinstance(error, BrokenPipeError):  # As with `| head`.
+        return Stopped(_SIGPIPE)
+    if isinstance(error, RunError | Stopped):
+        return error
+    if cause := full_disk_cause(error):
+        where = f", found while writing {_file_of(cause)}" if cause.filename else ""
+        return RunError(f"The disk is full ({cause.strerror}){where}. Make room, and run the command again.")
+    if isinstance(error, DetectorError):
+        return error
+    if isinstance(error, MemoryError):
+        return RunError("Out of memory. Close other programs, or give the command less at a time.")
+    if isinstance(error, OSError) and error.filename is not None:
+        kind = UsageError if error.errno in _PATH_MISTAKES | _FORBIDDEN else RunError
+        return kind(f"{_file_of(error)}: {error.strerror}.")
+    return None
+
+
+def _file_of(error: OSError) -> Path:
+    """Return the path that an error is about, without the hidden folder in which a result was being put together."""
+    parts = Path(str(error.filename2 or error.filename)).parts
+    return Path(*takewhile(lambda part: not part.endswith(PARTIAL_SUFFIX), parts))
 
 
 def _run(argv: list[str]) -> None:
@@ -61,6 +85,7 @@ def _run(argv: list[str]) -> None:
     if name not in COMMANDS:
         hint = did_you_mean(name, COMMANDS) or f" The commands are {', '.join(COMMANDS)}."
         raise UsageError(f"There is no command {name!r}.{hint}")
+    _provide_home()
     command = _import_command(name)
     parser = argparse.ArgumentParser(prog=f"detector {name}", description=command.__doc__, allow_abbrev=False)
     command.add_arguments(parser)
@@ -68,6 +93,14 @@ def _run(argv: list[str]) -> None:
     set_up_console()
     with as_command():
         command.run(args)
+
+
+def _provide_home() -> None:
+    """Give a home to a user that the system does not know, as in `docker run --user`: libraries count on one."""
+    try:
+        Path.home()
+    except RuntimeError:
+        os.environ["HOME"] = os.environ["USERPROFILE"] = str(temporary_home())
 
 
 def _top_parser() -> argparse.ArgumentParser:

@@ -1,6 +1,5 @@
 """Recognising the failures that have a known remedy."""
 
-import errno
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,9 +8,9 @@ import torch
 
 from detector import distributed
 from detector.errors import DetectorError, RunError
+from detector.files import full_disk_cause
 from detector.runtime.watchdog import Watchdog
 
-_NO_ROOM = {errno.ENOSPC, errno.EDQUOT, errno.EFBIG}
 _SHARED_MEMORY = re.compile(r"shared memory|Bus error|(write to|resize|mmap.*) file </torch_", re.IGNORECASE)
 _OUT_OF_MEMORY = re.compile(r"out of memory|can't allocate memory|not enough memory|bad_alloc", re.IGNORECASE)
 _DEAD_WORKER = re.compile(r"DataLoader worker \(pid.*(killed by signal|exited unexpectedly)[^.]*")
@@ -52,10 +51,10 @@ def _remedy(error: Exception, stage: str) -> str | None:
             f"{dead[0]}. Usually the system killed it for lack of memory: lower data_num_workers or drop "
             "cache=ram, and continue with `resume=True`. data_num_workers=0 shows any other cause."
         )
-    if isinstance(error, OSError) and error.errno in _NO_ROOM:
+    if cause := full_disk_cause(error):
         return (
-            f"The disk is full ({error.strerror}), found while {stage}. The checkpoints written so far are "
-            "whole: make room, or lower keep_checkpoints, and continue with `resume=True`."
+            f"The disk is full ({cause.strerror}), found while {stage}. The files written so far are whole: make "
+            "room. To continue training, use `resume=True`; a lower keep_checkpoints needs less room."
         )
     if "Duplicate GPU detected" in text:
         return (
