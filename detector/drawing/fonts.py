@@ -1,0 +1,98 @@
+"""Fonts for names in any script: matplotlib's own where it has the glyphs, otherwise one of the system's."""
+
+import unicodedata
+from contextlib import suppress
+from functools import cache, lru_cache
+from itertools import groupby
+from pathlib import Path
+
+import matplotlib
+from loguru import logger
+from matplotlib.ft2font import FT2Font
+from PIL import ImageFont, features
+
+# It is on every machine, and has far more alphabets than Pillow's or OpenCV's.
+_OWN_FONT = str(Path(matplotlib.get_data_path(), "fonts/ttf/DejaVuSans.ttf"))
+_PLACEHOLDER_FONTS = ("lastresort", "blank")  # They have a box, or nothing, for every character.
+_CJK_SCRIPTS = ("CJK", "IDEOGRAPHIC", "HIRAGANA", "KATAKANA", "HANGUL", "BOPOMOFO", "FULLWIDTH", "HALFWIDTH")
+
+_warn_once = cache(lambda message: logger.warning(message))
+
+
+@lru_cache(maxsize=4096)
+def font_runs(text: str, size: int) -> list[tuple[str, ImageFont.FreeTypeFont]]:
+    """Split a line into pieces, each with a font that has its glyphs. Warns, once, of what to install if none has."""
+    if any(map(_needs_shaping, text)) and not features.check("raqm"):
+        _warn_once(
+            "Names in right-to-left and Indic scripts are drawn letter by letter, because Pillow finds no FriBiDi "
+            "library. Install it (on Debian and Ubuntu: apt install libfribidi0)."
+        )
+    return [("".join(run), _load(path, size)) for path, run in groupby(text, _font_for)]
+
+
+def line_metrics(size: int) -> tuple[int, int]:
+    """Return how far a line of text reaches above and below its baseline, in pixels."""
+    return _load(_OWN_FONT, size).getmetrics()
+
+
+@cache
+def _font_for(character: str) -> str:
+    if _has_glyph(_OWN_FONT, character):
+        return _OWN_FONT
+    for path in _system_fonts():
+        if _has_glyph(path, character):
+            return path
+    _warn_once(
+        f"No installed font can draw some names, which show as boxes in images. Install {_remedy(character)}."
+    )
+    return _OWN_FONT
+
+
+@cache
+def _system_fonts() -> list[str]:
+    """Return the installed font files, with upright sans-serif ones first."""
+    from matplotlib.font_manager import findSystemFonts  # noqa: PLC0415 - its first import reads every font
+
+    def rank(path: str) -> tuple[bool, bool, str]:
+        name = Path(path).name.lower()
+        is_styled = any(style in name for style in ("bold", "black", "italic", "oblique", "light", "thin"))
+        return is_styled, "sans" not in name, name
+
+    paths = [
+        path
+        for path in findSystemFonts()
+        if not any(n in Path(path).name.lower() for n in _PLACEHOLDER_FONTS)
+    ]
+    return sorted(paths, key=rank)
+
+
+@cache
+def _characters(path: str) -> frozenset[int]:
+    """Return the code points that a font file draws at any size: none if it is damaged or holds only bitmaps."""
+    with suppress(OSError, RuntimeError):
+        if (font := FT2Font(path)).scalable:
+            return frozenset(font.get_charmap())
+    return frozenset()
+
+
+def _has_glyph(path: str, character: str) -> bool:
+    return ord(character) in _characters(path)
+
+
+def _needs_shaping(character: str) -> bool:
+    is_virama_or_vowel_sign = unicodedata.combining(character) == 9 or unicodedata.category(character) == "Mc"
+    return is_virama_or_vowel_sign or unicodedata.bidirectional(character) in ("R", "AL")
+
+
+def _remedy(character: str) -> str:
+    script = unicodedata.name(character, "UNKNOWN").split()[0]
+    if script.startswith(_CJK_SCRIPTS):
+        return "Noto Sans CJK (on Debian and Ubuntu: apt install fonts-noto-cjk)"
+    if unicodedata.category(character)[0] in "LM":
+        return f"Noto Sans {script.title()} (on Debian and Ubuntu: apt install fonts-noto-core)"
+    return "Symbola (on Debian and Ubuntu: apt install fonts-symbola)"
+
+
+@lru_cache(maxsize=32)
+def _load(path: str, size: int) -> ImageFont.FreeTypeFont:
+    return ImageFont.truetype(path, size)
