@@ -1,13 +1,19 @@
 """Describe a dataset and say what is wrong with it. Exits with 0 if it can be trained on."""
 
 import argparse
+import hashlib
+import os
+import tempfile
 from pathlib import Path
 
-from detector.datasets import load_dataset
+from loguru import logger
+
+from detector.datasets import Dataset, load_dataset
 from detector.datasets.formats.coco import looks_like_coco
+from detector.datasets.sheets import write_sheets
 from detector.datasets.summary import as_json, audit, describe
-from detector.errors import SettingError
-from detector.files import write_json
+from detector.errors import SettingError, some_of
+from detector.files import cache_folder, write_json
 
 _EXAMPLES = 10
 
@@ -21,24 +27,67 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--all", action="store_true", help=f"name every file, not {_EXAMPLES} for each problem"
     )
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write the whole report here")
+    parser.add_argument(
+        "--output",
+        type=Path,
+        metavar="DIR",
+        help="where to draw the sheets of labels (default: in the cache folder)",
+    )
 
 
 def run(args: argparse.Namespace) -> None:
-    """Print the report, and write it as JSON if asked."""
+    """Print the report, write it as JSON if asked, and draw the sheets."""
     if args.tsize <= 0:
         raise SettingError(f"--tsize must be a positive number of pixels, not {args.tsize}.")
     refuse_to_overwrite_annotations(args.json)
-    dataset, input_size = audit(load_dataset(args.data, images=args.images)), (args.tsize, args.tsize)
+    dataset, input_size = load_dataset(args.data, images=args.images), (args.tsize, args.tsize)
+    if args.output and _is_among_images(args.output, dataset):
+        raise SettingError(
+            f"--output {args.output} is among the dataset's images, and the sheets would pass for some. "
+            "Choose another folder."
+        )
+    report = audit(dataset)
     if args.json:
-        write_json(args.json, as_json(dataset, input_size))
-    print(*describe(dataset, input_size, None if args.all else _EXAMPLES), sep="\n")
+        write_json(args.json, as_json(report, input_size))
+    print(*describe(report, input_size, None if args.all else _EXAMPLES), sep="\n")
     if "train" not in dataset.splits:
         print("There is no training split: this data serves for evaluation.")
     elif "val" not in dataset.splits:
         print("There is no validation split: training will hold out a share of train (val_fraction).")
+    if sheets := _draw_sheets(dataset, args.output):
+        print(f"Look over the labels in {sheets[0].parent}: {some_of(sheet.name for sheet in sheets)}")
 
 
 def refuse_to_overwrite_annotations(report: Path | None) -> None:
     """Raise a `SettingError` if the path given to `--json` holds COCO annotations."""
     if report and report.is_file() and looks_like_coco(report):
         raise SettingError(f"--json {report} would overwrite annotations. Choose another file.")
+
+
+def _draw_sheets(dataset: Dataset, output: Path | None) -> list[Path]:
+    """Draw into `output`, or else into a default folder, which it is no failure to be unable to write."""
+    if output:
+        return write_sheets(dataset, output)
+    try:
+        return write_sheets(dataset, _default_folder(dataset))
+    except OSError as error:
+        logger.warning(f"The sheets of labels could not be written ({error}). Choose a folder with `output`.")
+        return []
+
+
+def _default_folder(dataset: Dataset) -> Path:
+    """Return this dataset's own folder in the cache, or a temporary one if the cache lies in the dataset."""
+    root = dataset.root.resolve()
+    folder = (
+        cache_folder() / "check" / f"{root.name[:40]}-{hashlib.sha256(os.fsencode(root)).hexdigest()[:8]}"
+    )
+    if folder.resolve().is_relative_to(root) or _is_among_images(folder, dataset):
+        return Path(tempfile.mkdtemp(prefix="detector-check-"))
+    return folder
+
+
+def _is_among_images(folder: Path, dataset: Dataset) -> bool:
+    """Tell whether `folder` is, or lies in, a folder that holds images of the dataset."""
+    holders = {Path(file).parent for index in dataset.splits.values() for file in index.files}
+    folder = folder.resolve()
+    return any(folder.is_relative_to(holder.resolve()) for holder in holders)

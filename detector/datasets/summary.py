@@ -2,7 +2,8 @@
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from dataclasses import replace
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import Any
 
@@ -10,9 +11,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from detector.datasets.checks import repeated_boxes, repeated_images
+from detector.datasets.holdout import DEFAULT_VAL_FRACTION, hold_out
 from detector.datasets.index import Dataset, Index
+from detector.datasets.near_duplicates import NearDuplicate, find_near_duplicates
 from detector.datasets.problems import Kind, Problem
-from detector.errors import some_of
+from detector.errors import DataError, some_of
 from detector.structures import Size
 from detector.text import printable, table
 
@@ -21,7 +24,18 @@ MIN_BOX = 1
 TINY_BOX = 4
 """Pixels at the input size: half the finest stride, below which a box is seldom learned."""
 
+_HELD_OUT = "held-out"
 _SIDE_EDGES = (0, TINY_BOX, 8, 16, 32, 96)
+
+
+@dataclass(frozen=True)
+class Audit:
+    """A dataset, with the findings that take too long to look for before every run."""
+
+    dataset: Dataset
+    near_duplicates: list[NearDuplicate]
+    compared: dict[str, int]
+    """How many images of each split were compared with the training images."""
 
 
 def summarize(dataset: Dataset, input_size: Size) -> list[str]:
@@ -37,14 +51,24 @@ def summarize(dataset: Dataset, input_size: Size) -> list[str]:
     return [printable(line) for line in lines]
 
 
-def audit(dataset: Dataset) -> Dataset:
-    """Return the dataset with the problems added that take too long to look for before every run."""
+def audit(dataset: Dataset) -> Audit:
+    """Read every image, and look for repeated boxes, repeated images and near-duplicates across splits."""
     found = (*repeated_boxes(dataset.splits), *repeated_images(dataset.splits, thorough=True))
-    return replace(dataset, problems=dataset.problems + found)
+    others = dict(dataset.splits)
+    train, pairs = others.pop("train", None), []
+    if train is not None:
+        if "val" not in others:
+            with suppress(DataError):
+                train, others[_HELD_OUT] = hold_out(train, DEFAULT_VAL_FRACTION)
+        exact = {(problem.split, problem.file) for problem in found if problem.kind is Kind.LEAKED_IMAGE}
+        pairs = [pair for pair in find_near_duplicates(train, others) if (pair.split, pair.file) not in exact]
+    compared = {split: len(index) for split, index in others.items()}
+    return Audit(replace(dataset, problems=dataset.problems + found), pairs, compared)
 
 
-def describe(dataset: Dataset, input_size: Size, examples: int | None) -> list[str]:
+def describe(report: Audit, input_size: Size, examples: int | None) -> list[str]:
     """Return the lines of the full report, with up to `examples` files for each kind of problem."""
+    dataset = report.dataset
     counts = {split: _per_class(index) for split, index in dataset.splits.items()}
     sides = {split: _per_side(index, input_size) for split, index in dataset.splits.items()}
     lines = [
@@ -59,6 +83,7 @@ def describe(dataset: Dataset, input_size: Size, examples: int | None) -> list[s
     ]
     if not dataset.problems:
         lines.append("Nothing needed repair.")
+    lines += _near_duplicates(report, examples)
     return [printable(line) for line in lines]
 
 
@@ -68,24 +93,22 @@ def list_problems(problems: Sequence[Problem], examples: int | None) -> list[str
     for kind, total in _totals(problems).items():
         found = [problem for problem in problems if problem.kind is kind]
         lines.append(_headline(kind, total))
-        for problem in found[:examples]:
-            times = f" ({problem.times:,})" if problem.times > 1 else ""
-            lines.append("  " + ": ".join(filter(None, (problem.file, problem.detail))) + times)
-        if examples is not None and len(found) > examples:
-            lines.append(f"  and {len(found) - examples:,} more")
+        lines += _first([_example(problem) for problem in found], examples)
     return [printable(line) for line in lines]
 
 
-def as_json(dataset: Dataset, input_size: Size) -> dict[str, Any]:
+def as_json(report: Audit, input_size: Size) -> dict[str, Any]:
     """Return the report of `describe` as plain values, with every problem listed."""
+    dataset = report.dataset
     splits = {
         split: {
             "images": len(index),
-            "boxes": len(index.boxes),
+            "boxes": int((~index.crowd).sum()),
+            "crowd_boxes": int(index.crowd.sum()),
             "background_images": _background(index),
             "per_class": _per_class(index),
             "shorter_side": _per_side(index, input_size),
-            "too_small_to_train_on": int((_shorter_sides(index, input_size)[~index.crowd] <= MIN_BOX).sum()),
+            "too_small_to_train_on": int((_shorter_sides(index, input_size) <= MIN_BOX).sum()),
         }
         for split, index in dataset.splits.items()
     }
@@ -101,7 +124,8 @@ def as_json(dataset: Dataset, input_size: Size) -> dict[str, Any]:
         for kind, file, detail, times, split in dataset.problems
     ]
     header = {"layout": dataset.layout, "root": str(dataset.root), "classes": list(dataset.classes)}
-    return {**header, "splits": splits, "problems": problems}
+    pairs = [pair._asdict() | {"similarity": round(pair.similarity, 3)} for pair in report.near_duplicates]
+    return {**header, "splits": splits, "problems": problems, "near_duplicates": pairs}
 
 
 def overview(dataset: Dataset) -> list[str]:
@@ -112,9 +136,9 @@ def overview(dataset: Dataset) -> list[str]:
         extras = {
             "background image": _background(index),
             "crowd box": int(index.crowd.sum()),
-            "difficult box": int(index.difficult.sum()),
+            "difficult box": int((index.difficult & ~index.crowd).sum()),
         }
-        line = f"  {split}: {_counted(len(index), 'image')}, {_counted(len(index.boxes), 'box')}"
+        line = f"  {split}: {_counted(len(index), 'image')}, {_counted(int((~index.crowd).sum()), 'box')}"
         line += "".join(f", {_counted(total, noun)}" for noun, total in extras.items() if total)
         if split == "val" and dataset.held_out:
             line += "; held out of train by file name, as there is no validation split"
@@ -127,7 +151,7 @@ def _cautions(dataset: Dataset, input_size: Size) -> list[str]:
     train, lines = dataset.splits.get("train"), []
     if train is None:
         return []
-    sides = _shorter_sides(train, input_size)[~train.crowd]
+    sides = _shorter_sides(train, input_size)
     left_out, tiny = sides <= MIN_BOX, (sides > MIN_BOX) & (sides < TINY_BOX)
     for found, size, outcome in [
         (left_out, f"of {MIN_BOX} pixel or less", "left out of training unless augmentation enlarges them"),
@@ -141,6 +165,33 @@ def _cautions(dataset: Dataset, input_size: Size) -> list[str]:
     if unseen := [name for name, total in _per_class(train).items() if not total]:
         lines.append(f"  classes without training boxes: {len(unseen):,} ({some_of(unseen)})")
     return lines
+
+
+def _near_duplicates(report: Audit, examples: int | None) -> list[str]:
+    """Say how much of each split is nearly the same as training images, and show some pairs."""
+    lines = []
+    for split, total in report.compared.items():
+        if pairs := [pair for pair in report.near_duplicates if pair.split == split]:
+            lines.append(
+                f"{split} images that are near-duplicates of training images (resized or recompressed copies, "
+                f"neighbouring video frames): {len(pairs):,} of {total:,}, which flatters AP; "
+                "keep each video or scene in one split"
+            )
+            lines += _first([f"{pair.file}: like {pair.train_file}" for pair in pairs], examples)
+    return lines
+
+
+def _example(problem: Problem) -> str:
+    times = f" ({problem.times:,})" if problem.times > 1 else ""
+    return ": ".join(filter(None, (problem.file, problem.detail))) + times
+
+
+def _first(lines: list[str], most: int | None) -> list[str]:
+    """Indent up to `most` of the lines (None for all), and count the rest."""
+    shown = [f"  {line}" for line in lines[:most]]
+    if len(shown) < len(lines):
+        shown.append(f"  and {len(lines) - len(shown):,} more")
+    return shown
 
 
 def _totals(problems: Iterable[Problem]) -> dict[Kind, int]:
@@ -165,12 +216,13 @@ def _background(index: Index) -> int:
 
 
 def _per_class(index: Index) -> dict[str, int]:
-    totals = np.bincount(index.labels, minlength=len(index.classes))
+    totals = np.bincount(index.labels[~index.crowd], minlength=len(index.classes))
     return dict(zip(index.classes, totals.tolist(), strict=True))
 
 
 def _shorter_sides(index: Index, input_size: Size) -> NDArray[np.float64]:
-    """Return (boxes,) lengths in input pixels, as training sees them: clipped to the image, then fitted."""
+    """Return (boxes,) lengths in input pixels, as training sees them: without crowds, clipped, then fitted."""
+    index = index.keep_boxes(~index.crowd)
     sizes = index.sizes[index.owners()]
     boxes = index.boxes.clip(0, sizes[:, [1, 0, 1, 0]])
     return (boxes[:, 2:] - boxes[:, :2]).min(axis=1) * (np.array(input_size) / sizes).min(axis=1)

@@ -1,8 +1,14 @@
 import io
 import json
 import re
+import subprocess
+import sys
+import tempfile
 from contextlib import redirect_stdout
+from pathlib import Path
 
+import cv2
+import numpy as np
 import pytest
 
 from detector.datasets import load_dataset, summarize
@@ -107,3 +113,63 @@ def test_output_in_a_narrow_encoding_escapes_what_it_cannot_hold(cli, tmp_path):
     with redirect_stdout(io.TextIOWrapper(io.BytesIO(), "cp1252", write_through=True)) as output:
         assert cli("check", tmp_path).returncode == 0
     assert b"cat, dog, \\u732b" in output.buffer.getvalue()
+
+
+def test_crowds_are_not_shown_as_boxes_to_train_on(cli, tmp_path):
+    document = coco()
+    for annotation in document["annotations"]:
+        annotation["iscrowd"] = int(annotation["category_id"] == 2)
+    output = cli("check", write(tmp_path, splitless("coco") | {"result.json": document})).stdout
+    assert "2 boxes, 2 crowd boxes" in output
+    assert ["dog", "0"] in [line.split() for line in output.splitlines()]
+    assert "classes without training boxes: 1 (dog)" in output
+
+
+def test_the_sheets_show_each_classs_own_pixels(cli, tmp_path):
+    image = np.zeros((2400, 3000, 3), np.uint8)  # Large enough to be decoded at a reduced size.
+    image[600:1200, 300:900], image[1200:1800, 1800:2400] = (0, 0, 255), (0, 255, 0)
+    files = {"a.jpg": cv2.imencode(".jpg", image)[1].tobytes(), "classes.txt": "red\ngreen\nunused"}
+    root = write(tmp_path / "set", files | {"a.txt": "1 .7 .625 .2 .25\n0 .2 .375 .2 .25"})
+    assert cli("check", root, "--output", tmp_path / "out").returncode == 0
+    crops, labelled = (cv2.imread(str(tmp_path / "out" / name)) for name in ("classes.jpg", "labels.jpg"))
+    for row, colour in zip(np.array_split(crops, 2), [(0, 0, 255), (0, 255, 0)], strict=True):
+        assert np.abs(row[45:110, 20:92] - np.array(colour)).max() < 40
+    assert np.count_nonzero(labelled[30:, :, 0] > 100) > 300, "the blue of the first class's outline"
+
+
+def test_many_classes_take_several_sheets(cli, tmp_path):
+    labels = "\n".join(f"{label} .5 .5 .2 .2" for label in range(20))
+    files = {"a.txt": labels, "classes.txt": "\n".join(f"c{label}" for label in range(20))}
+    cli("check", write(tmp_path / "set", files | pictures(".", "a")), "--output", tmp_path / "out")
+    assert {path.name for path in (tmp_path / "out").iterdir()} == {
+        "labels.jpg",
+        "classes.jpg",
+        "classes_2.jpg",
+    }
+
+
+@pytest.mark.parametrize("cache", ["cache", "set/.cache"])
+def test_the_sheets_stay_out_of_the_dataset(cli, untidy, tmp_path, monkeypatch, cache):
+    monkeypatch.chdir(untidy)
+    monkeypatch.setenv("DETECTOR_CACHE", str(tmp_path / cache))
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    before = set(untidy.rglob("*.jpg"))
+    folder = re.search("Look over the labels in (.*): labels.jpg", cli("check", ".").stdout)[1]
+    assert Path(folder, "labels.jpg").is_file()
+    assert cli("check", ".", "--output", "train/sheets").returncode == 2
+    assert set(untidy.rglob("*.jpg")) == before
+
+
+def test_a_cache_that_cannot_be_written_costs_only_the_sheets(cli, untidy, monkeypatch, tmp_path):
+    monkeypatch.setenv("DETECTOR_CACHE", str(write(tmp_path, {"file": ""}) / "file"))
+    result = cli("check", untidy)
+    assert (result.returncode, "--output" in result.stderr, "Boxes by class" in result.stdout) == (
+        0,
+        True,
+        True,
+    )
+
+
+def test_check_does_not_import_torch(untidy):
+    program = "import sys; sys.modules['torch'] = None; from detector.cli import main; main()"
+    subprocess.run([sys.executable, "-c", program, "check", untidy], check=True, capture_output=True)
