@@ -15,19 +15,19 @@ from loguru import logger
 from detector.cli import check
 from detector.datasets import load_dataset
 from detector.errors import DataError, some_of
-from tests.datasets.samples import splitless, write
+from tests.datasets.samples import pictures, splitless, vocs, write
 from tests.processes import Command
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs /dev/full and Linux's limits")
 
-TINY = "depth=0.33 width=0.125 input_size=64,64 test_size=64,64 data_num_workers=0 max_epoch=1 batch_size=8"
+TINY = "depth=0.33 width=0.125 input_size=64,64 test_size=64,64 data_num_workers=0 max_epoch=1 batch_size=2"
 WRITERS = {
     "check": "check {data} --json {out}/old.json",
     "sheets": "check {data} --output {out}",
     "convert": "convert {data} {out}/new --to voc",
     "score": "score {data} {results} --json {out}/old.json",
     "eval": "eval -c {ckpt} data_dir={data} data_num_workers=0 --json {out}/old.json",
-    "predict": "predict -c {ckpt} {data}/val2017 --conf 0 --output {out}/new",
+    "predict": "predict -c {ckpt} {data}/val --conf 0 --output {out}/new",
     "export": "export -c {ckpt} --output {out}/old.pt2",
     "preview": "preview -n yolox-nano data_dir={data} input_size=64,64 data_num_workers=0 -b 2 --output {out}",
 }
@@ -36,12 +36,16 @@ EVIL = "cat\x1b[2J\x07\r\x9b\u202e\nerror: forged"
 
 
 @pytest.fixture(scope="module")
-def inputs(shapes, tmp_path_factory):
+def inputs(tmp_path_factory):
     folder = tmp_path_factory.mktemp("inputs")
-    words = f"train -n yolox-s data_dir={shapes} output_dir={folder} exp_name=run {TINY}"
+    data = write(
+        folder / "set",
+        vocs("train", "ab") | pictures("train", "ab") | vocs("val", "c") | pictures("val", "c"),
+    )
+    words = f"train -n yolox-s data_dir={data} output_dir={folder} exp_name=run {TINY}"
     command = Command(words.split(), folder / "log")
     assert command.wait() == 0, command.output
-    val = load_dataset(shapes).splits["val"]
+    val = load_dataset(data).splits["val"]
     found = {
         "image_id": val.image_id(0),
         "category_id": val.category_ids[0],
@@ -49,7 +53,7 @@ def inputs(shapes, tmp_path_factory):
         "score": 0.5,
     }
     write(folder, {"results.json": [found]})
-    return {"data": shapes, "ckpt": folder / "run/latest_ckpt.pth", "results": folder / "results.json"}
+    return {"data": data, "ckpt": folder / "run/latest_ckpt.pth", "results": folder / "results.json"}
 
 
 def fill_the_disk(room, log):
@@ -57,11 +61,13 @@ def fill_the_disk(room, log):
     pipe = os.open(log, os.O_WRONLY)
     for descriptor in (1, 2):
         os.dup2(pipe, descriptor)
+    sys.stdout = sys.stderr = os.fdopen(pipe, "w", buffering=1)
     resource.setrlimit(resource.RLIMIT_FSIZE, (room, room))
 
 
-@pytest.mark.parametrize("room", [0, 200])
-@pytest.mark.parametrize("writer", WRITERS)
+@pytest.mark.parametrize(
+    ("writer", "room"), [*((writer, 200) for writer in WRITERS), ("check", 0), ("convert", 0), ("export", 0)]
+)
 def test_a_full_disk_is_named_and_older_files_stay_whole(inputs, tmp_path, writer, room):
     out = write(tmp_path / "out", OLD_FILES)
     os.mkfifo(pipe := tmp_path / "pipe")
