@@ -1,21 +1,28 @@
 PYTHON ?= python3
 BIN := .venv/bin
-READY := .venv/.ready
+EXTRAS := dev,onnx,timm,mlflow,wandb
 
-.PHONY: setup demo test lint gpu-check
-
-setup: $(READY)
-
-$(READY): pyproject.toml
+# Installs this package with the given extras. opencv-python needs libGL, which servers and containers often lack.
+define install
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --editable ".[dev,onnx,timm,mlflow,wandb]"
-	@# opencv-python needs libGL, which servers and containers often lack.
+	$(BIN)/pip install --editable ".$(1)"
 	$(BIN)/python -c "import cv2" 2>/dev/null || { \
 		$(BIN)/pip uninstall --yes opencv-python && \
 		$(BIN)/pip install --force-reinstall --no-deps opencv-python-headless; }
-	touch $@
+	touch .venv/.minimal $@
+endef
 
-demo: setup
+.PHONY: setup demo test lint gpu-check
+
+setup: .venv/.ready
+
+.venv/.ready: pyproject.toml
+	$(call install,[$(EXTRAS)])
+
+.venv/.minimal: pyproject.toml
+	$(call install)
+
+demo: .venv/.minimal
 	$(BIN)/python tools/draw_demo_data.py datasets/shapes
 	$(BIN)/detector train -f exps/demo.py --overwrite
 	$(BIN)/detector eval -c runs/demo/best_ckpt.pth --test
