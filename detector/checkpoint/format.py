@@ -24,6 +24,9 @@ FORMAT_VERSION = 1
 
 _STORED_AS_THEY_ARE = ("settings", "custom_model", "step", "training", "confidence", "fingerprints")
 
+_WRAPPERS = re.compile(r"^(module\.|_orig_mod\.)+|(?<=\.)_orig_mod\.")
+"""What DistributedDataParallel and torch.compile add to a state dict's keys."""
+
 # YOLOX stores its AP as a NumPy scalar. Rebuilding one runs no code, under NumPy 1's name or NumPy 2's.
 _SCALAR = np.float64(0).__reduce__()[0]
 _NUMPY_SCALARS: list[Any] = [
@@ -32,6 +35,17 @@ _NUMPY_SCALARS: list[Any] = [
     np.dtype,
     *(type(np.dtype(name)) for name in ("float16", "float32", "float64", "int32", "int64", "bool")),
 ]
+
+_HEADS_OF_OTHERS = {
+    "bbox_head": "MMDetection or MMYOLO",
+    "roi_head": "MMDetection",
+    "roi_heads": "Detectron2 or torchvision",
+}
+_PACKAGES_OF_OTHERS = {
+    "ultralytics": "Ultralytics",
+    "mmengine": "MMDetection or MMYOLO",
+    "models": "YOLOv5 or a fork",
+}
 
 
 class DamagedCheckpoint(CheckpointError):
@@ -95,12 +109,16 @@ def load_checkpoint(path: str | Path) -> Checkpoint:
     """Read a checkpoint of ours, one of YOLOX's, or a bare state dict. No code in it runs."""
     path = Path(path)
     content = _read(path)
-    weights = content.get("model", content) if isinstance(content, Mapping) else None
+    if maker := _other_framework(content):
+        raise _not_yolox(path, maker)
+    weights = (
+        content.get("model", content.get("state_dict", content)) if isinstance(content, Mapping) else None
+    )
     if not (
         weights and isinstance(weights, Mapping) and all(isinstance(v, Tensor) for v in weights.values())
     ):
         raise CheckpointError(f"{path} holds no weights: expected a state dict, alone or under 'model'.")
-    weights = {str(key).removeprefix("module."): tensor for key, tensor in weights.items()}
+    weights = {_WRAPPERS.sub("", str(key)): tensor for key, tensor in weights.items()}
     if "format_version" not in content:
         run = {key: content[key] for key in ("start_epoch", "optimizer", "best_ap") if key in content}
         return Checkpoint(weights, path=path, yolox_run=run)
@@ -119,6 +137,24 @@ def load_checkpoint(path: str | Path) -> Checkpoint:
     )
 
 
+def _other_framework(content: Any) -> str | None:
+    """Name the framework whose checkpoint this is, if it is a well-known other one."""
+    state = content.get("state_dict", content.get("model", content)) if isinstance(content, Mapping) else None
+    parts = (
+        {str(key).removeprefix("module.").partition(".")[0] for key in state}
+        if isinstance(state, Mapping)
+        else set()
+    )
+    return next((maker for part, maker in _HEADS_OF_OTHERS.items() if part in parts), None)
+
+
+def _not_yolox(path: Path, maker: str) -> CheckpointError:
+    return CheckpointError(
+        f"{path} is a checkpoint of {maker}, whose layers are not ours. Only weights from detector or from "
+        "YOLOX itself can be loaded: start from `pretrained`, and train on your labels."
+    )
+
+
 def _read(path: Path) -> Any:
     if not path.is_file():
         raise CheckpointError(f"There is no checkpoint file {path}.")
@@ -132,6 +168,8 @@ def _read(path: Path) -> Any:
         except Exception as error:  # A damaged file can make the unpickler raise anything.
             needed = re.search(r"GLOBAL (\S+)", str(error))
             if isinstance(error, pickle.UnpicklingError) and needed:
+                if maker := _PACKAGES_OF_OTHERS.get(needed[1].partition(".")[0]):
+                    raise _not_yolox(path, maker) from None
                 raise CheckpointError(
                     f"{path} is refused: loading it would run code ({needed[1]}). If you trust the file, load "
                     "it yourself and save only its state dict."

@@ -37,17 +37,23 @@ def load_for_fine_tuning(model: nn.Module, checkpoint: Checkpoint, classes: Sequ
     model.load_state_dict(fitting, strict=False)
     logger.info(f"Loaded {len(fitting)} of {len(state)} tensors from {checkpoint.path}")
 
-    misfits = {key: reason for key, reason in misfits.items() if key not in class_keys}
-    if class_keys:
-        if known := _carry_over_classes(model, checkpoint, classes):
-            logger.info(f"Classes that keep their weights, matched by name: {some_of(known, 10)}")
-        if new := [name for name in classes if name not in known]:
-            misfits = dict.fromkeys(class_keys, f"the classes {some_of(new, 10)}") | misfits
-    if misfits:
-        logger.warning(f"Not loaded, so trained from scratch: {some_of(dict.fromkeys(misfits.values()), 6)}")
+    if misfits := {key: reason for key, reason in misfits.items() if key not in class_keys}:
+        logger.warning(f"Not loaded, so trained from scratch: {some_of(misfits.values(), 6)}")
     if unused := [key for key in checkpoint.model if key not in state]:
         logger.warning(f"Not loaded, because the model has no place for them: {some_of(unused)}")
-    return list(misfits)
+    if not class_keys:
+        return list(misfits)
+
+    if known := _carry_over_classes(model, checkpoint, classes):
+        logger.info(f"Classes that keep their weights, matched by name: {some_of(known, 10)}")
+    if new := [name for name in classes if name not in known]:
+        logger.info(f"New classes, which the model has yet to learn: {some_of(new, 10)}")
+    kept = {name.casefold() for name in known}
+    if dropped := [name for name in checkpoint.classes or () if name.casefold() not in kept]:
+        logger.warning(
+            f"Classes that are dropped, so the model will no longer detect them: {some_of(dropped, 10)}"
+        )
+    return [*misfits, *class_keys] if new else list(misfits)
 
 
 def has_backbone(checkpoint: Checkpoint | None, backbone: str) -> bool:
@@ -57,9 +63,9 @@ def has_backbone(checkpoint: Checkpoint | None, backbone: str) -> bool:
     return backbone in ([checkpoint.settings["backbone"]] if checkpoint.settings else OWN_BACKBONES)
 
 
-def knows_classes(checkpoint: Checkpoint, classes: Sequence[str]) -> bool:
-    """Whether the checkpoint was trained on every one of these, going by their names."""
-    return len(_saved_rows(checkpoint, classes)) == len(classes)
+def known_classes(checkpoint: Checkpoint | None, classes: Sequence[str]) -> list[str]:
+    """Return those of these classes that the checkpoint was trained on, going by their names."""
+    return [] if checkpoint is None else [classes[row] for row in _saved_rows(checkpoint, classes)]
 
 
 def _same_classes(checkpoint: Checkpoint, classes: Sequence[str]) -> bool:

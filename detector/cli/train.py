@@ -7,6 +7,7 @@ from typing import get_args
 
 from loguru import logger
 
+from detector.checkpoint import load_checkpoint
 from detector.cli.experiment import (
     add_experiment_arguments,
     add_rank_arguments,
@@ -15,7 +16,9 @@ from detector.cli.experiment import (
 )
 from detector.engine.train import train
 from detector.errors import SettingError
+from detector.exp import Exp
 from detector.exp.parse import parse_overrides
+from detector.reporting.metrics import METRICS_FILE
 from detector.reporting.trackers import Tracker
 
 _WANDB_VARIABLES = {
@@ -31,7 +34,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_experiment_arguments(parser)
     add_rank_arguments(parser)
     parser.add_argument("-b", "--batch-size", metavar="N", help="images in a step over all ranks, or `auto`")
-    parser.add_argument("-c", "--ckpt", help="weights to start from: a file, or `pretrained`")
+    parser.add_argument(
+        "-c", "--ckpt", help="weights to start from: a file, or `pretrained`. One of ours needs no -f or -n"
+    )
     parser.add_argument("-expn", "--experiment-name", metavar="NAME", help="the run's folder in output_dir")
     parser.add_argument("--resume", action="store_true", help="continue the run, or start it if it is new")
     parser.add_argument("--overwrite", action="store_true", help="replace the run that is in the folder")
@@ -49,13 +54,15 @@ def run(args: argparse.Namespace) -> None:
     args.settings = _without_wandb_options(args.settings)
     exp = experiment_from(
         args,
-        required=True,
+        required=args.ckpt in (None, "pretrained"),
         batch_size=args.batch_size,
         auto_batch=True if args.batch_size == "auto" else None,
         exp_name=args.experiment_name,
         cache=args.cache,
         trackers=() if args.logger == "tensorboard" else args.logger,
     )
+    if not (args.exp_file or args.name):
+        exp.update(**_folder_to_continue_in(Path(args.ckpt), exp, args.resume))
     if ran_as_ranks(args, exp, shares_batches=True):
         return
     if args.occupy:
@@ -67,6 +74,21 @@ def run(args: argparse.Namespace) -> None:
             "run, or choose another name with -expn."
         )
     train(exp, args.ckpt, resume=args.resume, overwrite=args.overwrite, start_epoch=args.start_epoch)
+
+
+def _folder_to_continue_in(ckpt: Path, exp: Exp, resume: bool) -> dict[str, Path | str]:
+    """Name a run that only -c describes. Resuming goes on in place, and a new run after `pets` is `pets_2`."""
+    checkpoint = load_checkpoint(ckpt)
+    if not checkpoint.settings:
+        raise SettingError(f"{ckpt} does not say which model it is. Name it, as in -n yolox-s.")
+    if exp.exp_name is not None:
+        return {}
+    run = ckpt.resolve().parent
+    if resume and checkpoint.training and (run / METRICS_FILE).is_file():
+        return {"output_dir": run.parent, "exp_name": run.name}
+    name = checkpoint.settings["exp_name"]
+    stem, _, number = name.rpartition("_")
+    return {"exp_name": f"{stem}_{int(number) + 1}" if stem and number.isdecimal() else f"{name}_2"}
 
 
 def _without_swallowed_setting(args: argparse.Namespace) -> argparse.Namespace:

@@ -68,6 +68,8 @@ class TranslatedExp(stock.YoloxDefaults, Exp):
             return Path(data.locate(self._file, pipelines)["data_dir"])
 
     def get_data(self, folder: Path, splits: Collection[str]) -> Dataset:
+        if str(folder) in self.extra_data:
+            return super().get_data(folder, splits)
         pipelines = self._read(splits)
         if self._builds_its_data():
             with self._running(_SEEN_BY_LOADERS):

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from types import NoneType
 
 import torch
@@ -15,6 +16,7 @@ from detector.data.repeats import repeat_rare
 from detector.data.samplers import StepPlan
 from detector.data.stream import Bucketing, training_batches
 from detector.datasets import Dataset, ImageStore, Index
+from detector.datasets.join import join_datasets
 from detector.engine.model import uses_channels_last
 from detector.errors import DataError, SettingError, did_you_mean, some_of
 from detector.exp import Exp, resolve
@@ -26,10 +28,19 @@ from detector.structures import Batch
 
 
 def load_sources(exp: Exp, splits: Collection[str]) -> dict[str, Dataset]:
-    """Read each dataset with the splits asked for, and name it after its folder."""
+    """Read each dataset with the splits asked for, and name it after its folder.
+
+    `extra_data` is joined with `data_dir`, except for the test split, which thus stays the same from round to round.
+    """
+
+    def read(folder: Path) -> Dataset:
+        return distributed.main_first(partial(call_hook, exp.get_data, Dataset, folder, splits))
+
     sources: dict[str, Dataset] = {}
     for number, folder in enumerate(resolve.data_folders(exp, splits), 1):
-        dataset = distributed.main_first(partial(call_hook, exp.get_data, Dataset, folder, splits))
+        dataset = read(folder)
+        if exp.extra_data and "test" not in splits:
+            dataset = join_datasets([dataset, *(read(Path(extra)) for extra in exp.extra_data)])
         if missing := [split for split in splits if not len(dataset.splits.get(split, ()))]:
             raise DataError(
                 f"{folder} has no {missing[0]} images. Name them with {missing[0]}_ann and {missing[0]}_images."

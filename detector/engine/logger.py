@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from datetime import timedelta
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 from loguru import logger
@@ -22,6 +23,7 @@ from detector.reporting.callbacks import Callback, RunInfo, listening
 from detector.reporting.metrics import MetricsLog
 from detector.reporting.preview import batch_sheet, prediction_sheet, save_sheet
 from detector.structures import Batch, Detections, Image
+from detector.text import table
 
 _DATA_WAIT_WORTH_ADVICE = 0.3
 
@@ -82,7 +84,32 @@ class Logger:
             row["sources"] = {name: {"ap": s.ap, "ap50": s.ap50} for name, s in results.sources.items()}
             line += "".join(f"; {name}: AP {scores.ap:.4f}" for name, scores in results.sources.items())
         self._log_row(row)
-        logger.info(f"{line}\n{results.table()}" if self._schedule.finished else line)
+        logger.info(line)
+
+    def log_baseline(self) -> None:
+        """Say what the starting weights score."""
+        if scored := [ap for ap in self._state.baseline.values() if ap is not None]:
+            logger.info(
+                f"The starting weights have an AP of {fmean(scored):.4f} on the classes that they know."
+            )
+
+    def log_summary(self, results: Results, step: int) -> None:
+        """End a run with the results of the best weights, which are from `step`, and each class before and after."""
+        origin = f"are from epoch {math.ceil(step / self._schedule.steps_per_epoch)}"
+        logger.info(
+            f"The best weights {origin if step else 'are the starting ones: no epoch beat them'}.\n{results.table()}"
+        )
+        before, after = self._state.baseline, results.per_class
+        if old := [name for name, ap in before.items() if ap is not None and after.get(name) is not None]:
+            rows = [(name, before.get(name), ap) for name, ap in after.items()]
+            rows.append(
+                ("(known classes)", *(fmean(aps[name] or 0 for name in old) for aps in (before, after)))
+            )
+            cells = (_before_and_after(*row) for row in rows)
+            logger.info(
+                "AP before and after this run:\n" + table([["Class", "Before", "After", "Change"], *cells])
+            )
+        logger.info(f"Finished. The best AP was {results.ap:.4f}; its weights are {self._run_dir.best}")
 
     def log_predictions(self, stores: dict[str, ImageStore], detections: dict[str, list[Detections]]) -> None:
         if distributed.is_main():
@@ -133,6 +160,11 @@ class Logger:
     def _log_image(self, name: str, bgr: Image) -> None:
         for callback in self._callbacks:
             callback.on_image(name, bgr, self._schedule.step)
+
+
+def _before_and_after(name: str, before: float | None, after: float | None) -> list[str]:
+    change = "" if before is None or after is None else f"{after - before:+.4f}"
+    return [name, *("-" if ap is None else f"{ap:.4f}" for ap in (before, after)), change]
 
 
 class SpeedMeter:

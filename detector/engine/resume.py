@@ -78,6 +78,23 @@ def starting_point(
     return Start(weights=found)
 
 
+def check_model_is_known(exp: Exp, checkpoint: Checkpoint | None) -> None:
+    """Refuse a custom model's checkpoint if there is no experiment to build that model."""
+    if checkpoint is not None and checkpoint.custom_model and not resolve.names_a_model(exp):
+        raise CheckpointError(
+            f"{checkpoint.path} is of a custom model. Give the experiment that builds it, with `exp`."
+        )
+
+
+def warn_about_left_out_data(exp: Exp, weights: Checkpoint) -> None:
+    """Warn if a run that adds folders drops one that the weights had learnt from, which is easily overlooked."""
+    left_out = [folder for folder in weights.settings.get("extra_data", ()) if folder not in exp.extra_data]
+    if left_out and exp.data_dir == weights.settings["data_dir"]:
+        logger.warning(
+            f"The weights were also trained on {some_of(left_out)}. To keep that, list it in extra_data."
+        )
+
+
 def check_same_run(
     exp: Exp, checkpoint: Checkpoint, classes: tuple[str, ...], data: Mapping[str, str]
 ) -> list[str]:

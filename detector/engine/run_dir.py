@@ -15,7 +15,6 @@ from loguru import logger
 from detector.checkpoint import Checkpoint, load_checkpoint, save_checkpoint
 from detector.checkpoint.format import DamagedCheckpoint
 from detector.datasets.discovery.folders import OUTPUT_MARK
-from detector.engine.state import RunState
 from detector.errors import CheckpointError, UsageError
 from detector.files import PARTIAL_SUFFIX, atomic_write, replace_file, write_json, write_text
 from detector.reporting.report.folder import replace_files
@@ -133,19 +132,18 @@ class RunDir:
                 with atomic_write(copy) as file:
                     file.write(path.read_bytes())
 
-    def save_best(self, state: RunState) -> Path:
+    def save_best(self, weights: Checkpoint) -> Path:
         """Write the weights with the best validation AP so far as `best_ckpt.pth`."""
-        save_checkpoint(state.for_deployment(), self.best)
+        save_checkpoint(weights, self.best)
         return self.best
 
-    def save_epoch(self, state: RunState, epoch: int) -> Path:
+    def save_epoch(self, weights: Checkpoint, epoch: int) -> Path:
         """Write the weights as `epoch_N_ckpt.pth`."""
-        save_checkpoint(state.for_deployment(), path := self.path / f"epoch_{epoch}_ckpt.pth")
+        save_checkpoint(weights, path := self.path / f"epoch_{epoch}_ckpt.pth")
         return path
 
-    def save_latest(self, state: RunState, history: str) -> Path:
-        """Write `latest_ckpt.pth`. The one before stays as `step_N_ckpt.pth`, up to `keep_checkpoints` in all."""
-        checkpoint, keep = state.for_resuming(history), state.exp.keep_checkpoints
+    def save_latest(self, checkpoint: Checkpoint, keep: int) -> Path:
+        """Write `latest_ckpt.pth`. The one before stays as `step_N_ckpt.pth`, up to `keep` files in all."""
         if keep > 1 and self._latest_step not in (None, checkpoint.step) and self.latest.exists():
             self._set_aside(self.path / f"step_{self._latest_step}_ckpt.pth")
         save_checkpoint(checkpoint, self.latest)

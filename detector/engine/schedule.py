@@ -72,11 +72,15 @@ class Schedule:
         return self.step > self.evaluated_step and self.ends_epoch(self._exp.eval_interval)
 
     def record(self, ap: float) -> bool:
-        """Note this step's AP, and return whether it is the best so far. Of equal ones, the later is."""
+        """Note this step's AP, and return whether it is the best so far.
+
+        Of equal ones the later is, except that starting weights which detect something have to be beaten.
+        """
         self.evaluated_step = self.step
         if self.best_ap is None or ap > self.best_ap:
             self.best_ap, self.best_step = ap, self.step
-        return ap == self.best_ap
+            return True
+        return ap == self.best_ap and (self.best_step > 0 or ap == 0)
 
     def correct_best(self, ap: float, step: int) -> None:
         """Take this for the best AP so far, whatever was recorded."""

@@ -57,6 +57,8 @@ class RunState:
             max_grad_norm=exp.max_grad_norm,
             objective=self.objective,
         )
+        self.baseline: dict[str, float | None] = {}
+        """The AP of the starting weights on each class that they know."""
         self.meter = LossMeter(sources, self.device)
 
     @property
@@ -71,8 +73,8 @@ class RunState:
             load_weights(model := copy.deepcopy(model), weights)
         return detector_of(torch_backend(model, self.exp, "fp32"), self.exp, self.classes, Path())
 
-    def for_deployment(self) -> Checkpoint:
-        """Return a checkpoint of the deployed weights alone."""
+    def for_deployment(self, confidence: float | None = None) -> Checkpoint:
+        """Return a checkpoint of the deployed weights alone, with the confidence threshold that suits them."""
         model, exp = self.deployed_model, self.exp
         return Checkpoint(
             model.state_dict(),
@@ -81,6 +83,7 @@ class RunState:
             settings_of(exp),
             exp.has_custom_model(),
             self.schedule.step,
+            confidence=confidence,
             fingerprints=self.fingerprints,
         )
 
@@ -93,6 +96,7 @@ class RunState:
             "timeline": self.schedule.state_dict(),
             "meter": self.meter.state_dict(),
             "history": history,
+            "baseline": self.baseline,
             "data": dict(self.fingerprints),
             "device": devices.kind(self.device),
             "world_size": distributed.world_size(),
@@ -114,6 +118,8 @@ class RunState:
             ) from None
         self.updater.load_state_dict(training["updater"])
         self.meter.load_state_dict(training["meter"])
+        if [*training["data"].values()] == [*self.fingerprints.values()]:  # Else it is no longer comparable.
+            self.baseline = training.get("baseline", {})
         same_length, same_sizes = (
             in_scope(scope).isdisjoint(changed) for scope in (Scope.LENGTH, Scope.SIZES)
         )

@@ -11,7 +11,7 @@ import torch
 from loguru import logger
 
 from detector import distributed
-from detector.checkpoint.weights import has_backbone, knows_classes
+from detector.checkpoint.weights import has_backbone, known_classes
 from detector.datasets import Dataset, summarize
 from detector.engine.data import TrainLoader, join_classes, load_sources, select_classes
 from detector.engine.logger import Logger
@@ -22,7 +22,15 @@ from detector.engine.model import (
     use_machine,
     uses_channels_last,
 )
-from detector.engine.resume import Start, check_same_run, resume_yolox, starting_point, yolox_epochs_done
+from detector.engine.resume import (
+    Start,
+    check_model_is_known,
+    check_same_run,
+    resume_yolox,
+    starting_point,
+    warn_about_left_out_data,
+    yolox_epochs_done,
+)
 from detector.engine.run_dir import RunDir
 from detector.engine.schedule import Schedule
 from detector.engine.state import RunState
@@ -82,6 +90,10 @@ def train(
         if start.resumed is not None:
             resolve.from_resumed_run(exp, start.resumed.settings, start.began_on(place.device))
             watchdog.minutes = exp.stall_minutes
+        elif start.weights is not None:
+            resolve.from_starting_weights(exp, start.weights)
+            warn_about_left_out_data(exp, start.weights)
+        check_model_is_known(exp, start.resumed or start.weights)
         with use_machine(exp, place.device):
             _run(exp, start, run_dir, place, watchdog, callbacks)
         return run_dir.path
@@ -95,14 +107,14 @@ def assemble(
     distributed.main_first(lambda: resolve.from_classes(exp, classes))
     indexes = {name: dataset.splits["train"].with_classes(classes) for name, dataset in sources.items()}
     yolox_epochs = distributed.on_main(lambda: yolox_epochs_done(start, exp))
-    resolve.from_starting_point(exp, resumed or weights, continues_yolox=yolox_epochs is not None)
+    resolve.from_starting_point(exp, weights, resumed, continues_yolox=yolox_epochs is not None)
     stats = DataStats(
         images=sum(map(len, indexes.values())),
         world_size=distributed.world_size(),
         pretrained=has_backbone(weights, exp.backbone) or exp.pretrained_backbone,
         box_side=median_box_side(indexes.values(), exp.input_size),
         classes=len(classes),
-        known_classes=weights is not None and knows_classes(weights, classes),
+        known_classes=len(known_classes(weights, classes)),
     )
     resolve.from_recipe(exp, stats, partial(fit_batch_size, stats=stats, device=device))
     at_once = exp.batch_size // (exp.accumulate * (1 if exp.sync_bn else stats.world_size))
@@ -161,10 +173,8 @@ def _run(
     distributed.on_main(lambda: _begin(run_dir, place.launch_id, start, state, sources))
     with run_logger.open(start.saved("history", "")), watchdog.watching():
         with shared_heap():
-            trainer.fit()
-        logger.info(f"Finished. The best AP was {state.schedule.best_ap:.4f}; its weights are {run_dir.best}")
-        if exp.report:
-            trainer.report_on_best()
+            trainer.fit(start)
+        trainer.sum_up()
 
 
 def _callbacks_of(exp: Exp) -> list[Callback]:

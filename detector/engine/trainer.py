@@ -11,14 +11,16 @@ from torch import Tensor
 
 from detector import distributed
 from detector.checkpoint import Checkpoint, load_checkpoint
+from detector.checkpoint.weights import known_classes
 from detector.data.seeding import keyed_seed
 from detector.engine.data import TrainLoader
 from detector.engine.forward import across_ranks
 from detector.engine.logger import Logger
+from detector.engine.resume import Start
 from detector.engine.run_dir import RunDir
 from detector.engine.schedule import TimeBudget
 from detector.engine.state import RunState
-from detector.engine.validator import Validator
+from detector.engine.validator import Results, Validator
 from detector.errors import CheckpointError, Stopped
 from detector.evaluation.evaluator import ValidationLoss
 from detector.inference.detector import Detector
@@ -45,13 +47,17 @@ class Trainer:
         validation_batches = len(self.validator) / self.exp.batch_size
         self.budget = TimeBudget(self.schedule, validation_batches) if self.exp.time_budget else None
         self._batches: Iterator[Batch] | None = None
+        self._best: tuple[int, dict[str, list[Detections]]] = 0, {}
+        """The step of the best weights, and what they detect."""
 
-    def fit(self) -> None:
+    def fit(self, start: Start) -> None:
         """Train to the end of the schedule. After a signal, save and raise `Stopped`."""
         with self.requests.listening():
             try:
-                if self.schedule.step:
+                if start.resumed or self.schedule.step:
                     self._rescore_best()
+                elif known := known_classes(start.weights, self.state.classes):
+                    self._score_starting_weights(known)
                 if self.schedule.evaluation_due():  # The run was stopped between a step and its validation.
                     self._validate()
                 while not self.schedule.finished:
@@ -63,15 +69,20 @@ class Trainer:
             finally:
                 self._batches = None
 
-    def report_on_best(self) -> None:
-        """Write the report on the best weights, which are the ones to deploy."""
-        best = distributed.on_main(lambda: load_checkpoint(self.run_dir.best))
-        detections = self._detect(self.state.detector(best), "evaluating the best weights for the report")
-        results = self.validator.score(detections, explain=False, bootstrap=self.exp.bootstrap)
-        weights = f"{self.run_dir.best.name}, from step {best.step:,} of {self.schedule.step:,}"
-        self.validator.report(
-            self.run_dir.report, self.exp.exp_name, weights, detections, results, self.logger.rows()
+    def sum_up(self) -> None:
+        """Show how the best weights score, beside the starting ones, and write the report on them."""
+        exp, run_dir, (step, detections) = self.exp, self.run_dir, self._best
+        self.watchdog.enter("scoring the best weights")
+        pretrained = exp.started_from is not None or exp.pretrained_backbone
+        results = self.validator.score(
+            detections, steps=self.schedule.step, pretrained=pretrained, bootstrap=exp.bootstrap
         )
+        self.logger.log_summary(results, step)
+        if exp.report:
+            weights = f"{run_dir.best.name}, from step {step:,} of {self.schedule.step:,}"
+            self.validator.report(
+                run_dir.report, exp.exp_name, weights, detections, results, self.logger.rows()
+            )
 
     def _next_batch(self) -> Batch:
         self.watchdog.enter(f"loading the batch of step {self.schedule.step + 1}")
@@ -125,19 +136,32 @@ class Trainer:
     def _validate(self) -> None:
         schedule, loss = self.schedule, ValidationLoss(self.state.loss, self.exp.test_size)
         detections = self._detect(self.state.detector(), f"evaluating epoch {schedule.epoch}", loss)
-        results = self.validator.score(detections, explain=schedule.finished, steps=schedule.step)
+        results = self.validator.score(detections, explain=False)
         is_best = schedule.record(results.ap)
         self.logger.log_validation(results, loss.mean(), is_best)
         self.logger.log_predictions(self.validator.stores, detections)
         if is_best:
-            self._save(self.run_dir.save_best)
+            self._save_best(results, detections)
         if self.exp.save_history_ckpt:
-            self._save(lambda state: self.run_dir.save_epoch(state, schedule.epoch))
+            self._save(
+                lambda: self.run_dir.save_epoch(self.state.for_deployment(results.confidence), schedule.epoch)
+            )
         if schedule.out_of_patience():
             logger.info(f"AP has not risen for {self.exp.patience} epochs: going on to the final phase.")
             schedule.jump_to_final_phase()
             self._batches = None  # What was prefetched followed the old plan.
         self._save_latest()
+
+    def _score_starting_weights(self, known: list[str]) -> None:
+        """Note what they score on the classes that they know. If that is all of them, they are the best so far."""
+        detections = self._detect(self.state.detector(), "evaluating the starting weights", can_stop=False)
+        results = self.validator.score(detections, explain=False)
+        self.state.baseline = {name: results.per_class.get(name) for name in known}
+        self.logger.log_baseline()
+        if len(known) == len(self.state.classes):
+            self.schedule.record(results.ap)
+            self._save_latest()  # First, since a folder with weights alone cannot be resumed.
+            self._save_best(results, detections)
 
     def _rescore_best(self) -> None:
         """Make the best AP of a resumed run that of `best_ckpt.pth`, on the validation data as it is now.
@@ -148,14 +172,16 @@ class Trainer:
         if best is None and self.schedule.best_ap is None:
             return
         detections = self._detect(self.state.detector(best), "evaluating the best weights so far")
-        ap = self.validator.score(detections, explain=False).ap
-        if best is None:
-            self._save(self.run_dir.save_best)
-        if ap != self.schedule.best_ap:
+        results = self.validator.score(detections, explain=False)
+        ap, has_changed = results.ap, results.ap != self.schedule.best_ap
+        if best is None or (has_changed and best.settings):
+            self._save_best(results, detections, best)
+        self._best = self.schedule.step if best is None or not best.settings else best.step, detections
+        if has_changed:
             logger.info(
                 f"The weights in {self.run_dir.best} have an AP of {ap:.4f}, which is the one to beat."
             )
-            self.schedule.correct_best(ap, best.step if best else self.schedule.step)
+            self.schedule.correct_best(ap, self._best[0])
 
     def _read_best(self) -> Checkpoint | None:
         if not self.run_dir.best.exists():
@@ -168,13 +194,13 @@ class Trainer:
         return best
 
     def _detect(
-        self, detector: Detector, stage: str, loss: ValidationLoss | None = None
+        self, detector: Detector, stage: str, loss: ValidationLoss | None = None, can_stop: bool = True
     ) -> dict[str, list[Detections]]:
         """A signal breaks it off. All was saved before, and a resumed run evaluates again."""
 
         def go_on(images: int) -> bool:
             self.watchdog.enter(stage)
-            return not self.requests.signal
+            return not (can_stop and self.requests.signal)
 
         detections = self.validator.detect(detector, go_on, loss)
         if detections is None:
@@ -182,12 +208,21 @@ class Trainer:
         return detections or {}
 
     def _save_latest(self) -> None:
-        self._save(lambda state: self.run_dir.save_latest(state, self.logger.history))
+        keep = self.exp.keep_checkpoints
+        self._save(lambda: self.run_dir.save_latest(self.state.for_resuming(self.logger.history), keep))
 
-    def _save(self, write: Callable[[RunState], Path]) -> None:
+    def _save_best(
+        self, results: Results, detections: dict[str, list[Detections]], weights: Checkpoint | None = None
+    ) -> None:
+        """Write these weights, or the current ones, as `best_ckpt.pth`, with their best confidence threshold."""
+        weights = weights or self.state.for_deployment()
+        self._save(lambda: self.run_dir.save_best(replace(weights, confidence=results.confidence)))
+        self._best = weights.step, detections
+
+    def _save(self, write: Callable[[], Path]) -> None:
         """Write on rank 0. No rank goes on, or exits, before the file is whole."""
         self.watchdog.enter("writing a checkpoint")
-        distributed.on_main(lambda: self.logger.log_checkpoint(write(self.state)))
+        distributed.on_main(lambda: self.logger.log_checkpoint(write()))
 
     def _stop_for(self, signal: int) -> None:
         if signal:

@@ -16,7 +16,7 @@ from detector.data.multiscale import size_in_strides
 from detector.datasets import Dataset, load_dataset
 from detector.errors import SettingError, some_of
 from detector.exp import recipes
-from detector.exp.settings import Settings, override
+from detector.exp.settings import Settings, followers, override
 from detector.losses import Objective, YOLOXLoss
 from detector.models import YOLOX, Architecture, build_model
 from detector.optim import LRSchedule, build_optimizer
@@ -43,7 +43,14 @@ class Exp(Settings):
     """
 
     def update(self, **settings: Any) -> Self:
-        """Check and assign settings, given as values or as the text that one would type."""
+        """Check and assign settings, given as values or as the text that one would type.
+
+        `data_dir` or `sources` takes the place of the other, such as one that an experiment file has set.
+        """
+        if settings.get("data_dir") and self.sources:
+            settings = {"sources": (), "source_weights": (), "rank_groups": False} | settings
+        elif settings.get("sources") and self.data_dir:
+            settings = dict.fromkeys(followers("sources") - {"source_weights"}) | settings
         for name, value in settings.items():
             override(self, name, value)
         return self
@@ -59,9 +66,11 @@ class Exp(Settings):
         return folder
 
     def get_data(self, folder: Path, splits: Collection[str]) -> Dataset:
-        """Read the dataset in `folder`, which is `data_dir` or one of the `sources`."""
+        """Read the dataset in `folder`, which is `data_dir`, or one of `extra_data` or of `sources`."""
 
         def given(suffix: str) -> dict[str, str]:
+            if str(folder) in self.extra_data:  # The explicit paths are data_dir's.
+                return {}
             return {split: path for split in _SPLITS if (path := getattr(self, f"{split}_{suffix}"))}
 
         annotations, image_dirs = given("ann"), given("images")

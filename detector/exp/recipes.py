@@ -41,8 +41,8 @@ class DataStats:
     box_side: float = 0.0
     """The median box's side in pixels at `input_size`."""
     classes: int = 1
-    known_classes: bool = False
-    """Whether the starting weights were trained on every class, so that there is more to forget than to learn."""
+    known_classes: int = 0
+    """How many of the classes the starting weights were trained on."""
 
 
 def median_box_side(indexes: Collection[Index], input_size: Size) -> float:
@@ -90,7 +90,7 @@ def peak_learning_rate(exp: Settings, stats: DataStats) -> float:
     damping = min(1000 / steps, 1) ** 0.25 * min(0.25 / exp.width, 1) ** 0.5
     if not stats.pretrained:
         return 0.012 * damping
-    if stats.known_classes:
+    if stats.known_classes > stats.classes / 2:  # There is more to forget than to learn.
         return 0.0005 * damping
     lr_boost = min(max(500 / steps, 1) ** 0.5, 2)  # Very few steps must go as far.
     return 0.001 * damping * lr_boost
@@ -166,7 +166,7 @@ def _short_run(exp: Settings, stats: DataStats) -> Choices:
     if stats.pretrained:  # Keep what the backbone knows, and teach the new classes quickly.
         yield {
             "backbone_lr_scale": 0.3,
-            "class_lr_scale": 1.0 if stats.known_classes else 5.0,
+            "class_lr_scale": 1.0 if stats.known_classes == stats.classes else 5.0,
             "class_prior": _TYPICAL_CLASS_TARGET / stats.classes,
         }
 

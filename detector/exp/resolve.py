@@ -53,10 +53,26 @@ def from_resumed_run(exp: Exp, saved: Mapping[str, Any], same_device: bool) -> N
     left_out = {"num_classes"} if same_device else {"num_classes", *in_scope(Scope.DEVICE)}
     before = settings_of(exp)
     _inherit(exp, saved, left_out, same_data=True)
-    if kept := [name for name, value in before.items() if value not in (None, getattr(exp, name))]:
-        logger.info(
-            "Kept from the checkpoint: " + ", ".join(f"{name}={getattr(exp, name)!r}" for name in kept)
-        )
+    _log_kept(exp, before)
+
+
+def from_starting_weights(exp: Exp, weights: Checkpoint) -> None:
+    """Keep the sizes of the model that a new run starts from; and if `exp` names no model, its network and data."""
+    if not weights.settings:
+        return
+    kept = in_scope(Scope.MODEL)
+    if names_a_model(exp):
+        kept = kept - in_scope(Scope.FIXED) if has_backbone(weights, exp.backbone) else set()
+    else:
+        kept |= {"data_dir", *followers("data_dir")} - {"classes"}
+    before = settings_of(exp)
+    _inherit(exp, weights.settings, left_out=TYPES.keys() - kept)
+    _log_kept(exp, before)
+
+
+def names_a_model(exp: Exp) -> bool:
+    """Whether the user has said which network is meant, by a preset, a subclass or the settings."""
+    return type(exp) is not Exp or any(is_given(exp, name) for name in ("width", "depth", "backbone"))
 
 
 def from_trained_model(exp: Exp, saved: Mapping[str, Any], size: Size | None = None) -> None:
@@ -99,12 +115,16 @@ def from_classes(exp: Exp, classes: Sequence[str]) -> None:
     fill(exp, num_classes=len(classes))
 
 
-def from_starting_point(exp: Exp, checkpoint: Checkpoint | None, continues_yolox: bool) -> None:
-    """Derive the seed, whether a timm backbone is downloaded, and the recipe of a run that YOLOX began."""
+def from_starting_point(
+    exp: Exp, weights: Checkpoint | None, resumed: Checkpoint | None, continues_yolox: bool
+) -> None:
+    """Derive the seed, where the run began, whether a timm backbone is downloaded, and a YOLOX run's recipe."""
+    if weights is not None and weights.path is not None:
+        fill(exp, started_from=str(weights.path.resolve()))
     if exp.seed is None:
         fill(exp, seed=shared_seed())
     is_timms = exp.backbone not in OWN_BACKBONES
-    fill(exp, pretrained_backbone=is_timms and not has_backbone(checkpoint, exp.backbone))
+    fill(exp, pretrained_backbone=is_timms and not has_backbone(resumed or weights, exp.backbone))
     if continues_yolox and not is_given(exp, "recipe"):
         _derive(exp, recipe="yolox")
 
@@ -174,6 +194,13 @@ def _inherit(exp: Exp, saved: Mapping[str, Any], left_out: set[str], same_data: 
     _derive(exp, **{n: saved[n] for n in TYPES.keys() & saved.keys() - left_out if not is_given(exp, n)})
 
 
+def _log_kept(exp: Exp, before: Mapping[str, Any]) -> None:
+    if kept := [name for name, value in before.items() if value not in (None, getattr(exp, name))]:
+        logger.info(
+            "Kept from the checkpoint: " + ", ".join(f"{name}={getattr(exp, name)!r}" for name in kept)
+        )
+
+
 def check_settings(exp: Exp, world_size: int = 1) -> None:
     """Refuse settings that are wrong alone or together. Those still unset are passed over."""
     normalize(exp)
@@ -209,6 +236,14 @@ def check_settings(exp: Exp, world_size: int = 1) -> None:
             "pretrained_backbone is for timm's models. Give `pretrained` as `ckpt` instead.",
         ),
         (exp.sources and exp.data_dir, "Give data_dir or sources, not both."),
+        (
+            exp.sources and exp.extra_data,
+            "extra_data joins folders with data_dir. Add them to sources instead.",
+        ),
+        (
+            len({exp.data_dir, *exp.extra_data}) <= len(exp.extra_data),
+            "A folder stands twice in data_dir and extra_data. Give each once.",
+        ),
         (
             exp.sources and (exp.train_ann or exp.val_ann or exp.train_images or exp.val_images),
             "The *_ann and *_images settings apply to data_dir, not to sources.",

@@ -51,6 +51,8 @@ class Scope(Enum):
     """It changes the last bits of results, and is kept as long as the kind of device is."""
     FIXED = auto()
     """It shapes the weights, the optimiser's state or the meaning of a step, so a run cannot change it."""
+    MODEL = auto()
+    """It describes a trained model, so a run that starts from that model's weights keeps it."""
     LENGTH = auto()
     """It decides how long the run is. Changing it plans the schedule anew."""
     SIZES = auto()
@@ -67,6 +69,8 @@ class Follows:
 Machine = Annotated[T, Scope.MACHINE]
 Device = Annotated[T, Scope.DEVICE]
 Fixed = Annotated[T, Scope.FIXED]
+Model = Annotated[T, Scope.MODEL]
+Architectural = Model[Fixed[T]]
 Length = Annotated[T, Scope.LENGTH]
 Sizes = Annotated[T, Scope.SIZES]
 DataPath = Annotated[Text | None, Follows(("data_dir", "sources"))]
@@ -81,15 +85,15 @@ class Settings:
     # Model
     num_classes: Annotated[Count, Field(le=10**6)] = AUTO
     """Taken from the data, and refused if it disagrees with the data."""
-    depth: Fixed[Scale] = 1.0
+    depth: Architectural[Scale] = 1.0
     """The multiplier of the number of blocks."""
-    width: Fixed[Annotated[Positive, Field(ge=1 / 32, le=16)]] = 1.0
+    width: Architectural[Annotated[Positive, Field(ge=1 / 32, le=16)]] = 1.0
     """The multiplier of the number of channels."""
-    depthwise: Fixed[bool] = False
+    depthwise: Architectural[bool] = False
     """Use depthwise-separable 3×3 convolutions, as nano does."""
-    act: Fixed[Choice[Activation]] = "silu"
+    act: Architectural[Choice[Activation]] = "silu"
     """The activation: `silu`, `relu` or `lrelu`."""
-    backbone: Fixed[Text] = "cspdarknet"
+    backbone: Architectural[Text] = "cspdarknet"
     """Or `darknet53`, with YOLOv3's neck and leaky ReLU; or the name of a timm model."""
     pretrained_backbone: Machine[bool] = AUTO
     """Download a timm backbone's weights. Unset, it does unless the checkpoint has them."""
@@ -100,6 +104,8 @@ class Settings:
     # Data
     data_dir: Annotated[Location | None, Follows(("sources",))] = None
     """A dataset in any layout. Unset, it is `$YOLOX_DATADIR/COCO`, else `datasets/COCO`."""
+    extra_data: Annotated[Several[Location], Follows(("data_dir", "sources"))] = ()
+    """More folders of any format, joined with `data_dir` into one dataset. Classes are matched by name."""
     train_ann: DataPath = None
     """The training annotations, if they are not found: absolute, or under `data_dir` or its `annotations/`."""
     val_ann: DataPath = None
@@ -116,7 +122,7 @@ class Settings:
     """Train on these classes only."""
     repeat_threshold: Probability = 0.0
     """Repeat-factor sampling: repeat the images of classes that fewer than this fraction of the images show."""
-    val_fraction: Annotated[Positive, Field(ge=0.001, le=0.9)] = DEFAULT_VAL_FRACTION
+    val_fraction: Annotated[Model[Positive], Field(ge=0.001, le=0.9)] = DEFAULT_VAL_FRACTION
     """The fraction of train that is held out when there is no validation split."""
     max_unreadable: Probability = 0.01
     """The fraction of training images, rounded up, that may turn out unreadable in mid-run."""
@@ -132,7 +138,7 @@ class Settings:
     """The sizes of the aspect buckets, such as `512,384x640,640x384`. Unset, they follow from the data."""
 
     # Sizes
-    input_size: Sizes[InputSize] = (640, 640)
+    input_size: Model[Sizes[InputSize]] = (640, 640)
     """The base training size. Nano and tiny have 416."""
     multiscale_range: Strides[Natural] | None = None
     """Training heights vary by ± this many strides of 32. 0 turns multiscale off."""
@@ -256,11 +262,13 @@ class Settings:
     """Use SyncBatchNorm across GPUs."""
     max_skipped_steps: Count = 25
     """How many non-finite steps in a row end the run."""
+    started_from: Text | None = None
+    """A record, not a choice: the checkpoint whose weights the run began with."""
     seed: Sizes[Annotated[Natural, Field(lt=2**64)]] = AUTO
     """With the settings, it decides every batch and the initial weights. Unset, it is drawn and saved."""
 
     # Evaluation
-    test_size: Annotated[InputSize, Follows(("input_size",))] = AUTO
+    test_size: Annotated[Model[InputSize], Follows(("input_size",))] = AUTO
     """The input size for evaluation, prediction and export. Unset, it is `input_size`."""
     test_conf: Probability = 0.01
     """The confidence threshold of evaluation. Published AP uses 0.001."""

@@ -1,7 +1,9 @@
 import os
 import random
+import sys
 import zipfile
 from dataclasses import replace
+from types import ModuleType
 
 import numpy as np
 import pytest
@@ -111,7 +113,8 @@ def test_fine_tuning_loads_all_but_the_class_layers_and_says_so(saved_classes, c
     load_for_fine_tuning(model, Checkpoint(source, saved_classes), ["a", "b", "c"])
     assert torch.equal(model.head.cls_preds[0].weight, fresh)
     assert all(torch.equal(v, source[k]) for k, v in model.state_dict().items() if "cls_preds" not in k)
-    assert logs[-1] == "Not loaded, so trained from scratch: the classes a, b, c"
+    assert "New classes, which the model has yet to learn: a, b, c" in logs
+    assert any("will no longer detect them: x, y, z" in line for line in logs) == bool(saved_classes)
 
 
 def test_weights_of_another_network_are_refused():
@@ -147,3 +150,31 @@ def test_nameless_coco_weights_follow_cocos_classes_into_any_order(names, row_of
     released, model = (build_model(Architecture(0.33, 0.0625)) for _ in range(2))
     load_for_fine_tuning(model, Checkpoint(released.state_dict()), names)
     assert torch.equal(model.head.cls_preds[0].weight[row_of_person], released.head.cls_preds[0].weight[0])
+
+
+@pytest.mark.parametrize("prefix", ["module.", "_orig_mod.", "module._orig_mod.", "_orig_mod.module."])
+@pytest.mark.parametrize("key", ["model", "state_dict"])
+def test_the_prefixes_of_wrappers_are_dropped(tmp_path, prefix, key):
+    weights = small().state_dict()
+    wrapped = {prefix + name.replace("head.", "head._orig_mod."): tensor for name, tensor in weights.items()}
+    torch.save({key: wrapped}, tmp_path / "wrapped.pth")
+    assert load_checkpoint(tmp_path / "wrapped.pth").model.keys() == weights.keys()
+
+
+@pytest.mark.parametrize(
+    ("content", "maker"),
+    [
+        ({"meta": {"epoch": 1}, "state_dict": {"bbox_head.conv.bias": torch.zeros(1)}}, "MMDetection"),
+        ({"model": {"roi_heads.box_head.fc1.bias": torch.zeros(1)}}, "Detectron2"),
+        ("ultralytics", "Ultralytics"),
+        ("mmengine", "MMDetection"),
+    ],
+)
+def test_another_frameworks_checkpoint_is_named(tmp_path, monkeypatch, content, maker):
+    if isinstance(content, str):  # They pickle objects of their own classes.
+        monkeypatch.setitem(sys.modules, content, module := ModuleType(content))
+        module.Thing = type("Thing", (), {"__module__": content})
+        content = {"model": module.Thing()}
+    torch.save(content, tmp_path / "theirs.pth")
+    with pytest.raises(CheckpointError, match=f"a checkpoint of {maker}"):
+        load_checkpoint(tmp_path / "theirs.pth")

@@ -42,14 +42,19 @@ def test_frozen_modules_keep_weights_and_statistics_and_every_control_resumes_ex
     assert list(json.loads((tmp_path / "scores.json").read_text())["per_class"]) == ["cross", "circle"]
 
 
-def test_weights_that_know_every_class_are_tuned_more_gently(run, other_run, cli, renamed_shapes):
+def test_weights_that_know_most_classes_are_tuned_more_gently(run, other_run, cli, renamed_shapes):
     cli(*other_run.words("max_epoch=1"))
     rates = []
-    for data in (run.data, renamed_shapes):
+    for data, classes in ((run.data, ""), (renamed_shapes, ""), (renamed_shapes, "<wedge> {0}")):
         run.data = data
-        cli(*run.words("max_epoch=1 --overwrite"), "-c", other_run.folder / "best_ckpt.pth")
+        cli(
+            *run.words("max_epoch=1 --overwrite"),
+            f"classes={classes}",
+            "-c",
+            other_run.folder / "best_ckpt.pth",
+        )
         rates.append((run.settings()["lr"], run.settings()["class_lr_scale"]))
-    assert rates == [(0.0005, 1), (0.002, 5)]
+    assert rates == [(0.0005, 1), (0.0005, 5), (0.002, 5)]
 
 
 def test_freezing_what_was_never_trained_is_warned_about(run, other_run, cli, renamed_shapes):

@@ -11,9 +11,8 @@ import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from detector import evaluate
-from detector.datasets.synthetic import draw_shapes
 from detector.exp import Exp
-from tests.engine.runs import FROZEN, Run, in_loss, signal_at
+from tests.engine.runs import FROZEN, in_loss, signal_at
 from tests.processes import Command, all_gone, wait_until
 
 KILL_AND_RESUME = Path(__file__).parents[2] / "tools/kill_and_resume.py"
@@ -220,16 +219,6 @@ def test_a_run_follows_its_data_to_another_folder(run, cli, tmp_path):
     result = cli(*run.words("--resume"))
     assert (result.returncode, "data has changed" in result.stderr) == (0, False)
     assert (run.settings()["classes"], run.settings()["train_ann"]) == (["cross"], "instances_val.json")
-
-
-@pytest.fixture(scope="module")
-def learnt(tmp_path_factory):
-    """A finished run whose AP is well above 0."""
-    root = tmp_path_factory.mktemp("learnt")
-    run = Run(draw_shapes(root / "data", train=128, val=24, size=64), root)
-    settings = "width=0.125 batch_size=8 max_epoch=8 random_size=2,2 mosaic_prob=0 eval_interval=4 keep_checkpoints=9"
-    assert Command(run.words(settings), root / "log").wait() == 0
-    return run
 
 
 @pytest.mark.parametrize(

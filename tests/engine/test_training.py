@@ -123,7 +123,8 @@ def test_fine_tuning_onto_other_classes(run, other_run, cli, renamed_shapes):
     cli(*run.words("max_epoch=1 --legacy"))
     other_run.data = renamed_shapes
     result = cli(*other_run.words("max_epoch=1 lr=0"), "-c", run.folder / "best_ckpt.pth")
-    assert "Not loaded" in result.stderr
+    assert "yet to learn: <wedge> {0}" in result.stderr
+    assert "no longer detect them: triangle" in result.stderr
     before, after, key = run.checkpoint(), other_run.checkpoint(), "head.reg_preds.0.weight"
     assert torch.equal(before["model"][key], after["model"][key])
     assert after["pixels"] == before["pixels"]

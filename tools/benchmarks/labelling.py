@@ -35,7 +35,9 @@ def labelled(folder: Path, photos: Iterable[Path], aquarium: Path, validation: b
         shutil.copy(aquarium / "train/labels" / f"{photo.stem}.txt", folder / "train/labels")
     if validation:
         shutil.copytree(aquarium / "valid", folder / "valid", dirs_exist_ok=True)
-    names = next(line for line in (aquarium / "data.yaml").read_text().splitlines() if line.startswith("names"))
+    names = next(
+        line for line in (aquarium / "data.yaml").read_text().splitlines() if line.startswith("names")
+    )
     (folder / "data.yaml").write_text(f"train: train/images\n{'val: valid/images' * validation}\n{names}\n")
     return folder
 
@@ -79,19 +81,26 @@ def measure(aquarium: Path, weights: Path, root: Path, seed: int, arms: list[str
             found[f"+ {BUDGET} {name} photos"] = continued(name, folder, BUDGET)
     if "prelabel" in arms:
         found["+ nothing"] = continued("nothing", None, 0)
-        found["+ pre-labels above 0.5"] = continued("prelabelled", prelabel("confident", "--conf", 0.5), len(pool))
+        found["+ pre-labels above 0.5"] = continued(
+            "prelabelled", prelabel("confident", "--conf", 0.5), len(pool)
+        )
     return found
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
     parser.add_argument("aquarium", type=Path)
     parser.add_argument("weights", type=Path, help="nano's COCO weights")
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1])
     parser.add_argument("--arms", nargs="*", choices=["select", "prelabel"], default=["select", "prelabel"])
     parser.add_argument("--output", type=Path, default=Path("runs/labelling"))
     args = parser.parse_args()
-    runs = [measure(args.aquarium, args.weights, args.output.resolve() / f"seed_{s}", s, args.arms) for s in args.seeds]
+    runs = [
+        measure(args.aquarium, args.weights, args.output.resolve() / f"seed_{s}", s, args.arms)
+        for s in args.seeds
+    ]
     rows = ([arm, *(f"{run[arm]:.3f}" for run in runs)] for arm in runs[0])
     print(table([["AP", *(f"seed {seed}" for seed in args.seeds)], *rows]))
 

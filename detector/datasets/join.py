@@ -1,0 +1,58 @@
+"""Several folders, of any formats, as one dataset."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+from loguru import logger
+
+from detector.boxes import area
+from detector.datasets.index import Dataset, Index, join_indexes
+from detector.errors import some_of
+
+
+def join_datasets(datasets: Sequence[Dataset]) -> Dataset:
+    """Join datasets that have the same splits, split by split, with classes matched by name.
+
+    Each keeps its own validation images, held out or not, so adding a folder moves no image of another. A folder
+    that does not label a class may still show it, so detections of that class in its images are not scored.
+    """
+    classes = tuple(dict.fromkeys(name for dataset in datasets for name in dataset.classes))
+    parts: dict[str, list[Index]] = {split: [] for split in datasets[0].splits}
+    for dataset in datasets:
+        sizes = ", ".join(f"{len(index):,} {split}" for split, index in dataset.splits.items())
+        logger.info(
+            f"Joining {dataset.root}: {sizes} images{' (val is held out)' if dataset.held_out else ''}"
+        )
+        if lacking := [name for name in classes if name not in dataset.classes]:
+            logger.warning(
+                f"{dataset.root} has no labels for {some_of(lacking, 100)}: where its images show these, they are "
+                "taught as background, and are not scored."
+            )
+        for split, indexes in parts.items():
+            index = dataset.splits[split].with_classes(classes)
+            is_trained_on = split == "train" and "val" in parts  # Asked for alone, train is to be scored.
+            indexes.append(index if is_trained_on else _ignoring(index, [*map(classes.index, lacking)]))
+    return replace(
+        datasets[0],
+        layout=" and ".join(dict.fromkeys(dataset.layout for dataset in datasets)),
+        classes=classes,
+        splits={split: join_indexes(indexes, classes) for split, indexes in parts.items()},
+        problems=tuple(problem for dataset in datasets for problem in dataset.problems),
+        held_out=any(dataset.held_out for dataset in datasets),
+    )
+
+
+def _ignoring(index: Index, labels: Sequence[int]) -> Index:
+    """Cover each image with a crowd box of each of these classes, inside which scoring ignores detections."""
+    ends, sizes = np.repeat(index.offsets[1:], len(labels)), np.repeat(index.sizes, len(labels), axis=0)
+    boxes = np.column_stack([np.zeros_like(sizes), sizes[:, ::-1]]).astype(index.boxes.dtype)
+    return replace(
+        index,
+        offsets=index.offsets + len(labels) * np.arange(len(index) + 1),
+        boxes=np.insert(index.boxes, ends, boxes, axis=0),
+        labels=np.insert(index.labels, ends, np.tile(np.array(labels, int), len(index))),
+        areas=np.insert(index.areas, ends, area(boxes)),
+        crowd=np.insert(index.crowd, ends, True),
+        difficult=np.insert(index.difficult, ends, False),
+    )
