@@ -18,6 +18,7 @@ from detector.engine.train import train
 from detector.errors import SettingError
 from detector.exp import Exp
 from detector.exp.parse import parse_overrides
+from detector.exp.reference import as_help
 from detector.reporting.metrics import METRICS_FILE
 from detector.reporting.trackers import Tracker
 
@@ -31,6 +32,7 @@ _WANDB_VARIABLES = {
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.epilog, parser.formatter_class = as_help(), argparse.RawDescriptionHelpFormatter
     add_experiment_arguments(parser)
     add_rank_arguments(parser)
     parser.add_argument("-b", "--batch-size", metavar="N", help="images in a step over all ranks, or `auto`")

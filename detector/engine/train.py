@@ -40,6 +40,7 @@ from detector.errors import SettingError
 from detector.exp import Exp, resolve
 from detector.exp.experiment import call_hook
 from detector.exp.recipes import MIN_BATCH_PER_RANK, DataStats, median_box_side
+from detector.exp.reference import as_typed
 from detector.exp.settings import settings_of
 from detector.reporting.callbacks import Callback
 from detector.reporting.trackers import open_trackers
@@ -197,7 +198,7 @@ def _begin(
         settings, [file for d in sources.values() if d.held_out for file in d.splits["val"].files]
     )
     shown = " ".join(
-        f"{name}={_as_typed(value)}" for name, value in settings.items() if value not in (None, ())
+        f"{name}={as_typed(value)}" for name, value in settings.items() if value not in (None, ())
     )
     logger.info("Settings:\n" + textwrap.fill(shown, 110, break_long_words=False, break_on_hyphens=False))
     parameters = sum(parameter.numel() for parameter in state.model.parameters())
@@ -205,11 +206,3 @@ def _begin(
         f"Training {parameters:,} parameters on {distributed.world_size()} × {state.device.type} for "
         f"{schedule.epochs} epochs of {schedule.steps_per_epoch} steps, into {run_dir.path}"
     )
-
-
-def _as_typed(value: object) -> str:
-    if isinstance(value, tuple):
-        return ",".join(
-            "x".join(map(str, item)) if isinstance(item, tuple) else _as_typed(item) for item in value
-        )
-    return f"{value:g}" if isinstance(value, float) else str(value)

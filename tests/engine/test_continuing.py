@@ -128,7 +128,8 @@ def test_the_whole_loop_on_aquarium(real_data, cli, tmp_path):
             (first / f"train/labels/{photo.stem}.txt").unlink()
 
     def succeeds(*words):
-        assert (result := cli(*words)).returncode == 0, result.stderr
+        result = cli(*words)
+        assert result.returncode == 0, result.stderr
         return result
 
     brief = "eval_interval=99", "report=false", "seed=0", f"output_dir={tmp_path}"

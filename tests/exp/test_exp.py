@@ -13,6 +13,7 @@ from detector.exp import Exp, Nano, S, get_exp
 from detector.exp.parse import parse_overrides
 from detector.exp.presets import PRESETS
 from detector.exp.recipes import DataStats, median_box_side
+from detector.exp.reference import as_markdown
 from detector.exp.resolve import changes, check_settings, forget_derived, from_recipe, from_resumed_run
 from detector.exp.settings import TYPES, is_given, settings_of
 from detector.models import ARCHITECTURES
@@ -219,9 +220,13 @@ def test_saved_settings_fill_the_gaps_unless_what_they_follow_has_changed():
     assert (exp.lr, exp.device) == (0.08, None)
 
 
-def test_the_reference_lists_exactly_the_settings():
-    rows = re.findall(r"^\| (`.*?) \|", (ROOT / "docs/settings.md").read_text(), re.MULTILINE)
-    assert sorted(name for row in rows for name in re.findall(r"`(\w+)`", row)) == sorted(TYPES)
+def test_the_reference_page_and_the_help_describe_every_setting(cli):
+    page = (ROOT / "docs/settings.md").read_text(encoding="utf-8")
+    assert page == as_markdown(), "run: python -m detector.exp.reference > docs/settings.md"
+    assert re.findall(r"^\| `(\w+)` ", page, re.MULTILINE) == list(TYPES)
+    assert re.findall(
+        r"^  (\w+)  ", cli("train", "--help").stdout.partition("settings: model")[2], re.M
+    ) == list(TYPES)
 
 
 def test_at_cocos_scale_auto_is_the_adamw_recipe():
