@@ -76,6 +76,7 @@ def furnish(home, released):
     data = draw_shapes(home / "my_data", train=8, val=2, size=64, seed=0)
     for name in ("pets", "other", "shapes", "bccd", "BCCD", "aquarium"):
         shutil.copytree(data, home / "datasets" / name, dirs_exist_ok=True)
+    draw_shapes(home / "corrected", train=8, val=0, size=64, seed=1)
     furnish_coco(home)
     for name in ("photo.jpg", "dog.jpg", "photos/a.jpg", "survey/north/1.tif"):
         write_picture(home / name)
@@ -138,7 +139,7 @@ def run_command(line, cli, monkeypatch):
         import_module(f"detector.cli.{name}").add_arguments(parser)
         parser.parse_intermixed_args(words)
     else:
-        if name == "train":  # The runs that other examples look at would be in the way.
+        if name == "train" and not re.search(r"-c runs/", line):  # The runs that other examples look at would be in the way.
             for folder in ("runs", "YOLOX_outputs"):
                 shutil.rmtree(folder)
         result = cli(name, *words)
