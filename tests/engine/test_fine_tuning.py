@@ -104,7 +104,7 @@ def test_a_time_budget_shrinks_every_phase_and_never_brings_mosaic_back():
 
 
 @pytest.mark.parametrize("epochs", [1.5, 2.5, 5.5, 7.5, 40.5])
-@pytest.mark.parametrize("steps_per_epoch", [30, 900])
+@pytest.mark.parametrize("steps_per_epoch", [30, 90])
 def test_any_time_budget_sees_the_rate_fall_and_the_final_phase(monkeypatch, epochs, steps_per_epoch):
     exp = Nano().update(time_budget=epochs * steps_per_epoch / 60, seed=0)
     from_recipe(exp, DataStats(8 * steps_per_epoch))

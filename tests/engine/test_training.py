@@ -272,7 +272,7 @@ def test_real_data_trains_with_data_dir_alone(name, real_data, run, cli):
 
 def test_the_released_nano_scores_as_in_the_reference(real_data, cli, tmp_path):
     words = "eval", "-c", real_data / "weights/yolox_nano.pth", f"data_dir={real_data / 'coco'}", "device=cpu"
-    assert "-n yolox-s" in cli(*words).stderr
+    assert "with -f or -n" in cli(*words).stderr
     assert "another network" in cli(*words, "-n", "yolox-s").stderr
     assert (
         "has 80 classes, but the data has 3"
