@@ -139,7 +139,8 @@ def run_command(line, cli, monkeypatch):
         import_module(f"detector.cli.{name}").add_arguments(parser)
         parser.parse_intermixed_args(words)
     else:
-        if name == "train" and not re.search(r"-c runs/", line):  # The runs that other examples look at would be in the way.
+        # The runs that other examples look at would be in the way.
+        if name == "train" and "-c runs/" not in line:
             for folder in ("runs", "YOLOX_outputs"):
                 shutil.rmtree(folder)
         result = cli(name, *words)

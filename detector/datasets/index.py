@@ -279,7 +279,10 @@ def join_indexes(indexes: Sequence[Index], classes: Sequence[str]) -> Index:
             while image_id in ids:
                 image_id, is_number = f"{position}/{image_id}", False
             ids[image_id] = is_number
-    columns = ("sizes", "apply_exif", *_BOX_COLUMNS)
+    columns: dict[str, Any] = {
+        name: np.concatenate([getattr(part, name) for part in parts])
+        for name in ("sizes", "apply_exif", *_BOX_COLUMNS)
+    }
     return replace(
         parts[0],
         names=Strings.pack(name for part in parts for name in part.names),
@@ -287,7 +290,7 @@ def join_indexes(indexes: Sequence[Index], classes: Sequence[str]) -> Index:
         ids=Strings.pack(ids),
         id_is_number=np.array(list(ids.values()), np.bool_),
         offsets=_offsets(np.concatenate([np.diff(part.offsets) for part in parts])),
-        **{name: np.concatenate([getattr(part, name) for part in parts]) for name in columns},
+        **columns,
     )
 
 

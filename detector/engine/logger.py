@@ -102,9 +102,8 @@ class Logger:
         before, after = self._state.baseline, results.per_class
         if old := [name for name, ap in before.items() if ap is not None and after.get(name) is not None]:
             rows = [(name, before.get(name), ap) for name, ap in after.items()]
-            rows.append(
-                ("(known classes)", *(fmean(aps[name] or 0 for name in old) for aps in (before, after)))
-            )
+            began, ended = (fmean(aps[name] or 0 for name in old) for aps in (before, after))
+            rows.append(("(known classes)", began, ended))
             cells = (_before_and_after(*row) for row in rows)
             logger.info(
                 "AP before and after this run:\n" + table([["Class", "Before", "After", "Change"], *cells])

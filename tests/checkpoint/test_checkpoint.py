@@ -134,7 +134,7 @@ def test_classes_known_by_name_keep_their_rows(saved_classes, count, rows, logs)
     load_for_fine_tuning(model, Checkpoint(source, saved_classes), ["Dog", "kayak", "person"])
     assert torch.equal(model.state_dict()[key][[0, 2]], source[key][rows])
     assert torch.equal(model.state_dict()[key][1], fresh[1])
-    assert logs[-1].endswith("the classes kayak")
+    assert "New classes, which the model has yet to learn: kayak" in logs
 
 
 @pytest.mark.parametrize(

@@ -122,4 +122,4 @@ def _is_transparency(alpha: NDArray[Any]) -> bool:
     Much of what a mask shows is fully opaque, whereas a sensor seldom saturates.
     """
     opaque = np.count_nonzero(alpha == full_scale(alpha))
-    return opaque > 0 and opaque >= _LEAST_OPAQUE_SHARE * np.count_nonzero(alpha)
+    return bool(opaque > 0 and opaque >= _LEAST_OPAQUE_SHARE * np.count_nonzero(alpha))
