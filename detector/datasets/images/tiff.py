@@ -12,7 +12,7 @@ from detector.datasets.images.samples import as_8_bits, full_scale, on_backdrop
 SIGNATURES = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 """How a file begins: in either byte order, as classic TIFF or BigTIFF."""
 
-_COLOUR_BANDS = {
+_COLOUR_BANDS: dict[int, int] = {
     PHOTOMETRIC.MINISBLACK: 1,
     PHOTOMETRIC.MINISWHITE: 1,
     PHOTOMETRIC.PALETTE: 1,
