@@ -2,14 +2,19 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Any, Literal, overload
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 if TYPE_CHECKING:
+    from os import PathLike
+
+    import PIL.Image
+    import supervision
     from torch import Tensor
 
 __all__ = ["Batch", "Detections", "Sample", "Size"]
@@ -19,6 +24,12 @@ Size = tuple[int, int]
 
 Image = NDArray[np.uint8]
 """(height, width, 3), BGR."""
+
+Channels = Literal["rgb", "bgr"]
+"""The order of an array's colours."""
+
+NO_TRACK = -1
+"""The track id of a detection that belongs to no track yet."""
 
 MAX_STRIDE = 32
 """The coarsest feature map's stride: every input size is a multiple of it."""
@@ -123,6 +134,10 @@ class Detections:
     """(n,): confidences, from 0 to 1."""
     labels: NDArray[np.integer]
     """(n,): class indices."""
+    classes: tuple[str, ...] = field(default=(), repr=False)
+    """The names of all the model's classes, which `labels` index. Calling a `Detector` fills them in."""
+    track_ids: NDArray[np.integer] | None = None
+    """(n,), with tracking: each object's id, from 1, or -1 for one that has none yet."""
 
     def __len__(self) -> int:
         return len(self.scores)
@@ -131,7 +146,58 @@ class Detections:
         """Select some of the detections, as in `detections[detections.scores > 0.5]`."""
         if isinstance(which, int | np.integer):  # Python would iterate with these, and get rows of no length.
             raise TypeError("Select with a mask, a slice or an array. To loop, zip boxes, scores and labels.")
-        return Detections(self.boxes[which], self.scores[which], self.labels[which])
+        track_ids = None if self.track_ids is None else self.track_ids[which]
+        return Detections(self.boxes[which], self.scores[which], self.labels[which], self.classes, track_ids)
+
+    @property
+    def names(self) -> list[str]:
+        """The class name of each detection. Without `classes`, that is its label as text."""
+        return [self.classes[label] if self.classes else str(label) for label in self.labels.tolist()]
+
+    def to_dicts(self) -> list[dict[str, Any]]:
+        """Return each detection's "bbox" as x, y, width, height, its "score", its "name" and any "track_id"."""
+        rows: list[dict[str, Any]] = []
+        boxes = self.boxes.astype(float).round(2).tolist()
+        for (x1, y1, x2, y2), score, name in zip(boxes, self.scores.tolist(), self.names, strict=True):
+            box = [x1, y1, round(x2 - x1, 2), round(y2 - y1, 2)]
+            rows.append({"bbox": box, "score": round(score, 5), "name": name})
+        if self.track_ids is not None:
+            for row, track_id in zip(rows, self.track_ids.tolist(), strict=True):
+                row["track_id"] = None if track_id == NO_TRACK else track_id
+        return rows
+
+    def to_json(self) -> str:
+        """Return `to_dicts()` as JSON text."""
+        return json.dumps(self.to_dicts())
+
+    def to_supervision(self) -> supervision.Detections:
+        """Convert to the `supervision` package's detections, for its annotators, zones and line counters."""
+        import supervision  # noqa: PLC0415  Only those who call this have it.
+
+        return supervision.Detections(
+            xyxy=self.boxes.astype(np.float32),
+            confidence=self.scores.astype(np.float32),
+            class_id=self.labels.astype(int),
+            tracker_id=None if self.track_ids is None else self.track_ids.astype(int),
+            data={"class_name": np.array(self.names, str)},
+        )
+
+    @overload
+    def draw(self, picture: Image, *, channels: Channels) -> Image: ...
+
+    @overload
+    def draw(self, picture: str | PathLike[str] | PIL.Image.Image) -> PIL.Image.Image: ...
+
+    def draw(
+        self, picture: str | PathLike[str] | PIL.Image.Image | Image, *, channels: Channels | None = None
+    ) -> PIL.Image.Image | Image:
+        """Return a copy of the image that these were detected in, with their boxes, names and scores on it.
+
+        A path or a PIL image gives a PIL image. An array needs `channels`, and gives an array in that order.
+        """
+        from detector.inference.pictures import draw  # noqa: PLC0415  It imports OpenCV.
+
+        return draw(self, picture, channels)
 
 
 def snap_to_stride(length: float) -> int:

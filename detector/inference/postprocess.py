@@ -2,8 +2,9 @@
 
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
-from torchvision.ops import batched_nms
+from torchvision.ops import batched_nms, nms
 
 from detector.boxes import to_corners
 from detector.models.grid import split
@@ -34,7 +35,12 @@ def postprocess(decoded: Tensor, thresholds: Thresholds) -> Detections:
         scores, best = scores.topk(MAX_CANDIDATES)
         boxes, labels = boxes[best], labels[best]
     kept = batched_nms(boxes, scores, labels, thresholds.nms)
-    return Detections(*(each[kept].cpu().numpy() for each in (boxes, scores, labels)))
+    return Detections(boxes[kept].cpu().numpy(), scores[kept].cpu().numpy(), labels[kept].cpu().numpy())
+
+
+def suppress_across_classes(found: Detections, threshold: float) -> Detections:
+    """Apply class-agnostic NMS: drop each box whose IoU with a better one of any class is above `threshold`."""
+    return found[nms(torch.from_numpy(found.boxes), torch.from_numpy(found.scores), threshold).numpy()]
 
 
 def candidates(decoded: Tensor, thresholds: Thresholds) -> tuple[Tensor, Tensor, Tensor, Tensor]:
