@@ -5,6 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import detector
+from detector.boxes import area
 from detector.exp import Nano
 from detector.inference.tiling import merge, windows
 from detector.structures import Detections
@@ -71,6 +72,19 @@ def test_the_edge_of_the_image_cuts_nothing():
 )
 def test_different_objects_stay_apart(rows):
     assert merged(*rows) == [(box, score) for _, box, score, *_ in rows]
+
+
+@pytest.mark.parametrize("agnostic", [False, True])
+def test_thousands_of_objects_in_hundreds_of_tiles_each_count_once(agnostic):
+    rng = np.random.default_rng(0)
+    corners = 30 * np.indices((50, 50)).reshape(2, -1).T + rng.integers(0, 8, (2500, 2))
+    objects = np.hstack([corners, corners + rng.integers(5, 20, (2500, 2))]).astype(np.float32)
+    seen, found = windows((1500, 1500), 110, 0.2), []
+    for number, window in enumerate(seen):
+        pieces = objects.clip(window[:2] * 2, window[2:] * 2) - window[:2] * 2
+        pieces = pieces[area(pieces) > 0] if number else pieces[::7]
+        found.append(Detections(pieces, rng.random(len(pieces)), np.full(len(pieces), number * agnostic)))
+    assert sorted(merge(found, seen, agnostic).boxes.tolist()) == sorted(objects.tolist())
 
 
 def test_tiles_find_in_a_large_image_what_is_too_small_for_the_whole(real_data):

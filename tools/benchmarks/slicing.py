@@ -3,9 +3,12 @@
     python tools/benchmarks/slicing.py yolox_nano.pth COCO
 
 Validation photos are shrunk to Nano's input and laid out 5 × 5, so the tiles' borders run through objects.
+Then it times the merging of tiles at two numbers of boxes.
 """
 
 import argparse
+import time
+import timeit
 from pathlib import Path
 
 import numpy as np
@@ -13,6 +16,7 @@ import torch
 from torchvision.ops import batched_nms
 
 from detector import Detections, load
+from detector.boxes import area
 from detector.data.render import PADDING, letterbox
 from detector.datasets import Index, Record, load_dataset
 from detector.datasets.images.decode import read_image
@@ -49,6 +53,20 @@ def plain_nms(found: list[Detections], corners: list[tuple[int, int]]) -> Detect
     return Detections(boxes, scores, labels)[kept.numpy()]
 
 
+def time_merge(side: int) -> tuple[int, float]:
+    """Return the boxes in the tiles of a square image strewn with small objects, and the CPU seconds to merge them."""
+    rng = np.random.default_rng(0)
+    corners = rng.uniform(0, side, (side**2 // 5_700, 2))
+    objects = np.hstack([corners, corners + rng.uniform(8, 40, corners.shape)]).astype(np.float32)
+    seen, found = windows((side, side), 640, OVERLAP), []
+    for number, window in enumerate(seen):
+        boxes = objects.clip(window[:2] * 2, window[2:] * 2) - window[:2] * 2
+        boxes = boxes[area(boxes) > 0] if number else boxes[:100]
+        found.append(Detections(boxes, rng.random(len(boxes)), np.zeros(len(boxes), int)))
+    seconds = min(timeit.repeat(lambda: merge(found, seen), timer=time.process_time, repeat=3, number=1))
+    return sum(map(len, found)), seconds
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
@@ -73,6 +91,10 @@ def main() -> None:
     print("| Method | AP |\n|---|---|")
     for method, detections in zip(methods, zip(*results, strict=True), strict=True):
         print(f"| {method} | {score(truth, detections).ap:.3f} |")
+
+    print("\n| Boxes | CPU seconds to merge |\n|---|---|")
+    for boxes, seconds in map(time_merge, (4_000, 8_000)):
+        print(f"| {boxes:,} | {seconds:.2f} |")
 
 
 if __name__ == "__main__":
