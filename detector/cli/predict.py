@@ -6,80 +6,154 @@ import time
 from collections.abc import Sequence
 from itertools import count, islice
 from pathlib import Path
+from typing import Any
 
 import torch
 from loguru import logger
 
 from detector.cli.trained import add_model_arguments, check_json_destination, model_from
 from detector.datasets.discovery.folders import RESULTS_FOLDER
+from detector.datasets.formats import FORMATS
+from detector.datasets.parsing import class_name
 from detector.errors import SettingError
 from detector.exp import Exp
 from detector.exp.settings import TYPES
-from detector.inference.detector import OVERLAP, check_slicing
-from detector.inference.inputs import find_inputs
-from detector.inference.predict import check_destinations, predict
-from detector.inference.writers import JsonWriter, PictureWriter, WindowWriter, Writer, YoloWriter
+from detector.inference.detector import OVERLAP, Detector, check_slicing
+from detector.inference.inputs import Input, find_inputs
+from detector.inference.predict import check_destinations, write_predictions
+from detector.inference.prelabels import DatasetWriter
+from detector.inference.selection import SELECTION_CONFIDENCE, select_inputs
+from detector.inference.video import import_av
+from detector.inference.writers import (
+    JsonWriter,
+    PictureWriter,
+    TrackWriter,
+    WindowWriter,
+    Writer,
+    YoloWriter,
+)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """Declare the arguments of `detector predict`."""
     add = parser.add_argument
     add("sources", nargs="+", metavar="SOURCE", help="an image, video, folder, pattern, camera number or URL")
-    add_model_arguments(parser, "a checkpoint, an ONNX file")
+    add_model_arguments(parser, "a checkpoint, an export")
     add("-b", "--batch-size", metavar="N", help="images, frames or tiles at a time")
-    add(
-        "--tile",
-        type=int,
-        metavar="N",
-        help="also search tiles of this side, for small objects in large images",
-    )
-    add(
-        "--overlap",
-        type=float,
-        metavar="X",
-        help=f"the share that neighbouring tiles have in common ({OVERLAP})",
-    )
+    add("--classes", metavar="A,B", help="keep only these classes, by name or number")
+    add("--agnostic", action="store_true", help="let NMS drop overlapping boxes of different classes too")
+    add("--tile", type=int, metavar="N", help="also search tiles of this side, for small objects")
+    add("--overlap", type=float, metavar="X", help=f"the share that tiles have in common ({OVERLAP})")
+    add("--stride", type=int, default=1, metavar="N", help="take every Nth frame of a video")
+    add("--track", action="store_true", help="give objects ids, and write MOTChallenge text into DIR/tracks")
+
     add = parser.add_argument_group("results").add_argument
-    add(
-        "--output",
-        type=Path,
-        metavar="DIR",
-        help=f"for pictures and text (default: runs/{RESULTS_FOLDER}/TIME)",
-    )
+    add("--output", type=Path, metavar="DIR", help=f"for the results (default: runs/{RESULTS_FOLDER}/TIME)")
     add("--json", type=Path, metavar="FILE", help="write a list of file, bbox, score and name here")
     add("--txt", action="store_true", help="write YOLO text files into DIR/labels")
     add("--no-save", action="store_true", help="write no annotated images or videos")
     add("--show", action="store_true", help="show the annotated frames in a window; Q ends")
     add("--overwrite", action="store_true", help="replace earlier results in DIR")
 
+    add = parser.add_argument_group("pre-labelling").add_argument
+    writable = [name for name, format in FORMATS.items() if format.write]
+    add("--dataset", type=Path, metavar="OUT", help="write the untouched images and their labels here")
+    add("--to", type=str.lower, choices=writable, help="the dataset's format")
+    add("--select", type=int, metavar="N", help="keep only the N images most worth labelling")
+
 
 def run(args: argparse.Namespace) -> None:
+    """Predict on the sources. Mistakes are refused before anything is written."""
     words, args.settings = _sources_and_settings([*args.sources, *args.settings])
-    if args.overlap is not None and args.tile is None:
-        raise SettingError("--overlap is between tiles. Give their side with --tile.")
+    _check_flags(args)
     check_slicing(args.tile, overlap := OVERLAP if args.overlap is None else args.overlap)
-    if args.output and args.no_save and not args.txt:
-        raise SettingError("With --no-save and without --txt, nothing goes into --output. Leave one out.")
     sources = find_inputs(words, args.output)
+    _check_sources(args, sources)
     detector, exp = model_from(args, eval_batch_size=args.batch_size)
     if exp.num_threads:
         torch.set_num_threads(exp.num_threads)
 
-    folder = args.output or _new_folder(exp)
+    options: dict[str, Any] = {
+        "stride": args.stride,
+        "tile": args.tile,
+        "overlap": overlap,
+        "classes": _classes(args.classes, detector),
+        "agnostic": args.agnostic,
+    }
+    folder = (args.output or _new_folder(exp)) if _uses_folder(args) else None
+    writers = _writers(args, detector, sources, folder)
+    if args.select:
+        sources = select_inputs(
+            detector.down_to(SELECTION_CONFIDENCE).stream(sources, **options), args.select
+        )
+    predictions = detector.stream(sources, track=args.track, **options)
+    if places := [str(place) for place in (args.dataset, folder, args.json) if place]:
+        logger.info(f"Writing to {' and '.join(places)}")
+    write_predictions(predictions, writers)
+
+
+def _check_flags(args: argparse.Namespace) -> None:
+    if args.overlap is not None and args.tile is None:
+        raise SettingError("--overlap is between tiles. Give their side with --tile.")
+    if args.output and not _uses_folder(args):
+        raise SettingError("With --no-save and without --txt, nothing goes into --output. Leave one out.")
+    if bool(args.dataset) != bool(args.to):
+        raise SettingError("--dataset and --to go together, as in --dataset to_label --to cvat.")
+    if args.select is not None and args.select < 1:
+        raise SettingError(f"--select is a number of images, at least 1, but is {args.select}.")
+    if args.select and args.track:
+        raise SettingError("--track needs the frames in between, which --select leaves out. Leave one out.")
+
+
+def _check_sources(args: argparse.Namespace, sources: Sequence[Input]) -> None:
+    kinds = {source.kind for source in sources}
+    if args.stride > 1 and kinds == {"image"}:
+        raise SettingError("--stride skips frames of a video, but the sources are all images. Leave it out.")
+    if args.select and "live" in kinds:
+        raise SettingError("--select must see every image first. Record the camera or stream to a file.")
+    if "live" in kinds and not args.no_save:
+        import_av()
+
+
+def _uses_folder(args: argparse.Namespace) -> bool:
+    return args.txt or args.track or not args.no_save
+
+
+def _writers(
+    args: argparse.Namespace, detector: Detector, sources: Sequence[Input], folder: Path | None
+) -> list[Writer]:
+    """Return the writers that the flags ask for, once it is sure that they replace nothing by mistake."""
     writers: list[Writer] = []
     if args.json:
         inputs = detector.path, args.exp_file, args.names, *(source.location for source in sources)
         check_json_destination("--json", args.json, inputs)
         writers.append(JsonWriter(args.json))
-    if args.txt:
+    if folder and args.txt:
         writers.append(YoloWriter(folder / "labels", detector.classes, args.overwrite))
-    if not args.no_save:
+    if folder and args.track:
+        writers.append(TrackWriter(folder / "tracks"))
+    if folder and not args.no_save:
         writers.append(PictureWriter(folder))
     check_destinations(sources, writers, args.overwrite)
+    if args.dataset:
+        for place in (folder, args.json):
+            if place and place.resolve().is_relative_to(args.dataset.resolve()):
+                raise SettingError(
+                    f"{place} is within --dataset, which holds nothing else. Put it elsewhere."
+                )
+        writers.append(DatasetWriter(args.dataset, args.to, detector.classes, sources))
     if args.show:
         writers.append(WindowWriter())
-    if places := [str(place) for place in ((args.txt or not args.no_save) and folder, args.json) if place]:
-        logger.info(f"Writing to {' and '.join(places)}")
-    predict(detector, sources, writers, args.tile, overlap)
+    return writers
+
+
+def _classes(text: str | None, detector: Detector) -> list[str] | None:
+    """Split a list of classes at its commas, unless it is one name that has some."""
+    if text is None:
+        return None
+    if text in detector.classes:
+        return [text]
+    return [class_name(name) for name in text.removesuffix(",").split(",")]
 
 
 def _sources_and_settings(words: Sequence[str]) -> tuple[list[str], list[str]]:

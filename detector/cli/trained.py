@@ -23,18 +23,25 @@ def add_model_arguments(parser: argparse.ArgumentParser, files: str) -> None:
     add("-c", "--ckpt", help=f"{files}, or `pretrained` (default: the best of the experiment's run)")
     add_experiment_arguments(parser)
     add("-expn", "--experiment-name", metavar="NAME", help="the run's folder in output_dir")
-    add("--conf", metavar="X", help=f"the least score kept (default: {CONFIDENCE})")
+    add(
+        "--conf", metavar="X|best", help=f"the least score kept, or the validated one (default: {CONFIDENCE})"
+    )
     add("--nms", metavar="X", help="the IoU above which NMS drops a box")
     add("--tsize", metavar="N", help="the input size, as 640 or HEIGHTxWIDTH")
     add("--names", metavar="A,B|FILE", help="the class names in order, or a file with one on each line")
 
 
 def model_from(args: argparse.Namespace, **flags: Any) -> tuple[Detector, Exp]:
-    """An experiment file's `test_conf` is meant for evaluation, so only one that is typed counts here."""
+    """Load the model that the arguments name, and return it with its experiment. `flags` are further settings.
+
+    An experiment file's `test_conf` is meant for evaluation, so only one that is typed counts here.
+    """
     confidence = args.conf or parse_overrides(args.settings).get("test_conf", CONFIDENCE)
-    flags |= {"test_conf": confidence, "nmsthre": args.nms, "test_size": args.tsize}
+    is_best = args.conf == "best"
+    flags |= {"test_conf": None if is_best else confidence, "nmsthre": args.nms, "test_size": args.tsize}
     exp = experiment_from(args, required=False, exp_name=args.experiment_name, **flags)
-    return load(args.ckpt or best_of_run(exp), exp, confidence=exp.test_conf, names=_names(args.names)), exp
+    ckpt = args.ckpt or best_of_run(exp)
+    return load(ckpt, exp, confidence="best" if is_best else exp.test_conf, names=_names(args.names)), exp
 
 
 def best_of_run(exp: Exp) -> Path:

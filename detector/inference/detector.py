@@ -1,30 +1,31 @@
 """A trained model that is called on images."""
 
-import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
+from contextlib import closing
 from dataclasses import dataclass, field, replace
 from itertools import islice
 from pathlib import Path
-from typing import Any, Literal, TypeAlias, TypeVar, overload
+from typing import Any, TypeVar, overload
 
 import numpy as np
-import PIL.Image
-import PIL.ImageOps
 import torch
 from torch import Tensor
 
 from detector.boxes import area, letterbox_ratio
 from detector.data.render import letterbox
-from detector.datasets.images.decode import from_pillow, read_image
-from detector.errors import DataError, SettingError
+from detector.errors import SettingError, did_you_mean, some_of
 from detector.inference.backends import Backend
-from detector.inference.postprocess import Thresholds
+from detector.inference.frames import Frame, Prediction, batch_frames, read_frames
+from detector.inference.inputs import Input, Location, as_inputs
+from detector.inference.pictures import Picture, to_bgr
+from detector.inference.postprocess import Thresholds, suppress_across_classes
 from detector.inference.tiling import merge, windows
-from detector.structures import MAX_STRIDE, Detections, Image, Size
+from detector.inference.tracking import TRACKING_CONFIDENCE, Tracker
+from detector.structures import MAX_STRIDE, Channels, Detections, Image, Size
 
 T = TypeVar("T")
-Picture: TypeAlias = str | os.PathLike[str] | PIL.Image.Image | Image
-Channels = Literal["rgb", "bgr"]
+ClassFilter = str | int | Iterable[str | int]
+"""Classes, by name or by label."""
 
 CONFIDENCE = 0.25
 """The confidence threshold for looking at detections. Evaluation's `test_conf` is far lower."""
@@ -56,6 +57,8 @@ class Detector:
         channels: Channels | None = ...,
         tile: int | None = ...,
         overlap: float = ...,
+        classes: ClassFilter | None = ...,
+        agnostic: bool = ...,
     ) -> Detections: ...
 
     @overload
@@ -66,6 +69,8 @@ class Detector:
         channels: Channels | None = ...,
         tile: int | None = ...,
         overlap: float = ...,
+        classes: ClassFilter | None = ...,
+        agnostic: bool = ...,
     ) -> list[Detections]: ...
 
     def __call__(
@@ -75,19 +80,47 @@ class Detector:
         channels: Channels | None = None,
         tile: int | None = None,
         overlap: float = OVERLAP,
+        classes: ClassFilter | None = None,
+        agnostic: bool = False,
     ) -> Detections | list[Detections]:
         """Detect objects in paths, PIL images or (height, width, 3) uint8 arrays: best first, clipped to the image.
 
         Arrays need `channels`: "rgb", or "bgr" as OpenCV gives them. With `tile`, squares of that side that share
-        `overlap` of it are searched too, which finds small objects in large images.
+        `overlap` of it are searched too, which finds small objects in large images. `classes` keeps only those
+        names or labels. With `agnostic`, NMS also drops a box that overlaps a better one of another class.
         """
-        check_slicing(tile, overlap)
+        detect = self._search(tile, overlap, classes, agnostic)
         if isinstance(pictures, str | np.ndarray) or not isinstance(pictures, Iterable):
-            return self([pictures], channels=channels, tile=tile, overlap=overlap)[0]
-        images = (to_bgr(picture, channels) for picture in pictures)
-        if tile is None:
-            return self._detect(images)
-        return [self._detect_in_tiles(image, tile, overlap) for image in images]
+            return detect([to_bgr(pictures, channels)])[0]
+        return detect(to_bgr(picture, channels) for picture in pictures)
+
+    def stream(
+        self,
+        sources: Location | Iterable[Location] | Iterable[Input],
+        *,
+        stride: int = 1,
+        track: bool = False,
+        tile: int | None = None,
+        overlap: float = OVERLAP,
+        classes: ClassFilter | None = None,
+        agnostic: bool = False,
+    ) -> Generator[Prediction, None, None]:
+        """Yield a `Prediction` for each image or frame of videos, folders, patterns, cameras or streams.
+
+        Memory holds one batch, however long the source. `stride` takes every Nth frame of a video. `track` gives
+        the detections `track_ids`. The rest is as for a call. What cannot be read is logged and passed over.
+        """
+        frames = read_frames(as_inputs(sources), stride)
+        tracker = Tracker(self.thresholds.confidence) if track else None
+        detector = self.down_to(TRACKING_CONFIDENCE) if track else self
+        detect = detector._search(tile, overlap, classes, agnostic)
+        batch_size = self.batch_size if tile is None else 1  # An image's tiles fill the batches.
+        return _predictions(frames, batch_size, detect, tracker)
+
+    def down_to(self, confidence: float) -> "Detector":
+        """Return this detector with its confidence threshold lowered to `confidence`, if it is higher."""
+        lowered = min(confidence, self.thresholds.confidence)
+        return replace(self, thresholds=self.thresholds._replace(confidence=lowered))
 
     def detect_batch(self, letterboxed: Tensor, image_sizes: Sequence[Sequence[int]]) -> list[Detections]:
         """Detect in a (batch, 3, height, width) uint8 BGR batch, and scale the boxes back to each image's size.
@@ -100,9 +133,29 @@ class Detector:
                 replace(found, boxes=found.boxes / letterbox_ratio(size, self.size)) for found, size in pairs
             ]
 
-    def _detect_in_tiles(self, image: Image, tile: int, overlap: float) -> Detections:
-        seen = windows((image.shape[0], image.shape[1]), tile, overlap)
-        return merge(self._detect(image[y1:y2, x1:x2] for x1, y1, x2, y2 in seen), seen)
+    def _search(
+        self, tile: int | None, overlap: float, classes: ClassFilter | None, agnostic: bool
+    ) -> Callable[[Iterable[Image]], list[Detections]]:
+        """Check the options, and return the function that detects with them in BGR images."""
+        check_slicing(tile, overlap)
+        labels = None if classes is None else _labels_of(classes, self.classes)
+
+        # This follows the backend's own NMS, so that an export with NMS in its graph gives the same.
+        def narrow(found: Detections) -> Detections:
+            if labels is not None:
+                found = found[np.isin(found.labels, labels)]
+            return suppress_across_classes(found, self.thresholds.nms) if agnostic else found
+
+        def in_tiles(image: Image) -> Detections:
+            seen = windows((image.shape[0], image.shape[1]), tile, overlap)
+            each = self._detect(image[y1:y2, x1:x2] for x1, y1, x2, y2 in seen)
+            return merge([narrow(found) for found in each], seen, agnostic)
+
+        def detect(images: Iterable[Image]) -> list[Detections]:
+            results = map(narrow, self._detect(images)) if tile is None else map(in_tiles, images)
+            return [replace(found, classes=self.classes) for found in results]
+
+        return detect
 
     def _detect(self, images: Iterable[Image]) -> list[Detections]:
         # Each is letterboxed as it arrives: only one is held at full size, and a video may reuse its buffer.
@@ -113,26 +166,6 @@ class Detector:
             pixels = torch.from_numpy(np.stack(inputs)).permute(0, 3, 1, 2)
             detections += map(_clipped, self.detect_batch(pixels, sizes), sizes)
         return detections
-
-
-def to_bgr(picture: Picture, channels: Channels | None) -> Image:
-    """Return an image's BGR pixels. Files and PIL images are turned upright and converted as for training."""
-    if isinstance(picture, str | os.PathLike):
-        return read_image(Path(picture))
-    if isinstance(picture, PIL.Image.Image):
-        return from_pillow(PIL.ImageOps.exif_transpose(picture) or picture)
-    if not isinstance(picture, np.ndarray):
-        raise DataError(f"Expected a path, a PIL image or a NumPy array, but got a {type(picture).__name__}.")
-    if picture.dtype != np.uint8 or picture.ndim != 3 or picture.shape[2] != 3 or not picture.size:
-        raise DataError(
-            f"An array must be one uint8 image of shape (height, width, 3), but is {picture.dtype} of shape "
-            f"{picture.shape}. Give several as a list."
-        )
-    if channels not in ("rgb", "bgr"):
-        raise SettingError(
-            'An array does not tell its channel order. Add channels="rgb", or "bgr" if from OpenCV.'
-        )
-    return np.ascontiguousarray(picture if channels == "bgr" else picture[..., ::-1])
 
 
 def check_slicing(tile: int | None, overlap: float) -> None:
@@ -148,6 +181,32 @@ def batched(items: Iterable[T], size: int) -> Iterator[list[T]]:
     remaining = iter(items)
     while batch := list(islice(remaining, size)):
         yield batch
+
+
+def _predictions(
+    frames: Generator[Frame, None, None],
+    batch_size: int,
+    detect: Callable[[Iterable[Image]], list[Detections]],
+    tracker: Tracker | None,
+) -> Generator[Prediction, None, None]:
+    with closing(frames):  # That frees a camera as soon as the caller has had enough.
+        for batch in batch_frames(frames, batch_size):
+            for frame, found in zip(batch, detect(frame.image for frame in batch), strict=True):
+                yield Prediction(**vars(frame), detections=tracker.update(frame, found) if tracker else found)
+
+
+def _labels_of(wanted: ClassFilter, classes: Sequence[str]) -> list[int]:
+    """Return the labels of classes given by name or by label. Text is a name first, since names can be digits."""
+    labels = []
+    for each in wanted if isinstance(wanted, Iterable) and not isinstance(wanted, str) else [wanted]:
+        if each in classes:
+            labels += [label for label, name in enumerate(classes) if name == each]
+        elif str(each).isdecimal() and int(each) < len(classes):
+            labels.append(int(each))
+        else:
+            hint = did_you_mean(str(each), classes) or f" It has {some_of(classes, 10)}."
+            raise SettingError(f"The model has no class {each!r}.{hint}")
+    return labels
 
 
 def _clipped(found: Detections, size: Size) -> Detections:

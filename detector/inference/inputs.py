@@ -2,16 +2,20 @@
 
 import glob
 import os
-from collections.abc import Iterator, Sequence
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache
 from itertools import count
 from pathlib import Path
-from typing import Literal
+from typing import Literal, TypeAlias, cast
+
+from loguru import logger
 
 from detector.datasets.discovery.folders import Folder, is_left_out
 from detector.datasets.images.decode import IMAGE_SUFFIXES
-from detector.errors import DataError
+from detector.errors import DataError, some_of
 
 VIDEO_SUFFIXES = frozenset(
     {".mp4", ".m4v", ".mov", ".avi", ".mkv", ".webm", ".mpg", ".mpeg", ".mts", ".ts", ".wmv", ".flv", ".3gp"}
@@ -29,6 +33,12 @@ class Input:
     """A path as it was given, a camera's number, or a stream's URL."""
     name: str
     """A relative path without a suffix, for what is written about it. No other input has it."""
+    sequence: str
+    """The name of what objects are tracked through: a video's own, or that of an image's folder."""
+    position: int = 0
+    """An image's place in its sequence, from 0."""
+    frames: frozenset[int] | None = None
+    """The numbers of a video's frames to read, if not all."""
 
     @property
     def title(self) -> str:
@@ -37,10 +47,27 @@ class Input:
         return scheme + slashes + rest.rpartition("@")[2] if self.kind == "live" else self.location
 
 
+Location: TypeAlias = str | os.PathLike[str] | int
+"""A file, a folder, a pattern, a stream's URL or a camera's number."""
+
+
+def as_inputs(sources: Location | Iterable[Location] | Iterable[Input]) -> list[Input]:
+    """Return the inputs at one location or several. Inputs that have been found already stay as they are."""
+    given = list(sources) if isinstance(sources, Iterable) and not isinstance(sources, str) else [sources]
+    if all(isinstance(each, Input) for each in given):
+        return cast(list[Input], given)
+    if not all(isinstance(each, str | os.PathLike | int) for each in given):
+        raise DataError(
+            "A source is a path, a pattern, a URL or a camera's number. On images, call the model."
+        )
+    return find_inputs([os.fspath(each) if isinstance(each, os.PathLike) else str(each) for each in given])
+
+
 def find_inputs(words: Sequence[str], output: Path | None = None) -> list[Input]:
     """Expand paths, folders and patterns to each file once, in the order given, and then add the live inputs.
 
-    Searches do not enter `output`. Raises DataError for a word that leads to no image or video.
+    Searches do not enter `output`, and log what they pass over.
+    Raises DataError for a word that leads to no image or video.
     """
     live = list(dict.fromkeys(word for word in words if _is_live(word)))
     skipped = output and output.resolve()
@@ -56,13 +83,24 @@ def find_inputs(words: Sequence[str], output: Path | None = None) -> list[Input]
         root = None
 
     taken = {"classes"}  # The list of names that lies among YOLO labels.
+    taken_by_sequences: set[str] = set()
+    sequences: dict[Path, str] = {}
+    lengths = Counter[str]()
     inputs = []
     for path, file in files.items():
-        name = Path(path).relative_to(root or Path(path).anchor).with_suffix("").as_posix()
-        is_video = file.suffix.lower() in VIDEO_SUFFIXES
-        inputs.append(Input("video" if is_video else "image", str(file), _unused(name, taken)))
+        relative = Path(path).relative_to(root or Path(path).anchor)
+        name = _unused(relative.with_suffix("").as_posix(), taken)
+        if file.suffix.lower() in VIDEO_SUFFIXES:
+            inputs.append(Input("video", str(file), name, _unused(name, taken_by_sequences)))
+            continue
+        if (folder := relative.parent) not in sequences:
+            title = folder.as_posix() if folder.name else Path(path).parent.name or "images"
+            sequences[folder] = _unused(title, taken_by_sequences)
+        inputs.append(Input("image", str(file), name, sequences[folder], lengths[sequences[folder]]))
+        lengths[sequences[folder]] += 1
     for word in live:
-        inputs.append(Input("live", word, _unused(f"camera{word}" if word.isdecimal() else "stream", taken)))
+        name = _unused(f"camera{word}" if word.isdecimal() else "stream", taken)
+        inputs.append(Input("live", word, name, _unused(name, taken_by_sequences)))
     return inputs
 
 
@@ -87,7 +125,13 @@ def _files(word: str, output: Path | None) -> list[Path]:
         )
 
     found = (file for path in matches for file in (_walk(path) if path.is_dir() else [path]))
-    files = [file for file in found if file.suffix.lower() in _SUFFIXES and is_searched(file.parent)]
+    searched = [file for file in found if is_searched(file.parent)]
+    files = [file for file in searched if file.suffix.lower() in _SUFFIXES]
+    if others := Counter(file.suffix.lower() for file in searched if file.suffix.lower() not in _SUFFIXES):
+        tally = some_of(f"{number:,} {suffix or 'without one'}" for suffix, number in others.most_common())
+        logger.info(
+            f"Skipped {others.total():,} of the {len(searched):,} files in {word} for their suffix: {tally}."
+        )
     if not files:
         raise DataError(f"{word} holds no images or videos, apart from any earlier results.")
     return files
@@ -100,12 +144,19 @@ def _matches(pattern: str) -> tuple[Path, list[Path]]:
     names = glob.glob(str(path.relative_to(base)), root_dir=base, recursive=True)  # noqa: PTH207  Skips hidden files.
     if not names:
         raise DataError(f"There is no file or folder {pattern}, and no file matches it as a pattern.")
-    return base, [base / name for name in sorted(names)]
+    return base, [base / name for name in sorted(names, key=_natural)]
 
 
 def _walk(top: Path) -> Iterator[Path]:
     for folder in Folder(top).walk(_MAX_DEPTH, skip_closed=True):
-        yield from folder.files(*_SUFFIXES)
+        with os.scandir(folder.path) as entries:
+            names = [entry.name for entry in entries if not (entry.name.startswith(".") or entry.is_dir())]
+        yield from (folder.path / name for name in sorted(names, key=_natural))
+
+
+def _natural(name: str) -> tuple[str, str]:
+    """A sort key that puts frame2 before frame10."""
+    return re.sub(r"[0-9]+", lambda digits: digits[0].zfill(20), name), name
 
 
 def _unused(name: str, taken: set[str]) -> str:

@@ -4,16 +4,44 @@ Ranking by the single most uncertain box picks odd images with little in them. S
 image's boxes, and then spread over the classes and over scenes that look different.
 """
 
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
 
 import numpy as np
+from loguru import logger
 from numpy.typing import NDArray
 
-from detector.datasets.near_duplicates import Signature, are_near_duplicates
+from detector.datasets.near_duplicates import Signature, are_near_duplicates, signature
+from detector.inference.frames import Prediction
+from detector.inference.inputs import Input
 from detector.structures import Detections
 
 SELECTION_CONFIDENCE = 0.05
 """The confidence threshold to detect at: the objects that a model nearly misses score far below the usual one."""
+
+
+def select_inputs(predictions: Iterable[Prediction], count: int) -> list[Input]:
+    """Return the inputs that hold the `count` images most worth labelling, best first.
+
+    Videos are narrowed to the chosen frames. No pixels are kept, so these are read again to be written.
+    """
+    places, detections, signatures = [], [], []
+    for prediction in predictions:
+        places.append((prediction.source, prediction.number))
+        detections.append(prediction.detections)
+        signatures.append(signature(prediction.image))
+    chosen = select(detections, signatures, count)
+    if len(chosen) < min(count, len(places)):
+        logger.warning(
+            f"Selected only {len(chosen):,} of {len(places):,} images: the rest are near-duplicates."
+        )
+    else:
+        logger.info(f"Selected {len(chosen):,} of {len(places):,} images.")
+    frames: dict[Input, set[int]] = defaultdict(set)
+    for source, number in (places[position] for position in chosen):
+        frames[source].add(number or 0)
+    return [replace(source, frames=frozenset(numbers)) for source, numbers in frames.items()]
 
 
 def select(detections: Sequence[Detections], signatures: Sequence[Signature], count: int) -> list[int]:

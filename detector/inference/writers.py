@@ -3,48 +3,22 @@
 import json
 import os
 import sys
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
-from functools import cached_property
+from io import FileIO
 from pathlib import Path
-from typing import BinaryIO
 
 import cv2
+from loguru import logger
 
 from detector.boxes import to_centres
+from detector.datasets.drawn import mark_drawn_on
 from detector.datasets.formats.sidecars import read_class_names
-from detector.drawing import draw_labelled
-from detector.errors import SettingError
+from detector.errors import SettingError, some_of
+from detector.inference.frames import Prediction
 from detector.inference.inputs import Input
 from detector.inference.video import VideoWriter
-from detector.structures import Detections, Image
-
-
-@dataclass(frozen=True)
-class Frame:
-    """An image, or one frame of a video, with the input that it came from."""
-
-    source: Input
-    image: Image
-    number: int | None = None
-    """Its place in a video, from 0."""
-    rate: float = 0.0
-
-
-@dataclass(frozen=True)
-class Prediction:
-    """A frame with its detections, and the names of their classes."""
-
-    frame: Frame
-    detections: Detections
-    classes: Sequence[str]
-
-    @cached_property
-    def annotated(self) -> Image:
-        """A copy of the frame's image with the detections drawn on it."""
-        found = self.detections
-        return draw_labelled(self.frame.image, found.boxes, found.labels, self.classes, found.scores)
 
 
 class Writer:
@@ -58,8 +32,11 @@ class Writer:
         """Put out one frame's prediction."""
         raise NotImplementedError
 
+    def finish(self) -> None:
+        """Put out what needs all the predictions. It is called unless the work ends in an error."""
+
     def close(self) -> None:
-        """Finish the output. It is called however the work ends."""
+        """Release what is open. It is called however the work ends."""
 
 
 class JsonWriter(Writer):
@@ -69,36 +46,33 @@ class JsonWriter(Writer):
 
     def __init__(self, path: Path) -> None:
         self._path, self._separator = path, "\n"
-        self._file: BinaryIO | None = None
+        self._file: FileIO | None = None
 
     def write(self, prediction: Prediction) -> None:
-        frame, found, text = prediction.frame, prediction.detections, ""
+        text = ""
         if self._file is None:
             self._path.parent.mkdir(parents=True, exist_ok=True)
-            self._file, text = self._path.open("wb"), "["
-        where = {"file": frame.source.title} | ({} if frame.number is None else {"frame": frame.number})
-        boxes = found.boxes.astype(float).round(2).tolist()
-        for (x1, y1, x2, y2), score, label in zip(boxes, found.scores.tolist(), found.labels, strict=True):
-            box = [x1, y1, round(x2 - x1, 2), round(y2 - y1, 2)]
-            row = where | {"bbox": box, "score": round(score, 5), "name": prediction.classes[label]}
-            text, self._separator = text + self._separator + json.dumps(row), ",\n"
-        self._file.write(text.encode())
-        if self._file.seekable():
-            self._file.write(self._END)
-            self._file.seek(-len(self._END), os.SEEK_CUR)
-        self._file.flush()
+            self._file, text = FileIO(self._path, "w"), "["
+        where = {"file": prediction.file} | (
+            {} if prediction.number is None else {"frame": prediction.number}
+        )
+        for row in prediction.detections.to_dicts():
+            text, self._separator = text + self._separator + json.dumps(where | row), ",\n"
+        _append(self._file, text.encode(), self._END)
 
     def close(self) -> None:
-        if self._file is not None:
-            with suppress(OSError), self._file:  # What failed in `write` has been reported there.
-                self._file.write(self._END)
+        if self._file is not None and not self._file.closed:
+            with self._file, suppress(OSError):  # What failed in `write` has been reported there.
+                if not self._file.seekable():
+                    self._file.write(self._END)
 
 
 class YoloWriter(Writer):
     """Writes labels in YOLO's format: a file for each image, and a folder of them for each video."""
 
     def __init__(self, folder: Path, classes: Sequence[str], overwrite: bool) -> None:
-        self._folder, self._has_names = folder, False
+        self._folder = folder
+        self._source: Input | None = None
         self._names_file = file = folder / "classes.txt"
         self._names = "".join(f"{name}\n" for name in classes)
         # Other names would change the meaning of the labels that are there.
@@ -109,21 +83,60 @@ class YoloWriter(Writer):
         return self._folder / (f"{source.name}.txt" if source.kind == "image" else f"{source.name}.frames")
 
     def write(self, prediction: Prediction) -> None:
-        frame, found = prediction.frame, prediction.detections
-        if not self._has_names:
-            _write(self._names_file, self._names.encode(errors="backslashreplace"))
-            self._has_names = True
-        boxes = zip(found.labels, to_centres(found.boxes / (frame.image.shape[1::-1] * 2)), strict=True)
+        found, path = prediction.detections, self.path_for(prediction.source)
+        if self._source is None:
+            write_bytes(self._names_file, self._names.encode(errors="backslashreplace"))
+        if prediction.number is not None:
+            if prediction.source is not self._source:
+                _remove_frame_labels(path)
+            path /= f"{prediction.number:06d}.txt"
+        self._source = prediction.source
+        boxes = zip(found.labels, to_centres(found.boxes / (prediction.image.shape[1::-1] * 2)), strict=True)
         rows = (f"{label} {x:.6f} {y:.6f} {w:.6f} {h:.6f}\n" for label, (x, y, w, h) in boxes)
-        path = self.path_for(frame.source)
-        _write(path if frame.number is None else path / f"{frame.number:06d}.txt", "".join(rows).encode())
+        write_bytes(path, "".join(rows).encode())
 
 
-class PictureWriter(Writer):
-    """Writes annotated copies: PNG stays PNG, other images become JPEG, and videos MP4."""
+class TrackWriter(Writer):
+    """Writes MOTChallenge text for each video or folder of images, and logs how many distinct objects it has."""
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
+        self._votes: dict[str, dict[int, Counter[str]]] = {}
+        """For each sequence and track, how often it was taken for each class."""
+
+    def path_for(self, source: Input) -> Path:
+        return self._folder / f"{source.sequence}.txt"
+
+    def write(self, prediction: Prediction) -> None:
+        source, path, text = prediction.source, self.path_for(prediction.source), ""
+        if source.sequence not in self._votes:
+            self._votes[source.sequence] = defaultdict(Counter)
+            write_bytes(path, b"")
+        frame = 1 + (source.position if prediction.number is None else prediction.number)
+        for row in prediction.detections.to_dicts():
+            if row["track_id"] is not None:
+                self._votes[source.sequence][row["track_id"]][row["name"]] += 1
+                text += (
+                    ",".join(map(str, [frame, row["track_id"], *row["bbox"], row["score"]])) + ",-1,-1,-1\n"
+                )
+        with FileIO(path, "a") as file:
+            _append(file, text.encode())
+
+    def finish(self) -> None:
+        for sequence, tracks in self._votes.items():
+            counts = Counter(votes.most_common(1)[0][0] for votes in tracks.values())
+            logger.info(f"Distinct objects in {sequence}: {tally(counts) or 'none'}.")
+
+
+class PictureWriter(Writer):
+    """Writes annotated copies: PNG stays PNG, other images become JPEG, and videos MP4.
+
+    Each is marked as drawn on, so that it never ends up in a dataset.
+    """
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._source: Input | None = None
         self._video: VideoWriter | None = None
 
     def path_for(self, source: Input) -> Path:
@@ -131,19 +144,23 @@ class PictureWriter(Writer):
         return self._folder / (source.name + (still if source.kind == "image" else ".mp4"))
 
     def write(self, prediction: Prediction) -> None:
-        frame, path = prediction.frame, self.path_for(prediction.frame.source)
-        if not frame.number:
+        path = self.path_for(prediction.source)
+        if prediction.source is not self._source:
             self.close()
-        if frame.number is None:
-            _write(path, cv2.imencode(path.suffix, prediction.annotated)[1].tobytes())
+            self._source = prediction.source
+            mark_drawn_on(path)
+        if prediction.number is None:
+            write_bytes(path, cv2.imencode(path.suffix, prediction.annotated)[1].tobytes())
         else:
-            self._video = self._video or VideoWriter(path, frame.rate, frame.image)
-            self._video.write(prediction.annotated)
+            self._video = self._video or VideoWriter(
+                path, prediction.rate / prediction.stride, prediction.image
+            )
+            self._video.write(prediction.annotated, prediction.number // prediction.stride)
 
     def close(self) -> None:
-        if self._video is not None:
-            self._video.close()
-            self._video = None
+        video, self._video = self._video, None
+        if video is not None:
+            video.close()
 
 
 class WindowWriter(Writer):
@@ -162,7 +179,7 @@ class WindowWriter(Writer):
 
     def write(self, prediction: Prediction) -> None:
         cv2.imshow(self._TITLE, prediction.annotated)
-        if cv2.waitKey(0 if prediction.frame.number is None else 1) in map(ord, "qQ\x1b"):
+        if cv2.waitKey(0 if prediction.number is None else 1) in map(ord, "qQ\x1b"):
             raise Quit
 
     def close(self) -> None:
@@ -174,8 +191,49 @@ class Quit(Exception):
     """Raised by a writer when the user has asked to stop."""
 
 
-def _write(path: Path, content: bytes) -> None:
-    """Never through a link. Not `atomic_write`, which would wait for the disk at every frame."""
+def tally(counts: Counter[str]) -> str:
+    """Return counts of classes as in "3 cat, 1 dog", the most common first."""
+    return some_of((f"{count:,} {name}" for name, count in counts.most_common()), 10)
+
+
+def write_bytes(path: Path, content: bytes) -> None:
+    """Write a whole file or none, never through a link. `atomic_write` would wait for the disk at every frame."""
     path.parent.mkdir(parents=True, exist_ok=True)
     path.unlink(missing_ok=True)
-    path.write_bytes(content)
+    with FileIO(path, "w") as file:
+        _append(file, content)
+
+
+def _append(file: FileIO, content: bytes, ending: bytes = b"") -> None:
+    """Write `content`, and an `ending` that the next call writes over. A pipe gets no ending.
+
+    If the disk fills up, the file is put back as it was, which needs no new space. An empty one is removed.
+    """
+    start = file.tell() if file.seekable() else None
+    remaining = memoryview(content if start is None else content + ending)
+    try:
+        while remaining:
+            remaining = remaining[file.write(remaining) :]
+    except OSError as error:
+        path = Path(file.name)
+        with suppress(OSError):
+            if start:
+                file.seek(start)
+                file.write(ending)
+                file.truncate()
+            elif path.is_file() and not path.is_symlink():
+                file.close()
+                path.unlink()
+        error.filename = str(path)
+        raise
+    if start is not None:
+        file.seek(start + len(content))
+
+
+def _remove_frame_labels(folder: Path) -> None:
+    """Remove an earlier run's labels, which may be of a longer video or another stride."""
+    if folder.is_symlink():
+        folder.unlink()
+    for path in folder.glob("*.txt"):
+        if path.stem.isdecimal():
+            path.unlink()

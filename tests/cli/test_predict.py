@@ -1,13 +1,16 @@
 import json
 import signal
+import sys
 import weakref
 from pathlib import Path
 
 import cv2
 import numpy as np
+import PIL.Image
 import pytest
 
 import detector
+from detector.datasets import load_dataset
 from detector.datasets.images.decode import read_image
 from detector.drawing import draw_labelled
 from tests.inference.samples import CLASSES, picture, read_video, write_checkpoint, write_picture, write_video
@@ -29,7 +32,8 @@ def rows_of(path="found.json"):
 
 
 def files_in(folder):
-    return sorted(path.relative_to(folder).as_posix() for path in Path(folder).rglob("*") if path.is_file())
+    files = (path for path in Path(folder).rglob("[!.]*") if path.is_file())
+    return sorted(path.relative_to(folder).as_posix() for path in files)
 
 
 def test_json_text_and_picture_tell_the_same_as_the_api(predict, checkpoint):
@@ -119,6 +123,16 @@ def test_nothing_found_is_an_empty_list_and_an_empty_label_file(predict):
         ("in --overlap 0.3", "--tile"),
         ("in --names a,b", "3 names"),
         ("in --show", "no display"),
+        ("in --classes cot", "Did you mean 'cat'"),
+        ("in --conf best", "no validated confidence"),
+        ("in --stride 0", "at least 1"),
+        ("in --stride 2", "all images"),
+        ("in --dataset new", "--to"),
+        ("in --dataset old --to coco", "not an empty folder"),
+        ("in --dataset new --to coco --output new/drawn", "within --dataset"),
+        ("in --select 0", "at least 1"),
+        ("in --select 1 --track", "Leave one out"),
+        ("0 --select 1", "Record the camera"),
         ("test_size=64", "Give a source"),
     ],
 )
@@ -224,7 +238,7 @@ def test_a_window_shows_frames_until_q(predict, monkeypatch):
 @pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs Linux's device that is always full")
 def test_a_full_disk_is_told_without_a_traceback(predict):
     result = predict(write_picture(Path("a.jpg")), "--json", "/dev/full", "--no-save")
-    assert (result.returncode, "The disk is full" in result.stderr) == (1, True)
+    assert (result.returncode, "is full" in result.stderr, "/dev/full" in result.stderr) == (1, True, True)
 
 
 @pytest.mark.parametrize("source", ["data/images", "data/images/*.jpg", "data/*/**/*.jpg", "linked"])
@@ -268,3 +282,119 @@ def test_doubtful_names_are_refused(predict, names, message):
     Path("data.yaml").write_text("train: a\nval: b\nnames: [a, b, c]\n")
     result = predict(write_picture(Path("a.jpg")), "--names", names)
     assert (result.returncode, message in result.stderr) == (2, True), result.stderr
+
+
+def test_files_that_a_search_skips_are_counted(predict):
+    write_picture(Path("in/a.jpg"))
+    for name in ("b.heic", "c.HEIC", "notes", ".hidden"):
+        Path("in", name).touch()
+    for source in ("in", "in/*"):
+        stderr = predict(source, "--no-save").stderr
+        assert "Skipped 3 of the 4 files" in stderr
+        assert "2 .heic" in stderr
+
+
+def test_the_validated_threshold_a_class_filter_and_agnostic_nms(predict, checkpoint):
+    validated = write_checkpoint(Path("best.pth"), confidence=0.28)
+    flags = "--conf", "best", "--classes", "traffic light, 0", "--agnostic", "--json", "found.json"
+    assert predict(write_picture(Path("a.png")), "-c", validated, *flags).returncode == 0
+    found = detector.load(checkpoint, confidence=0.28)("a.png", classes=["cat", 2], agnostic=True)
+    assert rows_of() == [{"file": "a.png"} | row for row in found.to_dicts()] != []
+
+
+def test_a_stride_keeps_frame_numbers_and_duration_and_overwriting_leaves_no_old_labels(predict):
+    clip = write_video(Path("clip.avi"), [picture(seed) for seed in range(7)])
+    predict(clip, "--output", "out", "--txt")
+    predict(clip, "--output", "out", "--txt", "--overwrite", "--stride", 3, "--json", "found.json")
+    assert files_in("out/labels/clip.frames") == ["000000.txt", "000003.txt", "000006.txt"]
+    assert {row["frame"] for row in rows_of()} == {0, 3, 6}
+    frames, rate = read_video("out/clip.mp4")
+    assert (len(frames), rate) == (3, 4)
+
+
+@pytest.mark.parametrize(("module", "flags"), [("av", ()), ("trackers", ("--track",))])
+def test_a_missing_extra_is_named_before_anything_is_written(predict, monkeypatch, module, flags):
+    sources = write_picture(Path("a.jpg")), write_video(Path("clip.avi"), [picture()])
+    monkeypatch.setitem(sys.modules, module, None)
+    result = predict(*sources, *flags)
+    assert (result.returncode, f"pip install {module}" in result.stderr) == (2, True)
+    assert not Path("runs").exists()
+    assert predict("a.jpg").returncode == 0
+
+
+@pytest.mark.parametrize("to", ["coco", "yolo", "voc", "cvat"])
+def test_a_dataset_holds_the_untouched_photos_and_their_detections(predict, checkpoint, to):
+    photos = [write_picture(Path("in/a.png")), write_picture(Path("in/day 2/a.jpg"), 1)]
+    exif = PIL.Image.Exif()
+    exif[PIL.ExifTags.Base.Orientation] = 6
+    PIL.Image.fromarray(picture(2)).save(photos[1], exif=exif)
+    result = predict("in", "--dataset", "out", "--to", to, "--conf", 0.3)
+    assert result.returncode == 0, result.stderr
+    index = load_dataset(Path("out"), splits=["all"]).splits["all"]
+    written = {index.path(i).read_bytes(): index.targets(i) for i in range(len(index))}
+    assert (len(written), index.classes) == (2, CLASSES)
+    for photo, found in zip(photos, detector.load(checkpoint, confidence=0.3)(photos), strict=True):
+        boxes, labels = written[photo.read_bytes()]
+        assert labels.tolist() == found.labels.tolist() != []
+        np.testing.assert_allclose(boxes, found.boxes, atol=0.02)
+
+
+def test_a_labelme_file_lies_beside_its_photo_with_the_detections(predict):
+    photo = write_picture(Path("a.png"))
+    predict(photo, "--dataset", "out", "--to", "labelme", "--json", "found.json")
+    assert Path("out/images/a.png").read_bytes() == photo.read_bytes()
+    shapes, rows = rows_of("out/images/a.json")["shapes"], rows_of()
+    assert [shape["label"] for shape in shapes] == [row["name"] for row in rows] != []
+    assert [shape["points"][0] for shape in shapes] == [row["bbox"][:2] for row in rows]
+
+
+def test_a_dataset_of_a_video_has_its_frames_by_number_and_keeps_the_scores(predict):
+    frames, _ = read_video(write_video(Path("clip.avi"), [picture(seed) for seed in range(5)]))
+    predict("clip.avi", "--dataset", "out", "--to", "labelstudio", "--stride", 2, "--json", "found.json")
+    assert files_in("out/images") == [f"clip_00000{number}.jpg" for number in (0, 2, 4)]
+    assert cv2.absdiff(read_image(Path("out/images/clip_000004.jpg")), frames[4]).mean() < 4
+    boxes = [box for task in rows_of("out/tasks.json") for box in task["predictions"][0]["result"]]
+    assert [box["score"] for box in boxes] == [row["score"] for row in rows_of()] != []
+
+
+def test_annotated_copies_never_become_a_dataset(predict, cli):
+    write_picture(Path("in/a.jpg"))
+    predict("in", write_video(Path("in/clip.avi"), [picture()]), "--txt", "--output", "drawn")
+    for result in (
+        cli("convert", "drawn", "out", "--to", "coco"),
+        predict("drawn/a.jpg", "--dataset", "out", "--to", "coco"),
+        predict("drawn/clip.mp4", "--dataset", "out", "--to", "coco"),
+    ):
+        assert (result.returncode, "detections drawn on it" in result.stderr) == (2, True), result.stderr
+
+
+def test_selection_keeps_distinct_photos_and_frames_with_their_usual_labels(predict):
+    for name, seed in {"a": 0, "a copy": 0, "b": 1}.items():
+        write_picture(Path(f"in/{name}.png"), seed)
+    write_video(Path("in/clip.avi"), [picture(seed) for seed in (2, 2, 2, 3, 3)])
+    predict("in", "--dataset", "all", "--to", "yolo", "--no-save")
+    predict("in", "--dataset", "two", "--to", "yolo", "--select", 2, "--output", "drawn")
+    assert len(files_in("two/images")) == 2
+    result = predict("in", "--dataset", "out", "--to", "yolo", "--select", 6, "--no-save")
+    assert "only 4 of 8" in result.stderr
+    assert [name[0] for name in files_in("out/images")] == list("abcc")
+    for name in files_in("out/labels"):
+        np.testing.assert_allclose(
+            np.loadtxt(f"out/labels/{name}"), np.loadtxt(f"all/labels/{name}"), atol=1e-3
+        )
+
+
+def test_tracks_of_a_video_and_of_a_folder_of_frames(predict):
+    write_video(Path("clip.avi"), [picture()] * 3)
+    for number in (10, 9, 8):
+        write_picture(Path(f"img1/{number}.png"))
+    result = predict("clip.avi", "img1", "--track", "--output", "out", "--json", "found.json", "--conf", 0.3)
+    assert result.returncode == 0, result.stderr
+    for sequence, last in {"clip": ("clip.avi", 2), "img1": (str(Path("img1/10.png")), None)}.items():
+        rows = [row for row in rows_of() if (row["file"], row.get("frame")) == last]
+        assert sorted(row["track_id"] for row in rows) == list(range(1, len(rows) + 1)) != []
+        text = np.loadtxt(f"out/tracks/{sequence}.txt", delimiter=",")
+        expected = [[3, row["track_id"], *row["bbox"], row["score"], -1, -1, -1] for row in rows]
+        assert text[text[:, 0] == 3].tolist() == expected
+        line = result.stderr.partition(f"Distinct objects in {sequence}: ")[2].splitlines()[0]
+        assert sum(int(part.split()[0]) for part in line.split(", ")) == len(rows)

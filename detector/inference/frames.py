@@ -1,0 +1,140 @@
+"""Images and video frames on their way from the inputs to a detector, and the predictions that come of them."""
+
+from collections.abc import Generator, Iterable, Iterator, Sequence
+from contextlib import closing
+from dataclasses import dataclass, field
+from fractions import Fraction
+from functools import cached_property
+from itertools import groupby
+from pathlib import Path
+
+from loguru import logger
+
+from detector.datasets.images.decode import read_image
+from detector.errors import DataError, SettingError
+from detector.inference.inputs import Input
+from detector.inference.video import USUAL_RATE, CameraReader, VideoReader, import_av
+from detector.progress import progress
+from detector.structures import Detections, Image
+
+MAX_BATCH_BYTES = 2**27
+"""A batch ends once its frames take this much at full size. Sixteen of 1080p fit, and a 48-megapixel photo is alone."""
+
+_LEAST_SHARE_OF_FRAMES = 0.9
+"""Some containers only estimate their length."""
+
+
+@dataclass(frozen=True)
+class Frame:
+    """An image, or one frame of a video, with the input that it came from."""
+
+    source: Input
+    image: Image = field(repr=False)
+    """(height, width, 3), uint8 BGR, upright."""
+    number: int | None = None
+    """Its place in a video, from 0. An image has none."""
+    rate: Fraction = USUAL_RATE
+    """The video's frames a second."""
+    stride: int = 1
+    """One in how many of the video's frames is read."""
+
+    @property
+    def file(self) -> str:
+        """The path of the image or video, the camera's number, or the stream's URL without its password."""
+        return self.source.title
+
+
+@dataclass(frozen=True, kw_only=True)
+class Prediction(Frame):
+    """An image or a video's frame with its detections, as `Detector.stream` yields it."""
+
+    detections: Detections
+
+    @cached_property
+    def annotated(self) -> Image:
+        """A BGR copy of the image with the detections drawn on it."""
+        return self.detections.draw(self.image, channels="bgr")
+
+
+def read_frames(sources: Sequence[Input], stride: int) -> Generator[Frame, None, None]:
+    """Yield every image, and every `stride`th frame of each video.
+
+    A source that cannot be read is logged and passed over. If that is all of them, the end is a DataError.
+    """
+    if stride < 1:
+        raise SettingError(f"stride is a number of frames, at least 1, but is {stride}.")
+    if any(source.kind == "video" for source in sources):
+        import_av()  # Now, and not after hours of images.
+    return _read_all(sources, stride)
+
+
+def batch_frames(frames: Iterable[Frame], size: int) -> Iterator[list[Frame]]:
+    """Yield lists of up to `size` frames. Large ones come fewer at a time, and a camera's singly, or it would lag."""
+    batch: list[Frame] = []
+    for frame in frames:
+        batch.append(frame)
+        is_large = sum(each.image.nbytes for each in batch) >= MAX_BATCH_BYTES
+        if len(batch) == size or is_large or frame.source.kind == "live":
+            yield batch
+            batch = []
+    if batch:
+        yield batch
+
+
+def _read_all(sources: Sequence[Input], stride: int) -> Generator[Frame, None, None]:
+    unreadable = 0
+
+    def read(source: Input) -> Iterator[Frame]:
+        nonlocal unreadable
+        try:
+            if source.kind == "image":
+                yield Frame(source, read_image(Path(source.location)))
+            else:
+                yield from _read_video(source, stride)
+        except DataError as error:
+            logger.warning(str(error))
+            unreadable += 1
+
+    for are_images, group in groupby(sources, lambda source: source.kind == "image"):
+        if are_images:
+            images = list(group)
+            with progress("images", len(images)) as advance:
+                for source in images:
+                    yield from read(source)
+                    advance(1)
+        else:
+            for source in group:
+                yield from read(source)
+    if unreadable and unreadable == len(sources):
+        raise DataError("No source could be read.")
+    if unreadable:
+        logger.warning(f"{unreadable:,} of {len(sources):,} sources could not be read; see above.")
+
+
+def _read_video(source: Input, stride: int) -> Iterator[Frame]:
+    def is_wanted(number: int) -> bool:
+        return number % stride == 0 if source.frames is None else number in source.frames
+
+    video = VideoReader(source) if source.kind == "video" else CameraReader(source)
+    reached = 0
+    with closing(video), progress(source.title, video.length) as advance:
+        for number, image in video.read(is_wanted):
+            yield Frame(source, image, number, video.rate, stride)
+            advance(number + 1 - reached)
+            reached = number + 1
+            if source.frames and number == max(source.frames):
+                return
+    if not reached:
+        raise DataError(f"{source.title}: it gives no frames.")
+    _warn_of_lost_frames(source.title, video.good, video.bad, video.length or 0)
+
+
+def _warn_of_lost_frames(title: str, good: int, bad: int, length: int) -> None:
+    # A file that ends within a frame is cut off, however little is missing.
+    is_short = good + bad < (length if bad else _LEAST_SHARE_OF_FRAMES * length)
+    if not (bad or is_short):
+        return
+    message = f"{title}: read {good:,} of its {max(length, good + bad):,} frames"
+    if bad:
+        message += f", and skipped {bad:,} bad {'one' if bad == 1 else 'ones'}"
+    logger.warning(f"{message}. It may be cut off." if is_short else f"{message}.")

@@ -1,0 +1,65 @@
+"""Pre-labelling: the untouched images with their detections, as a dataset to correct in a labelling tool."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import cv2
+import numpy as np
+from loguru import logger
+from numpy.typing import NDArray
+
+from detector.datasets import Dataset, Index, Record
+from detector.datasets.drawn import refuse_marked
+from detector.datasets.formats import FORMATS
+from detector.datasets.write import prepare_destination, write_dataset
+from detector.inference.frames import Prediction
+from detector.inference.inputs import Input
+from detector.inference.writers import Writer, write_bytes
+
+_SPLIT = "all"
+_JPEG_QUALITY = 95
+
+
+class DatasetWriter(Writer):
+    """Writes a dataset in one of `FORMATS` at the end. Photos are copied byte for byte, and frames become JPEG files.
+
+    Raises DataError at once if `out` is not empty, or if one of `sources` has detections drawn on it.
+    """
+
+    def __init__(self, out: Path, to: str, classes: Sequence[str], sources: Sequence[Input]) -> None:
+        prepare_destination(out)
+        files = (source.location for source in sources if source.kind != "live")
+        refuse_marked(Index.from_records(classes, (Record(os.path.realpath(file), (0, 0)) for file in files)))
+        self._out, self._to, self._classes = out, to, tuple(classes)
+        self._records: list[Record] = []
+        self._scores: list[NDArray[np.floating]] = []
+        self._frames: TemporaryDirectory[str] | None = None
+
+    def write(self, prediction: Prediction) -> None:
+        path = Path(prediction.source.location) if prediction.number is None else self._save_frame(prediction)
+        (height, width), found = prediction.image.shape[:2], prediction.detections
+        boxes = found.boxes.astype(float).round(2)
+        self._records.append(Record(path, (height, width), boxes, found.labels, len(self._records) + 1))
+        self._scores.append(found.scores)
+
+    def finish(self) -> None:
+        # Some tools take a COCO id of 0 for the background.
+        index = Index.from_records(self._classes, self._records, range(1, len(self._classes) + 1))
+        dataset = Dataset(FORMATS[self._to].name, self._out, self._classes, {_SPLIT: index})
+        scores = {_SPLIT: np.concatenate(self._scores)}
+        write_dataset(dataset, self._out, self._to, copy_images=True, scores=scores)
+        logger.info(f"Written as {dataset.layout} to {self._out}. The labels are the model's: correct them.")
+
+    def close(self) -> None:
+        if self._frames is not None:
+            self._frames.cleanup()
+
+    def _save_frame(self, frame: Prediction) -> Path:
+        self._frames = self._frames or TemporaryDirectory(prefix="detector-frames-")
+        path = Path(self._frames.name, f"{frame.source.name}_{frame.number:06d}.jpg")
+        write_bytes(
+            path, cv2.imencode(".jpg", frame.image, [cv2.IMWRITE_JPEG_QUALITY, _JPEG_QUALITY])[1].tobytes()
+        )
+        return path
