@@ -127,7 +127,10 @@ class Exp(Settings):
         """Build the optimiser. A parameter group's `lr_scale`, if it has one, multiplies the learning rate."""
         self._require("optimizer_type", "lr", "weight_decay", "backbone_lr_scale", "class_lr_scale")
         scales = {YOLOX.BACKBONE: self.backbone_lr_scale, YOLOX.CLASS_LAYERS: self.class_lr_scale}
-        return build_optimizer(model, self.optimizer_type, self.lr, self.momentum, self.weight_decay, scales)
+        muon_dtype = torch.bfloat16 if self.precision == "bf16" else torch.float32
+        return build_optimizer(
+            model, self.optimizer_type, self.lr, self.momentum, self.weight_decay, scales, muon_dtype
+        )
 
     def get_lr_scheduler(self, lr: float, iters_per_epoch: int) -> Scheduler:
         """Build the learning-rate schedule, given the peak learning rate `lr`."""

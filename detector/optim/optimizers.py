@@ -20,10 +20,12 @@ def build_optimizer(
     momentum: float,
     weight_decay: float,
     lr_scales: Mapping[str, float] | None = None,
+    muon_dtype: torch.dtype = torch.float32,
 ) -> torch.optim.Optimizer:
     """Build Nesterov SGD, AdamW (`momentum` is its first beta) or Muon. Biases and norms are not decayed.
 
     `lr_scales` gives modules, by name, a multiple of the learning rate. It is left in their groups as `lr_scale`.
+    `muon_dtype` is the type in which Muon makes updates orthogonal. Weights and momenta keep their own.
     """
     members = defaultdict(list)
     for name, parameter in model.named_parameters():
@@ -39,6 +41,7 @@ def build_optimizer(
             "params": parameters,
             "weight_decay": weight_decay if is_matrix else 0.0,
             "orthogonal": orthogonal,
+            "dtype": muon_dtype,
             "lr_scale": scale,
         }
         for (is_matrix, orthogonal, scale), parameters in members.items()

@@ -8,7 +8,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from detector.models import ARCHITECTURES, build_model
 from detector.optim import LRSchedule, ModelEMA, build_optimizer
-from detector.optim.muon import UPDATE_SIZE
+from detector.optim.muon import UPDATE_SIZE, orthogonalize
 from detector.optim.updater import Updater
 
 
@@ -169,3 +169,46 @@ def test_muon_agrees_with_torchs_on_matrices(shape):
             mine.grad = other.grad.clone()
         ours.step(), theirs.step()
     assert (layers[1].weight - twins[1].weight).norm() < 0.05 * (layers[1].weight - start).norm()
+
+
+def newton_schulz(matrices):
+    """What five iterations do, by definition: a polynomial of each singular value."""
+    left, values, right = torch.linalg.svd(matrices.double(), full_matrices=False)
+    values = values / values.norm(dim=-1, keepdim=True)
+    for _ in range(5):
+        values = 3.4445 * values - 4.7750 * values**3 + 2.0315 * values**5
+    return (left * values[..., None, :] @ right).float()
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-4), (torch.bfloat16, 0.06)])
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+def test_muon_gives_each_layer_its_own_update_whatever_shares_its_batch(dtype, tolerance, layout):
+    torch.manual_seed(0)
+    shapes = [(8, 8, 3), (8, 16, 1), (16, 8, 1), (8, 8, 1), (8, 8, 3), (4, 16, 3), (8, 16, 1)]
+    layers = nn.ModuleList(nn.Conv2d(*shape, bias=False) for shape in shapes).to(memory_format=layout)
+    optimizer = build_optimizer(layers, "muon", 0.1, 0.9, 0.5, {"1": 0.5, "4": 0.5}, dtype)
+    for group in optimizer.param_groups:
+        group["lr"] *= group["lr_scale"]
+    momenta = [0] * len(layers)
+    for _ in range(2):
+        expected = []
+        for n, weight in enumerate(layers.parameters()):
+            weight.grad = torch.randn_like(weight) * 10.0 ** (n - 3)
+            momenta[n] = 0.9 * momenta[n] + 0.1 * weight.grad
+            update = newton_schulz((0.9 * momenta[n] + 0.1 * weight.grad).flatten(1))
+            update = UPDATE_SIZE * max(update.shape) ** 0.5 * update.view(weight.shape)
+            move = (0.05 if n in (1, 4) else 0.1) * (update + 0.5 * weight)
+            expected.append((weight - move, move.norm()))
+        optimizer.step()
+        for weight, momentum, (moved, distance) in zip(layers.parameters(), momenta, expected, strict=True):
+            assert (weight - moved).norm() < tolerance * distance
+            assert (optimizer.state[weight]["momentum"] - momentum).norm() < 1e-6 * momentum.norm()
+
+
+@pytest.mark.parametrize("scale", [0, 1e-30, 1e-6, 1, 1e12])
+def test_in_bf16_no_spectrum_makes_newton_schulz_overshoot(scale):
+    torch.manual_seed(0)
+    spectra = torch.rand(1000, 1, 1) ** torch.arange(16.0)  # From rank 1 to full rank.
+    matrices = scale * (torch.randn(1000, 16, 16) * spectra) @ torch.randn(1000, 16, 32)
+    [result] = orthogonalize([matrices.bfloat16()])
+    assert torch.linalg.matrix_norm(result.float(), 2).max() < 1.25
