@@ -159,10 +159,10 @@ def supports_channels_last(device: torch.device) -> bool:
 
 
 def default_precision(device: torch.device) -> Precision:
-    """Return mixed precision for CUDA (bf16 where the card has it, else fp16), and fp32 elsewhere."""
-    if device.type != "cuda":
-        return "fp32"
-    return "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp16"
+    """Return bf16 for a GPU or CPU that has instructions for it, fp16 for other GPUs, and fp32 elsewhere."""
+    if device.type == "cuda":
+        return "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp16"
+    return "bf16" if device.type == "cpu" and torch.cpu._is_avx512_bf16_supported() else "fp32"
 
 
 def kind(device: torch.device) -> str:

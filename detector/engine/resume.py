@@ -42,8 +42,8 @@ class Start:
         return self.resumed.training[key] if self.resumed and self.resumed.training else default
 
     def began_on(self, device: torch.device) -> bool:
-        """Whether the resumed run was on this kind of device."""
-        return self.saved("device", None) == devices.kind(device)
+        """Whether the resumed run was on this kind of device, or on one like it that had only fp32."""
+        return self.saved("device", None) in (devices.kind(device), f"{device.type} fp32")
 
 
 def starting_point(

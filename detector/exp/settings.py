@@ -313,8 +313,8 @@ class Settings:
     device: Machine[Text | None] = None
     """`cpu`, `cuda`, `cuda:N` or `mps`. Unset, CUDA, else MPS, else the CPU."""
     precision: Device[Choice[Precision]] = AUTO
-    """`fp32`, or mixed precision: `bf16` or `fp16`. Unset, training uses bf16 on GPUs that have it, fp16 on other
-    GPUs and fp32 elsewhere, and evaluation uses fp32."""
+    """`fp32`, or mixed precision: `bf16` or `fp16`. Unset, training uses bf16 on GPUs and CPUs that have it, fp16
+    on other GPUs and fp32 elsewhere, and evaluation uses fp32."""
     channels_last: bool = True
     """Keep weights and batches in the channels-last memory format. MPS never does."""
     compile: bool = False

@@ -23,7 +23,7 @@ def test_a_sound_machine_is_described(cli):
         torch.__version__,
         torchvision.__version__,
         "16.0 GiB",
-        "trial step in fp32",
+        "trial step in",
         "No problem found",
     ):
         assert fact in result.stdout

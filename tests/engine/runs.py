@@ -9,7 +9,7 @@ import torch
 
 TINY = (
     "width=0.0625 depth=0.33 input_size=64 random_size=2,3 seed=0 num_threads=1 data_num_workers=0 device=cpu "
-    "report=false"
+    "report=false precision=fp32"  # Unset, the precision would depend on the CPU that runs the tests.
 )
 
 

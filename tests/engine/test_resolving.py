@@ -46,7 +46,8 @@ def test_an_exp_that_is_trained_changed_and_trained_again_is_as_a_new_one(
 
 def test_a_precision_derived_for_training_does_not_reach_the_export(run, monkeypatch, tmp_path):
     monkeypatch.setattr("detector.devices.default_precision", lambda device: "bf16")
-    best = detector.train(exp := tiny(run).update(batch_size=22)) / "best_ckpt.pth"
+    del (exp := tiny(run).update(batch_size=22)).precision
+    best = detector.train(exp) / "best_ckpt.pth"
     assert exp.precision == "bf16"
     assert detector.export(detector.load(best, exp), tmp_path / "model.onnx", opset=17).exists()
     assert exp.precision == "bf16"

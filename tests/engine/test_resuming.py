@@ -200,13 +200,26 @@ def test_resuming_with_other_trainable_weights_is_refused(run, cli):
     assert (result.returncode, "other weights are trained now: head." in result.stderr) == (2, True)
 
 
-@pytest.mark.parametrize(("device", "precision"), [("cpu fp32", "bf16"), ("cuda bf16", "fp32")])
-def test_precision_is_kept_only_on_the_same_kind_of_device(run, cli, device, precision):
-    cli(*run.words("max_epoch=1"))
+@pytest.mark.parametrize(
+    ("device", "saved", "has_bf16", "precision"),
+    [
+        ("cpu fp32", "bf16", False, "bf16"),
+        ("cpu fp32", "fp32", True, "fp32"),
+        ("cpu bf16", "bf16", False, "fp32"),
+        ("cuda bf16", "bf16", False, "fp32"),
+        ("cuda fp16", "fp16", True, "bf16"),
+    ],
+)
+def test_precision_is_kept_only_on_the_same_kind_of_device(
+    run, cli, monkeypatch, device, saved, has_bf16, precision
+):
+    monkeypatch.setattr("torch.cpu._is_avx512_bf16_supported", lambda: has_bf16)
+    words = [word for word in run.words("max_epoch=1 batch_size=22") if not word.startswith("precision=")]
+    cli(*words, "precision=fp32")
     content = run.checkpoint()
-    content["settings"]["precision"], content["training"]["device"] = "bf16", device
+    content["settings"]["precision"], content["training"]["device"] = saved, device
     torch.save(content, run.folder / "latest_ckpt.pth")
-    cli(*run.words("max_epoch=1 --resume"))
+    assert cli(*words, "--resume").returncode == 0
     assert run.settings()["precision"] == precision
 
 

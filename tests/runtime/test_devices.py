@@ -115,3 +115,10 @@ def test_a_loader_gives_up_depth_then_pinning_then_workers_as_memory_shrinks(mon
     assert "6 of the 16" in logs[0]
     monkeypatch.setenv("LOCAL_WORLD_SIZE", "8")
     assert options(256) == (16, 1, True)
+
+
+@pytest.mark.parametrize(("has_bf16", "precision"), [(True, "bf16"), (False, "fp32")])
+def test_a_cpu_trains_in_bf16_only_if_it_has_the_instructions(monkeypatch, has_bf16, precision):
+    monkeypatch.setattr("torch.cpu._is_avx512_bf16_supported", lambda: has_bf16)
+    assert devices.default_precision(CPU) == precision
+    assert devices.default_precision(torch.device("mps")) == "fp32"
