@@ -11,8 +11,9 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
+from detector.boxes import to_centres
 from detector.datasets.discovery.layout import Draft
-from detector.datasets.index import Index, base_name
+from detector.datasets.index import Index, base_name, box_areas
 from detector.datasets.problems import Kind, Problem
 from detector.errors import DataError
 
@@ -20,12 +21,16 @@ MAX_COORDINATE = 1e9
 ROUNDING = 0.5
 """A box may overshoot its image by this many pixels before that is worth a mention."""
 
+_LEAST_EVIDENCE = 3
+_SUSPICIOUS_SHARE = 0.2
+
 _Entry = tuple[str, str]
 """A split and a file."""
 
 
 def check(draft: Draft) -> Draft:
     """Return the draft without its unusable boxes and repeated class names, each counted as a problem."""
+    draft = _with_ordered_corners(draft)
     index = draft.index
     owners = index.owners()
     x1, y1, x2, y2 = index.boxes.T
@@ -43,15 +48,76 @@ def check(draft: Draft) -> Draft:
         Kind.EMPTY_BOX: finite & ~solid,
         Kind.OUTSIDE_BOX: solid & ~usable,
         Kind.CLIPPED_BOX: usable & spills,
+        Kind.IGNORED_BOX: usable & index.crowd & index.difficult,
     }
     for kind, rows in findings.items():
         problems += _per_image(draft, kind, owners[rows])
+    if (solid & spills).sum() >= max(_LEAST_EVIDENCE, _SUSPICIOUS_SHARE * solid.sum()):
+        problems += _suspect_origin(draft, solid)
     origin = draft.origins[0] if draft.origins else ""
     for name, uses in Counter(index.classes).items():
         if uses > 1:
             problems.append(Problem(Kind.MERGED_CLASS, origin, name, uses - 1))
     index = index.keep_boxes(usable).with_classes(list(dict.fromkeys(index.classes)))
     return replace(draft, index=index, problems=problems)
+
+
+def _with_ordered_corners(draft: Draft) -> Draft:
+    """Put in order the corners of boxes that were dragged up or to the left."""
+    index = draft.index
+    if draft.written_with_sides:
+        return draft
+    swapped = (index.boxes[:, 2:] < index.boxes[:, :2]).any(axis=1) & np.isfinite(index.boxes).all(axis=1)
+    if not swapped.any():
+        return draft
+    owners = index.owners()
+    if swapped.sum() >= max(10, _SUSPICIOUS_SHARE * len(owners)):
+        as_sides = index.boxes.clip(-MAX_COORDINATE, MAX_COORDINATE)
+        as_sides[:, 2:] += as_sides[:, :2]
+        distinct = np.unique(index.boxes[swapped], axis=0)
+        if len(distinct) >= 10 and _fit(as_sides, index.sizes[owners]).mean() >= 0.98:
+            raise DataError(
+                f"{draft.origins[owners[swapped.argmax()]]}: the boxes look like x, y, width, height. "
+                f"{swapped.sum():,} of {len(owners):,} end before they begin, such as "
+                f"{index.boxes[swapped.argmax()].tolist()}, yet all fit with those as sizes. Write them as corners."
+            )
+    boxes = np.sort(index.boxes.reshape(-1, 2, 2), axis=1).reshape(-1, 4)
+    index = replace(index, boxes=boxes, areas=np.where(swapped, box_areas(boxes), index.areas))
+    return replace(
+        draft, index=index, problems=draft.problems + _per_image(draft, Kind.SWAPPED_BOX, owners[swapped])
+    )
+
+
+def _suspect_origin(draft: Draft, rows: NDArray[np.bool_]) -> list[Problem]:
+    """Report boxes of which many leave their images, if nearly all would fit had x, y been read otherwise."""
+    owners = draft.index.owners()[rows]
+    boxes, sizes = draft.index.boxes[rows], draft.index.sizes[owners]
+    outside = ~_fit(boxes, sizes)
+    if outside.sum() < max(_LEAST_EVIDENCE, _SUSPICIOUS_SHARE * len(boxes)):
+        return []
+    shift = np.tile((boxes[:, 2:] - boxes[:, :2]) / 2, 2)
+    readings = {
+        "the four numbers look like two corners, not a centre and a size": to_centres(boxes),
+        "x, y look like the top left corner, not the centre": boxes + shift,
+        "x, y look like the centre, not the top left corner": boxes - shift,
+    }
+    for suspicion, other in readings.items():
+        if _fit(other, sizes).mean() >= 0.98:
+            return [
+                Problem(
+                    Kind.SUSPECT_ORIGIN,
+                    draft.origins[owners[outside.argmax()]],
+                    suspicion,
+                    int(outside.sum()),
+                )
+            ]
+    return []
+
+
+def _fit(boxes: NDArray[np.float64], sizes: NDArray[np.int32]) -> NDArray[np.bool_]:
+    """Tell which of (n, 4) corners are in order and, within 2%, inside images of (n, 2) sizes."""
+    start, end, limits = boxes[:, :2], boxes[:, 2:], sizes[:, ::-1]
+    return np.all((start >= -0.02 * limits) & (end > start) & (end <= 1.02 * limits), axis=1)
 
 
 def _per_image(draft: Draft, kind: Kind, owners: NDArray[np.int64]) -> list[Problem]:

@@ -8,7 +8,7 @@ import time
 import zipfile
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack, suppress
-from dataclasses import fields
+from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
 
@@ -47,6 +47,16 @@ def cached(key: str, build: Callable[[], Draft]) -> Checked:
         if time.time_ns() - started >= WORTH_KEEPING_SECONDS * 1e9:
             _save(path, draft, started)
         return draft.index, draft.problems
+
+
+def cached_strings(key: str, build: Callable[[], tuple[list[str], list[str]]]) -> list[str]:
+    """Return the strings that `build` gives, from the cache if none of the paths that it names has changed."""
+
+    def as_draft() -> Draft:
+        strings, watched = build()
+        return Draft(replace(Index.from_records([], []), names=Strings.pack(strings)), [], watched)
+
+    return list(cached(key, as_draft)[0].names)
 
 
 def _stamp(paths: Iterable[str]) -> tuple[str, int]:

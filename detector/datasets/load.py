@@ -1,22 +1,32 @@
 """From a path to checked indexes: find the layout, read each split, pair it with its images, check it."""
 
 import os
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
+from detector.datasets.accounting import false_backgrounds, find_layout, unread_summary
 from detector.datasets.checks import check
 from detector.datasets.discovery.folders import LABEL_FOLDERS, SPLITS, Folder, has_meaning
-from detector.datasets.discovery.layout import Draft, Layout, Request, SplitReader
+from detector.datasets.discovery.layout import Draft, Layout, Request, SplitReader, Supplement
 from detector.datasets.discovery.pairing import pair, with_distinct_ids
+from detector.datasets.discovery.signatures import refuse_unread_format
 from detector.datasets.drawn import refuse_marked, refuse_outlined
-from detector.datasets.formats import ANNOTATION_SUFFIXES, find_layout
+from detector.datasets.formats import ANNOTATION_SUFFIXES
+from detector.datasets.formats.yolo import YoloReader
 from detector.datasets.holdout import hold_out
 from detector.datasets.images.decode import IMAGE_SUFFIXES
 from detector.datasets.index import Dataset, Index, join_indexes
 from detector.datasets.index_cache import Checked, cached
+from detector.datasets.merging import merge
 from detector.datasets.problems import Kind, Problem
 from detector.errors import DataError, SettingError, did_you_mean, some_of
+
+
+class _NoBoxes(DataError):
+    """A split has nothing to train on or to score against."""
 
 
 def load_dataset(
@@ -29,6 +39,7 @@ def load_dataset(
     val_fraction: float = 0.0,
     need_images: bool = True,
     need_sizes: bool = True,
+    train_on_crowds: bool = False,
 ) -> Dataset:
     """Read the dataset at `path`: its folder, or its annotation file or folder.
 
@@ -44,6 +55,7 @@ def load_dataset(
         need_images: If false, an image is opened only where its stated size is missing or leaves a box
             outside it.
         need_sizes: If false too, boxes in pixels need neither an image nor a size. Enough for scoring.
+        train_on_crowds: Take crowds for single objects in every split, as masks from CVAT are.
     """
     if not 0 <= val_fraction < 1:
         raise SettingError(f"val_fraction must be at least 0 and less than 1, not {val_fraction}.")
@@ -54,7 +66,10 @@ def load_dataset(
         if split not in SPLITS:
             raise SettingError(f"Splits are train, val and test, not {split!r}.{did_you_mean(split, SPLITS)}")
     request = _request(path, images, annotations or {}, image_dirs or {}, "test" in (splits or ()))
-    layout = find_layout(request)
+    read = partial(
+        read_split, need_images=need_images, need_sizes=need_sizes, train_on_crowds=train_on_crowds
+    )
+    layout = _without_unreadable(find_layout(request), read)
     held_out = val_fraction > 0 and "train" in layout.readers and "val" not in layout.readers
     available = [split for split in SPLITS if split in layout.readers or (split == "val" and held_out)]
     wanted = available if splits is None else splits
@@ -66,16 +81,19 @@ def load_dataset(
             )
 
     needed = {"train" if held_out and split == "val" else split for split in wanted}
-    indexes, classes, problems = _read_splits(
-        layout, needed, need_images, need_sizes, optional_test=splits is None
-    )
+    try:
+        indexes, classes, problems = _read_splits(layout, needed, read, optional_test=splits is None)
+    except _NoBoxes as error:
+        raise DataError(f"{error}{unread_summary(layout.problems)}") from None
+    problems = [*dict.fromkeys(layout.problems), *problems]
+    problems += false_backgrounds(indexes, problems)
     indexes = {split: _relabelled(index, classes, layout) for split, index in indexes.items()}
     if held_out and "train" in indexes:
         indexes["train"], indexes["val"] = hold_out(indexes["train"], val_fraction)
     chosen = {split: indexes[split] for split in SPLITS if split in wanted and split in indexes}
     if whole:
         chosen = {"all": _joined(chosen, classes, layout)}
-    return Dataset(layout.name, layout.root, classes, chosen, (*layout.problems, *problems), held_out)
+    return Dataset(layout.name, layout.root, classes, chosen, tuple(problems), held_out)
 
 
 def _joined(splits: Mapping[str, Index], classes: tuple[str, ...], layout: Layout) -> Index:
@@ -90,19 +108,32 @@ def _joined(splits: Mapping[str, Index], classes: tuple[str, ...], layout: Layou
     return join_indexes(parts, classes)
 
 
+def _without_unreadable(layout: Layout, read: Callable[..., Checked]) -> Layout:
+    """Name as unread the tentative splits that cannot be read."""
+    readers, problems = dict(layout.readers), list(layout.problems)
+    for split in sorted(layout.tentative):
+        supplements = layout.supplements.get(split, ())
+        try:
+            read(readers[split], split, supplements=supplements)
+        except DataError as error:
+            for reader in (readers.pop(split), *(each.reader for each in supplements)):
+                problems += [Problem(Kind.UNREAD_LABELS, file, str(error)) for file in reader.label_files()]
+    return replace(layout, readers=readers, problems=problems)
+
+
 def _read_splits(
-    layout: Layout, needed: Collection[str], need_images: bool, need_sizes: bool, optional_test: bool
+    layout: Layout, needed: Collection[str], read: Callable[..., Checked], optional_test: bool
 ) -> tuple[dict[str, Index], tuple[str, ...], list[Problem]]:
     """Read the needed splits. The classes are train's, then any that only val has, then test's."""
     indexes, names, problems = {}, list[str](), []
     for split in sorted(layout.readers, key=SPLITS.index):
-        reader = layout.readers[split]
+        reader, supplements = layout.readers[split], layout.supplements.get(split, ())
         if split not in needed:
             if split != "test":
-                names += _read_classes(reader)
+                names += _read_classes(reader, split, supplements, read)
             continue
         try:
-            indexes[split], found = read_split(reader, split, need_images, need_sizes)
+            indexes[split], found = read(reader, split, supplements=supplements)
             names += indexes[split].classes
         except DataError as error:
             if split != "test" or not optional_test or not indexes:
@@ -112,42 +143,81 @@ def _read_splits(
     return indexes, tuple(dict.fromkeys(names)), problems
 
 
-def read_split(reader: SplitReader, split: str, need_images: bool = True, need_sizes: bool = True) -> Checked:
-    """Read one split, pair it with its images and check it. The result is cached on disk."""
+def read_split(
+    reader: SplitReader,
+    split: str,
+    need_images: bool = True,
+    need_sizes: bool = True,
+    *,
+    supplements: Sequence[Supplement] = (),
+    train_on_crowds: bool = False,
+) -> Checked:
+    """Read one split, pair it with its images, check it and merge its supplements. The result is cached on disk."""
 
-    def build() -> Draft:
-        draft = reader.read()
-        if split != "test" and not len(draft.index.boxes):
-            raise DataError(
-                f"No boxes found for {split} in {reader.location} ({len(draft.index):,} images"
-                f"{_dropped(draft)}). Check that the labels are there, and were exported with boxes."
-            )
-        draft = pair(draft, reader.images, need_images, need_sizes, scored=split != "train")
+    def checked(own: SplitReader) -> Draft:
+        draft = own.read()
+        if split != "test" and not supplements and not len(draft.index.boxes):
+            raise _no_boxes(draft, split, own)
+        draft = pair(
+            draft, own.images, need_images, need_sizes, scored=split != "train", locate=bool(supplements)
+        )
         draft = check(draft)
-        if split != "test" and draft.index.crowd.all():
-            raise DataError(
-                f"No usable boxes for {split} in {reader.location} ({draft.index.crowd.sum():,} crowds"
-                f"{_dropped(draft)}). Check that the boxes are in this format's units."
-            )
         if need_images:
             draft.watched += refuse_marked(draft.index)
-            if draft.normalized and draft.named_by_labels:  # YOLO's, the only labels that `predict` left.
+            if isinstance(own, YoloReader):  # The only labels that `predict` left beside its pictures.
                 refuse_outlined(draft.index)
         return replace(draft, index=with_distinct_ids(draft.index))
 
-    return cached(f"{reader!r} {split} {need_images} {need_sizes}", build)
+    def build() -> Draft:
+        draft = checked(reader)
+        if supplements:
+            draft = merge(draft, supplements, checked, split)
+        if train_on_crowds:  # A box that is to be ignored is a difficult crowd, and stays one.
+            draft.index = replace(draft.index, crowd=draft.index.crowd & draft.index.difficult)
+            draft.problems = [problem for problem in draft.problems if problem.kind is not Kind.MASK_CROWD]
+        if split != "test" and draft.index.crowd.all():
+            raise _no_boxes(draft, split, reader)
+        return draft
+
+    return cached(f"{reader!r} {supplements!r} {split} {need_images} {need_sizes} {train_on_crowds}", build)
 
 
-def _read_classes(reader: SplitReader) -> tuple[str, ...]:
+def _no_boxes(draft: Draft, split: str, reader: SplitReader) -> _NoBoxes:
+    """Return the refusal of a split without boxes, with the advice that its problems support."""
+    kinds = dict.fromkeys(problem.kind for problem in draft.problems)
+    crowds = int((draft.index.crowd & ~draft.index.difficult).sum())
+    found = [
+        f"{len(draft.index):,} images",
+        *(kind.value for kind in kinds if kind is not Kind.UNREAD_LABELS),
+    ]
+    what = "No usable boxes"
+    if crowds:
+        advice = (
+            f"All {crowds:,} boxes are crowds. If they are single objects, set train_on_crowds=true "
+            "(for check and convert, --train-on-crowds)."
+        )
+    elif Kind.OUTSIDE_BOX in kinds or Kind.EMPTY_BOX in kinds:
+        advice = "Check that the boxes are in this format's units."
+    else:
+        what, advice = "No boxes found", "Check that the labels are there, and were exported with boxes."
+    unread = unread_summary(draft.problems)
+    return _NoBoxes(f"{what} for {split} in {reader.location} ({'; '.join(found)}). {advice}{unread}")
+
+
+def _read_classes(
+    reader: SplitReader, split: str, supplements: Sequence[Supplement], read: Callable[..., Checked]
+) -> tuple[str, ...]:
+    """Return the classes of a split that is not needed itself. Only merging tells which its supplements add."""
+    if supplements:
+        for options in ({}, {"need_images": False, "need_sizes": False}):
+            with suppress(DataError):
+                return read(reader, split, supplements=supplements, **options)[0].classes
+
     def build() -> Draft:
         draft = reader.read_classes()
         return Draft(draft.index.select([]), [], draft.watched)
 
     return cached(f"{reader!r} classes", build)[0].classes
-
-
-def _dropped(draft: Draft) -> str:
-    return "".join(f"; {kind.value}" for kind in dict.fromkeys(problem.kind for problem in draft.problems))
 
 
 def _relabelled(index: Index, classes: tuple[str, ...], layout: Layout) -> Index:
@@ -168,6 +238,8 @@ def _request(
     file = given if given.is_file() else None
     if file and file.suffix == ".py":
         raise DataError(f"{file} is an experiment, not a dataset. To use its data, give it with `exp`.")
+    if file:
+        refuse_unread_format(file)
     if file and file.suffix.lower() not in ANNOTATION_SUFFIXES:
         raise DataError(
             f"{file} is not an annotation file ({', '.join(ANNOTATION_SUFFIXES)}). "
@@ -176,7 +248,9 @@ def _request(
     root = Folder(given.parent if file else given)
     # Annotations alone are part of the dataset around them.
     only_labels = root.name.lower() in LABEL_FOLDERS and not root.holds(IMAGE_SUFFIXES)
-    if only_labels or (file and file.suffix.lower() in (".json", ".xml") and has_meaning(root.name)):
+    if only_labels or (
+        file and file.suffix.lower() in (".json", ".xml", ".csv", ".tsv") and has_meaning(root.name)
+    ):
         root = Folder(root.path.parent)
     image_root = _folder(images, "The images", [Path(), root.path]) if images else None
     label_places = [root, root.child(*LABEL_FOLDERS), root.descend(["imagesets", "main"])]

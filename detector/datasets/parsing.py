@@ -1,13 +1,16 @@
-"""Text, XML, YAML and numbers as other people's programs save them. Every failure is a `DataError`."""
+"""Text, JSON, XML, YAML and numbers as other people's programs save them. Every failure is a `DataError`."""
 
+import json
 import re
 import unicodedata
 from contextlib import suppress
+from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
 from xml.etree import ElementTree
 
 import chardet
+import msgspec
 import yaml
 from loguru import logger
 
@@ -25,6 +28,7 @@ _CODE_PAGES = ("cp1252", "cp1251", "gb18030", "big5hkscs", "cp932", "cp949")
 _UNICODE = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32")
 _DECLARED_ENCODING = re.compile(rb"\s*<\?xml[^>]{0,40}encoding=[\"']([\w-]+)")
 _DEFAULT_NAMESPACE = re.compile(r"""\sxmlns=("[^"<]*"|'[^'<]*')""")
+_USUAL_KEYS = {"image_id", "category_id", "supercategory", "imageData", "imagePath", "shape_type"}
 _THOUSANDS_OR_DECIMALS = re.compile(r"[-+]?[1-9]\d{0,2},\d{3}")
 
 
@@ -75,6 +79,34 @@ def read_lines(path: Path) -> list[tuple[int, str]]:
     return [(number, line) for number, line in lines if line and not line.startswith("#")]
 
 
+def read_json(path: Path, schema: Any, format_name: str) -> Any:
+    """Return a JSON file as the msgspec type `schema`. Only its fields are decoded, which makes large files quick."""
+    data = read_bytes(path)
+    with suppress(ValueError, RecursionError, msgspec.MsgspecError):
+        return msgspec.json.decode(data, type=schema, strict=False)
+    text = decode(data, path)  # The slow way takes other encodings, and the NaN that Python writes.
+    try:
+        return msgspec.convert(json.loads(text), schema, strict=False)
+    except msgspec.ValidationError as error:
+        missing = re.search(r"missing required field `(\w+)`", str(error))
+        hint = near_miss(path, missing[1]) if missing else ""
+        raise DataError(
+            f"{path} is not {format_name} annotations: {error}.{hint} Correct that record."
+        ) from None
+    except RecursionError:
+        raise DataError(f"{path} is nested too deeply to be {format_name} annotations.") from None
+    except ValueError as error:
+        raise DataError(f"{path} is not valid JSON: {error}. Mend it or export it again.") from None
+
+
+def near_miss(path: Path, key: str) -> str:
+    """Return a sentence that names the key in a JSON file which may be `key` misspelled, or nothing."""
+    keys = {found.decode() for found in set(re.findall(rb'"([\w -]{1,40})"\s*:', read_bytes(path)))}
+    by_spelling = {each.lower(): each for each in sorted(keys - _USUAL_KEYS - {key})}
+    close = get_close_matches(key.lower(), by_spelling, n=1, cutoff=0.75)
+    return f" It has the key {by_spelling[close[0]]!r}, where {key!r} is expected." if close else ""
+
+
 def read_xml(path: Path) -> ElementTree.Element:
     """Return the root element of an XML file, without its default namespace. Entities are refused."""
     text = read_text(path).lstrip()
@@ -118,6 +150,11 @@ def number(text: str | None, where: str) -> float:
     except ValueError:
         found = repr(text[:40]) if text else "nothing"
         raise DataError(f"{where}: expected a number, found {found}. Correct or remove it.") from None
+
+
+def is_set(flag: object) -> bool:
+    """Tell whether a flag is on, however it is spelled."""
+    return str(flag).strip().lower() in ("1", "1.0", "true", "yes")
 
 
 def class_name(text: str | None) -> str:

@@ -9,26 +9,43 @@ class Kind(Enum):
 
     CLIPPED_BOX = "boxes partly outside their image: clipped for training"
     EMPTY_BOX = "boxes with no width or height: dropped"
+    SWAPPED_BOX = "boxes whose corners are swapped: put in order"
     NON_FINITE_BOX = "boxes that are not finite: dropped"
     OUTSIDE_BOX = "boxes wholly outside their image: dropped"
     ORPHAN_BOX = "boxes of an image that the file does not list: dropped"
-    BOX_FROM_POLYGON = "annotations without a box: given their polygon's"
+    BOX_FROM_POLYGON = "polygons, ellipses and rotated boxes: given their upright box"
     NOT_A_BOX = "annotations that outline no object (lines, points, tags): skipped"
     UNNAMED_BOX = "boxes without a class: dropped"
     DUPLICATE_BOX = "boxes that repeat another exactly: kept"
     SUSPECT_BOXES = "boxes that look like corners, not x, y, width, height: kept"
+    SUSPECT_ORIGIN = (
+        "boxes that leave their image, but fit if x, y mean another point of the box: kept as written"
+    )
+    POSE_ROWS = "YOLO labels that look like a box and keypoints, not a polygon: read as that box"
+    IGNORED_BOX = "boxes marked to be ignored: neither trained on nor scored"
+    MASK_CROWD = (
+        "masks marked as crowds, as CVAT does even for one object: not trained on unless train_on_crowds=true"
+    )
+    PREDICTED_BOX = "predictions that nobody has reviewed: used as labels"
+    OTHER_ANNOTATION = "further annotations of an image that has one: not read"
 
     UNREADABLE_IMAGE = "images missing or unreadable: left out with their boxes"
     RENAMED_IMAGE = "images found under another folder, extension or letter case: used"
     WRONG_SIZE = "images whose stated size is wrong: used at their real size, boxes as written"
     UNTURNED_IMAGE = "images labelled before their EXIF rotation: used as stored"
+    TURNED_IMAGE = "images with the stored size stated, but boxes for their EXIF rotation: turned"
+    EXIF_CONFLICT = "images whose boxes fit only without their EXIF rotation: turned all the same"
+    UNREVIEWED_IMAGE = "images that were skipped or not yet labelled: left out"
+    FALSE_BACKGROUND = "images whose labels are in a file that was not read: used as background"
     DUPLICATE_IMAGE = "images that repeat another of their split: kept"
     LEAKED_IMAGE = "validation images that are also trained on: which flatters AP"
 
     MERGED_CLASS = "classes that share a name with another: merged"
     PARENT_CLASS = "unused parent categories: not taken as classes"
     UNNAMED_CLASSES = "classes without a file of names: named by number"
-    UNREAD_LABELS = "label files that belong to no split: not read"
+    ONE_CLASS = "label files that name no class: their boxes are called 'object'"
+    MERGED_LABELS = "further label files, of any format: read too"
+    UNREAD_LABELS = "files that look like labels: not read"
     UNREAD_SPLIT = "splits that cannot be read: left out"
 
 

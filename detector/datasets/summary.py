@@ -1,6 +1,6 @@
 """A dataset in words: the short form that precedes training, and the full one of `detector check`."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -25,6 +25,8 @@ TINY_BOX = 4
 """Pixels at the input size: half the finest stride, below which a box is seldom learned."""
 
 _HELD_OUT = "held-out"
+_ALWAYS_NAMED = (Kind.UNREAD_LABELS, Kind.UNREAD_SPLIT, Kind.SUSPECT_ORIGIN)
+"""Findings whose count alone would not tell what to do."""
 _SIDE_EDGES = (0, TINY_BOX, 8, 16, 32, 96)
 
 
@@ -45,7 +47,10 @@ def summarize(dataset: Dataset, input_size: Size) -> list[str]:
     """
     problems = [*dataset.problems, *repeated_images(dataset.splits, thorough=False)]
     lines = overview(dataset) + _cautions(dataset, input_size)
-    lines += [f"  {_headline(kind, total)}" for kind, total in _totals(problems).items()]
+    for kind, total in _totals(problems).items():
+        lines.append(f"  {_headline(kind, total)}")
+        if kind in _ALWAYS_NAMED:
+            lines += [f"  {line}" for line in _by_reason(p for p in problems if p.kind is kind)]
     if problems:
         lines.append("  `detector check` names the files.")
     return [printable(line) for line in lines]
@@ -184,6 +189,14 @@ def _near_duplicates(report: Audit, examples: int | None) -> list[str]:
 def _example(problem: Problem) -> str:
     times = f" ({problem.times:,})" if problem.times > 1 else ""
     return ": ".join(filter(None, (problem.file, problem.detail))) + times
+
+
+def _by_reason(problems: Iterable[Problem]) -> list[str]:
+    """Return a line for each of the first ten reasons, with a few of its files."""
+    files = defaultdict(list)
+    for problem in problems:
+        files[problem.detail].append(problem.file)
+    return _first([f"{some_of(some, 3)}: {reason}" for reason, some in files.items()], 10)
 
 
 def _first(lines: list[str], most: int | None) -> list[str]:

@@ -21,7 +21,7 @@ from detector.datasets.images.decode import IMAGE_SUFFIXES, read_header
 from detector.datasets.index import Dataset, Index
 from detector.datasets.parsing import NOT_TEXT
 from detector.errors import DataError
-from detector.files import PARTIAL_SUFFIX
+from detector.files import PARTIAL_SUFFIX, replace_file
 
 _LOCK = ".lock"
 _MAX_STEM_BYTES = 200
@@ -84,7 +84,7 @@ def _staged(out: Path) -> Iterator[Path]:
         staging.mkdir()
         yield staging
         for entry in list(staging.iterdir()):
-            entry.rename(out / entry.name)
+            replace_file(entry, out / entry.name)
 
 
 def _output_splits(dataset: Dataset, format: Format, scores: Mapping[str, ArrayLike]) -> list[OutputSplit]:

@@ -1,9 +1,11 @@
+import json
 import shutil
 import subprocess
 import sys
 import unicodedata
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from urllib.parse import unquote
 
 import numpy as np
 import PIL.Image
@@ -13,12 +15,13 @@ from hypothesis import strategies as st
 from pycocotools.coco import COCO
 
 from detector.datasets import Dataset, Index, Record, load_dataset
+from detector.datasets.formats import FORMATS
 from detector.datasets.images.decode import read_image
 from detector.datasets.write import write_dataset
 from detector.errors import DataError
 from tests.datasets.samples import BOXES, coco, contents, picture, pictures, splitless, voc, write
 
-TARGETS = ["coco", "yolo", "voc", "cvat"]
+TARGETS = ["coco", "yolo", "voc", "cvat", "labelme", "labelstudio"]
 
 
 def snapshot(folder):
@@ -26,12 +29,16 @@ def snapshot(folder):
 
 
 @pytest.mark.parametrize("to", TARGETS)
-@pytest.mark.parametrize("format", TARGETS)
-def test_every_format_converts_to_every_other_and_the_source_is_untouched(cli, tmp_path, format, to):
+@pytest.mark.parametrize("format", ["coco", "yolo", "csv"])
+def test_each_format_is_written_and_the_source_is_untouched(cli, tmp_path, format, to):
     before = snapshot(write(tmp_path / "in", splitless(format)))
     assert cli("convert", tmp_path / "in", tmp_path / "out", "--to", to).returncode == 0
     dataset = load_dataset(tmp_path / "out")
-    assert (dataset.layout, dataset.problems, contents(dataset.splits["train"])) == (to.upper(), (), BOXES)
+    assert (dataset.layout, dataset.problems, contents(dataset.splits["train"])) == (
+        FORMATS[to].name,
+        (),
+        BOXES,
+    )
     assert snapshot(tmp_path / "in") == before
 
 
@@ -67,6 +74,11 @@ def test_any_dataset_comes_back_as_it_was_written(to, classes, data):
         if to == "yolo":
             for labels in list(folder.glob("out/labels/*/*")):
                 write(folder / "out/images", {f"{labels.parent.name}/{labels.stem}.jpg": picture()})
+        if to == "labelstudio":  # It states the size of an image only in its boxes.
+            for task in (
+                task for file in folder.glob("out/*.json") for task in json.loads(file.read_bytes())
+            ):
+                write(folder / "out", {unquote(task["data"]["image"].partition("?d=")[2]): picture()})
         again = load_dataset(folder / "out", need_images=False)
         assert [entry.name for entry in folder.iterdir()] == ["out"]
     assert again.classes == tuple(classes)

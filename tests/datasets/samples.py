@@ -86,6 +86,78 @@ def cvat(stems="abc", subsets=None, shapes=None):
     return f"<annotations>\n<meta><task><labels>{labels}</labels></task></meta>\n{images}</annotations>"
 
 
+def labelme(stem, shapes=None):
+    rectangles = [
+        {"label": name, "points": [[x2, y1], [x1, y2]], "shape_type": "rectangle", "flags": {}}
+        for name, x1, y1, x2, y2 in BOXES[stem]
+    ]
+    sizes = {"imageHeight": HEIGHT, "imageWidth": WIDTH}
+    return {
+        "version": "5.2.1",
+        "shapes": shapes or rectangles,
+        "imagePath": f"{stem}.jpg",
+        "imageData": None,
+    } | sizes
+
+
+def csv(stems="abc"):
+    rows = [(f"{stem}.jpg", WIDTH, HEIGHT, *box) for stem in stems for box in BOXES[stem]]
+    return "filename,width,height,class,xmin,ymin,xmax,ymax\n" + "".join(
+        ",".join(map(str, row)) + "\n" for row in rows
+    )
+
+
+def region(value, type="rectanglelabels", **fields):
+    return {
+        "type": type,
+        "from_name": "label",
+        "original_width": WIDTH,
+        "original_height": HEIGHT,
+        "value": value,
+    } | fields
+
+
+def labelstudio(stems="abc"):
+    def value(name, x1, y1, x2, y2):
+        percent = {"x": x1, "y": y1 / 0.8, "width": x2 - x1, "height": (y2 - y1) / 0.8}
+        return percent | {"rotation": 0, "rectanglelabels": [name]}
+
+    return [
+        {
+            "annotations": [{"result": [region(value(*box)) for box in BOXES[stem]]}],
+            "data": {"image": f"/data/local-files/?d=pets/{stem}.jpg"},
+        }
+        for stem in stems
+    ]
+
+
+def via(stems="abc"):
+    def rectangle(name, x1, y1, x2, y2):
+        shape = {"name": "rect", "x": x1, "y": y1, "width": x2 - x1, "height": y2 - y1}
+        return {"shape_attributes": shape, "region_attributes": {"animal": name}}
+
+    return {
+        f"{stem}.jpg9": {"filename": f"{stem}.jpg", "regions": [rectangle(*box) for box in BOXES[stem]]}
+        for stem in stems
+    }
+
+
+def createml(stems="abc"):
+    def annotation(name, x1, y1, x2, y2):
+        return {
+            "label": name,
+            "coordinates": {"x": (x1 + x2) / 2, "y": (y1 + y2) / 2, "width": x2 - x1, "height": y2 - y1},
+        }
+
+    return [
+        {"image": f"{stem}.jpg", "annotations": [annotation(*box) for box in BOXES[stem]]} for stem in stems
+    ]
+
+
+def labelmes(folder, stems):
+    return {f"{folder}/{stem}.json": labelme(stem) for stem in stems}
+
+
 def vocs(folder, stems):
     return {f"{folder}/{stem}.xml": voc(stem) for stem in stems}
 
@@ -97,12 +169,17 @@ def yolos(folder, stems):
 def splitless(format):
     """The whole sample in a format's plainest layout."""
     labels = {
-        "coco": {"result.json": coco()},
-        "voc": vocs("Annotations", "abc"),
-        "yolo": {"data.yaml": "train: images\nnc: 2\nnames: [cat, dog]\n", **yolos("labels", "abc")},
-        "cvat": {"annotations.xml": cvat()},
+        "coco": lambda: {"result.json": coco()},
+        "voc": lambda: vocs("Annotations", "abc"),
+        "yolo": lambda: {"data.yaml": "train: images\nnc: 2\nnames: [cat, dog]\n", **yolos("labels", "abc")},
+        "cvat": lambda: {"annotations.xml": cvat()},
+        "labelme": lambda: labelmes("images", "abc"),
+        "csv": lambda: {"boxes.csv": csv()},
+        "labelstudio": lambda: {"project.json": labelstudio()},
+        "via": lambda: {"via.json": via()},
+        "createml": lambda: {"createml.json": createml()},
     }
-    return labels[format] | pictures("images", "abc")
+    return labels[format]() | pictures("images", "abc")
 
 
 def contents(index):

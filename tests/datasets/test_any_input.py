@@ -1,16 +1,17 @@
 """Whatever the files hold, the outcome is a sound index or our own error."""
 
+import copy
 import json
 import re
 
 import numpy as np
 import pytest
-from hypothesis import example, given
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from detector.datasets import load_dataset, summarize
 from detector.errors import DataError
-from tests.datasets.samples import coco, pictures, splitless, write, yolos
+from tests.datasets.samples import BOXES, coco, contents, csv, pictures, splitless, write, yolos
 
 DARKNET = {
     "obj.data": "classes = 2\ntrain = data/train.txt\nnames = obj.names\n",
@@ -26,6 +27,14 @@ TARGETS = {
     "labels/a.txt": splitless("yolo"),
     "data.yaml": splitless("yolo"),
     "annotations.xml": splitless("cvat"),
+    "images/a.json": splitless("labelme"),
+    "boxes.csv": splitless("csv"),
+    "project.json": splitless("labelstudio"),
+    "via.json": splitless("via"),
+    "createml.json": splitless("createml"),
+    "second.csv": splitless("voc")
+    | pictures("images", "d")
+    | {"second.csv": csv("c").replace("c.jpg", "d.jpg")},
     **dict.fromkeys(["obj.data", "obj.names", "train.txt"], DARKNET),
 }
 KEYS_READ = {
@@ -114,3 +123,43 @@ def test_any_value_in_any_coco_field(tmp_path, section):
     outcomes = []
     check()
     assert set(outcomes) == {True, False}
+
+
+def slots(document):
+    """Every place in a JSON document that holds a value."""
+    for key, value in document.items() if isinstance(document, dict) else enumerate(document):
+        yield document, key
+        if isinstance(value, dict | list):
+            yield from slots(value)
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("name", ["images/a.json", "project.json", "via.json", "createml.json"])
+def test_any_value_anywhere_in_json(tmp_path, name):
+    write(tmp_path, TARGETS[name])
+
+    @given(st.integers(0, len(list(slots(TARGETS[name][name]))) - 1), values)
+    def check(position, value):
+        document = copy.deepcopy(TARGETS[name][name])
+        holder, key = list(slots(document))[position]
+        holder[key] = value
+        outcomes.append(loads(write(tmp_path, {name: json.dumps(document)})))
+
+    outcomes = []
+    check()
+    assert set(outcomes) == {True, False}
+
+
+@pytest.mark.parametrize("format", ["labelme", "csv", "labelstudio", "via", "createml"])
+def test_any_boxes_are_read_as_they_were_written(tmp_path, monkeypatch, format):
+    low, high = st.integers(0, 156).map(lambda n: n / 4), st.integers(164, 320).map(lambda n: n / 4)
+    box = st.tuples(st.sampled_from(["cat", "007", "é 猫", "=A1", "<b>"]), low, low, high, high)
+
+    @settings(max_examples=25)
+    @given(st.lists(box, min_size=1, max_size=4), st.lists(box, max_size=4), st.lists(box, max_size=4))
+    def check(a, b, c):
+        for stem, boxes in zip("abc", (a, b, c), strict=True):
+            monkeypatch.setitem(BOXES, stem, boxes)
+        assert contents(load_dataset(write(tmp_path, splitless(format))).splits["train"]) == BOXES
+
+    check()

@@ -4,6 +4,7 @@ import math
 import time
 import unicodedata
 
+import numpy as np
 import pytest
 
 from detector.datasets import load_dataset
@@ -21,7 +22,6 @@ FORMATS = ["coco", "voc", "yolo", "cvat"]
     ("box", "kind"),
     [
         ((10, 10, 10, 30), Kind.EMPTY_BOX),
-        ((30, 10, 20, 30), Kind.EMPTY_BOX),
         ((math.nan, 10, 20, 30), Kind.NON_FINITE_BOX),
         ((10, 10, math.inf, 30), Kind.NON_FINITE_BOX),
         ((110, 10, 120, 30), Kind.OUTSIDE_BOX),
@@ -35,6 +35,64 @@ def test_unusable_boxes_are_dropped_and_counted_with_their_file(tmp_path, monkey
     dataset = load_dataset(tmp_path)
     assert (contents(dataset.splits["train"]), counts(dataset)) == (BOXES, {kind: 1})
     assert dataset.problems[0].detail.endswith("b.jpg")
+
+
+@pytest.mark.parametrize("format", [*FORMATS, "csv", "via"])
+@pytest.mark.parametrize("box", [(25, 44, 5, 4), (25, 4, 5, 44), (5, 44, 25, 4)])
+def test_swapped_corners_are_put_in_order_but_a_negative_size_is_dropped(tmp_path, monkeypatch, format, box):
+    with monkeypatch.context() as patch:
+        patch.setitem(BOXES, "b", [("dog", *box)])
+        write(tmp_path, splitless(format))
+    dataset = load_dataset(tmp_path)
+    index = dataset.splits["train"]
+    if format in ("coco", "yolo"):
+        assert (contents(index), counts(dataset)) == (BOXES | {"b": []}, {Kind.EMPTY_BOX: 1})
+    else:
+        assert (contents(index), counts(dataset), index.areas[2]) == (BOXES, {Kind.SWAPPED_BOX: 1}, 800)
+
+
+def scattered(rewrite):
+    """Boxes all over an image, each written as `rewrite` makes it of x, y, width and height."""
+    rng = np.random.default_rng(0)
+    sides = rng.uniform(15, 45, (40, 2))
+    return [("cat", *rewrite(*row)) for row in np.hstack([rng.uniform(0, (100, 80) - sides), sides]).tolist()]
+
+
+@pytest.mark.parametrize(
+    ("format", "rewrite", "suspicion"),
+    [
+        ("yolo", lambda x, y, w, h: (x - w / 2, y - h / 2, x + w / 2, y + h / 2), "like the top left corner"),
+        (
+            "createml",
+            lambda x, y, w, h: (x - w / 2, y - h / 2, x + w / 2, y + h / 2),
+            "like the top left corner",
+        ),
+        (
+            "yolo",
+            lambda x, y, w, h: ((x - w) / 2, (y - h) / 2, (3 * x + w) / 2, (3 * y + h) / 2),
+            "two corners",
+        ),
+        ("coco", lambda x, y, w, h: (x + w / 2, y + h / 2, x + 1.5 * w, y + 1.5 * h), "like the centre"),
+        ("yolo", lambda x, y, w, h: (x - 12, y - 12, x + w + 12, y + h + 12), None),
+    ],
+)
+def test_another_meaning_of_x_and_y_is_suspected_only_where_it_fits(
+    tmp_path, monkeypatch, format, rewrite, suspicion
+):
+    monkeypatch.setitem(BOXES, "b", scattered(rewrite))
+    monkeypatch.setitem(BOXES, "a", [])
+    monkeypatch.setitem(BOXES, "c", [])
+    problems = load_dataset(write(tmp_path, splitless(format))).problems
+    found = [problem.detail for problem in problems if problem.kind is Kind.SUSPECT_ORIGIN]
+    assert [suspicion in detail for detail in found] == ([True] if suspicion else [])
+
+
+@pytest.mark.parametrize("format", ["voc", "csv"])
+def test_sizes_in_place_of_second_corners_are_refused(tmp_path, monkeypatch, format):
+    for stem in "abc":
+        monkeypatch.setitem(BOXES, stem, scattered(lambda *box: box))
+    with pytest.raises(DataError, match="look like x, y, width, height"):
+        load_dataset(write(tmp_path, splitless(format)))
 
 
 @pytest.mark.parametrize("format", FORMATS)
@@ -152,6 +210,34 @@ def test_pixels_follow_the_labels(tmp_path, orientation, stated, size, turned, k
     index = dataset.splits["train"]
     assert (index.sizes[0].tolist(), index.apply_exif[0], set(counts(dataset))) == (size, turned, kinds)
     assert contents(index) == samples.expected("b")
+
+
+EITHER, ONLY_TURNED, ONLY_STORED = (5, 5, 25, 25), (5, 60, 25, 98), (60, 5, 98, 25)
+
+
+@pytest.mark.parametrize(
+    ("stated", "boxes", "turned", "kinds"),
+    [
+        ((100, 80), [EITHER, ONLY_TURNED], [True, True], {Kind.TURNED_IMAGE: 2}),
+        ((100, 80), [EITHER, ONLY_STORED], [False, False], {Kind.UNTURNED_IMAGE: 2}),
+        (
+            (100, 80),
+            [EITHER, ONLY_STORED, ONLY_TURNED],
+            [False, False, True],
+            {Kind.UNTURNED_IMAGE: 2, Kind.TURNED_IMAGE: 1},
+        ),
+        (None, [EITHER, ONLY_STORED], [True, True], {Kind.EXIF_CONFLICT: 1, Kind.CLIPPED_BOX: 1}),
+    ],
+)
+def test_boxes_overrule_a_stated_size_that_they_do_not_fit(tmp_path, stated, boxes, turned, kinds):
+    for i, box in enumerate(boxes):
+        write(
+            tmp_path, {f"{i}.xml": voc(str(i), [("cat", *box)], stated), f"{i}.jpg": picture(orientation=6)}
+        )
+    dataset = load_dataset(tmp_path)
+    index = dataset.splits["train"]
+    assert (index.apply_exif.tolist(), counts(dataset)) == (turned, kinds)
+    assert index.sizes.tolist() == [[100, 80] if each else [80, 100] for each in turned]
 
 
 def test_splits_are_matched_by_class_name_whichever_are_read(tmp_path):

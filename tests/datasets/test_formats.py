@@ -4,12 +4,30 @@ import json
 import math
 import re
 
+import numpy as np
 import pytest
 
 from detector.datasets import load_dataset, parsing
 from detector.datasets.problems import Kind
 from detector.errors import DataError
-from tests.datasets.samples import BOXES, coco, contents, counts, cvat, pictures, splitless, voc, write, yolo
+from tests.datasets.samples import (
+    BOXES,
+    coco,
+    contents,
+    counts,
+    createml,
+    csv,
+    cvat,
+    labelme,
+    labelstudio,
+    pictures,
+    region,
+    splitless,
+    via,
+    voc,
+    write,
+    yolo,
+)
 
 FILES = {
     "result.json": "coco",
@@ -17,6 +35,11 @@ FILES = {
     "labels/a.txt": "yolo",
     "data.yaml": "yolo",
     "annotations.xml": "cvat",
+    "images/a.json": "labelme",
+    "boxes.csv": "csv",
+    "project.json": "labelstudio",
+    "via.json": "via",
+    "createml.json": "createml",
 }
 
 
@@ -261,6 +284,261 @@ def test_cvat_shapes_become_their_upright_box_or_are_counted(load):
     assert (boxes(dataset), counts(dataset)) == ({"a": right}, {Kind.NOT_A_BOX: 3, Kind.UNNAMED_BOX: 1})
 
 
+def tags(**values):
+    return "".join(f"<{tag}>{value}</{tag}>" for tag, value in values.items())
+
+
+UPRIGHT = tags(bndbox=tags(xmin=10, ymin=30, xmax=50, ymax=50))
+
+
+@pytest.mark.parametrize(
+    "shape",
+    [
+        tags(polygon=tags(x1=20, y1=20, x2=40, y2=30, x3=30, y3=60)),
+        tags(polygon=tags(pt=tags(x=20, y=20)) + tags(pt=tags(x=40, y=60)) + tags(pt=tags(x=30, y=30))),
+        tags(bndbox=tags(x0=30, y0=20, x1=40, y1=40, x2=30, y2=60, x3=20, y3=40)),
+        tags(points=tags(point="20,20") + tags(point="40.0, 60") + tags(point="30,30")),
+        tags(robndbox=tags(cx=30, cy=40, w=40, h=20, angle=math.pi / 2)),
+        UPRIGHT + tags(attributes=tags(attribute=tags(name="rotation", value=270.0))),
+    ],
+)
+def test_other_voc_shapes_become_their_upright_box_and_are_counted(load, shape):
+    dataset = load("Annotations/a.xml", tags(annotation=tags(object=tags(name="cat") + shape)))
+    assert (boxes(dataset)["a"], counts(dataset)) == ([("cat", 20, 20, 40, 60)], {Kind.BOX_FROM_POLYGON: 1})
+
+
+def test_a_box_that_cvat_rotated_in_coco_becomes_its_upright_box(load):
+    dataset = load("result.json", edited("annotations", bbox=[10, 30, 40, 20], attributes={"rotation": 90.0}))
+    assert (boxes(dataset)["a"][0], counts(dataset)) == (("cat", 20, 20, 40, 60), {Kind.BOX_FROM_POLYGON: 1})
+
+
+def first_shape(**changes):
+    document = labelme("a")
+    document["shapes"][0] |= changes
+    return document
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("result.json", edited("annotations", ignore=1)),
+        ("result.json", edited("annotations", attributes={"ignore": True})),
+        ("Annotations/a.xml", voc("a").replace("<bndbox>", "<ignore>1</ignore><bndbox>", 1)),
+        ("annotations.xml", cvat().replace('"/>', '"><attribute name="ignore">true</attribute></box>', 1)),
+        ("images/a.json", first_shape(flags={"ignore": True})),
+        ("boxes.csv", csv().replace("ymax", "ymax,Ignore").replace("60\n", "60,TRUE\n")),
+    ],
+)
+def test_a_box_to_ignore_is_never_trained_on(load, tmp_path, name, content):
+    assert counts(load(name, content)) == {Kind.IGNORED_BOX: 1}
+    index = load_dataset(tmp_path, train_on_crowds=True).splits["train"]
+    assert (index.crowd.tolist(), index.targets(0)[1].tolist()) == ([True, False, False, False], [1])
+
+
+MASK = {"iscrowd": 1, "segmentation": {"size": [80, 100], "counts": [8000]}}
+
+
+@pytest.mark.parametrize(
+    ("rows", "fields", "suspected"),
+    [
+        ([0], MASK, 0),
+        ([0], MASK | {"attributes": {"occluded": False}}, 1),
+        ([0, 3], MASK, 2),
+        ([0, 3], {"iscrowd": 1}, 0),
+    ],
+)
+def test_masks_marked_as_crowds_are_named_and_can_be_trained_on(load, tmp_path, rows, fields, suspected):
+    document = coco()
+    for row in rows:
+        document["annotations"][row] |= fields
+    dataset = load("result.json", document)
+    assert (counts(dataset).get(Kind.MASK_CROWD, 0), dataset.splits["train"].crowd.sum()) == (
+        suspected,
+        len(rows),
+    )
+    dataset = load_dataset(tmp_path, train_on_crowds=True)
+    assert (dataset.problems, dataset.splits["train"].crowd.sum()) == ((), 0)
+
+
+@pytest.mark.parametrize(
+    "points", ["0.7 0.6", "0.65 0.55 0.75 0.65", "0.7 0.6 0 0 0.78 0.52", "0.7 0.6 1 0.65 0.6 0.9"]
+)
+def test_keypoints_without_kpt_shape_never_become_a_hull(tmp_path, points):
+    write(tmp_path, {"classes.txt": "cat", "c.txt": f"{yolo('c').strip()} {points}"} | pictures(".", "c"))
+    dataset = load_dataset(tmp_path)
+    assert (boxes(dataset), counts(dataset)) == ({"c": BOXES["c"]}, {Kind.POSE_ROWS: 1})
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_rotated_yolo_boxes_are_not_taken_for_poses(tmp_path, seed):
+    rng = np.random.default_rng(seed)
+    angles = rng.uniform(0, 7, (3, 1)) + np.array([0, 1, np.pi, np.pi + 1])
+    points = rng.uniform(0.2, 0.8, (3, 1, 2)) + rng.uniform(0.02, 0.2) * np.dstack(
+        [np.cos(angles), np.sin(angles)]
+    )
+    rows = "".join(f"0 {' '.join(map(str, row.ravel()))}\n" for row in points)
+    index = load_dataset(write(tmp_path, {"classes.txt": "cat", "c.txt": rows} | pictures(".", "c"))).splits[
+        "train"
+    ]
+    np.testing.assert_allclose(index.boxes[:, :2], points.min(axis=1) * (100, 80))
+
+
+def test_labelme_shapes_become_their_upright_box_or_are_counted(load):
+    shapes = [
+        ("rectangle", [[10, 20], [50, 20], [50, 60], [10, 60]]),
+        ("polygon", [[10, 20], [50, 30], [20, 60]]),
+        (None, [[10, 20], [50, 30], [20, 60]]),
+        ("circle", [[30, 40], [42, 56]]),
+        ("linestrip", [[1, 2], [3, 4]]),
+        ("point", [[1, 2]]),
+    ]
+    dataset = load(
+        "images/a.json", labelme("a", [{"label": "cat", "shape_type": s, "points": p} for s, p in shapes])
+    )
+    assert boxes(dataset)["a"] == [("cat", 10, 20, 50, 60)] * 4
+    assert counts(dataset) == {Kind.BOX_FROM_POLYGON: 3, Kind.NOT_A_BOX: 2}
+
+
+def table(header, row, separator=","):
+    rows = [header.split(), *(row(f"{stem}.jpg", *box) for stem in BOXES for box in BOXES[stem])]
+    return "".join(separator.join(map(str, cells)) + "\n" for cells in rows)
+
+
+TABLES = {
+    "DeepForest": table("image_path xmin xmax ymin ymax label", lambda f, c, a, b, x, y: (f, a, x, b, y, c)),
+    "Open Images": table(
+        "ImageID Source LabelName Confidence XMin XMax YMin YMax IsGroupOf",
+        lambda f, c, a, b, x, y: (f[0], "", c, 1, a / 100, x / 100, b / 80, y / 80, 0),
+    ),
+    "makesense": table(
+        "label_name bbox_x bbox_y bbox_width bbox_height image_name image_width image_height",
+        lambda f, c, a, b, x, y: (c, a, b, x - a, y - b, f, 100, 80),
+    ),
+    "a corner and a size": table(
+        "file class x y width height", lambda f, c, a, b, x, y: (f, c, a, b, x - a, y - b), "\t"
+    ),
+    "a centre and a size": table(
+        "image label x_center y_center w h",
+        lambda f, c, a, b, x, y: (f, c, (a + x) / 2, (b + y) / 2, x - a, y - b),
+        "|",
+    ),
+    "semicolons": "sep=;\n"
+    + csv().upper().replace("CAT", "cat").replace("DOG", "dog").replace(",", ";").replace("40.5", "40,5"),
+    "a title and empty rows": "Pets, 2024\n,,\n" + csv("ab") + ",,,,\n# more\n" + csv("c").replace(",", ", "),
+    "quotes and an index": "".join(
+        f'{i or ""},"{row}"\n'.replace(",", '","').replace('",""', ',"', 1)
+        for i, row in enumerate(csv().split())
+    ),
+}
+
+
+@pytest.mark.parametrize("name", TABLES)
+def test_csv_columns_are_found_by_their_names(load, name):
+    dataset = load("boxes.csv", TABLES[name])
+    assert boxes(dataset) == BOXES
+    assert set(counts(dataset)) <= {Kind.RENAMED_IMAGE}
+
+
+def test_csv_rows_without_a_box_are_background_and_those_without_a_class_have_one(tmp_path):
+    write(
+        tmp_path, {"train.csv": "image,x1,y1,x2,y2\nb.jpg,5,4,25,44\nc.jpg,,,,\n"} | pictures("images", "abc")
+    )
+    dataset = load_dataset(tmp_path)
+    assert (boxes(dataset), counts(dataset)) == (
+        {"b": [("object", 5, 4, 25, 44)], "c": []},
+        {Kind.ONE_CLASS: 1},
+    )
+
+
+def test_label_studio_regions_become_their_upright_box_or_are_counted(load):
+    square = {"x": 10, "y": 25, "width": 40, "height": 25}
+    results = [
+        region({"x": 50, "y": 25, "width": 20, "height": 50, "rotation": 90, "rectanglelabels": ["cat"]}),
+        region({"points": [[10, 25], [50, 30], [20, 50]], "polygonlabels": ["cat"]}, "polygonlabels"),
+        region(
+            {"x": 30, "y": 37.5, "radiusX": 20, "radiusY": 12.5, "ellipselabels": ["cat"]}, "ellipselabels"
+        ),
+        region(square, "rectangle", id="x"),
+        region(square | {"labels": ["cat"]}, "labels", id="x"),
+        region({"x": 1, "y": 2, "width": 0.3, "keypointlabels": ["cat"]}, "keypointlabels"),
+        region({"choices": ["sunny"]}, "choices"),
+    ]
+    dataset = load(
+        "project.json",
+        [{"data": {"photo": "/data/upload/1/0a1b2c3d-a.jpg"}, "annotations": [{"result": results}]}],
+    )
+    assert boxes(dataset) == {"a": [("cat", 10, 20, 50, 40)] * 4}
+    assert counts(dataset) == {Kind.BOX_FROM_POLYGON: 3, Kind.NOT_A_BOX: 2}
+
+
+def test_label_studio_gives_one_annotation_of_each_image_that_was_reviewed(load):
+    a, b, c = labelstudio()
+    a["annotations"] = [
+        a["annotations"][0] | {"updated_at": "2024"},
+        b["annotations"][0] | {"updated_at": "2023"},
+    ]
+    b["annotations"][0]["was_cancelled"] = True
+    c["predictions"] = c.pop("annotations")
+    dataset = load("project.json", [a, b, c])
+    assert boxes(dataset) == {"a": BOXES["a"]}
+    assert counts(dataset) == {Kind.OTHER_ANNOTATION: 1, Kind.UNREVIEWED_IMAGE: 2, Kind.RENAMED_IMAGE: 1}
+    assert counts(load("project.json", [c]))[Kind.PREDICTED_BOX] == 1
+
+
+def test_label_studios_minimal_export_is_read(load):
+    tasks = [
+        task["data"]
+        | {
+            "id": 1,
+            "label": [
+                each["value"] | {"original_width": 100, "original_height": 80}
+                for each in task["annotations"][0]["result"]
+            ],
+        }
+        for task in labelstudio()
+    ]
+    assert boxes(load("project.json", tasks)) == BOXES
+
+
+def with_attributes(make):
+    document = via()
+    for each in (each for image in document.values() for each in image["regions"]):
+        each["region_attributes"] = make(each["region_attributes"]["animal"])
+    return document
+
+
+@pytest.mark.parametrize(
+    "document",
+    [
+        {"_via_settings": {}, "_via_img_metadata": via()},
+        {key: image | {"regions": dict(enumerate(image["regions"]))} for key, image in via().items()},
+        with_attributes(lambda name: {"kind": {name: True, "fox": False}, "difficult": "no", "note": ""}),
+        with_attributes(lambda name: {"colour": "red", "Class": name}),
+    ],
+)
+def test_vias_versions_and_kinds_of_attribute_give_the_same_boxes(load, document):
+    dataset = load("via.json", document)
+    assert (boxes(dataset), dataset.problems) == (BOXES, ())
+
+
+def test_via_shapes_become_their_upright_box_or_are_counted(load):
+    shapes = [
+        {"name": "circle", "cx": 30, "cy": 40, "r": 20},
+        {"name": "ellipse", "cx": 30, "cy": 40, "rx": 20, "ry": 10, "theta": math.pi / 2},
+        {"name": "polygon", "all_points_x": [10, 50, 20], "all_points_y": [20, 30, 60]},
+        {"name": "point", "cx": 1, "cy": 2},
+    ]
+    dataset = load(
+        "via.json", {"a": {"filename": "a.jpg", "regions": [{"shape_attributes": s} for s in shapes]}}
+    )
+    assert [box[1:] for box in boxes(dataset)["a"]] == [(10, 20, 50, 60), (20, 20, 40, 60), (10, 20, 50, 60)]
+    assert counts(dataset) == {Kind.BOX_FROM_POLYGON: 3, Kind.NOT_A_BOX: 1, Kind.ONE_CLASS: 1}
+
+
+def misspelled(document, key, typo):
+    return json.dumps(document).replace(f'"{key}"', f'"{typo}"')
+
+
 def with_boxes(box):
     return coco() | {"annotations": [annotation | {"bbox": box} for annotation in coco()["annotations"]]}
 
@@ -294,6 +572,27 @@ REFUSED = [
     ("data.yaml", "names: &a [*a, *a]", "not valid YAML"),
     ("data.yaml", "nc: 3\nnames: [cat, dog]", "states 3 classes but names 2"),
     ("data.yaml", "names: {1: cat, 2: dog}", "numbered from 0"),
+    ("data.yaml", "train: images\nname: [cat, dog]", "no class names. It has the key 'name'"),
+    ("result.json", misspelled(coco(), "annotations", "annotation"), "key 'annotation', where 'annotations'"),
+    ("result.json", misspelled(coco(), "images", "Images"), "key 'Images', where 'images'"),
+    ("result.json", misspelled(coco(), "categories", "categorys"), "key 'categorys', where 'categories'"),
+    ("result.json", misspelled(coco(), "bbox", "box"), "key 'box', where 'bbox'"),
+    (
+        "result.json",
+        coco() | {"annotations": [each | MASK for each in coco()["annotations"]]},
+        "set train_on_crowds=true",
+    ),
+    ("Annotations/a.xml", voc("a").replace("object>", "Object>"), "<Object>, where <object>"),
+    ("Annotations/a.xml", voc("a").replace("min>", "Min>").replace("max>", "Max>"), "<xMin>.*where <xmin>"),
+    ("images/a.json", misspelled(labelme("a"), "shapes", "shape"), "key 'shape', where 'shapes'"),
+    ("images/a.json", first_shape(points=[1, 2]), r"not LabelMe.*shapes\[0\]\.points"),
+    ("createml.json", misspelled(createml(), "annotations", "anotations"), "key 'anotations', where"),
+    ("via.json", with_attributes(lambda name: {"pet": name, "colour": "red"}), "any of .*'colour', 'pet'"),
+    ("project.json", [labelstudio()[0] | {"data": {"x": "a.jpg", "y": "b.jpg"}}], "does not name one image"),
+    ("boxes.csv", csv().replace("ymax", "y_mx"), "no column 'ymax'.*If 'y_mx' is meant"),
+    ("boxes.csv", csv().replace("class", "clas"), "no column 'class'.*If 'clas' is meant"),
+    ("boxes.csv", csv().replace("40.5", "40,5"), "line 3 has 9 cells under 8"),
+    ("boxes.csv", csv().replace("40.5", '"1,234"'), "line 3.*thousands or decimals"),
     ("annotations.xml", ENTITIES + cvat(), "entities"),
     ("annotations.xml", cvat().replace('label="dog"', 'label="fox"'), "'fox'.*declares 'cat', 'dog'"),
     ("annotations.xml", "<annotations><track/></annotations>", "CVAT for images"),

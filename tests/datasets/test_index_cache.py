@@ -65,8 +65,10 @@ def test_any_change_to_the_files_is_seen(tmp_path, cache, format, change):
 def test_a_damaged_cache_is_rebuilt(tmp_path, cache, damage):
     root = write(tmp_path / "set", splitless("coco"))
     before = state(load_dataset(root))
-    (entry,) = cache.rglob("*.npz")
-    entry.write_bytes(damage(entry.read_bytes()))
+    entries = list(cache.rglob("*.npz"))
+    assert entries
+    for entry in entries:
+        entry.write_bytes(damage(entry.read_bytes()))
     assert state(load_dataset(root)) == before
 
 

@@ -12,11 +12,16 @@ from tests.datasets.samples import (
     coco,
     contents,
     counts,
+    createml,
+    csv,
     cvat,
     expected,
+    labelmes,
+    labelstudio,
     picture,
     pictures,
     splitless,
+    via,
     voc,
     vocs,
     write,
@@ -137,6 +142,34 @@ WITH_SPLITS = {
     "YOLO beside a COCO file of val": YOLO_TREE
     | {"annotations/instances_val.json": coco(VAL), "data.yaml": NAMES},
     "YOLO with labels.txt": YOLO_TREE | {"labels.txt": "cat\ndog"},
+    "LabelMe beside each image": both(labelmes, "train", "val") | both(pictures, "train", "val"),
+    "LabelMe in parallel trees": both(labelmes, "labels/train", "labels/val")
+    | both(pictures, "images/train", "images/val"),
+    "LabelMe with one folder of images": both(labelmes, "labels/train", "labels/val")
+    | pictures("images", "abc"),
+    "CSV from Roboflow": {"train/_annotations.csv": csv(TRAIN), "valid/_annotations.csv": csv(VAL)}
+    | both(pictures, "train", "valid"),
+    "CSV for TensorFlow": {"data/train_labels.csv": csv(TRAIN), "data/val_labels.csv": csv(VAL)}
+    | pictures("images", "abc"),
+    "CSV of val and of the rest": {"boxes.csv": csv(TRAIN), "val.csv": csv(VAL)} | pictures("images", "abc"),
+    "CSV with a column of splits": {
+        "boxes.csv": csv()
+        .replace("\n", ",split\n", 1)
+        .replace("0\n", "0,Train\n")
+        .replace("2\n", "2,Train\n")
+        .replace("44\n", "44,train\n")
+        .replace("56\n", "56,valid\n")
+    }
+    | pictures("images", "abc"),
+    "VIA": {"train/via_region_data.json": via(TRAIN), "val/via_region_data.json": via(VAL)}
+    | both(pictures, "train", "val"),
+    "CreateML from Roboflow": {
+        "train/_annotations.createml.json": createml(TRAIN),
+        "valid/_annotations.createml.json": createml(VAL),
+    }
+    | both(pictures, "train", "valid"),
+    "Label Studio": {"train.json": labelstudio(TRAIN), "val.json": labelstudio(VAL)}
+    | pictures("images", "abc"),
     "CVAT tasks": {"train.xml": cvat(TRAIN), "val.xml": cvat(VAL)} | pictures("images", "abc"),
 }
 WITHOUT_SPLITS = {
@@ -146,8 +179,19 @@ WITHOUT_SPLITS = {
     "VOC beside the images' folder": vocs("xmls", "abc") | pictures("photos", "abc"),
     "YOLO from Label Studio": FLAT_YOLO | {"classes.txt": "cat\ndog", "notes.json": {"categories": []}},
     "YOLO beside each image": yolos(".", "abc") | pictures(".", "abc") | {"classes.txt": "cat\ndog"},
+    "LabelMe in a folder of its own": labelmes("jsons", "abc") | pictures("photos", "abc"),
+    "LabelMe in batches": labelmes("may", "ab")
+    | pictures("may", "ab")
+    | labelmes("june", "c")
+    | pictures("june", "c"),
+    "CreateML beside each image": {f"{stem}.json": createml(stem) for stem in "abc"} | pictures(".", "abc"),
     "CVAT under any name": {"job 12.xml": cvat()} | pictures(".", "abc"),
 }
+WITH_SPARE_FILES = (
+    "YOLO with folders named for other splits",
+    "COCO with every task's files",
+    "YOLO beside a COCO file of val",
+)
 
 
 def with_litter(files):
@@ -161,8 +205,11 @@ def test_layouts_are_found_from_the_folder_alone(tmp_path, name):
     dataset = load_dataset(write(tmp_path / "my test set", files))
     right = {"train": expected(TRAIN), "val": expected(VAL)} if name in WITH_SPLITS else {"train": BOXES}
     assert {split: contents(index) for split, index in dataset.splits.items()} == right
-    assert (dataset.layout, dataset.classes) == (name.split()[0], ("cat", "dog"))
-    assert set(counts(dataset)) <= {Kind.RENAMED_IMAGE}
+    assert name.startswith(dataset.layout)
+    assert dataset.classes == ("cat", "dog")
+    assert set(counts(dataset)) - {Kind.RENAMED_IMAGE} == (
+        {Kind.UNREAD_LABELS} if name in WITH_SPARE_FILES else set()
+    )
     assert all(index.path(0).is_file() for index in dataset.splits.values())
 
 
@@ -176,6 +223,10 @@ def test_layouts_are_found_from_the_folder_alone(tmp_path, name):
         ("YOLO from Roboflow", "train", {"train": TRAIN}),
         ("YOLO", "data.yaml", {"train": TRAIN, "val": VAL}),
         ("CVAT tasks", "val.xml", {"val": VAL}),
+        ("CSV from Roboflow", "valid/_annotations.csv", {"val": VAL}),
+        ("CSV for TensorFlow", "data", {"train": TRAIN, "val": VAL}),
+        ("Label Studio", "val.json", {"val": VAL}),
+        ("LabelMe in parallel trees", "labels", {"train": TRAIN, "val": VAL}),
     ],
 )
 def test_an_annotation_file_or_folder_can_stand_for_the_dataset(tmp_path, name, part, stems):
@@ -185,7 +236,9 @@ def test_an_annotation_file_or_folder_can_stand_for_the_dataset(tmp_path, name, 
     }
 
 
-@pytest.mark.parametrize("name", ["COCO", "VOC", "YOLO", "YOLO from Darknet", "CVAT project"])
+@pytest.mark.parametrize(
+    "name", ["COCO", "VOC", "YOLO", "YOLO from Darknet", "CVAT project", "VIA", "LabelMe beside each image"]
+)
 def test_images_can_be_anywhere(tmp_path, name):
     labels = {name: content for name, content in WITH_SPLITS[name].items() if not name.endswith(".jpg")}
     write(tmp_path / "far away", pictures(".", "abc"))
@@ -199,8 +252,10 @@ def test_images_can_be_anywhere(tmp_path, name):
         (COCO | {"annotations/mine.json": coco("a")}, "mine.json"),
         (WITH_SPLITS["VOC"] | {"ImageSets/Main/mine.txt": "a"}, "mine.txt"),
         (WITH_SPLITS["YOLO"] | yolos("mine", "a"), "mine"),
+        (COCO | {"mine.csv": csv("a")}, "mine.csv"),
+        (WITH_SPLITS["VIA"] | labelmes("mine", "a"), "mine"),
     ],
-    ids=["COCO", "VOC", "YOLO"],
+    ids=["COCO", "VOC", "YOLO", "CSV", "LabelMe"],
 )
 def test_explicit_paths_override_detection(tmp_path, files, annotations):
     write(tmp_path, files | pictures("other", "a"))

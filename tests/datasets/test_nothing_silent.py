@@ -121,20 +121,16 @@ def test_an_image_may_be_named_by_its_address(tmp_path, address, file):
     ("files", "unread"),
     [
         ({"instances_train.json": coco("a"), "instances_more.json": coco("b")}, ["instances_more.json"]),
-        (
-            {"train.json": coco("a"), "test_1.json": coco("b"), "test_2.json": coco("c")},
-            ["test_1.json", "test_2.json"],
-        ),
         ({"train.xml": cvat("a"), "more.xml": cvat("b")}, ["more.xml"]),
         (vocs("Annotations", "ab") | {"ImageSets/Main/val.txt": "a"}, ["b.xml"]),
         (
             yolos("labels", "a")
             | yolos("more", "b")
             | {"labels/2/c.txt": ROW, "data.yaml": f"train: labels/2\n{NAMES}"},
-            ["labels"],
+            ["a.txt", "b.txt"],
         ),
     ],
-    ids=["COCO", "COCO tests", "CVAT", "VOC", "YOLO"],
+    ids=["COCO", "CVAT", "VOC", "YOLO"],
 )
 def test_labels_that_no_split_takes_are_named(tmp_path, files, unread):
     dataset = load_dataset(write(tmp_path, files | pictures("images", "abc")), images=tmp_path / "images")

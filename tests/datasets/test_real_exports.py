@@ -47,8 +47,17 @@ def test_each_export_loads_or_is_refused_with_its_cause(real_data, name, outcome
         assert {split: (len(index), len(index.boxes)) for split, index in dataset.splits.items()} == outcome
 
 
-@pytest.mark.parametrize("name", ["coco_format_v1", "coco_format_v2", "cvat_format", "yolo_format"])
-def test_five_exports_of_one_set_hold_the_same_boxes(real_data, name):
+@pytest.mark.parametrize(
+    "name",
+    [
+        "coco_format_v1",
+        "coco_format_v2",
+        "cvat_format",
+        "yolo_format",
+        "../../../../inputs/real_openimages_csv",
+    ],
+)
+def test_six_exports_of_one_set_hold_the_same_boxes(real_data, name):
     def rows(export):
         folder = real_data / "exports/voc100"
         index = load_dataset(folder / "gts" / export, images=folder / "images").splits["train"]
@@ -59,3 +68,21 @@ def test_five_exports_of_one_set_hold_the_same_boxes(real_data, name):
     assert len(reference) == 273
     assert [row[:2] for row in ours] == [row[:2] for row in reference]
     np.testing.assert_allclose([row[2:] for row in ours], [row[2:] for row in reference], rtol=0, atol=0.01)
+
+
+# Images, boxes and the kinds of problem.
+OTHER_TOOLS = {
+    "real_createml": (2, 7, {"MERGED_LABELS"}),
+    "real_cvat_ellipses_crowd": (4, 23, {"MASK_CROWD"}),
+    "real_labelme_json": (1, 4, {"BOX_FROM_POLYGON", "NOT_A_BOX"}),
+    "real_via_json": (1, 4, {"BOX_FROM_POLYGON", "NOT_A_BOX", "UNREADABLE_IMAGE"}),
+    "real_voc_beside_csv": (2, 44, {"MERGED_LABELS"}),
+    "real_labelstudio_json": (2, 4, {"OTHER_ANNOTATION"}),
+}
+
+
+@pytest.mark.parametrize("name", OTHER_TOOLS)
+def test_other_tools_files_give_their_boxes(real_data, name):
+    dataset = load_dataset(real_data.parent / "inputs" / name, need_images=name != "real_labelstudio_json")
+    index = dataset.splits["train"]
+    assert (len(index), len(index.boxes), {each.kind.name for each in dataset.problems}) == OTHER_TOOLS[name]

@@ -18,7 +18,7 @@ from detector.datasets.discovery.folders import IMAGE_FOLDERS, LABEL_FOLDERS, Fo
 from detector.datasets.images.decode import IMAGE_SUFFIXES
 from detector.datasets.index import base_name
 
-_KNOWN_SUFFIXES = IMAGE_SUFFIXES | {".txt", ".xml"}
+_KNOWN_SUFFIXES = IMAGE_SUFFIXES | {".txt", ".xml", ".json", ".csv"}
 _ROLES = frozenset(("", ".", "..", *IMAGE_FOLDERS, *LABEL_FOLDERS))
 
 
@@ -73,7 +73,7 @@ class Finder:
         """Return a match for each name. A missing `b/1.jpg` never takes the file of `a/1.jpg`."""
         matches = [self._find(name) for name in names]
         for i, match in enumerate(matches):
-            if not match.fits and (plain := _from_url(names[i])) != names[i]:
+            if not match.fits and (plain := from_url(names[i])) != names[i]:
                 matches[i] = Match(self._find(plain).fits)
         matches = self._within_their_clips(names, matches)
         claims = defaultdict(list)
@@ -81,10 +81,10 @@ class Finder:
             claims[match.file].append(i)
         for file, rivals in claims.items():
             if file is not None and len(rivals) > 1:
-                home = set(_places(file))
-                merit = {i: (matches[i].exact, len(home.intersection(_places(names[i])))) for i in rivals}
+                home = set(places(file))
+                merit = {i: (matches[i].exact, len(home.intersection(places(names[i])))) for i in rivals}
                 best = max(merit.values())
-                tied = len({_places(names[i]) for i in rivals if merit[i] == best}) > 1
+                tied = len({places(names[i]) for i in rivals if merit[i] == best}) > 1
                 for i in rivals:
                     if not matches[i].exact and (tied or merit[i] < best):
                         matches[i] = Match(())
@@ -117,8 +117,8 @@ class Finder:
                 if os.path.isfile(file := os.path.join(base_dir, name)):
                     return Match([os.path.normpath(file)], exact=True)
         # The longest end of the path that some file has, so that frame 1 of a clip meets no other frame 1.
-        places, key = _places(name), fold(stem(name))
-        ends = (self._by_end.get((*places[at:], key)) for at in range(len(places) + 1))
+        folders, key = places(name), fold(stem(name))
+        ends = (self._by_end.get((*folders[at:], key)) for at in range(len(folders) + 1))
         files = next(filter(None, ends), [])
         files = [file for file in files if not _in_other_splits(name, self.files[file])]
         return Match(_closest(name, files) if len(files) > 1 else files)
@@ -130,44 +130,44 @@ class Finder:
         for file, below in self.files.items():
             # Some tools call the labels of a.jpg a.jpg.txt, so either side may carry one suffix more.
             keys = {fold(key) for key in (base_name(below), stem(below), stem(stem(below)))}
-            for places, key in product({(), _places(below)}, keys):
-                table[*places, key].append(file)
+            for folders, key in product({(), places(below)}, keys):
+                table[*folders, key].append(file)
         return table
 
 
-def _places(path: str) -> tuple[str, ...]:
+def places(path: str) -> tuple[str, ...]:
     """Return the folder names in a path that say which file is meant, unlike `images` or `labels`."""
     return tuple(part for part in fold(path).replace("\\", "/").split("/")[:-1] if part not in _ROLES)
 
 
 def _shared(name: str, file: str) -> tuple[int, int]:
     """How many of their innermost folders two paths share, and how many they could."""
-    ends = [[split_of(part) or part for part in reversed(_places(path))] for path in (name, file)]
+    ends = [[split_of(part) or part for part in reversed(places(path))] for path in (name, file)]
     return len(os.path.commonprefix(ends)), min(map(len, ends))  # noqa: RUF071 - compares lists of parts
 
 
 def _stems_repeat(paths: Collection[str]) -> bool:
     """Whether two folders use one stem, as clips do for their frames."""
     homes: dict[str, tuple[str, ...]] = {}
-    return any(homes.setdefault(stem(path), _places(path)) != _places(path) for path in paths)
+    return any(homes.setdefault(stem(path), places(path)) != places(path) for path in paths)
 
 
-def _from_url(name: str) -> str:
-    """Label Studio names an image by its address: `/data/local-files/?d=my%20cat.jpg`, or a signed link."""
+def from_url(name: str) -> str:
+    """Return the path in an address, such as Label Studio's `/data/local-files/?d=my%20cat.jpg` or a signed link."""
     return unquote(re.sub(r"^.*\?d=", "", name).partition("?")[0])
 
 
 def _in_other_splits(name: str, file: str) -> bool:
     if "/" not in name or "/" not in file:
         return False
-    return {split_of(*_places(path)[-1:]) for path in (name, file)} >= {"train", "val"}
+    return {split_of(*places(path)[-1:]) for path in (name, file)} >= {"train", "val"}
 
 
 def _closest(name: str, files: list[str]) -> list[str]:
     """Return the files that share the most folder names with `name`, and then the most of its spelling."""
-    wanted, base = set(_places(name)), base_name(name)
-    places = [_places(file) for file in files]
-    common = len(os.path.commonprefix(places))  # noqa: RUF071 - compares tuples of parts, not characters
+    wanted, base = set(places(name)), base_name(name)
+    homes = [places(file) for file in files]
+    common = len(os.path.commonprefix(homes))  # noqa: RUF071 - compares tuples of parts, not characters
     is_label = suffix_of(name) not in IMAGE_SUFFIXES
     merits = [
         (
@@ -177,7 +177,7 @@ def _closest(name: str, files: list[str]) -> list[str]:
             fold(base_name(file)) == fold(base),
             stem(file) == stem(base),
         )
-        for file, place in zip(files, places, strict=True)
+        for file, place in zip(files, homes, strict=True)
     ]
     best = max(merits)
     return [file for file, merit in zip(files, merits, strict=True) if merit == best]

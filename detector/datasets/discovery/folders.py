@@ -16,6 +16,8 @@ SPLITS = ("train", "val", "test")
 IMAGE_FOLDERS = ("images", "jpegimages", "image", "imgs", "img")
 LABEL_FOLDERS = ("annotations", "labels", "annotation", "label")
 MAX_DEPTH = 8
+MAX_SET_FILES = 20
+"""A folder with more label files of one kind than this has one for each image, not for each split."""
 RESULTS_FOLDER = "vis_res"
 """Where predictions go by default, as in YOLOX."""
 OUTPUT_MARK = ".not-data"
@@ -77,6 +79,11 @@ class Folder:
     def folders(self) -> list[Folder]:
         """The subfolders, sorted, without litter and our own output."""
         return self._listing[1]
+
+    @property
+    def all_file_names(self) -> list[str]:
+        """The sorted names of the files here, without litter."""
+        return self._listing[0]
 
     def file_names(self, suffixes: Collection[str]) -> list[str]:
         """Return the sorted names of the files here that have one of these lower-case suffixes."""

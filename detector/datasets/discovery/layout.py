@@ -1,16 +1,19 @@
 """What passes between finding a dataset's files, reading them and checking the result."""
 
+import re
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import cast
+from typing import NamedTuple, cast
 
 from detector.datasets.discovery.folders import IMAGE_FOLDERS, LABEL_FOLDERS, Folder, split_of
 from detector.datasets.images.decode import IMAGE_SUFFIXES
 from detector.datasets.index import Index, Record
-from detector.datasets.problems import Kind, Problem
+from detector.datasets.problems import Problem
 from detector.errors import DataError, some_of
+
+_EDITION = re.compile(r"(?:train|val|test)((?:19|20)\d\d)")
 
 
 @dataclass
@@ -29,6 +32,8 @@ class Draft:
     """Whether boxes are fractions of the image's size."""
     named_by_labels: bool = False
     """Whether the names are those of label files, so that images are expected to differ from them."""
+    written_with_sides: bool = False
+    """Whether boxes are written with a width and height, so that a negative one is no swap of corners."""
 
 
 @dataclass(frozen=True)
@@ -53,6 +58,15 @@ class SplitReader(ABC):
     def location(self) -> str:
         """Where the annotations are, for messages."""
 
+    @property
+    def place(self) -> Path:
+        """The annotation file, list or folder whose path may name the split."""
+        return Path(self.label_files()[0])
+
+    @abstractmethod
+    def label_files(self) -> Sequence[str]:
+        """Return the files that `read` takes labels from, without reading them."""
+
     @abstractmethod
     def read(self) -> Draft:
         """Read the annotations as they are written, without opening an image."""
@@ -73,6 +87,10 @@ class FileReader(SplitReader):
         """The annotation file."""
         return str(self.file)
 
+    def label_files(self) -> Sequence[str]:
+        """Return the annotation file."""
+        return [self.location]
+
     def draft(self, index: Index, problems: list[Problem]) -> Draft:
         """Return a draft whose images all come from this file."""
         return Draft(index, [self.location] * len(index), [self.location], problems)
@@ -89,6 +107,16 @@ def index_by_class_name(records: Sequence[Record], declared: Sequence[str]) -> I
     )
 
 
+class Supplement(NamedTuple):
+    """Labels that may belong to a split, besides those of its own reader."""
+
+    reader: SplitReader
+    may_add: bool
+    """Whether it may bring images of its own, or only give boxes to the split's."""
+    is_rival: bool = False
+    """Whether it has as good a claim to the split as that reader, so that an overlap has to be refused."""
+
+
 @dataclass(frozen=True)
 class Layout:
     """What was found in a folder: the format's name, a reader for each split, and what no split takes."""
@@ -97,6 +125,11 @@ class Layout:
     root: Path
     readers: Mapping[str, SplitReader]
     problems: Sequence[Problem] = ()
+    supplements: Mapping[str, Sequence[Supplement]] = field(default_factory=dict)
+    described_by: str = ""
+    """What says which images each split has, if anything does: the end of "the splits that …"."""
+    tentative: Collection[str] = ()
+    """The splits that only files in another format make up. One that cannot be read is no split."""
 
 
 @dataclass(frozen=True)
@@ -117,31 +150,43 @@ class Request:
         inside = path.is_relative_to(self.root.path)
         return split_of(*reversed(path.relative_to(self.root.path).parts if inside else path.parts[-2:]))
 
-    def assign(self, files: Collection[Path]) -> tuple[dict[str, Path], list[Problem]]:
-        """Choose each split's one annotation file, and report the rest unless it was the user who chose.
+    def folder(self, path: Path) -> Folder:
+        """Return the folder at a path, with the listing that was made if it is under the root."""
+        if not path.is_relative_to(self.root.path):
+            return Folder(path)
+        return self.root.descend(path.relative_to(self.root.path).parts) or Folder(path)
 
-        A file that names no split is train, unless another is.
-        """
+    def assign(self, files: Collection[Path]) -> dict[str, list[Path]]:
+        """Return each split's annotation files. Those that name no split are train, unless another is."""
         found: dict[str | None, list[Path]] = {}
         for file in files:
             if file not in self.annotations.values():
                 found.setdefault(self.split_of(file), []).append(file)
         splitless = found.pop(None, [])
         found["train"] = found.get("train") or splitless
-        chosen = dict(self.annotations)
+        chosen = {split: [file] for split, file in self.annotations.items()}
         for split, rivals in found.items():
-            if split is None or split in chosen:
+            if split is None or split in chosen or not rivals:
                 continue
-            if len(rivals) == 1:
-                chosen[split] = rivals[0]
-            elif rivals and (split != "test" or self.needs_test):
+            # COCO's editions hold the same photos under other names, and split them differently.
+            if len({year for file in rivals for year in _EDITION.findall(file.name)}) < 2:
+                chosen[split] = rivals
+            elif split != "test" or self.needs_test:
                 raise DataError(
                     f"{self.root.path} has several annotation files for {split}: "
                     f"{some_of(file.name for file in rivals)}. "
                     f"Choose one with {split}_ann=FILE, or give that file in place of the folder."
                 )
-        skipped = [] if self.annotations else [file for file in files if file not in chosen.values()]
-        return chosen, [Problem(Kind.UNREAD_LABELS, str(file)) for file in skipped]
+        return chosen
+
+    def layout(self, name: str, readers: Iterable[tuple[str, SplitReader]]) -> Layout | None:
+        """Return a layout in which a split's first reader is its own, and any others are rivals."""
+        first: dict[str, SplitReader] = {}
+        rivals: dict[str, list[Supplement]] = {}
+        for split, reader in readers:
+            if first.setdefault(split, reader) is not reader:
+                rivals.setdefault(split, []).append(Supplement(reader, may_add=True, is_rival=True))
+        return Layout(name, self.root.path, first, supplements=rivals) if first else None
 
     def search(self, split: str, near: Sequence[Folder], subset: str = "") -> ImageSearch:
         """Where the images are for annotations in the folders `near`.

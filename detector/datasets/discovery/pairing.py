@@ -3,7 +3,7 @@
 import os
 import time
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
@@ -32,15 +32,23 @@ class MissingImages(DataError):
     """Too many of a split's images are missing or unreadable."""
 
 
-def pair(draft: Draft, search: ImageSearch, need_images: bool, need_sizes: bool, *, scored: bool) -> Draft:
+def pair(
+    draft: Draft,
+    search: ImageSearch,
+    need_images: bool,
+    need_sizes: bool,
+    *,
+    scored: bool,
+    locate: bool = False,
+) -> Draft:
     """Return the draft with its images' files and sizes, and without the images that cannot be read.
 
     Raises `MissingImages` if too many are lost. A `scored` split may lose none, since its AP would then be
-    another dataset's.
+    another dataset's. With `locate`, the files are looked for even if nothing else calls for it.
     """
     draft = replace(draft, index=replace(draft.index, files=Strings.pack(_presumed_files(draft, search))))
-    if not need_images and not search.whole and not _in_doubt(draft.index).any():
-        return draft
+    if not (need_images or locate or search.whole or _in_doubt(draft.index).any()):
+        return _in_pixels(draft)
     draft, matches = _locate(draft, search)
     unsized = (draft.index.sizes == 0).any(axis=1)
     needed = need_images | (unsized & (need_sizes or draft.normalized))
@@ -51,12 +59,19 @@ def pair(draft: Draft, search: ImageSearch, need_images: bool, need_sizes: bool,
         if unsized[i] and not needed[i]:
             draft.index.sizes[i] = _enclosing_size(draft.index, i)
     # YOLO's split is its folder of images, so a label file left behind there loses the score nothing.
-    only_strays = draft.normalized and search.whole and not any(matches[i].fits for i in lost)
+    only_strays = (
+        draft.normalized and draft.named_by_labels and search.whole and not any(matches[i].fits for i in lost)
+    )
     allowed = min(max(MAX_UNREADABLE_SHARE * len(matches), MAX_UNREADABLE_IN_SMALL_SET), len(matches) - 1)
     if lost and (len(lost) > allowed or (scored and not only_strays)):
         raise MissingImages(
             f"{len(lost):,} of {len(matches):,} images are missing or unreadable in "
             f"{some_of((folder.path for folder in search.folders), 3)}: {some_of(lost.values(), 3)}. "
+            + (
+                f"The labels were read, and hold {len(draft.index.boxes):,} boxes. "
+                if len(lost) == len(matches)
+                else ""
+            )
             + ("" if need_images else "The labels state no sizes, so the images are needed. ")
             + "Restore them, remove their labels, or name the images' folder with `images`."
         )
@@ -65,7 +80,7 @@ def pair(draft: Draft, search: ImageSearch, need_images: bool, need_sizes: bool,
     if lost:
         kept = [i for i in range(len(matches)) if i not in lost]
         draft = replace(draft, index=draft.index.select(kept), origins=[draft.origins[i] for i in kept])
-    return replace(draft, index=_in_pixels(draft.index)) if draft.normalized else draft
+    return _in_pixels(draft)
 
 
 def with_distinct_ids(index: Index) -> Index:
@@ -160,7 +175,7 @@ def _inspect(draft: Draft, matches: Sequence[Match], images: Sequence[int]) -> d
     found = {i: file for i in images if (file := matches[i].file)}
     headers = dict(zip(found, _read_headers(list(found.values())), strict=True))
     draft.watched += found.values()
-    names, lost = list(draft.index.names), {}
+    names, lost, sideways = list(draft.index.names), {}, {}
     for i in images:
         if len(matches[i].fits) > 1:
             lost[i] = f"{names[i]!r} could be any of {some_of(matches[i].fits, 3)}"
@@ -172,6 +187,9 @@ def _inspect(draft: Draft, matches: Sequence[Match], images: Sequence[int]) -> d
                     Problem(Kind.RENAMED_IMAGE, draft.origins[i], f"{names[i]} is {found[i]}")
                 )
             _settle_size(draft, i, found[i], header)
+            if header.turned_size != (header.height, header.width):
+                sideways[i] = header
+    _settle_orientations(draft, sideways)
     return lost
 
 
@@ -206,8 +224,6 @@ def _settle_size(draft: Draft, i: int, file: str, header: Header) -> None:
         return
     if stated == (header.height, header.width):
         draft.index.apply_exif[i] = False
-        detail = f"{file}: orientation {header.orientation}"
-        draft.problems.append(Problem(Kind.UNTURNED_IMAGE, draft.origins[i], detail))
         return
     draft.index.sizes[i] = real_height, real_width = header.turned_size
     if height and width:
@@ -215,8 +231,39 @@ def _settle_size(draft: Draft, i: int, file: str, header: Header) -> None:
         draft.problems.append(Problem(Kind.WRONG_SIZE, draft.origins[i], detail))
 
 
-def _in_pixels(index: Index) -> Index:
+def _settle_orientations(draft: Draft, sideways: Mapping[int, Header]) -> None:
+    """Let the boxes overrule the stated size of the images that EXIF turns on their side, and report them.
+
+    Some tools show the turned image but state the stored size. If some boxes fit only turned images and none
+    only stored ones, that holds for all, also those whose boxes would fit either way.
+    """
+    index, evidence = draft.index, {}
+    for i, header in sideways.items():
+        ends = index.boxes[index.rows(i), :1:-1]
+        fits = [
+            (ends <= np.multiply(size, 1.02)).all() for size in (header.turned_size, header.turned_size[::-1])
+        ]
+        if fits[0] != fits[1] and not draft.normalized:
+            evidence[i] = "turned" if fits[0] else "stored"
+    unturned = {evidence[i] for i in evidence if not index.apply_exif[i]}
+    for i, header in sideways.items():
+        if index.apply_exif[i]:
+            kind = Kind.EXIF_CONFLICT if evidence.get(i) == "stored" else None
+        elif evidence.get(i) == "turned" or unturned == {"turned"}:
+            kind, index.apply_exif[i], index.sizes[i] = Kind.TURNED_IMAGE, True, header.turned_size
+        else:
+            kind = Kind.UNTURNED_IMAGE
+        if kind:
+            draft.problems.append(
+                Problem(kind, draft.origins[i], f"{index.files[i]}: orientation {header.orientation}")
+            )
+
+
+def _in_pixels(draft: Draft) -> Draft:
+    index = draft.index
+    if not draft.normalized:
+        return draft
     sizes = index.sizes[index.owners()].astype(np.float64)
     with np.errstate(over="ignore", invalid="ignore"):  # The boxes are not checked yet.
         boxes, areas = index.boxes * sizes[:, [1, 0, 1, 0]], index.areas * sizes.prod(axis=1)
-    return replace(index, boxes=boxes, areas=areas)
+    return replace(draft, index=replace(index, boxes=boxes, areas=areas))

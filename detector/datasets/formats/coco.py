@@ -1,27 +1,32 @@
 """COCO JSON. Only the fields that matter are decoded, which is what makes large files quick."""
 
-import json
+import math
 import re
 from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from itertools import chain
 from pathlib import Path
 from typing import Any, TypeVar
 
-import msgspec
 import numpy as np
 from msgspec import Struct
 from numpy.typing import NDArray
 
-from detector.datasets.discovery.folders import LABEL_FOLDERS, Folder, split_of
+from detector.datasets.discovery.folders import LABEL_FOLDERS, MAX_SET_FILES, Folder, split_of
 from detector.datasets.discovery.layout import Draft, FileReader, Layout, Request
+from detector.datasets.discovery.signatures import UNKNOWN, format_of, refuse_unread_format
 from detector.datasets.formats.output import OutputSplit
+from detector.datasets.formats.records import marks
+from detector.datasets.formats.shapes import around_rotated
 from detector.datasets.index import Dataset, Id, Index, to_xywh
-from detector.datasets.parsing import class_name, decode, peek, read_bytes, stated_side
+from detector.datasets.parsing import class_name, near_miss, peek, read_json, stated_side
 from detector.datasets.problems import Kind, Problem
 from detector.errors import DataError, some_of
 from detector.files import write_json
+
+TASKS_WITHOUT_BOXES = ("captions", "image_info")
 
 _T = TypeVar("_T")
 _Record = TypeVar("_Record", "_Image", "_Category")
@@ -53,6 +58,8 @@ class _Annotation(Struct, gc=False):
     area: float | None = None
     iscrowd: bool | float | None = None
     difficult: bool | float | None = None
+    ignore: bool | float | None = None
+    attributes: Any = None  # CVAT's.
 
 
 class _Declarations(Struct):
@@ -78,13 +85,21 @@ def find_layout(request: Request) -> Layout | None:
     if any(file.suffix.lower() != ".json" for file in (request.file, *request.annotations.values()) if file):
         return None
     files = [request.file] if request.file else _candidates(request.root)
-    chosen, unread = request.assign(files)
-    readers = {}
-    for split, file in chosen.items():
-        own_name = file.stem.partition("instances_")[2]
-        subset = file.stem if split_of(file.stem) else request.split_of(file) or own_name
-        readers[split] = CocoReader(request.search(split, [Folder(file.parent)], subset), file)
-    return Layout("COCO", request.root.path, readers, unread) if readers else None
+    readers = []
+    for split, own_files in request.assign(files).items():
+        for file in own_files:
+            own_name = file.stem.partition("instances_")[2]
+            subset = file.stem if split_of(file.stem) else request.split_of(file) or own_name
+            readers.append(
+                (split, CocoReader(request.search(split, [request.folder(file.parent)], subset), file))
+            )
+    return request.layout("COCO", readers)
+
+
+def other_task(file: Path) -> str:
+    """Return the task of a file that COCO ships beside its instances, such as "captions", or nothing."""
+    task = _OTHER_TASK.match(file.name)
+    return task[0].lower() if task and task[0].lower() != "labels" else ""
 
 
 def looks_like_coco(file: Path) -> bool:
@@ -96,6 +111,10 @@ def looks_like_coco(file: Path) -> bool:
     return not start.startswith("[") and bool(_USUAL_NAME.search(file.name) or _TELLING_KEY.search(start))
 
 
+def _is_coco(file: Path) -> bool:
+    return format_of(file) in ("COCO", UNKNOWN.name, "") and looks_like_coco(file)
+
+
 def _candidates(root: Folder) -> list[Path]:
     tops = [root, *(folder for folder in root.folders if split_of(folder.name))]
 
@@ -105,7 +124,9 @@ def _candidates(root: Folder) -> list[Path]:
             covered = {None, *(split_of(file.stem) or "train" for file in instances)}
             others = (file for file in files if not _OTHER_TASK.match(file.name))
             files = instances + [file for file in others if split_of(file.stem) not in covered]
-        return [file for file in files if looks_like_coco(file)]
+        if len(files) > MAX_SET_FILES and not _is_coco(files[0]):
+            files = [file for file in files if _USUAL_NAME.search(file.name)]
+        return [file for file in files if _is_coco(file)]
 
     return look_in([root.child(*LABEL_FOLDERS)]) or look_in([*tops, *(t.child(*LABEL_FOLDERS) for t in tops)])
 
@@ -123,6 +144,8 @@ class CocoReader(FileReader):
     def read(self) -> Draft:
         """Read the file's images and boxes. Classes are in the order of their category ids."""
         document, problems = self._parse(_Document), list[Problem]()
+        if document.annotations is None and (hint := near_miss(self.file, "annotations")):
+            raise DataError(f"{self.file} has no annotations.{hint} Rename it.")
         annotations = document.annotations or []
         images = self._distinct(document.images, _file_name)
         categories, labels = self._classify(document.categories, annotations, problems)
@@ -130,6 +153,7 @@ class CocoReader(FileReader):
         for image_id, times in Counter(annotations[i].image_id for i in np.flatnonzero(owners < 0)).items():
             problems.append(Problem(Kind.ORPHAN_BOX, self.location, f"image_id {image_id!r}", times))
         boxes = self._boxes(annotations, owners, problems)
+        crowd, difficult = self._marks(annotations, labels, owners, problems)
         index = Index.from_columns(
             [_name(category) for category in categories],
             [_plain(category.id) for category in categories],
@@ -140,30 +164,54 @@ class CocoReader(FileReader):
             boxes=boxes,
             labels=labels,
             areas=np.array([annotation.area for annotation in annotations], np.float64),
-            crowd=np.array([annotation.iscrowd for annotation in annotations], np.bool_),
-            difficult=np.array([annotation.difficult for annotation in annotations], np.bool_),
+            crowd=crowd,
+            difficult=difficult,
         )
         self._refuse_corners(index, problems)
-        return self.draft(index, problems)
+        return replace(self.draft(index, problems), written_with_sides=True)
 
     def _parse(self, schema: type[_T]) -> _T:
-        data = read_bytes(self.file)
-        with suppress(ValueError, RecursionError, msgspec.MsgspecError):
-            return msgspec.json.decode(data, type=schema, strict=False)
-        text = decode(data, self.file)  # The slow way takes other encodings, and the NaN that Python writes.
         try:
-            if not isinstance(document := json.loads(text), list):
-                return msgspec.convert(document, schema, strict=False)
-        except msgspec.ValidationError as error:
-            raise DataError(f"{self.file} is not COCO annotations: {error}. Correct that record.") from None
-        except RecursionError:
-            raise DataError(f"{self.file} is nested too deeply to be COCO annotations.") from None
-        except ValueError as error:
-            raise DataError(f"{self.file} is not valid JSON: {error}. Mend it or export it again.") from None
-        raise DataError(
-            f"{self.file} holds a list, like a results file or Label Studio's own format. "
-            "COCO annotations are an object with images, annotations and categories."
+            document: _T = read_json(self.file, schema, "COCO")
+        except DataError:
+            refuse_unread_format(self.file)
+            if peek(self.file).startswith("["):
+                raise DataError(
+                    f"{self.file} holds a list, like a results file. "
+                    "COCO annotations are an object with images, annotations and categories."
+                ) from None
+            raise
+        return document
+
+    def _marks(
+        self,
+        annotations: list[_Annotation],
+        labels: NDArray[np.int32],
+        owners: NDArray[np.int64],
+        problems: list[Problem],
+    ) -> tuple[NDArray[np.bool_], NDArray[np.bool_]]:
+        """Return which annotations are crowds and which difficult, and report crowds that may be one object."""
+        ignored = np.array([annotation.ignore for annotation in annotations], np.bool_)
+        crowd = np.array([annotation.iscrowd for annotation in annotations], np.bool_)
+        difficult = np.array([annotation.difficult for annotation in annotations], np.bool_) | (
+            ignored & ~crowd
         )
+        # Real crowds are rare in their class. CVAT's files also show by their attributes.
+        is_usual = 2 * np.bincount(labels, crowd) > np.bincount(labels)
+        crowds = np.flatnonzero(crowd & ~difficult & (owners >= 0))
+        suspects = [i for i in crowds if is_usual[labels[i]] or annotations[i].attributes]
+        outlines = self._parse(_Outlines).annotations if suspects else []
+        if masks := [i for i in suspects if isinstance(outlines[i].segmentation, dict)]:
+            problems.append(
+                Problem(Kind.MASK_CROWD, self.location, f"annotations[{masks[0]}] first", len(masks))
+            )
+        crowd |= ignored
+        for i, annotation in enumerate(annotations):
+            if annotation.attributes and isinstance(annotation.attributes, dict):
+                is_crowd, is_difficult = marks(annotation.attributes)
+                crowd[i] |= is_crowd
+                difficult[i] |= is_difficult
+        return crowd, difficult
 
     def _distinct(self, records: list[_Record], name: Callable[[_Record], str]) -> list[_Record]:
         """Drop the images or categories that repeat another. Two that differ may not share an id."""
@@ -202,6 +250,7 @@ class CocoReader(FileReader):
                 f"({some_of(sorted(used - set(known)))}). The file declares "
                 f"{some_of(f'{key}: {name!r}' for key, name in known.items()) or 'none'}. "
                 "Add them to its categories, or correct the annotations."
+                + ("" if known else near_miss(self.file, "categories"))
             )
         return categories, labels.astype(np.int32)
 
@@ -219,7 +268,11 @@ class CocoReader(FileReader):
         boxes = np.fromiter(chain.from_iterable(rows), np.float64, 4 * len(rows)).reshape(-1, 4)
         with np.errstate(invalid="ignore", over="ignore"):
             boxes[:, 2:] += boxes[:, :2]
-        boxless = [i for i in np.flatnonzero(np.isnan(boxes[:, 0]) & (owners >= 0)) if rows[i] is _NO_BOX]
+        boxless = [
+            i for i in np.flatnonzero(np.isnan(boxes[:, 0]) & (owners >= 0)).tolist() if rows[i] is _NO_BOX
+        ]
+        if boxless and len(boxless) == len(rows) and (hint := near_miss(self.file, "bbox")):
+            raise DataError(f"{self.file}: no annotation has a bbox.{hint} Rename it.")
         outlines = self._parse(_Outlines).annotations if boxless else []
         for i in boxless:
             polygons = outlines[i].segmentation
@@ -230,6 +283,13 @@ class CocoReader(FileReader):
                 owners[i] = -1
             kind = Kind.BOX_FROM_POLYGON if owners[i] >= 0 else Kind.NOT_A_BOX
             problems.append(Problem(kind, self.location, f"annotations[{i}]"))
+        for i, annotation in enumerate(annotations):
+            # CVAT writes a rotated box as it was before its rotation.
+            if annotation.attributes and isinstance(annotation.attributes, dict) and rows[i] is not _NO_BOX:
+                degrees = annotation.attributes.get("rotation")
+                if isinstance(degrees, int | float) and 0 < abs(degrees) < 360:
+                    boxes[i] = around_rotated(boxes[i].tolist(), math.radians(degrees))
+                    problems.append(Problem(Kind.BOX_FROM_POLYGON, self.location, f"annotations[{i}]"))
         return boxes
 
     def _refuse_corners(self, index: Index, problems: list[Problem]) -> None:

@@ -4,11 +4,12 @@ import math
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
 from xml.etree.ElementTree import Element, SubElement
 
 from detector.datasets.discovery.finder import stem
-from detector.datasets.discovery.folders import LABEL_FOLDERS, Folder, split_of
+from detector.datasets.discovery.folders import LABEL_FOLDERS, MAX_SET_FILES, Folder, split_of
 from detector.datasets.discovery.layout import (
     Draft,
     FileReader,
@@ -24,6 +25,8 @@ from detector.datasets.formats.output import (
     require_plain_names,
     write_xml,
 )
+from detector.datasets.formats.records import marks
+from detector.datasets.formats.shapes import Corners, around_ellipse, around_points, around_rotated
 from detector.datasets.index import Dataset, Record
 from detector.datasets.parsing import class_name, number, peek, read_text, read_xml, stated_side
 from detector.datasets.problems import Kind, Problem
@@ -31,8 +34,6 @@ from detector.errors import DataError, some_of
 
 _ROOT_TAG = re.compile(r"<annotations[\s>]")
 _SUBSET = re.compile(r"""\ssubset=["']([^"'<]*)""")
-_MAX_FILES = 20
-"""A folder with more XML files than this has one for each image."""
 
 
 def find_layout(request: Request) -> Layout | None:
@@ -42,11 +43,11 @@ def find_layout(request: Request) -> Layout | None:
         return None
     root = request.root
     folders = [root, root.child(*LABEL_FOLDERS), *(f for f in root.folders if split_of(f.name))]
-    beside = [file for folder in folders if folder for file in list(folder.files(".xml"))[:_MAX_FILES]]
+    beside = [file for folder in folders if folder for file in islice(folder.files(".xml"), MAX_SET_FILES)]
     found = [request.file] if request.file else [file for file in beside if _is_cvat(file)]
-    files, unread = request.assign(found)
-    readers = {}
-    for default, file in files.items():
+    files = request.assign(found)
+    readers = []
+    for default, file in ((split, file) for split, some in files.items() for file in some):
         subsets = [] if default in request.annotations else sorted(set(_SUBSET.findall(read_text(file))))
         named = {split: subset for subset in subsets if (split := split_of(subset))}
         if not named or not all(map(split_of, subsets)):
@@ -56,8 +57,8 @@ def find_layout(request: Request) -> Layout | None:
         for split, subset in named.items():
             if split == default or split not in files:
                 search = request.search(split, [Folder(file.parent)], subset)
-                readers[split] = CvatReader(search, file, split if subsets else None, default)
-    return Layout("CVAT", root.path, readers, unread) if readers else None
+                readers.append((split, CvatReader(search, file, split if subsets else None, default)))
+    return request.layout("CVAT", readers)
 
 
 def _is_cvat(file: Path) -> bool:
@@ -72,6 +73,11 @@ class CvatReader(FileReader):
     """Which of a project's subsets to read; None for every image."""
     default: str
     """The split of images whose subset names none."""
+
+    @property
+    def place(self) -> Path:
+        """The file, or in a project the subset as if it were a folder in that file."""
+        return self.file / self.split if self.split and self.split != self.default else self.file
 
     def read(self) -> Draft:
         """Read the split's images, and an upright box for each shape that has an inside."""
@@ -94,7 +100,7 @@ class CvatReader(FileReader):
         return self.draft(index_by_class_name(records, classes), problems)
 
     def _record(self, image: Element, problems: list[Problem]) -> Record:
-        name, boxes, labels = image.get("name", ""), [], []
+        name, boxes, labels, flags = image.get("name", ""), [], [], []
         for shape in image:
             box = _corners(shape, f"{self.file}, image {name!r}, <{shape.tag}>")
             label = class_name(shape.get("label"))
@@ -104,44 +110,39 @@ class CvatReader(FileReader):
             else:
                 boxes.append(box)
                 labels.append(label)
+                flags.append(marks({each.get("name", ""): each.text for each in shape.iterfind("attribute")}))
         return Record(
             name,
             (stated_side(image.get("height")), stated_side(image.get("width"))),
             boxes,
             labels,
             stem(name),
+            crowd=[crowd for crowd, _ in flags],
+            difficult=[difficult for _, difficult in flags],
         )
 
 
-def _corners(shape: Element, where: str) -> list[float] | None:
+def _corners(shape: Element, where: str) -> Corners | None:
     """Return the upright box around a shape, or None for one that has no inside."""
 
     def numbers(*names: str) -> list[float]:
         return [number(shape.get(name), f"{where} {name}") for name in names]
 
-    turn = numbers("rotation")[0] if shape.get("rotation") else 0.0
-    angle = math.radians(turn) if math.isfinite(turn) else math.nan  # The cosine of infinity raises.
-    cos, sin = abs(math.cos(angle)), abs(math.sin(angle))
+    angle = math.radians(numbers("rotation")[0]) if shape.get("rotation") else 0.0
     match shape.tag:
         case "box":
-            x1, y1, x2, y2 = numbers("xtl", "ytl", "xbr", "ybr")
-            if not turn:
-                return [x1, y1, x2, y2]
-            x, y, a, b = (x1 + x2) / 2, (y1 + y2) / 2, (x2 - x1) / 2, (y2 - y1) / 2
-            across, down = a * cos + b * sin, a * sin + b * cos
+            return around_rotated(numbers("xtl", "ytl", "xbr", "ybr"), angle)
         case "ellipse":
-            x, y, a, b = numbers("cx", "cy", "rx", "ry")
-            across, down = math.hypot(a * cos, b * sin), math.hypot(a * sin, b * cos)
+            x, y, x_radius, y_radius = numbers("cx", "cy", "rx", "ry")
+            return around_ellipse(x, y, x_radius, y_radius, angle)
         case "mask":
             x, y, width, height = numbers("left", "top", "width", "height")
             return [x, y, x + width, y + height]
         case "polygon":
             pairs = [point.partition(",") for point in shape.get("points", "").strip("; ").split(";")]
             xs, ys = ([number(pair[at], f"{where} points") for pair in pairs] for at in (0, 2))
-            return [min(xs), min(ys), max(xs), max(ys)]
-        case _:
-            return None
-    return [x - across, y - down, x + across, y + down]
+            return around_points(xs, ys)
+    return None
 
 
 def write(dataset: Dataset, splits: Sequence[OutputSplit], out: Path) -> None:

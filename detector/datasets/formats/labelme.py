@@ -1,8 +1,13 @@
 """LabelMe's JSON, which X-AnyLabeling also writes: a file for each image."""
 
 import json
+import math
+import os
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
+
+from msgspec import Struct
 
 from detector.datasets.discovery.finder import stem
 from detector.datasets.formats.output import (
@@ -12,7 +17,59 @@ from detector.datasets.formats.output import (
     write_class_names,
     write_file,
 )
+from detector.datasets.formats.records import Collector, RecordReader
+from detector.datasets.formats.shapes import Corners, around_ellipse, around_points
 from detector.datasets.index import Dataset
+from detector.datasets.parsing import read_json, stated_side
+from detector.datasets.problems import Kind
+
+_UPRIGHT = ("rectangle", "mask")
+_OUTLINES = ("polygon", "rotation", "oriented_rectangle", "quadrilateral")
+
+
+class _Shape(Struct, gc=False):
+    label: str | int | None
+    points: list[tuple[float, float]]
+    shape_type: str | None = None  # The first versions had only polygons.
+    flags: dict[str, Any] | None = None
+    difficult: Any = None  # X-AnyLabeling's.
+
+
+class _Document(Struct, rename="camel"):
+    shapes: list[_Shape]
+    image_path: str | None = None
+    image_height: float | str | None = None
+    image_width: float | str | None = None
+
+
+class LabelMeReader(RecordReader):
+    """Reads the LabelMe files of one folder."""
+
+    named_by_labels = True
+
+    def read_file(self, file: Path, collector: Collector) -> None:
+        """Pass the file's image to the collector, with an upright box for each shape that has an inside."""
+        document: _Document = read_json(file, _Document, "LabelMe")
+        # The file's own name comes first, because `imagePath` goes stale when files are renamed.
+        name = str(file).removeprefix(f"{self.root}{os.sep}").replace(os.sep, "/")
+        size = stated_side(document.image_height), stated_side(document.image_width)
+        collector.image(name, size, document.image_path or "")
+        for shape in document.shapes:
+            if (corners := _corners(shape)) is None or shape.label == "__ignore__":
+                collector.note(Kind.NOT_A_BOX, shape.shape_type or "")
+                continue
+            if shape.shape_type not in _UPRIGHT:
+                collector.note(Kind.BOX_FROM_POLYGON)
+            collector.box(shape.label, corners, {"difficult": shape.difficult, **(shape.flags or {})})
+
+
+def _corners(shape: _Shape) -> Corners | None:
+    if shape.shape_type == "circle" and len(shape.points) == 2:
+        radius = math.dist(*shape.points)
+        return around_ellipse(*shape.points[0], radius, radius)
+    if (shape.shape_type or "polygon") in (*_UPRIGHT, *_OUTLINES):
+        return around_points([x for x, _ in shape.points], [y for _, y in shape.points])
+    return None
 
 
 def write(dataset: Dataset, splits: Sequence[OutputSplit], out: Path) -> None:

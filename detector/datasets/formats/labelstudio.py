@@ -1,13 +1,179 @@
 """Label Studio's own JSON: a list of tasks, with boxes in percent of the image's size."""
 
+import math
+import re
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 from urllib.parse import quote
 from xml.etree import ElementTree
 
+import msgspec
+from msgspec import Struct
+
+from detector.datasets.discovery.finder import from_url
+from detector.datasets.discovery.folders import suffix_of
 from detector.datasets.formats.output import OutputSplit, require_plain_names, write_class_names, write_xml
-from detector.datasets.index import Dataset
+from detector.datasets.formats.records import Collector, RecordReader
+from detector.datasets.formats.shapes import Corners, around_ellipse, around_points, cos_sin
+from detector.datasets.images.decode import IMAGE_SUFFIXES
+from detector.datasets.index import Dataset, base_name
+from detector.datasets.parsing import peek, read_json, stated_side
+from detector.datasets.problems import Kind
+from detector.errors import DataError, some_of
 from detector.files import write_json
+
+_UPLOAD_PREFIX = re.compile(r"^[0-9a-f]{8}-")
+_TASK_KEY = re.compile(r'"(data|result)"\s*:')
+
+
+class _Value(Struct, gc=False, rename={"x_radius": "radiusX", "y_radius": "radiusY"}):
+    x: float | None = None
+    y: float | None = None
+    width: float | None = None
+    height: float | None = None
+    x_radius: float | None = None
+    y_radius: float | None = None
+    rotation: float | None = None
+    points: list[tuple[float, float]] | None = None
+    rectanglelabels: list[str] | None = None
+    polygonlabels: list[str] | None = None
+    ellipselabels: list[str] | None = None
+    labels: list[str] | None = None
+    # JSON-MIN has these here.
+    original_width: float | None = None
+    original_height: float | None = None
+
+    def names(self) -> list[str]:
+        """Return the region's classes."""
+        return self.rectanglelabels or self.polygonlabels or self.ellipselabels or self.labels or []
+
+
+class _Result(Struct, gc=False):
+    id: str | int | None = None
+    type: str = ""
+    value: _Value | None = None
+    original_width: float | None = None
+    original_height: float | None = None
+
+
+class _Annotation(Struct, gc=False):
+    result: list[_Result] = []
+    was_cancelled: bool | None = None
+    ground_truth: bool | None = None
+    updated_at: str | float | None = None
+
+
+class _Task(Struct, gc=False):
+    data: dict[str, Any]
+    annotations: list[_Annotation] = []
+    completions: list[_Annotation] = []  # Their name before version 1.
+    predictions: list[_Annotation | int] = []  # An export may have only their ids.
+
+
+class LabelStudioReader(RecordReader):
+    """Reads Label Studio's JSON and JSON-MIN exports."""
+
+    lists_every_image = True
+
+    def read_file(self, file: Path, collector: Collector) -> None:
+        """Pass on one annotation of each image: that marked as ground truth, or else the latest.
+
+        An image without one is not known to be empty, so it is left out. Predictions count only in a file
+        that has no annotations at all.
+        """
+        collector.normalized = True
+        tasks = _tasks(file)
+        is_reviewed = any(task.annotations or task.completions for task in tasks)
+        images: dict[str, list[_Annotation]] = {}
+        for position, task in enumerate(tasks):
+            found = [*task.annotations, *task.completions] if is_reviewed else task.predictions
+            usable = [each for each in found if isinstance(each, _Annotation) and not each.was_cancelled]
+            images.setdefault(_image_name(task, f"{file}, task {position}"), []).extend(usable)
+        before = len(collector)
+        for name, annotations in images.items():
+            if not annotations:
+                collector.note(Kind.UNREVIEWED_IMAGE, name)
+                continue
+            collector.note(Kind.OTHER_ANNOTATION, name, len(annotations) - 1)
+            chosen = max(
+                reversed(annotations), key=lambda each: (bool(each.ground_truth), str(each.updated_at))
+            )
+            _collect(name, chosen.result, collector)
+        if not is_reviewed:
+            collector.note(Kind.PREDICTED_BOX, times=len(collector) - before)
+
+
+def _tasks(file: Path) -> list[_Task]:
+    if _TASK_KEY.search(peek(file, 2**20)):
+        document = read_json(file, list[_Task] | _Task, "Label Studio")
+        return document if isinstance(document, list) else [document]
+    tasks = []
+    for position, row in enumerate(read_json(file, list[dict[str, Any]], "Label Studio")):
+        # JSON-MIN has a task's data and each control's regions side by side.
+        regions = [
+            each for cell in row.values() if isinstance(cell, list) for each in cell if isinstance(each, dict)
+        ]
+        try:
+            values = msgspec.convert(regions, list[_Value], strict=False)
+        except msgspec.ValidationError as error:
+            raise DataError(f"{file}, task {position}: {error}. Correct that region.") from None
+        results = [_Result(None, "", each, each.original_width, each.original_height) for each in values]
+        is_done = bool(results or row.get("annotation_id"))
+        tasks.append(_Task(row, [_Annotation(results)] if is_done else []))
+    return tasks
+
+
+def _image_name(task: _Task, where: str) -> str:
+    """Return the path of a task's image, whose key in the data is the user's choice."""
+    texts = {key: from_url(value) for key, value in task.data.items() if isinstance(value, str)}
+    images = [text for text in texts.values() if suffix_of(text) in IMAGE_SUFFIXES]
+    if name := texts.get("image") or texts.get("img") or (images[0] if len(images) == 1 else ""):
+        return name
+    raise DataError(
+        f"{where} does not name one image in {some_of(map(repr, task.data))}. Call its key 'image'."
+    )
+
+
+def _collect(name: str, results: Sequence[_Result], collector: Collector) -> None:
+    sizes = ((stated_side(each.original_height), stated_side(each.original_width)) for each in results)
+    height, width = size = next(filter(all, sizes), (0, 0))
+    collector.image(name, size, _UPLOAD_PREFIX.sub("", base_name(name)))  # An upload's name gets a prefix.
+    # A shape and its class may be two results of one id.
+    regions: dict[object, list[_Result]] = {}
+    for position, result in enumerate(results):
+        regions.setdefault(result.id or (position,), []).append(result)
+    for parts in regions.values():
+        values = [part.value for part in parts if part.value]
+        shapes = ((value, _corners(value, width / height if height else 1)) for value in values)
+        value, corners = next((shape for shape in shapes if shape[1]), (None, None))
+        if value is None or corners is None:
+            collector.note(Kind.NOT_A_BOX, parts[0].type)
+            continue
+        if value.rotation or value.width is None:
+            collector.note(Kind.BOX_FROM_POLYGON)
+        names = list(dict.fromkeys(name for each in values for name in each.names()))
+        for label in names or [""]:
+            collector.box(label, corners)
+
+
+def _corners(value: _Value, aspect: float) -> Corners | None:
+    """Return the upright box around a region, in fractions of an image whose width is `aspect` times its height."""
+    angle = math.radians(value.rotation or 0)
+    if value.points:
+        box = around_points([x * aspect for x, _ in value.points], [y for _, y in value.points])
+    elif value.x is None or value.y is None:
+        return None
+    elif value.x_radius is not None and value.y_radius is not None:
+        box = around_ellipse(value.x * aspect, value.y, value.x_radius * aspect, value.y_radius, angle)
+    elif value.width is not None and value.height is not None:  # It is rotated about its first corner.
+        cos, sin = cos_sin(angle)
+        offsets = [(across, down) for across in (0, value.width * aspect) for down in (0, value.height)]
+        xs = [value.x * aspect + across * cos - down * sin for across, down in offsets]
+        box = around_points(xs, [value.y + across * sin + down * cos for across, down in offsets])
+    else:
+        return None
+    return [percent / scale for percent, scale in zip(box, (100 * aspect, 100) * 2, strict=True)]
 
 
 def write(dataset: Dataset, splits: Sequence[OutputSplit], out: Path) -> None:

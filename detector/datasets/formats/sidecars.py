@@ -8,10 +8,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 from detector.datasets.discovery.finder import Finder
-from detector.datasets.discovery.folders import LABEL_FOLDERS, SPLITS, Folder, split_of
+from detector.datasets.discovery.folders import LABEL_FOLDERS, Folder, split_of
 from detector.datasets.discovery.layout import ImageSearch, Request, SplitReader
 from detector.datasets.parsing import class_name, read_lines, read_text
-from detector.datasets.problems import Kind, Problem
 from detector.errors import DataError, some_of
 
 SplitPaths = Mapping[str, Sequence[Folder | Path]]
@@ -28,7 +27,6 @@ class LabelFiles(NamedTuple):
     """The name to find each image by, and its label file. A listed image may have none."""
     origins: list[str]
     watched: list[str]
-    problems: list[Problem]
 
 
 @dataclass(frozen=True)
@@ -38,27 +36,38 @@ class Sidecars:
     root: Path
     folders: tuple[Folder, ...]
     lists: tuple[Path, ...] = ()
-    other_lists: tuple[Path, ...] | None = None
-    """The other splits' lists. Given to the first split alone, which reports the files that no list names."""
+    other_lists: tuple[Path, ...] = ()
+    """The other splits' lists."""
+    only: tuple[str, ...] = ()
+    """The files to take, if not all in the folders."""
 
     @property
     def location(self) -> str:
         """The lists or folders, for messages."""
         return some_of(self.lists or (folder.path for folder in self.folders), 3)
 
+    @property
+    def place(self) -> Path:
+        """The first list or folder."""
+        return self.lists[0] if self.lists else self.folders[0].path
+
     def gather(self, suffix: str, is_labels: Callable[[str], bool] = lambda _: True) -> LabelFiles:
         """Find the files with this suffix that belong to the split, passing over any that `is_labels` rejects."""
+        if self.only:
+            return LabelFiles(
+                [(self._relative(file), file) for file in self.only], [*self.only], [*self.only]
+            )
         # A list may name files of any split's folder, so those are told apart from the top.
         inside = all(folder.path.is_relative_to(self.root) for folder in self.folders)
         tops = self.folders
         if self.lists and inside:
             tops = (Folder(Path(os.path.commonpath(folder.path for folder in tops))),)
         finder = Finder(tops, [suffix])
-        lists = [str(file) for file in self.lists + (self.other_lists or ())]
+        lists = [str(file) for file in self.lists + self.other_lists]
         files = [file for file in finder.files if file not in lists and is_labels(file)]
         watched = [*finder.listed, *lists]
         if not self.lists:
-            return LabelFiles([(self._relative(file), file) for file in files], files, watched + files, [])
+            return LabelFiles([(self._relative(file), file) for file in files], files, watched + files)
 
         listed = self._listed()
         entries = []
@@ -67,15 +76,14 @@ class Sidecars:
                 raise DataError(f"{source}: {name!r} could mean any of {some_of(match.fits)}. Keep only one.")
             entries.append((name, match.file))
         origins = [file or str(listed[name]) for name, file in entries]
-        problems = self._unlisted(set(files) - set(origins), finder)
-        return LabelFiles(entries, origins, watched + origins, problems)
+        return LabelFiles(entries, origins, watched + origins)
 
     def _relative(self, file: str) -> str:
         return file.removeprefix(f"{self.root}{os.sep}").replace(os.sep, "/")
 
     def _listed(self) -> dict[str, Path]:
         """Map each name to its list. Where VOC has `trainval` but no `train`, `val` is taken out of it."""
-        val_lists = [file for file in self.other_lists or () if split_of(file.stem) == "val"]
+        val_lists = [file for file in self.other_lists if split_of(file.stem) == "val"]
         val = {name for file in val_lists for name in self._names(file)}
         listed = ((name, file) for file in self.lists for name in self._names(file))
         return {name: file for name, file in listed if file.stem.lower() != "trainval" or name not in val}
@@ -89,13 +97,6 @@ class Sidecars:
             lines = [_FLAG.sub("", line) for line in lines]
         return [(year if in_image_sets else "") + line.strip('"') for line in lines]
 
-    def _unlisted(self, files: set[str], finder: Finder) -> list[Problem]:
-        if self.other_lists is None or not files:
-            return []
-        matches = (match for file in self.other_lists for match in finder.find_all(self._names(file)))
-        elsewhere = {file for match in matches for file in match.fits}
-        return [Problem(Kind.UNREAD_LABELS, file) for file in sorted(files - elsewhere)]
-
 
 def label_folders(root: Folder, holds_labels: Callable[[Folder], bool]) -> list[Folder]:
     """Return the folders with label files in them: those under `Annotations` or `labels` if any, else all."""
@@ -105,11 +106,8 @@ def label_folders(root: Folder, holds_labels: Callable[[Folder], bool]) -> list[
     return []
 
 
-def by_folder(request: Request, folders: Sequence[Folder]) -> tuple[dict[str, list[Folder]], list[Problem]]:
-    """Group folders by the split that their path names, and report those that no split takes.
-
-    Folders that name no split are train, unless another is.
-    """
+def by_folder(request: Request, folders: Sequence[Folder]) -> dict[str, list[Folder]]:
+    """Group folders by the split that their path names. Those that name none are train, unless another is."""
     groups: dict[str | None, list[Folder]] = {}
     for folder in folders:
         groups.setdefault(request.split_of(folder.path), []).append(folder)
@@ -119,7 +117,7 @@ def by_folder(request: Request, folders: Sequence[Folder]) -> tuple[dict[str, li
     stray = [f for f in splitless if "train" in named or any(_is_below(g, f) for g in named.values())]
     if rest := [folder for folder in splitless if folder not in stray]:
         named["train"] = rest
-    return named, [Problem(Kind.UNREAD_LABELS, str(folder.path), "the whole folder") for folder in stray]
+    return named
 
 
 def arrange(
@@ -148,15 +146,27 @@ def arrange(
             if search.base_dirs:
                 base_dirs = (search.base_dirs[-1], *(file.parent for file in lists[split]))
                 search = replace(search, base_dirs=base_dirs)
-            others = None
-            if split == min(parts, key=SPLITS.index) and all(lists.values()):
-                others = tuple(file for s, files in lists.items() if s != split for file in files)
+            others = tuple(file for s, files in lists.items() if s != split for file in files)
             arranged[split] = search, Sidecars(request.root.path, folders, lists[split], others)
     for split, (search, sidecars) in arranged.items():
         theirs = [folder for s, (other, _) in arranged.items() if s != split for folder in other.folders]
         if any(_is_below(theirs, mine) for mine in search.folders):  # An unlabelled image may be theirs.
             arranged[split] = replace(search, whole=False), sidecars
     return {split: reader(*found) for split, found in arranged.items()}
+
+
+def loose_files(request: Request, files: Sequence[str], split: str | None) -> tuple[ImageSearch, Sidecars]:
+    """Return where the images are for some label files of one folder, and those files."""
+    folder = request.folder(Path(files[0]).parent)
+    search = request.search(split or "train", [folder], split or "")
+    is_own = split is not None and all(request.split_of(each.path) == split for each in search.folders)
+    return replace(search, whole=is_own), Sidecars(request.root.path, (folder,), only=tuple(files))
+
+
+def declared_classes(*folders: Folder) -> tuple[str, ...]:
+    """Return the names in the first `classes.txt` of these folders, or none."""
+    file = next(filter(None, (folder.file("classes.txt") for folder in folders)), None)
+    return read_class_names(file) if file else ()
 
 
 def read_class_names(file: Path) -> tuple[str, ...]:

@@ -1,5 +1,6 @@
 """Pascal VOC: an XML file for each image."""
 
+import math
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -11,6 +12,7 @@ from xml.etree import ElementTree
 from detector.datasets.discovery.finder import stem
 from detector.datasets.discovery.folders import LABEL_FOLDERS, Folder
 from detector.datasets.discovery.layout import Draft, Layout, Request, SplitReader, index_by_class_name
+from detector.datasets.discovery.signatures import format_of, refuse_unread_format
 from detector.datasets.formats.output import (
     OutputSplit,
     add_element,
@@ -20,19 +22,24 @@ from detector.datasets.formats.output import (
     write_file,
     write_xml,
 )
+from detector.datasets.formats.records import marks
+from detector.datasets.formats.shapes import Corners, around_centre, around_points, around_rotated
 from detector.datasets.formats.sidecars import (
     Sidecars,
     arrange,
     by_folder,
+    declared_classes,
     label_folders,
-    read_class_names,
+    loose_files,
 )
 from detector.datasets.index import Dataset, Record
 from detector.datasets.parsing import class_name, number, peek, read_xml, stated_side
 from detector.datasets.problems import Kind, Problem
-from detector.errors import DataError
+from detector.errors import DataError, some_of
 
-_ROOT_TAG = re.compile(r"<annotation[\s>/]")
+_CORNER_TAGS = ("xmin", "ymin", "xmax", "ymax")
+_FLAG_TAGS = frozenset(("difficult", "Difficult", "ignore", "iscrowd", "crowd"))
+_POINT_TAG = re.compile(r"[xy]\d*")
 _YEAR = re.compile(r"voc\d{4}", re.IGNORECASE)
 _LIST_NAMES = {
     "train": ("train.txt", "trainval.txt", "default.txt"),
@@ -50,17 +57,20 @@ def find_layout(request: Request) -> Layout | None:
     if not folders and not any(label_folders(folder, _holds_voc) for folder in given):
         return None
     lists = _published_lists(years) or _lists(years or [root])
-    parts, problems = (lists, []) if lists else by_folder(request, folders)
-    names = root.file("classes.txt")
-    declared = read_class_names(names) if names else ()
-    readers = arrange(request, folders, parts, partial(VocReader, declared=declared))
-    return Layout("VOC", root.path, readers, problems)
+    reader = partial(VocReader, declared=declared_classes(root))
+    found = arrange(request, folders, lists or by_folder(request, folders), reader)
+    return Layout("VOC", root.path, found, described_by="the lists of names make up" if lists else "")
+
+
+def readers(request: Request, files: Sequence[str], split: str | None) -> dict[str, SplitReader]:
+    """Return a reader for some XML files of one folder, whose path names `split` or none."""
+    return {split or "train": VocReader(*loose_files(request, files, split), declared_classes(request.root))}
 
 
 def _holds_voc(folder: Folder) -> bool:
-    if folder.name.lower() in LABEL_FOLDERS and folder.file_names([".xml"]):
-        return True  # Even if the files are broken: reading them says how.
-    return any(_ROOT_TAG.search(peek(file)) for file in islice(folder.files(".xml"), 10))
+    # In a folder for labels, broken files count too: reading them says how.
+    accepted = ("VOC", "") if folder.name.lower() in LABEL_FOLDERS else ("VOC",)
+    return any(format_of(file) in accepted for file in islice(folder.files(".xml"), 10))
 
 
 def _list_file(top: Folder, *names: str) -> Path | None:
@@ -94,9 +104,19 @@ class VocReader(SplitReader):
         """The split's lists or folders."""
         return self.sidecars.location
 
+    @property
+    def place(self) -> Path:
+        """The split's first list or folder."""
+        return self.sidecars.place
+
+    def label_files(self) -> Sequence[str]:
+        """Return the split's XML files."""
+        return self.sidecars.gather(".xml").origins
+
     def read(self) -> Draft:
         """Read every file's objects. An object's parts are not objects."""
-        files, origins, watched, problems = self.sidecars.gather(".xml")
+        files, origins, watched = self.sidecars.gather(".xml")
+        problems: list[Problem] = []
         parsed = [_read_file(name, file, problems) for name, file in files]
         index = index_by_class_name([record for record, _ in parsed], self.declared)
         # The XML file's own name comes first, because `filename` goes stale when files are renamed.
@@ -110,21 +130,75 @@ def _read_file(image: str, file: str | None, problems: list[Problem]) -> tuple[R
         return Record(image, (0, 0), image_id=stem(image)), ""
     root = read_xml(Path(file))
     if root.tag != "annotation":
+        refuse_unread_format(Path(file))
         raise DataError(f"{file} starts with <{root.tag}>, not VOC's <annotation>. Move it elsewhere.")
-    names, boxes, difficult = [], [], []
-    for position, element in enumerate(root.findall("object") + root.findall("objects/object"), 1):
-        name, box = class_name(element.findtext("name")), element.find("bndbox")
-        if box is None or not name:
-            kind = Kind.NOT_A_BOX if box is None else Kind.UNNAMED_BOX
-            problems.append(Problem(kind, file, f"object {position}"))
+    objects = root.findall("object") + root.findall("objects/object")
+    if not objects and (stray := root.find(".//xmin/../..")) is not None:
+        raise DataError(f"{file} has a box in <{stray.tag}>, where <object> is expected. Rename or wrap it.")
+    names, boxes, crowd, difficult = [], [], [], []
+    for position, element in enumerate(objects, 1):
+        name, flags = class_name(element.findtext("name")), _flags(element)
+        shapes = _shapes(element, flags, f"{file}, object {position}")
+        if not shapes or not name:
+            tags = ", ".join(f"<{child.tag}>" for child in element)
+            kind = Kind.UNNAMED_BOX if shapes else Kind.NOT_A_BOX
+            problems.append(Problem(kind, file, f"object {position}, with {tags or 'nothing'}"))
             continue
-        where = f"{file}, object {position}"
-        names.append(name)
-        boxes.append([number(box.findtext(t), f"{where}, <{t}>") for t in ("xmin", "ymin", "xmax", "ymax")])
-        difficult.append(element.findtext("difficult", "").strip().lower() in ("1", "1.0", "true", "yes"))
+        is_crowd, is_difficult = marks(flags)
+        for corners, was_upright in shapes:
+            names.append(name)
+            boxes.append(corners)
+            crowd.append(is_crowd)
+            difficult.append(is_difficult)
+            if not was_upright:
+                problems.append(Problem(Kind.BOX_FROM_POLYGON, file, f"object {position}"))
     size = stated_side(root.findtext("size/height")), stated_side(root.findtext("size/width"))
-    record = Record(image, size, boxes, names, stem(image), difficult=difficult)
+    record = Record(image, size, boxes, names, stem(image), crowd, difficult)
     return record, root.findtext("filename", "").strip()
+
+
+def _flags(element: ElementTree.Element) -> dict[str, str]:
+    """Return the flags that an object has, and the attributes that CVAT adds."""
+    flags = {
+        child.tag: child.text or "" for child in element if child.tag in _FLAG_TAGS and child.text != "0"
+    }
+    if (attributes := element.find("attributes")) is not None:
+        flags |= {each.findtext("name", ""): each.findtext("value", "") for each in attributes}
+    return flags
+
+
+def _shapes(element: ElementTree.Element, flags: dict[str, str], where: str) -> list[tuple[Corners, bool]]:
+    """Return the upright boxes around an object's shapes, and whether each was written as such."""
+
+    def numbers(shape: ElementTree.Element, *tags: str) -> list[float]:
+        return [number(shape.findtext(tag), f"{where}, <{tag}>") for tag in tags]
+
+    boxes = [box for box in element.findall("bndbox") if any(child.tag in _CORNER_TAGS for child in box)]
+    if boxes:
+        angle = math.radians(number(flags["rotation"], f"{where}, rotation")) if flags.get("rotation") else 0
+        return [(around_rotated(numbers(box, *_CORNER_TAGS), angle), not angle) for box in boxes]
+    if (rotated := element.find("robndbox")) is not None:  # roLabelImg's, in radians.
+        *centre_and_size, angle = numbers(rotated, "cx", "cy", "w", "h", "angle")
+        return [(around_rotated(around_centre(*centre_and_size), angle), False)]
+    for shape in element:
+        if shape.tag not in ("polygon", "bndbox", "points", "segm", "quad"):
+            continue
+        # Points are <x1>, <y1> and so on, or <pt><x>, or <point>x,y</point>.
+        texts = [(each.tag[0], each.text) for each in shape.iter() if _POINT_TAG.fullmatch(each.tag)]
+        for point in shape.iterfind("point"):
+            if "," in (point.text or ""):
+                texts += zip("xy", (point.text or "").split(",", 1), strict=True)
+        xs, ys = (
+            [number(text, f"{where}, <{shape.tag}>") for tag, text in texts if tag == axis] for axis in "xy"
+        )
+        if len(xs) > 1 and len(ys) > 1:
+            return [(around_points(xs, ys), False)]
+    if (box := element.find("bndbox")) is not None and len(box):
+        tags = some_of(f"<{child.tag}>" for child in box)
+        raise DataError(
+            f"{where} has {tags}, where <xmin>, <ymin>, <xmax> and <ymax> are expected. Correct it."
+        )
+    return []
 
 
 def write(dataset: Dataset, splits: Sequence[OutputSplit], out: Path) -> None:

@@ -4,25 +4,32 @@ import math
 import os
 import re
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
+from difflib import get_close_matches
 from functools import cache, partial
 from itertools import chain
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import yaml
+from numpy.typing import NDArray
 
 from detector.boxes import to_centres
 from detector.datasets.discovery.finder import stem
 from detector.datasets.discovery.folders import IMAGE_FOLDERS, LABEL_FOLDERS, Folder, has_meaning, split_of
 from detector.datasets.discovery.layout import Draft, Layout, Request, SplitReader
+from detector.datasets.discovery.signatures import format_of
 from detector.datasets.formats.output import OutputSplit, format_number, write_file
+from detector.datasets.formats.shapes import Corners, around_centre, around_points
 from detector.datasets.formats.sidecars import (
     Sidecars,
     SplitPaths,
     arrange,
     by_folder,
     label_folders,
+    loose_files,
     read_class_names,
 )
 from detector.datasets.index import Dataset, Index, Record, base_name
@@ -32,7 +39,7 @@ from detector.errors import DataError, some_of
 
 MAX_UNNAMED_CLASSES = 10_000
 
-_ROW = re.compile(r"\d+(\.\d+(e\+0+)?)?([\s,;]+[-+]?[\d.][\d.e+-]*){4}", re.IGNORECASE)
+_FILES_SAMPLED = 50
 _NOT_LABELS = re.compile(r"(classes|labels|readme.*|licen[sc]e|train|trainval|val|valid|test)\.txt", re.I)
 _SUFFIXES = (".yaml", ".yml", ".data")
 _USUAL_YAML = ("data.yaml", "data.yml", "dataset.yaml")
@@ -58,25 +65,45 @@ class YoloReader(SplitReader):
         """The split's lists or folders."""
         return self.sidecars.location
 
+    @property
+    def place(self) -> Path:
+        """The split's first list or folder."""
+        return self.sidecars.place
+
+    def label_files(self) -> Sequence[str]:
+        """Return the split's label files."""
+        return self.sidecars.gather(".txt", _is_label_file).origins
+
     def read_classes(self) -> Draft:
         """Return the declared classes. Without any, the label files must be read to count them."""
         return self.read() if self.classes is None else Draft(Index.from_records(self.classes, []), [], [])
 
     def read(self) -> Draft:
         """Read every file's rows. Boxes stay fractions until the images' sizes are known."""
-        entries, origins, watched, problems = self.sidecars.gather(".txt", _is_label_file)
+        entries, origins, watched = self.sidecars.gather(".txt", _is_label_file)
+        problems, keypoints = [], self.keypoints
+        if not keypoints and _look_like_poses([file for _, file in entries if file]):
+            keypoints = True
+            problems.append(Problem(Kind.POSE_ROWS, self.location, "state kpt_shape in data.yaml"))
         records, highest = [], -1
         for name, file in entries:
-            boxes, labels = self._rows(Path(file)) if file else ([], [])
+            try:
+                boxes, labels = self._rows(Path(file), keypoints) if file else ([], [])
+            except DataError as error:
+                if (other := format_of(Path(file or ""))) in ("", "YOLO"):
+                    raise
+                raise DataError(f"{error} The file looks like {other}, which is not read.") from None
             records.append(Record(name, (0, 0), boxes, labels, stem(name)))
             highest = max([highest, *labels])
         classes = self.classes or [str(label) for label in range(highest + 1)]
         if self.classes is None:
             problems.append(Problem(Kind.UNNAMED_CLASSES, self.location, "add a classes.txt", len(classes)))
         index = Index.from_records(classes, records)
-        return Draft(index, origins, watched, problems, normalized=True, named_by_labels=True)
+        return Draft(
+            index, origins, watched, problems, normalized=True, named_by_labels=True, written_with_sides=True
+        )
 
-    def _rows(self, file: Path) -> tuple[list[list[float]], list[int]]:
+    def _rows(self, file: Path, keypoints: bool) -> tuple[list[list[float]], list[int]]:
         """Return a label file's corners, as fractions of the image's size, and its labels."""
         if file.parts[-2:] in (("gt", "gt.txt"), ("det", "det.txt")):
             raise DataError(f"{file} is in MOTChallenge's text format, which is not read. Export it as COCO.")
@@ -85,7 +112,7 @@ class YoloReader(SplitReader):
         for line_number, line in read_lines(file):
             where = f"{file}, line {line_number}"
             label, *values = _numbers(line, where)
-            boxes.append(_corners(values[:4] if self.keypoints or _is_pose(values) else values, where))
+            boxes.append(_corners(values[:4] if keypoints or _is_pose(values) else values, where))
             labels.append(_label(label, local or self.classes, where))
         if local and self.classes:
             labels = [self.classes.index(local[label]) for label in labels]
@@ -95,6 +122,15 @@ class YoloReader(SplitReader):
 def find_layout(request: Request) -> Layout | None:
     """Find the splits that a description names, or else loose label files."""
     return find_described(request) or _find_loose(request)
+
+
+def readers(request: Request, files: Sequence[str], split: str | None) -> dict[str, SplitReader]:
+    """Return a reader for some label files of one folder, whose path names `split` or none."""
+    search, sidecars = loose_files(request, files, split)
+    classes = _loose_names(request.root, sidecars.folders)[0]
+    if classes is None:
+        raise DataError(f"{sidecars.location} has no classes.txt to say what its class numbers mean.")
+    return {split or "train": YoloReader(search, sidecars, classes)}
 
 
 def find_described(request: Request) -> Layout | None:
@@ -126,9 +162,16 @@ def find_described(request: Request) -> Layout | None:
         request = replace(request, image_dirs={**image_dirs, **request.image_dirs})
     if not parts:
         return _find_loose(request, classes, "kpt_shape" in settings)
-    if "val" not in parts and not request.annotations:
-        problems += _undescribed(request.root, parts)
-    return _layout(request, parts, classes, problems, "kpt_shape" in settings)
+    for key in settings.keys() - set(_SPLIT_KEYS):
+        usual = get_close_matches(key, _SPLIT_KEYS, n=1, cutoff=0.75)
+        if usual and split_of(usual[0]) not in parts:
+            problems.append(
+                Problem(
+                    Kind.UNREAD_SPLIT, str(file), f"it has the key {key!r}, where {usual[0]!r} is expected"
+                )
+            )
+    layout = _layout(request, parts, classes, "kpt_shape" in settings)
+    return replace(layout, problems=problems, described_by=f"{file.name} names")
 
 
 def _find_loose(request: Request, classes: _Names | None = None, keypoints: bool = False) -> Layout | None:
@@ -144,9 +187,9 @@ def _find_loose(request: Request, classes: _Names | None = None, keypoints: bool
         classes, local = _loose_names(root, train_first)
     lists = {split_of(key) or key: [file] for key in _SPLIT_KEYS if (file := _list_file(root, key))}
     if "train" in lists:
-        return _layout(request, lists, classes, [], keypoints, local)
-    parts, problems = by_folder(request, folders)
-    return _layout(request, parts, classes, problems, keypoints, local)
+        layout = _layout(request, lists, classes, keypoints, local)
+        return replace(layout, described_by="the lists of names make up")
+    return _layout(request, by_folder(request, folders), classes, keypoints, local)
 
 
 def _loose_names(root: Folder, folders: Sequence[Folder]) -> tuple[_Names | None, dict[Path, _Names]]:
@@ -179,23 +222,10 @@ def _names_in(folder: Folder) -> _Names:
     return ()
 
 
-def _undescribed(root: Folder, parts: SplitPaths) -> list[Problem]:
-    """Report the label folders that the description leaves out. Lists report their own."""
-    items = list(chain(*parts.values()))
-    if any(isinstance(item, Path) for item in items):
-        return []
-    return [
-        Problem(Kind.UNREAD_LABELS, str(folder.path), "the whole folder")
-        for folder in label_folders(root, _holds_rows)
-        if not any(folder.path.is_relative_to(item.path) for item in items if isinstance(item, Folder))
-    ]
-
-
 def _layout(
     request: Request,
     parts: SplitPaths,
     classes: tuple[str, ...] | None,
-    problems: list[Problem],
     keypoints: bool,
     local_names: Mapping[Path, _Names] | None = None,
 ) -> Layout:
@@ -203,7 +233,7 @@ def _layout(
     lists = [item for item in chain(*parts.values(), request.annotations.values()) if isinstance(item, Path)]
     everywhere = _listed_label_folders(request.root, lists) if lists else []
     reader = partial(YoloReader, classes=classes, keypoints=keypoints, local_names=innermost_first)
-    return Layout("YOLO", request.root.path, arrange(request, everywhere, parts, reader), problems)
+    return Layout("YOLO", request.root.path, arrange(request, everywhere, parts, reader))
 
 
 def _listed_label_folders(root: Folder, lists: Sequence[Path]) -> list[Folder]:
@@ -258,7 +288,12 @@ def _class_names(file: Path, settings: Mapping[str, Any], root: Folder) -> tuple
         names_file = named if isinstance(named, Path) else _names_file(root)
         classes = read_class_names(names_file) if names_file else ()
     if not classes:
-        raise DataError(f"{file} gives no class names. Add `names`, as a list or as a file beside it.")
+        close = get_close_matches("names", settings.keys() - {"names"}, n=1) or settings.keys() & {
+            "classes",
+            "labels",
+        }
+        hint = "".join(f" It has the key {key!r}." for key in close if file.suffix != ".data")
+        raise DataError(f"{file} gives no class names.{hint} Add `names`, as a list or as a file beside it.")
     if (stated := _strings(file, settings, "nc")) not in ([], [str(len(classes))]):
         raise DataError(
             f"{file} states {some_of(stated)} classes but names {len(classes)} "
@@ -316,12 +351,12 @@ def _existing(path: Path) -> Folder | Path | None:
 
 
 def _holds_rows(folder: Folder) -> bool:
-    return any(_ROW.match(peek(file, 256)) for file in folder.files(".txt"))
+    return any(format_of(file) == "YOLO" for file in folder.files(".txt"))
 
 
 def _is_label_file(file: str) -> bool:
     """Tell labels from the lists and notes among them, though an image may be called test.jpg."""
-    return not _NOT_LABELS.fullmatch(base_name(file)) or bool(_ROW.match(peek(Path(file), 256)))
+    return not _NOT_LABELS.fullmatch(base_name(file)) or format_of(Path(file)) == "YOLO"
 
 
 def _numbers(line: str, where: str) -> list[float]:
@@ -340,16 +375,47 @@ def _is_pose(values: list[float]) -> bool:
     return len(values) % 3 == 1 and 2 in flags and flags <= {0, 1, 2}
 
 
-def _corners(values: list[float], where: str) -> list[float]:
+def _look_like_poses(files: Sequence[str]) -> bool:
+    """Tell from a sample of the files whether rows are a box and keypoints, though they could be polygons.
+
+    Poses all have one length, and their points lie in the box. A polygon's points may happen to as well,
+    but then so does its second point, which in a pose is the box's width and height.
+    """
+    rows = []
+    for file in files[:: len(files) // _FILES_SAMPLED + 1]:
+        with suppress(DataError):  # Reading it will say what is wrong.
+            rows += [_numbers(line, file)[1:] for _, line in read_lines(Path(file))]
+    rows = [row for row in rows if len(row) > 5 and not _is_pose(row)]
+    if len({len(row) for row in rows}) != 1:
+        return False
+    values = np.array(rows).clip(-9, 9)
+    centres, halves = values[:, None, :2], values[:, None, 2:4] / 2 + 0.01
+
+    def in_box(points: NDArray[np.float64]) -> NDArray[np.bool_]:
+        return np.all(np.abs(points - centres) <= halves * 1.2, axis=2)
+
+    if in_box(values[:, None, 2:4]).mean() > 0.75:
+        return False
+    in_image = (np.abs(centres - 0.5) + halves <= 0.53).all(axis=(1, 2))
+    for step in (2, 3):
+        if (values.shape[1] - 4) % step == 0:
+            points = values[:, 4:].reshape(len(rows), -1, step)[..., :2]
+            is_absent = (points <= 0).all(axis=2)
+            if (in_image & (in_box(points) | is_absent).all(axis=1)).mean() >= 0.8:
+                return True
+    return False
+
+
+def _corners(values: list[float], where: str) -> Corners:
     if len(values) == 4:
-        x, y, width, height = values
-        corners = [x - width / 2, y - height / 2, x + width / 2, y + height / 2]
+        corners, (width, height) = around_centre(*values), values[2:]
     elif len(values) >= 6 and len(values) % 2 == 0:
-        xs, ys = values[::2], values[1::2]
-        corners = [min(xs), min(ys), max(xs), max(ys)] if math.isfinite(sum(values)) else [math.nan] * 4
+        corners = around_points(values[::2], values[1::2])
         width, height = corners[2] - corners[0], corners[3] - corners[1]
     else:
         hint = " The extra one may be a confidence or a track id; remove it." if len(values) == 5 else ""
+        if len(values) > 5 and len(values) % 3 == 1:
+            hint = " If keypoints follow the box, state kpt_shape in data.yaml."
         raise DataError(
             f"{where} has {len(values) + 1} numbers. A row is a class and then centre x, centre y, width "
             f"and height, or a polygon's points.{hint}"

@@ -1,0 +1,169 @@
+"""Telling from the start of a file whether it holds labels, and in which format."""
+
+import re
+import zipfile
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+from detector.datasets.discovery.columns import find_header
+from detector.datasets.discovery.folders import suffix_of
+from detector.datasets.parsing import peek
+from detector.errors import DataError
+
+
+class Signature(NamedTuple):
+    """How a format's files are recognised."""
+
+    name: str
+    suffixes: tuple[str, ...]
+    patterns: tuple[str, ...] = ()
+    """Regular expressions that must all be found in the file's start."""
+    remedy: str = ""
+    """What to do with such a file, if the format is not read."""
+
+
+_JSON, _LINES, _TABLE = (".json",), (".json", ".jsonl", ".ndjson", ".odgt", ".manifest"), (".csv", ".tsv")
+_XML, _TEXT = (".xml",), (".txt",)
+_ARCHIVES = (".zip", ".tar", ".gz", ".tgz", ".bz2", ".xz", ".7z", ".rar")
+_N = r"[-+]?\.?\d[\d.e+-]*"
+_AS_CSV = "write its boxes as a CSV with the columns filename, class, xmin, ymin, xmax and ymax"
+_REEXPORT = "export it from that tool as COCO"
+_ARCHIVE = Signature("an archive", _ARCHIVES, remedy="unpack it")
+_DETECTIONS = Signature("detections", _JSON, (r"\A\[", '"bbox"', '"score"', '"(image_id|file)"'))
+UNKNOWN = Signature("an unknown format", (), remedy=f"mend it if it is damaged, or {_AS_CSV}")
+
+
+def _datumaro(format: str) -> str:
+    return f"convert it with Datumaro (datum convert -if {format} -f coco_instances), or {_AS_CSV}"
+
+
+SIGNATURES = (
+    Signature("COCO", _JSON, (r"\A\{", r'"images"\s*:\s*\[|"category_id"\s*:')),
+    Signature("LabelMe", _JSON, (r'"(imagePath|imageData|shape_type)"\s*:',)),
+    Signature("Label Studio", _JSON, (r'"(rectanglelabels|polygonlabels|ellipselabels|from_name)"\s*:',)),
+    Signature(
+        "Label Studio", _JSON, (r'"data"\s*:\s*\{', r'"(annotations|completions|predictions)"\s*:\s*\[')
+    ),
+    Signature("VIA", _JSON, (r'"(shape_attributes|file_attributes|_via_settings|_via_img_metadata)"\s*:',)),
+    Signature("CreateML", _JSON, (r'"coordinates"\s*:\s*\{', r'"label"\s*:')),
+    Signature("CreateML", _JSON, (r'\A\[\s*\{\s*"image(filename)?"\s*:', r'"annotations?"\s*:\s*\[\s*\]')),
+    _DETECTIONS,
+    Signature(
+        "BDD100K's JSON", _JSON, ('"(box2d|poly2d)"',), f"convert it with bdd100k.label.to_coco, or {_AS_CSV}"
+    ),
+    Signature("Datumaro's JSON", _JSON, ('"dm_format_version"|"label_id"', '"items"'), _datumaro("datumaro")),
+    Signature("Cityscapes' polygons", _JSON, ('"imgHeight"', '"polygon"'), _AS_CSV),
+    Signature("Supervisely's JSON", _JSON, ('"classTitle"',), _REEXPORT),
+    Signature("VoTT's JSON", _JSON, ('"assets?"', '"boundingBox"'), "export it from VoTT as Pascal VOC"),
+    Signature("VIA 3's project", _JSON, ('"pid"', '"(vid|xy)"'), _AS_CSV),
+    Signature("V7 Darwin's JSON", _JSON, ('"item"', '"slots"'), _REEXPORT),
+    Signature("GeoJSON", (".json", ".geojson"), ('"FeatureCollection"',), f"in pixels, {_AS_CSV}"),
+    Signature("Labelbox's JSON", _LINES, ('"data_row"|"Labeled Data"',), _AS_CSV),
+    Signature("SageMaker's manifest", _LINES, ('"source-ref"',), _AS_CSV),
+    Signature("CrowdHuman's ODGT", _LINES, ('"gtboxes"',), _AS_CSV),
+    Signature("Hugging Face's metadata", _LINES, ('"file_name"', r'"objects"\s*:'), _AS_CSV),
+    Signature(
+        "Ultralytics' NDJSON",
+        _LINES,
+        (r'"type"\s*:\s*"dataset"', '"class_names"'),
+        "convert it with Ultralytics' convert_ndjson_to_yolo",
+    ),
+    Signature("COCO", _JSON, (r"\A\{", r'"annotations"\s*:\s*\[')),
+    Signature("CVAT", _XML, (r"<annotations[\s>]",)),
+    Signature(
+        "LabelMe 3's XML", _XML, (r"<annotation[\s>]", "<(imagesize|deleted)/?>"), _datumaro("label_me")
+    ),
+    Signature("VOC", _XML, (r"<annotation[\s>/]",)),
+    Signature("UA-DETRAC's XML", _XML, (r"<sequence\s", "<(target_list|sequence_attribute)"), _AS_CSV),
+    Signature("dlib's XML", _XML, ("<dataset>", r"<image\s+file="), _AS_CSV),
+    Signature("VIA's CSV", _TABLE, ("region_shape_attributes",), "export it from VIA as JSON"),
+    Signature(
+        "Label Studio's CSV", _TABLE, ("(rectangle|polygon)labels",), "export it from that tool as JSON"
+    ),
+    Signature("CSV", _TABLE, (r"(?i)(?<![a-z])(bbox.?)?(x.?min|x.?1|x|left|cx|x.?cent|cent\w+.?x)",)),
+    Signature(
+        "a CSV without a header",
+        _TABLE,
+        (rf"(?i)\.(jpe?g|png|bmp|tiff?|webp)\"?[,;\t](.*[,;\t])?({_N}[,;\t]){{3}}{_N}",),
+        "add a first row that names the columns, such as filename,xmin,ymin,xmax,ymax,class",
+    ),
+    Signature("VisDrone's text", _TEXT, (r"\A(\d+,){4}[01],\d\d?,[012],[012],?\s*(\n|\Z)",), _AS_CSV),
+    Signature(
+        "MOTChallenge's text",
+        _TEXT,
+        (rf"\A\d+, ?-?\d+(, ?{_N}){{2}}(, ?\d\d[\d.]*){{2}}, ?{_N}",),
+        _datumaro("mot_seq"),
+    ),
+    Signature("DOTA's text", _TEXT, (rf"\A(imagesource:|({_N} +){{8}}[A-Za-z])",), _datumaro("dota")),
+    Signature("ICDAR's text", _TEXT, (r"\A(-?\d+, ?){8}[^\d\s.]",), _datumaro("icdar_text_localization")),
+    Signature("KITTI's text", _TEXT, (rf"\A[A-Za-z]\S*( +{_N}){{14}}",), _datumaro("kitti_detection")),
+    Signature(
+        "WIDER FACE's text", _TEXT, (r"\A\S+\.jpg\s*\n\d+\s*\n\d+ \d+ \d+ \d+",), _datumaro("wider_face")
+    ),
+    Signature("Keras-YOLO's text", _TEXT, (r"(?i)\A.+\.(jpe?g|png|bmp) (\d+,){4}\d+",), _AS_CSV),
+    Signature(
+        "OIDv4 ToolKit's text (a class's name and a box in each row)",
+        _TEXT,
+        (rf"\A[^\W\d][^\n:=]{{0,60}}?( +{_N}){{4}} *\r?(\n|\Z)",),
+        _AS_CSV,
+    ),
+    Signature("YOLO", _TEXT, (r"(?i)\A\d+(\.\d+(e\+0+)?)?([\s,;]+[-+]?[\d.][\d.e+-]*){4}",)),
+    Signature("TFRecord", (".tfrecord", ".tfrecords", ".record"), (), _datumaro("tf_detection_api")),
+    Signature("Parquet", (".parquet",), (), _AS_CSV),
+    Signature("MATLAB's data", (".mat",), (), _AS_CSV),
+    Signature("a spreadsheet", (".xlsx", ".xls", ".ods"), (), "if it holds boxes, save it as CSV"),
+    UNKNOWN._replace(
+        suffixes=(*_LINES, *_XML, *_TABLE),
+        patterns=(
+            r"""(?im)(^|["<,;\t])(b(nd)?box(es)?|boxes|bounding.?box(es)?|x_?min|polygons?)["> ,;\t\r\n]""",
+        ),
+        remedy=_AS_CSV,
+    ),
+)
+"""The first that fits holds. Those without a remedy are read."""
+
+LABEL_SUFFIXES = frozenset((*_ARCHIVES, *(suffix for each in SIGNATURES for suffix in each.suffixes)))
+
+_COMMENTS = re.compile(r"\A(#.*\n\s*)+")
+
+
+def identify(file: Path) -> Signature | None:
+    """Return the format of a file that looks like labels, or None for any other file."""
+    suffix = suffix_of(file.name)
+    if suffix in _ARCHIVES:
+        return _ARCHIVE if suffix != ".zip" or _zip_may_hold_labels(file) else None
+    # A long list of categories or an embedded image may come before the keys that tell.
+    for size in (2**12, 2**20) if suffix in _LINES else (2**12,):
+        try:
+            start = _COMMENTS.sub("", peek(file, size)) if file.is_file() else ""
+        except DataError:
+            return UNKNOWN._replace(name="a file that cannot be opened", remedy="check its permissions")
+        for signature in SIGNATURES:
+            if suffix in signature.suffixes and all(re.search(each, start) for each in signature.patterns):
+                if signature.name == "CSV" and not find_header(start):
+                    continue
+                return None if signature is _DETECTIONS else signature
+    return None
+
+
+def format_of(file: Path) -> str:
+    """Return the name of a label file's format, or nothing for any other file."""
+    signature = identify(file)
+    return signature.name if signature else ""
+
+
+def refuse_unread_format(file: Path) -> None:
+    """Raise `DataError` if a file is in a format that is known by name but not read."""
+    signature = identify(file)
+    if signature and signature.remedy and signature.name != UNKNOWN.name:
+        raise DataError(f"{file} is {signature.name}, which is not read. To use it, {signature.remedy}.")
+
+
+def _zip_may_hold_labels(file: Path) -> bool:
+    with (
+        suppress(OSError, ValueError, NotImplementedError, zipfile.BadZipFile),
+        zipfile.ZipFile(file) as archive,
+    ):
+        return any(suffix_of(name) in LABEL_SUFFIXES for name in archive.namelist())
+    return True

@@ -1,0 +1,152 @@
+"""What the formats share that name their classes in each record, and have no layout of their own."""
+
+from abc import abstractmethod
+from array import array
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import ClassVar
+
+import numpy as np
+
+from detector.datasets.discovery.finder import stem
+from detector.datasets.discovery.layout import Draft, Request, SplitReader
+from detector.datasets.formats.sidecars import declared_classes
+from detector.datasets.index import Index
+from detector.datasets.parsing import class_name, is_set
+from detector.datasets.problems import Kind, Problem
+from detector.errors import DataError, some_of
+from detector.structures import Size
+
+ONLY_CLASS = "object"
+"""The class of boxes in a file that names none."""
+
+
+class Collector:
+    """Gathers images and their boxes into flat columns, a file after another."""
+
+    def __init__(self) -> None:
+        self.file = ""
+        """The file that is being read."""
+        self.normalized = False
+        """Whether boxes are fractions of the image's size."""
+        self._images: dict[str, int] = {}
+        self._image = -1
+        self._origins: list[str] = []
+        self._sizes: list[Size] = []
+        self._aliases: dict[int, str] = {}
+        self._classes: dict[str, int] = {}
+        self._corners, self._owners, self._labels = array("d"), array("q"), array("i")
+        self._crowd, self._difficult = array("b"), array("b")
+        self._problems = Counter[tuple[Kind, str, str]]()
+
+    def __len__(self) -> int:
+        return len(self._owners)
+
+    def image(self, name: str, size: Size = (0, 0), alias: str = "") -> None:
+        """Begin an image, or go back to one. `alias` is another name by which its file may be found."""
+        self._image = self._images.setdefault(name, len(self._images))
+        if self._image == len(self._origins):
+            self._origins.append(self.file)
+            self._sizes.append(size)
+            if alias:
+                self._aliases[self._image] = alias
+        elif self._origins[self._image] != self.file:
+            raise DataError(
+                f"{self._origins[self._image]} and {self.file} both label {name!r}. Keep only one."
+            )
+
+    def box(self, label: object, corners: Sequence[float], flags: Mapping[str, object] | None = None) -> None:
+        """Add a box to the current image. Its `flags` may mark it as crowd, ignore or difficult."""
+        if not (name := class_name(None if label is None else str(label))):
+            self.note(Kind.UNNAMED_BOX)
+            return
+        crowd, difficult = marks(flags) if flags else (False, False)
+        self._corners.extend(corners)
+        self._owners.append(self._image)
+        self._labels.append(self._classes.setdefault(name, len(self._classes)))
+        self._crowd.append(crowd)
+        self._difficult.append(difficult)
+
+    def note(self, kind: Kind, detail: str = "", times: int = 1) -> None:
+        """Count a problem against the current file."""
+        self._problems[kind, self.file, detail] += times
+
+    def draft(self, declared: Sequence[str], watched: Sequence[str]) -> Draft:
+        """Return all that was gathered. The `declared` classes come first, then the rest alphabetically."""
+        classes = list(dict.fromkeys([*declared, *sorted(self._classes)]))
+        position = {name: label for label, name in enumerate(classes)}
+        labels = np.array([position[name] for name in self._classes], np.int32)
+        index = Index.from_columns(
+            classes,
+            range(len(classes)),
+            names=list(self._images),
+            ids=[stem(name) for name in self._images],
+            sizes=self._sizes,
+            owners=np.array(self._owners, np.int64),
+            boxes=np.array(self._corners, np.float64).reshape(-1, 4),
+            labels=labels[np.array(self._labels, np.int64)],
+            areas=np.full(len(self), np.nan),
+            crowd=np.array(self._crowd, np.bool_),
+            difficult=np.array(self._difficult, np.bool_),
+        )
+        problems = [Problem(*key, times) for key, times in self._problems.items() if times]
+        return Draft(index, self._origins, list(watched), problems, self._aliases, self.normalized)
+
+
+def marks(flags: Mapping[str, object]) -> tuple[bool, bool]:
+    """Return whether a box's flags make it a crowd, and difficult. One to be ignored is both."""
+    on = {name.lower().replace("_", "") for name, value in flags.items() if is_set(value)}
+    return not on.isdisjoint(("crowd", "iscrowd", "ignore")), not on.isdisjoint(("difficult", "ignore"))
+
+
+@dataclass(frozen=True)
+class RecordReader(SplitReader):
+    """Reads one split from one or more files of one folder."""
+
+    root: Path
+    files: tuple[str, ...]
+    declared: tuple[str, ...]
+    """Classes that come first, in this order."""
+
+    lists_every_image: ClassVar[bool] = False
+    """Whether an image without boxes has a record too. If not, any image among the others is background."""
+    named_by_labels: ClassVar[bool] = False
+
+    @classmethod
+    def for_files(cls, request: Request, files: Sequence[str], split: str | None) -> dict[str, SplitReader]:
+        """Return the readers of some files, whose paths name `split` or none."""
+        folder = request.folder(Path(files[0]).parent)
+        search = request.search(split or "train", [folder], split or "")
+        # A folder that several splits draw on may hold the unlabelled images of any.
+        is_own = all(request.split_of(each.path) == split for each in search.folders)
+        search = replace(search, whole=is_own and not cls.lists_every_image and not request.file)
+        declared = declared_classes(folder, request.root)
+        return {split or "train": cls(search, request.root.path, tuple(files), declared)}
+
+    @property
+    def location(self) -> str:
+        """The files."""
+        return some_of(self.files, 3)
+
+    @property
+    def place(self) -> Path:
+        """The file, or the folder of files for single images."""
+        return Path(self.files[0]).parent if self.named_by_labels or self.files[1:] else Path(self.files[0])
+
+    def label_files(self) -> Sequence[str]:
+        """Return the files."""
+        return self.files
+
+    def read(self) -> Draft:
+        """Read every file."""
+        collector = Collector()
+        for file in self.files:
+            collector.file = file
+            self.read_file(Path(file), collector)
+        return replace(collector.draft(self.declared, self.files), named_by_labels=self.named_by_labels)
+
+    @abstractmethod
+    def read_file(self, file: Path, collector: Collector) -> None:
+        """Pass one file's images and boxes to the collector."""

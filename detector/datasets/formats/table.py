@@ -1,0 +1,141 @@
+"""CSV with a row for each box and named columns, as TensorFlow, Roboflow, Open Images and DeepForest have it."""
+
+import csv
+import io
+from array import array
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import cast
+
+import numpy as np
+
+from detector.datasets.discovery import columns
+from detector.datasets.discovery.columns import Header, find_header
+from detector.datasets.discovery.folders import split_of
+from detector.datasets.discovery.layout import Request, SplitReader
+from detector.datasets.formats.records import ONLY_CLASS, Collector, RecordReader
+from detector.datasets.formats.shapes import Corners, around_centre, around_points
+from detector.datasets.parsing import number, peek, read_text, stated_side
+from detector.datasets.problems import Kind
+from detector.errors import DataError, did_you_mean, some_of
+
+_FLAGS = ("crowd", "ignore", "difficult")
+_BLANK = ("", "na", "n/a", "nan", "null", "none")
+
+
+@dataclass(frozen=True)
+class CsvReader(RecordReader):
+    """Reads CSV files, whose boxes are all in pixels or all fractions of the image's size."""
+
+    split: str | None = None
+    """Which rows to read, where a column names their split; None for all."""
+    default: str = "train"
+    """The split of rows that name none."""
+
+    @classmethod
+    def for_files(cls, request: Request, files: Sequence[str], split: str | None) -> dict[str, SplitReader]:
+        """Return a reader for each split that the rows name, or else one for the files."""
+        header, default = find_header(peek(Path(files[0]))), split or "train"
+        if not header or "split" not in header.columns or Path(files[0]) in request.annotations.values():
+            return super().for_files(request, files, split)
+        named = {row["split"] for file in files for _, row in _rows(Path(file))[1] if "split" in row}
+        readers: dict[str, SplitReader] = {}
+        for own in sorted({split_of(name) or default for name in named}):
+            reader = cast(CsvReader, super().for_files(request, files, own)[own])
+            readers[own] = replace(reader, split=own, default=default)
+        return readers or super().for_files(request, files, split)
+
+    def read_file(self, file: Path, collector: Collector) -> None:
+        """Pass the file's rows to the collector. A row without a box lists a background image."""
+        header, rows = _rows(file)
+        if "class" not in header.columns:
+            collector.note(Kind.ONE_CLASS)
+        before, coordinates = len(collector), array("d")
+        for line, row in rows:
+            if self.split and self.split != (split_of(row.get("split", "")) or self.default):
+                continue
+            where = f"{file}, line {line}"
+            if not row["image"]:
+                raise DataError(f"{where} names no image. Correct or remove it.")
+            collector.image(
+                row["image"], (stated_side(row.get("image height")), stated_side(row.get("image width")))
+            )
+            if all(row[meaning].lower() in _BLANK for meaning in header.shape):
+                continue
+            values = [number(row[meaning], where) for meaning in header.shape]
+            coordinates.extend(values)
+            flags = {flag: row[flag] for flag in _FLAGS if flag in row}
+            collector.box(row.get("class", ONLY_CLASS), _corners(values, header.shape), flags)
+        if coordinates:
+            # A few fractions may be past 1, where a box leaves its image.
+            normalized = bool((np.abs(coordinates) > 1.5).mean() < 0.01)
+            if before and normalized != collector.normalized:
+                raise DataError(
+                    f"{file} and the files beside it mix pixels with fractions. Use one or the other."
+                )
+            collector.normalized = normalized
+
+
+def _rows(file: Path) -> tuple[Header, Iterator[tuple[int, dict[str, str]]]]:
+    """Return a table's header, and each row's line number and cells by their meaning."""
+    text = read_text(file)
+    header = _complete(find_header(text), file)
+
+    def rows() -> Iterator[tuple[int, dict[str, str]]]:
+        stream = io.StringIO(text, newline="")
+        for _ in range(header.line + 1):
+            stream.readline()
+        reader = csv.reader(stream, delimiter=header.separator, skipinitialspace=True)
+        try:
+            for cells in reader:
+                line = header.line + 1 + reader.line_num
+                if cells == header.names or not "".join(cells).strip() or _is_comment(cells):
+                    continue
+                if "".join(cells[len(header.names) :]).strip():
+                    raise DataError(
+                        f"{file}, line {line} has {len(cells)} cells under {len(header.names)} column names. "
+                        f"Put quotes around cells that hold {header.separator!r}."
+                    )
+                cells += [""] * (len(header.names) - len(cells))
+                yield line, {meaning: cells[at].strip() for meaning, at in header.columns.items()}
+        except csv.Error as error:
+            raise DataError(f"{file} is not valid CSV: {error}. Mend it or export it again.") from None
+
+    return header, rows()
+
+
+def _is_comment(cells: list[str]) -> bool:
+    return cells[0].startswith("#") and not "".join(cells[1:]).strip()
+
+
+def _complete(header: Header | None, file: Path) -> Header:
+    """Return the header if it names an image and a box. Raises `DataError` with what it lacks."""
+    if header is None:
+        raise DataError(
+            f"{file} has no row that names a box's columns. Add one, with xmin, ymin, xmax and ymax."
+        )
+    needed = ("image", *(header.shape or columns.CORNERS))
+    unused = [name.strip() for at, name in enumerate(header.names) if at not in header.columns.values()]
+    for meaning in (*needed, "class"):
+        if meaning not in header.columns:
+            usual = "class" if meaning == "class" else columns.SPELLINGS[meaning][0]
+            near = (
+                name for name in unused if did_you_mean(columns.plain(name), columns.SPELLINGS[meaning], 0.75)
+            )
+            typo = next(near, None)
+            if typo or meaning in needed:
+                remedy = f"If {typo!r} is meant, rename it." if typo else "Add or rename one."
+                raise DataError(f"{file} has no column {usual!r} among {some_of(header.names, 12)}. {remedy}")
+    return header
+
+
+def _corners(values: list[float], shape: tuple[str, ...]) -> Corners:
+    if shape == columns.POLYGON:
+        return around_points(values[::2], values[1::2])
+    if shape == columns.CENTRE_AND_SIZE:
+        return around_centre(*values)
+    if shape == columns.CORNER_AND_SIZE:
+        x, y, width, height = values
+        return [x, y, x + width, y + height]
+    return values

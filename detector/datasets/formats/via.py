@@ -1,0 +1,131 @@
+"""The VGG Image Annotator's JSON, versions 1 and 2: its export, or its project file."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from msgspec import Struct, field
+
+from detector.datasets.formats.records import ONLY_CLASS, Collector, RecordReader, marks
+from detector.datasets.formats.shapes import Corners, around_ellipse, around_points
+from detector.datasets.parsing import is_set, peek, read_json
+from detector.datasets.problems import Kind
+from detector.errors import DataError, some_of
+
+_CLASS_ATTRIBUTES = (
+    "class",
+    "classes",
+    "label",
+    "labels",
+    "category",
+    "object",
+    "objects",
+    "name",
+    "names",
+    "type",
+)
+
+
+class _Shape(Struct, gc=False):
+    name: str = ""
+    x: float | None = None
+    y: float | None = None
+    width: float | None = None
+    height: float | None = None
+    cx: float | None = None
+    cy: float | None = None
+    r: float | None = None
+    rx: float | None = None
+    ry: float | None = None
+    theta: float = 0.0
+    all_points_x: list[float] = []
+    all_points_y: list[float] = []
+
+
+class _Region(Struct, gc=False):
+    shape_attributes: _Shape
+    region_attributes: dict[str, Any] = {}
+
+
+class _Image(Struct, gc=False):
+    filename: str
+    regions: list[_Region | None] | dict[str, _Region | None]
+
+    def drawn(self) -> list[_Region]:
+        """Return the regions, which version 1 numbers in an object."""
+        return list(filter(None, self.regions.values() if isinstance(self.regions, dict) else self.regions))
+
+
+class _Project(Struct):
+    images: dict[str, _Image] = field(name="_via_img_metadata")
+
+
+class ViaReader(RecordReader):
+    """Reads VIA files. The class is one of a region's attributes, which the user has named."""
+
+    lists_every_image = True
+
+    def read_file(self, file: Path, collector: Collector) -> None:
+        """Pass the file's images to the collector, with an upright box for each shape that has an inside."""
+        if '"_via_' in peek(file):
+            images = list(read_json(file, _Project, "VIA").images.values())
+        else:
+            document = read_json(file, dict[str, _Image] | list[_Image], "VIA")
+            images = list(document.values()) if isinstance(document, dict) else document
+        attribute = _class_attribute(file, images)
+        if attribute is None:
+            collector.note(Kind.ONE_CLASS)
+        for image in images:
+            collector.image(image.filename)
+            for region in image.drawn():
+                shape, attributes = region.shape_attributes, region.region_attributes
+                if (corners := _corners(shape, f"{file}, image {image.filename!r}")) is None:
+                    collector.note(Kind.NOT_A_BOX, shape.name)
+                    continue
+                collector.note(Kind.BOX_FROM_POLYGON, times=shape.name != "rect")
+                for label in (
+                    [ONLY_CLASS] if attribute is None else _labels(attributes.get(attribute)) or [""]
+                ):
+                    collector.box(label, corners, attributes)
+
+
+def _class_attribute(file: Path, images: Sequence[_Image]) -> str | None:
+    """Return the attribute that holds the class, or None if the regions have none."""
+    attributes = (region.region_attributes for image in images for region in image.drawn())
+    used = {name for each in attributes for name, value in each.items() if _labels(value)}
+    names = sorted(name for name in used if not any(marks({name: True})))
+    if len(names) <= 1:
+        return names[0] if names else None
+    for usual in _CLASS_ATTRIBUTES:
+        if found := [name for name in names if name.lower() == usual]:
+            return found[0]
+    raise DataError(
+        f"{file}: the class could be any of the region attributes {some_of(map(repr, names))}. "
+        "Rename the right one to 'class'."
+    )
+
+
+def _labels(value: object) -> list[str]:
+    """Return an attribute's text, or the options that are ticked."""
+    if isinstance(value, dict):
+        return [option for option, ticked in value.items() if is_set(ticked)]
+    return [] if value in (None, "") else [str(value)]
+
+
+def _corners(shape: _Shape, where: str) -> Corners | None:
+    def numbers(*names: str) -> list[float]:
+        if missing := [name for name in names if getattr(shape, name) is None]:
+            raise DataError(f"{where}: a {shape.name} has no {missing[0]!r}. Correct or remove it.")
+        return [getattr(shape, name) for name in names]
+
+    match shape.name:
+        case "rect":
+            x, y, width, height = numbers("x", "y", "width", "height")
+            return [x, y, x + width, y + height]
+        case "circle":
+            return around_ellipse(*numbers("cx", "cy", "r", "r"))
+        case "ellipse":
+            return around_ellipse(*numbers("cx", "cy", "rx", "ry", "theta"))
+        case "polygon":
+            return around_points(shape.all_points_x, shape.all_points_y)
+    return None

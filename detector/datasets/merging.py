@@ -1,0 +1,145 @@
+"""Adding the labels of a split's other files to those of its main ones, where that is unambiguous."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from detector.datasets.discovery.finder import stem
+from detector.datasets.discovery.layout import Draft, SplitReader, Supplement
+from detector.datasets.discovery.pairing import MissingImages
+from detector.datasets.index import Index, join_indexes
+from detector.datasets.problems import Kind, Problem
+from detector.errors import DataError, some_of
+
+_ROUNDING = 1.5
+"""Pixels by which two formats' copies of one box may differ."""
+
+
+def merge(
+    main: Draft, supplements: Sequence[Supplement], read: Callable[[SplitReader], Draft], split: str
+) -> Draft:
+    """Return the checked draft `main` with what its supplements add, and a problem for what they cannot.
+
+    A supplement gives boxes to images that have none. It brings new images only if it may, and repeats no
+    labelled one. If it contradicts one, nothing of it is used. `read` returns a reader's checked draft.
+    """
+    merged = _Merged(main, split)
+    for supplement in supplements:
+        try:
+            merged.offer(read(supplement.reader), supplement)
+        except DataError as error:
+            if supplement.is_rival:
+                raise
+            reason = str(error)
+            if isinstance(error, MissingImages):
+                reason = f"it labels images that are not in {some_of(f.path for f in supplement.reader.images.folders)}"
+            files = supplement.reader.label_files()
+            merged.problems += [Problem(Kind.UNREAD_LABELS, file, reason) for file in files]
+            merged.watched += [*files, *(str(folder.path) for folder in supplement.reader.images.folders)]
+    return merged.draft()
+
+
+class _Merged:
+    """A split's images, each with the draft that its labels come from."""
+
+    def __init__(self, main: Draft, split: str) -> None:
+        self.problems, self.watched = list(main.problems), list(main.watched)
+        self._split = split
+        self._drafts, self._kept = [main], [np.ones(len(main.index), np.bool_)]
+        self._by_file: dict[str, tuple[int, int]] = {}
+        self._by_stem: dict[str, tuple[int, int]] = {}
+        for i, file in enumerate(main.index.files):
+            self._by_file[file] = self._by_stem[stem(file)] = 0, i
+
+    def offer(self, draft: Draft, supplement: Supplement) -> None:
+        """Take what a supplement's draft may add, and name the rest."""
+        self.watched += draft.watched
+        index, files = draft.index, list(draft.index.files)
+        fills, new, repeats, conflicts = self._compare(index, files, supplement.is_rival)
+        if supplement.is_rival and (shared := conflicts or repeats):
+            part, i = self._by_file[files[shared[0]]]
+            raise DataError(
+                f"There are several annotation files for {self._split}: {self._drafts[part].origins[i]} and "
+                f"{draft.origins[shared[0]]} both label {files[shared[0]]}. "
+                f"Choose one with {self._split}_ann=FILE, or give that file in place of the folder."
+            )
+        if conflicts:
+            part, i = self._by_file[files[conflicts[0]]]
+            reason = f"{self._drafts[part].origins[i]} gives {files[conflicts[0]]} other boxes, and was read instead"
+            self._name_unread(draft, [*fills, *new, *repeats, *conflicts], reason)
+            for i in fills:
+                self.problems.append(
+                    Problem(Kind.FALSE_BACKGROUND, files[i], f"labelled in {draft.origins[i]}")
+                )
+            return
+        self._name_unread(draft, repeats, "it repeats boxes that were read from another file")
+        taken = fills
+        if supplement.may_add and not repeats:
+            taken = fills + [i for i, file in enumerate(files) if file not in self._by_file]
+        else:
+            self._name_unread(draft, new, f"it labels images that are not among those of {self._split}")
+        if not (supplement.is_rival and draft.named_by_labels):  # That is just the next folder of its kind.
+            origins = dict.fromkeys(draft.origins[i] for i in taken)
+            self.problems += [Problem(Kind.MERGED_LABELS, origin) for origin in origins]
+        if taken or not len(index.boxes):
+            self.problems += draft.problems
+        else:
+            self.problems += [each for each in draft.problems if each.kind is Kind.UNREADABLE_IMAGE]
+        if taken:
+            self._take(draft, files, taken)
+
+    def draft(self) -> Draft:
+        """Return the images that were taken, with the main draft's classes first."""
+        drafts = list(zip(self._drafts, self._kept, strict=True))
+        classes = list(dict.fromkeys(name for draft in self._drafts for name in draft.index.classes))
+        index = join_indexes([draft.index.select(kept) for draft, kept in drafts], classes)
+        origins = [draft.origins[i] for draft, kept in drafts for i in np.flatnonzero(kept)]
+        return replace(
+            self._drafts[0], index=index, origins=origins, watched=self.watched, problems=self.problems
+        )
+
+    def _compare(
+        self, index: Index, files: Sequence[str], is_rival: bool
+    ) -> tuple[list[int], list[int], list[int], list[int]]:
+        """Sort the labelled images by what the split has: no boxes, no such image, the same boxes, or others."""
+        fills, new, repeats, conflicts = [], [], [], []
+        for i in np.flatnonzero(np.diff(index.offsets)).tolist():
+            if here := self._by_file.get(files[i]):
+                theirs = self._drafts[here[0]].index
+                if not len(theirs.labels[theirs.rows(here[1])]):
+                    fills.append(i)
+                elif _same_boxes(index, i, theirs, here[1]):
+                    repeats.append(i)
+                else:
+                    conflicts.append(i)
+                continue
+            # A converted copy of the dataset has images of its own, under the same names.
+            namesake = None if is_rival else self._by_stem.get(stem(files[i]))
+            if namesake and _same_boxes(index, i, self._drafts[namesake[0]].index, namesake[1]):
+                repeats.append(i)
+            else:
+                new.append(i)
+        return fills, new, repeats, conflicts
+
+    def _take(self, draft: Draft, files: Sequence[str], images: Sequence[int]) -> None:
+        kept = np.zeros(len(files), np.bool_)
+        self._drafts.append(draft)
+        self._kept.append(kept)
+        for i in images:
+            if here := self._by_file.get(files[i]):
+                self._kept[here[0]][here[1]] = False
+            kept[i] = True
+            self._by_file[files[i]] = self._by_stem[stem(files[i])] = len(self._drafts) - 1, i
+
+    def _name_unread(self, draft: Draft, images: Sequence[int], reason: str) -> None:
+        origins = dict.fromkeys(draft.origins[i] for i in sorted(images))
+        self.problems += [Problem(Kind.UNREAD_LABELS, origin, reason) for origin in origins]
+
+
+def _same_boxes(first: Index, i: int, second: Index, j: int) -> bool:
+    """Tell whether two images have the same classes and, in any order and up to rounding, the same boxes."""
+    (boxes, labels), (others, other_labels) = first.targets(i), second.targets(j)
+    if sorted(first.classes[label] for label in labels) != sorted(second.classes[k] for k in other_labels):
+        return False
+    return bool(np.allclose(np.sort(boxes, axis=0), np.sort(others, axis=0), rtol=0, atol=_ROUNDING))
