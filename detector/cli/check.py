@@ -20,8 +20,7 @@ _EXAMPLES = 10
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     """Declare the arguments of `detector check`."""
-    parser.add_argument("data", type=Path, help="a dataset, or its annotation file or folder")
-    parser.add_argument("--images", type=Path, metavar="DIR", help="where the images are, if elsewhere")
+    add_dataset_arguments(parser)
     parser.add_argument("--tsize", type=int, default=640, metavar="N", help="input size to measure boxes at")
     parser.add_argument(
         "--all", action="store_true", help=f"name every file, not {_EXAMPLES} for each problem"
@@ -35,12 +34,22 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def add_dataset_arguments(parser: argparse.ArgumentParser) -> None:
+    """Declare the arguments that say which dataset to read, and how."""
+    parser.add_argument("data", type=Path, help="a dataset, or its annotation file or folder")
+    parser.add_argument("--images", type=Path, metavar="DIR", help="where the images are, if elsewhere")
+    parser.add_argument(
+        "--train-on-crowds", action="store_true", help="take boxes marked as crowds for single objects"
+    )
+
+
 def run(args: argparse.Namespace) -> None:
     """Print the report, write it as JSON if asked, and draw the sheets."""
     if args.tsize <= 0:
         raise SettingError(f"--tsize must be a positive number of pixels, not {args.tsize}.")
     refuse_to_overwrite_annotations(args.json)
-    dataset, input_size = load_dataset(args.data, images=args.images), (args.tsize, args.tsize)
+    dataset = load_dataset(args.data, images=args.images, train_on_crowds=args.train_on_crowds)
+    input_size = args.tsize, args.tsize
     if args.output and _is_among_images(args.output, dataset):
         raise SettingError(
             f"--output {args.output} is among the dataset's images, and the sheets would pass for some. "

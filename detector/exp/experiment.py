@@ -80,6 +80,7 @@ class Exp(Settings):
             image_dirs=image_dirs,
             splits=splits,
             val_fraction=self.val_fraction,
+            train_on_crowds=self.train_on_crowds,
         )
 
     def get_model(self) -> YOLOX:

@@ -120,6 +120,8 @@ class Settings:
     """The folder of test images, likewise."""
     classes: Annotated[Several[Text], Follows(("data_dir",))] = ()
     """Train on these classes only."""
+    train_on_crowds: bool = False
+    """Take boxes marked as crowds for single objects, in training and in scoring. CVAT marks every mask so."""
     repeat_threshold: Probability = 0.0
     """Repeat-factor sampling: repeat the images of classes that fewer than this fraction of the images show."""
     val_fraction: Annotated[Model[Positive], Field(ge=0.001, le=0.9)] = DEFAULT_VAL_FRACTION

@@ -12,7 +12,8 @@ import numpy as np
 import pytest
 
 from detector.datasets import load_dataset, summarize
-from tests.datasets.samples import BOXES, coco, picture, pictures, splitless, voc, vocs, write
+from detector.exp import Exp
+from tests.datasets.samples import BOXES, coco, contents, picture, pictures, splitless, voc, vocs, write
 
 
 @pytest.fixture
@@ -89,7 +90,7 @@ def test_data_that_cannot_be_trained_on_exits_with_2_and_the_remedy(cli, tmp_pat
 
 def test_an_archive_is_not_mistaken_for_its_folder(cli, tmp_path):
     result = cli("check", write(tmp_path, splitless("voc") | {"set.zip": b"PK"}) / "set.zip")
-    assert (result.returncode, "unpacking" in result.stderr) == (2, True)
+    assert (result.returncode, "unpack it" in result.stderr) == (2, True)
 
 
 def test_the_report_never_replaces_annotations(cli, tmp_path):
@@ -173,3 +174,26 @@ def test_a_cache_that_cannot_be_written_costs_only_the_sheets(cli, untidy, monke
 def test_check_does_not_import_torch(untidy):
     program = "import sys; sys.modules['torch'] = None; from detector.cli import main; main()"
     subprocess.run([sys.executable, "-c", program, "check", untidy], check=True, capture_output=True)
+
+
+def test_unread_files_are_named_before_training_with_their_reason(tmp_path):
+    files = {"old.tar": b"x", **{f"dota/{n}.txt": "1 1 9 1 9 9 1 9 plane 0" for n in range(5)}}
+    lines = summarize(load_dataset(write(tmp_path, splitless("voc") | files)), (640, 640))
+    at = lines.index("  files that look like labels: 6, not read")
+    assert re.search(r"old\.tar: it is an archive", lines[at + 1])
+    assert re.search(r"0\.txt.* and 2 more: it is DOTA's", lines[at + 2])
+
+
+def test_masks_marked_as_crowds_can_be_taken_for_objects_by_every_command(cli, tmp_path):
+    document = coco()
+    for annotation in document["annotations"]:
+        annotation |= {"iscrowd": 1, "segmentation": {"counts": [], "size": [80, 100]}}
+    root = write(tmp_path / "set", splitless("coco") | {"result.json": document})
+    refusal = cli("check", root)
+    assert (refusal.returncode, "train_on_crowds=true" in refusal.stderr) == (2, True)
+    assert "train: 3 images, 4 boxes\n" in cli("check", root, "--train-on-crowds").stdout
+    cli("convert", root, tmp_path / "out", "--to", "yolo", "--train-on-crowds")
+    assert contents(load_dataset(tmp_path / "out").splits["train"]) == BOXES
+    splits = Exp().update(train_on_crowds="true").get_data(root, ["train", "val"]).splits
+    assert contents(splits["train"]) | contents(splits["val"]) == BOXES
+    assert not any(index.crowd.any() for index in splits.values())
