@@ -24,6 +24,8 @@ Mask = NDArray[np.bool_]
 MAX_FILE_BYTES = 2**31
 """The largest results file that is read."""
 
+_CAPS_PER_IMAGE, _LEAST_PER_IMAGE = 20, 2_000
+"""An image keeps this many times the cap of one class, so up to 20 classes never lose a scored detection."""
 _EXAMPLE = '{"image_id": 42, "category_id": 1, "bbox": [x, y, width, height], "score": 0.9}'
 _BOX_DECIMALS, _SCORE_DECIMALS = 4, 6
 """About all the digits that fp32 holds. Fewer would tip more IoUs over a threshold."""
@@ -63,6 +65,26 @@ def flatten(index: Index, detections: Sequence[Detections]) -> Results:
         raise ValueError(f"Expected labels from 0 to {len(index.classes) - 1}, found {unknown[0]}.")
     finite = np.isfinite(boxes).all(axis=1) & np.isfinite(scores)
     return Results(images, boxes, scores, labels, int((~finite).sum())).select(finite)
+
+
+def scorable(found: Detections, max_detections: int, per_class: bool = True) -> Detections:
+    """Drop those of one image's detections that scoring has no use for, and keep the order of the rest.
+
+    COCO's metrics count the best `max_detections` of each class, while VOC's have no cap `per_class`. An unsure
+    model with a thousand classes stays under that with tens of thousands, so the image as a whole has a cap too.
+    """
+    if len(found) <= max_detections:
+        return found
+    best_first = np.argsort(-found.scores, kind="stable")
+    if per_class:
+        best_first = within_cap(best_first, found.labels[best_first].astype(np.int64), max_detections)
+    return found[np.sort(best_first[: max(_CAPS_PER_IMAGE * max_detections, _LEAST_PER_IMAGE)])]
+
+
+def within_cap(rows: Ints, keys: Ints, cap: int) -> Ints:
+    """Return the first `cap` of the rows that have each key, in their order."""
+    by_key = np.argsort(keys, kind="stable")
+    return np.delete(rows, by_key[cap:][keys[by_key[cap:]] == keys[by_key[:-cap]]])
 
 
 def groups(keys: Ints) -> Iterator[tuple[int, Ints]]:

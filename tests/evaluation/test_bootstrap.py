@@ -86,3 +86,33 @@ def test_the_command_gives_an_interval_only_on_request(cli, shapes, tmp_path):
     low, high = scores["ap_interval"]
     assert low < scores["stats"][0] < high
     assert f"95% interval of AP: {low:.4f} to {high:.4f}" in printed
+
+
+def two_models(seed, images, recalls):
+    """Matchers of two models that find each of two boxes an image by chance, with false positives in between."""
+    random = np.random.default_rng(seed)
+    index = Index.from_records(["cat", "dog"], [Record("a.jpg", (500, 500), [A, B], [0, 1])] * images)
+
+    def detect(recall):
+        kept = [(box, label) for label, box in enumerate([A, B]) if random.random() < recall]
+        return found(*((*each, random.random()) for each in [*kept, (NOWHERE, random.integers(2))]))
+
+    return [[Matcher(index, flatten(index, [detect(r) for _ in range(images)]), 100)] for r in recalls]
+
+
+def test_equally_good_models_are_seldom_told_apart_and_a_better_one_is():
+    def real(images, recalls, trials):
+        pairs = (two_models(seed, images, recalls) for seed in range(trials))
+        return sum(bootstrap.paired_difference(*pair, 100).is_real for pair in pairs)
+
+    assert real(12, (0.7, 0.7), 60) <= 6
+    assert real(60, (0.5, 0.9), 5) == 5
+
+
+def test_the_luck_that_two_models_share_cancels_out():
+    first, second = two_models(0, 20, (0.7, 0.9))
+    assert bootstrap.paired_difference(first, first, 100).interval == (0, 0)
+    forth, back = (bootstrap.paired_difference(*pair, 100) for pair in [(first, second), (second, first)])
+    assert forth.interval == pytest.approx([-end for end in back.interval[::-1]])
+    assert bootstrap.paired_difference(first, second, 100, ["eel"]) is None
+    assert bootstrap.paired_difference(*two_models(0, 4, (0, 1)), 100).interval is None

@@ -5,6 +5,7 @@ import pytest
 
 from detector.datasets.index import Index, Record
 from detector.evaluation import explain_zero_ap, score
+from detector.evaluation.analysis.diagnosis import explain_class_order
 from detector.structures import Detections
 
 
@@ -84,3 +85,13 @@ def test_a_split_without_boxes(index):
     empty = index.keep_boxes(np.zeros(len(index.boxes), bool))
     (explanation,) = explain_zero_ap(empty, detect(index))
     assert "no boxes to find" in explanation
+
+
+def test_another_class_order_is_named_only_where_it_helps(index):
+    def advice(detections):
+        return explain_class_order(index, detections, score(index, detections).ap)
+
+    assert advice(detect(index, shift=1)).endswith("1.000 instead of 0.000. Give `names` as eel,cat,dog")
+    assert advice(detect(index)) is None
+    assert advice(detect(index, keep=0)) is None
+    assert advice(detect(index, lambda boxes, extent: boxes + 200, shift=1)) is None

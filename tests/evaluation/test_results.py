@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 from detector.datasets.index import Index, Record
 from detector.errors import DataError
 from detector.evaluation import read_results, score, write_results
+from detector.evaluation.results import scorable
 from detector.structures import Detections
 from tests.evaluation.scenes import random_scene
 
@@ -161,3 +162,22 @@ def test_rounding_for_a_server_leaves_the_metrics_alone(path, seed):
     assert score(index, read_results(path, index)).stats == pytest.approx(
         score(index, detections).stats, abs=1e-4
     )
+
+
+@pytest.mark.parametrize("cap", [1, 2, 100])
+@pytest.mark.parametrize("seed", range(3))
+def test_dropping_what_scoring_cannot_use_changes_no_score(seed, cap):
+    index, detections = random_scene(seed)
+    kept = [scorable(found, cap) for found in detections]
+    assert (sum(map(len, kept)) < sum(map(len, detections))) == (cap < 100)
+    assert (
+        score(index, kept, max_detections=cap).stats[:6]
+        == score(index, detections, max_detections=cap).stats[:6]
+    )
+    assert [len(scorable(found, cap, per_class=False)) for found in detections] == [*map(len, detections)]
+
+
+def test_an_unsure_model_with_many_classes_keeps_its_best_two_thousand():
+    random = np.random.default_rng(0)
+    found = Detections(np.zeros((60_000, 4)), random.random(60_000), random.integers(1_200, size=60_000))
+    assert sorted(scorable(found, 100).scores) == sorted(found.scores)[-2_000:]

@@ -1,7 +1,12 @@
-"""The bootstrap interval: how far mAP would move with another sample of images.
+"""The bootstrap: how far mAP, or the difference between two models, would move with another sample of images.
 
 An image drawn twice has the same matches twice, so boxes are matched once and each resample only weights them.
 """
+
+import math
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,16 +21,70 @@ Weights = NDArray[np.uint16]
 _IOUS = np.linspace(0.5, 0.95, 10)
 _TAILS = 0.025, 0.975
 _SEED = 0
+_FEWEST_IMAGES = 5
 _MOST_CELLS = 1 << 20
 """Resamples × boxes worked on at a time."""
 
 
+@dataclass(frozen=True)
+class Difference:
+    """The mAP of two models on the same images."""
+
+    before: float
+    after: float
+    interval: tuple[float, float] | None
+    """The 95% interval of `change`, or None with too few images to tell."""
+
+    @property
+    def change(self) -> float:
+        """The second model's mAP minus the first's."""
+        return self.after - self.before
+
+    @property
+    def is_real(self) -> bool:
+        """Whether the interval leaves out 0, so that another sample of such images would likely agree."""
+        return self.interval is not None and (self.interval[0] > 0 or self.interval[1] < 0)
+
+    def to_json(self) -> dict[str, Any]:
+        """Return the fields and properties in plain values."""
+        interval = self.interval and list(self.interval)
+        figures = {"before": self.before, "after": self.after, "change": self.change}
+        return {**figures, "interval": interval, "is_real": self.is_real}
+
+
+def paired_difference(
+    first: Sequence[Matcher],
+    second: Sequence[Matcher],
+    resamples: int,
+    classes: Collection[str] | None = None,
+) -> Difference | None:
+    """Compare two models, each with a matcher for every dataset, on all classes or on the given ones.
+
+    Both are scored on each resample, so the luck of the draw that they share cancels out. Returns None if the
+    classes have no ground truth.
+    """
+    random, aps, images = np.random.default_rng(_SEED), [], 0
+    for pair in zip(first, second, strict=True):
+        index = pair[0].index
+        among = np.array([classes is None or name in classes for name in index.classes])
+        images += len(np.unique(index.owners()[pair[0].ground_truth & among[index.labels]]))
+        weights = _draw(len(index), resamples, random)
+        aps.append([weighted_ap(matcher, weights, among) for matcher in pair])
+    if not images:
+        return None
+    before, after = ratio(np.nansum(aps, axis=0), (~np.isnan(aps)).sum(axis=0))
+    if images < _FEWEST_IMAGES:
+        return Difference(float(before[0]), float(after[0]), None)
+    changes = after - before
+    # A small sample understates its own spread. This is about Student's t over the normal's 1.96, and Bessel's factor.
+    widening = (1 + 1.3 / (images - 1)) * math.sqrt(images / (images - 1))
+    low, high = changes[0] + widening * (np.nanquantile(changes[1:], _TAILS) - np.nanmedian(changes[1:]))
+    return Difference(float(before[0]), float(after[0]), (float(low), float(high)))
+
+
 def ap_interval(matcher: Matcher, resamples: int) -> tuple[float, float] | None:
     """Return the 95% bootstrap interval of mAP, or None without ground truth."""
-    images, random = len(matcher.index), np.random.default_rng(_SEED)
-    weights = np.ones((1 + resamples, images), np.uint16)
-    for row in weights[1:]:
-        row[:] = np.bincount(random.integers(images, size=images), minlength=images)
+    weights = _draw(len(matcher.index), resamples, np.random.default_rng(_SEED))
     aps = weighted_ap(matcher, weights)
     measured, resampled = aps[0], aps[1:][~np.isnan(aps[1:])]
     if not len(resampled):
@@ -36,8 +95,19 @@ def ap_interval(matcher: Matcher, resamples: int) -> tuple[float, float] | None:
     return float(low), float(high)
 
 
-def weighted_ap(matcher: Matcher, weights: Weights) -> Floats:
-    """Return COCO's mAP for each row of weights, as (resamples,). It is NaN where the images drawn have no box."""
+def _draw(images: int, resamples: int, random: np.random.Generator) -> Weights:
+    """Return the weights of the sample itself, then those of each resample."""
+    weights = np.ones((1 + resamples, images), np.uint16)
+    for row in weights[1:]:
+        row[:] = np.bincount(random.integers(images, size=images), minlength=images)
+    return weights
+
+
+def weighted_ap(matcher: Matcher, weights: Weights, among: Mask | None = None) -> Floats:
+    """Return COCO's mAP for each row of weights, as (resamples,). It is NaN where the images drawn have no box.
+
+    `among` is a (classes,) mask of those that count.
+    """
     index, results = matcher.index, matcher.results
     matches = [matcher.match(iou) for iou in _IOUS]
     true_positives = np.array([each.true_positives for each in matches])
@@ -45,6 +115,8 @@ def weighted_ap(matcher: Matcher, weights: Weights) -> Floats:
     owners, detections_of = index.owners()[matcher.ground_truth], dict(groups(results.labels))
     sums, classes = np.zeros(len(weights)), np.zeros(len(weights))
     for label, boxes in groups(index.labels[matcher.ground_truth].astype(np.int64)):
+        if among is not None and not among[label]:
+            continue
         rows = detections_of.get(label, np.empty(0, np.int64))
         images, verdicts = results.images[rows], (true_positives[:, rows], ignored[:, rows])
         step = max(_MOST_CELLS // max(len(rows), len(boxes)), 1)

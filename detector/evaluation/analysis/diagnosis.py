@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -11,6 +11,7 @@ from detector.datasets.index import Index, to_xywh
 from detector.errors import some_of
 from detector.evaluation.coco import ignored_boxes
 from detector.evaluation.results import Floats, Ints, flatten
+from detector.evaluation.scores import score
 from detector.structures import Detections
 
 _FEW_STEPS = 1_000
@@ -71,6 +72,35 @@ def explain_zero_ap(
         "The detections are not on the ground truth, and no change of format or scale puts them there. "
         "Check that the model has learned such images, and that labels and ids belong to their images."
     ]
+
+
+def explain_class_order(index: Index, detections: Sequence[Detections], ap: float) -> str | None:
+    """Name the order of the classes that fits the detections, if it scores far more than their `ap`.
+
+    It is for a model that does not name its classes, whose labels were taken for positions in `index.classes`.
+    """
+    matched = Counter(
+        pair for case in _cases(index, detections) for pair in _matched_labels(case, case.boxes)
+    )
+    meant: dict[int, int] = {}
+    for (label, true), _ in matched.most_common():
+        if label not in meant and true not in meant.values():
+            meant[label] = true
+    if all(label == true for label, true in meant.items()):
+        return None
+    # A label that matched nothing keeps its class if that is free, and else takes the next free one.
+    labels, guessed = range(len(index.classes)), len(index.classes) - len(meant)
+    meant |= {label: label for label in labels if label not in meant and label not in meant.values()}
+    free = iter(sorted(set(labels) - set(meant.values())))
+    order = np.array([meant[label] if label in meant else next(free) for label in labels])
+    reordered = score(index, [replace(found, labels=order[found.labels]) for found in detections]).ap
+    if reordered < 1.25 * ap + 0.02:
+        return None
+    doubt = f" The places of {guessed} classes that it did not find are guesses." if guessed > 1 else ""
+    return (
+        f"The model does not name its classes, and seems to number them in another order than the data: AP would be "
+        f"{reordered:.3f} instead of {ap:.3f}.{doubt} Give `names` as {','.join(index.classes[i] for i in order)}"
+    )
 
 
 def _from_training(steps: int, pretrained: bool) -> str:

@@ -12,7 +12,7 @@ from hotcoco.primitives import bbox_iou
 from detector.boxes import area
 from detector.datasets.index import Index, to_xywh
 from detector.evaluation.coco import LARGEST_AREA, envelope, ignored_boxes, image_numbers
-from detector.evaluation.results import Floats, Ints, Mask, Results, groups
+from detector.evaluation.results import Floats, Ints, Mask, Results, groups, within_cap
 
 NO_BOX = -1
 """In place of a ground-truth box's row, for a detection that has none."""
@@ -116,9 +116,7 @@ def _ranked(index: Index, results: Results, cap: int) -> Results:
     """Sort by falling score, and keep the first `cap` of each class in each image."""
     order = np.lexsort((image_numbers(index)[results.images], -results.scores))
     keys = (results.images * len(index.classes) + results.labels)[order]
-    by_key = np.argsort(keys, kind="stable")
-    over_cap = by_key[cap:][keys[by_key[cap:]] == keys[by_key[:-cap]]]
-    return results.select(np.delete(order, over_cap))
+    return results.select(within_cap(order, keys, cap))
 
 
 def _overlapping(index: Index, results: Results, ground_truth: Mask) -> Pairs:
