@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 _FLAGS = {
     "`ckpt`": "-c",
     "`exp`": "-f or -n",
+    "`hold_out=True`": "--split val",
     "`images`": "--images",
     "`names`": "--names",
     "`output`": "--output",

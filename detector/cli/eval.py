@@ -12,9 +12,10 @@ from detector.cli.experiment import (
     experiment_from,
     ran_as_ranks,
 )
-from detector.cli.trained import best_of_run, check_json_destination
+from detector.cli.trained import best_of_run, check_json_destination, names_from
 from detector.engine.evaluate import evaluate
 from detector.errors import SettingError
+from detector.evaluation.scores import SPLITS
 from detector.exp import Exp
 from detector.files import write_json
 from detector.reporting.metrics import METRICS_FILE
@@ -30,7 +31,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "-c",
         "--ckpt",
-        help="a checkpoint, an ONNX file, or `pretrained` (default: the best of the experiment's run)",
+        help="a checkpoint, an export, or `pretrained` (default: the best of the experiment's run)",
     )
     parser.add_argument("-expn", "--experiment-name", metavar="NAME", help="the run's folder in output_dir")
     add_experiment_arguments(parser)
@@ -39,7 +40,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--conf", metavar="X", help="the least score kept; published AP uses 0.001")
     parser.add_argument("--nms", metavar="X", help="the IoU above which NMS drops a box")
     parser.add_argument("--tsize", metavar="N", help="the input size")
-    parser.add_argument("--test", action="store_true", help="use the test split, such as COCO's test-dev")
+    add_split_argument(parser, "the validation images")
+    parser.add_argument("--test", action="store_true", help="--split test, such as COCO's test-dev")
+    parser.add_argument("--names", metavar="A,B|FILE", help="the model's classes in order, if it names none")
     parser.add_argument("--json", type=Path, metavar="FILE", help="write the metrics here")
     parser.add_argument(
         "--results", type=Path, metavar="FILE", help="write the detections here, as COCO results"
@@ -60,6 +63,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     yolox.add_argument("--trt", action="store_true", help="is not supported")
 
 
+def add_split_argument(parser: argparse.ArgumentParser, default: str) -> None:
+    """Declare `--split`, and describe the images that are scored without it."""
+    parser.add_argument(
+        "--split",
+        choices=SPLITS,
+        help=f"the images to score (default: {default}, or all of a new folder that has none)",
+    )
+
+
 def run(args: argparse.Namespace) -> None:
     if args.trt:
         raise SettingError(
@@ -75,7 +87,9 @@ def run(args: argparse.Namespace) -> None:
         exp_name=args.experiment_name,
         bootstrap=args.bootstrap,
     )
-    ckpt, split = args.ckpt or best_of_run(exp), "test" if args.test else "val"
+    if args.test and args.split not in (None, "test"):
+        raise SettingError(f"--test and --split {args.split} ask for different images. Give one of them.")
+    ckpt, split = args.ckpt or best_of_run(exp), "test" if args.test else args.split or "val"
     for flag, path in (("--json", args.json), ("--results", args.results)):
         check_json_destination(flag, path, [ckpt, args.exp_file])
     if args.json and args.results and args.json.resolve() == args.results.resolve():
@@ -85,16 +99,24 @@ def run(args: argparse.Namespace) -> None:
     for flag, reason in _WITHOUT_EFFECT.items():
         if getattr(args, flag) is not None:
             logger.warning(f"--{flag} has no effect: {reason}.")
-    report_dir = args.report or _run_folder(Path(ckpt), exp) / f"eval_{split}"
-    results = evaluate(exp, ckpt, split=split, results_file=args.results, report_dir=report_dir)
+    report_dir = args.report or run_folder(Path(ckpt), exp) / f"eval_{split}"
+    results = evaluate(
+        exp,
+        ckpt,
+        split=split,
+        results_file=args.results,
+        report_dir=report_dir,
+        hold_out=args.split == "val",
+        names=names_from(args.names),
+    )
     if results is not None and launched_rank() == 0:
         print(results.table())
         if args.json:
             write_json(args.json, results.to_json())
 
 
-def _run_folder(ckpt: Path, exp: Exp) -> Path:
-    """Weights that lie in no run's folder may lie among anything, so nothing is written beside them."""
+def run_folder(ckpt: Path, exp: Exp) -> Path:
+    """Return the folder for reports on these weights. Outside a run they may lie among anything, so not beside them."""
     if (ckpt.parent / METRICS_FILE).is_file():
         return ckpt.parent
     return Path(exp.output_dir, exp.exp_name or ckpt.stem)

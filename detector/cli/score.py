@@ -1,4 +1,4 @@
-"""Score a COCO results file against a dataset's validation split, or against one annotation file."""
+"""Score a COCO results file against a split of a dataset, or against one annotation file."""
 
 import argparse
 from pathlib import Path
@@ -7,10 +7,18 @@ from loguru import logger
 
 from detector.cli.check import refuse_to_overwrite_annotations
 from detector.datasets import DEFAULT_VAL_FRACTION, Dataset, load_dataset
-from detector.errors import SettingError
+from detector.errors import DataError, SettingError
 from detector.evaluation import explain_zero_ap, read_results, score, warn_about_cap
-from detector.evaluation.scores import MAX_DETECTIONS, NEARLY_ZERO, SCORERS
+from detector.evaluation.scores import (
+    MAX_DETECTIONS,
+    NEARLY_ZERO,
+    SCORERS,
+    SPLITS,
+    describe_split,
+    warn_about_split,
+)
 from detector.files import write_json
+from detector.structures import Detections
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -19,6 +27,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("data", metavar="DATA", type=Path, help="a dataset, or a COCO JSON or CVAT XML file to score whole")
     add("results", metavar="RESULTS", type=Path, help="a JSON list of image_id, category_id, bbox and score")
     add("--json", metavar="FILE", type=Path, help="also write the scores here")
+    add(
+        "--split",
+        choices=SPLITS,
+        help="the images to score (default: val; without one, all, or the hold-out if the results keep to it)",
+    )
     add("--scorer", choices=SCORERS, default=SCORERS[0], help="the library to use (default: %(default)s)")
     add(
         "--max-detections",
@@ -49,9 +62,8 @@ def run(args: argparse.Namespace) -> None:
     if args.json and args.json.resolve() in (args.data.resolve(), args.results.resolve()):
         raise SettingError(f"--json would overwrite {args.json}, which is being scored. Choose another file.")
     refuse_to_overwrite_annotations(args.json)
-    dataset = _load_ground_truth(args.data, args.val_fraction)
-    index = dataset.splits["val"]
-    detections = read_results(args.results, index)
+    dataset, detections = _load(args)
+    [(split, index)] = dataset.splits.items()
     voc = args.voc or dataset.layout == "VOC"
     scores = score(
         index,
@@ -62,10 +74,14 @@ def run(args: argparse.Namespace) -> None:
         bootstrap=args.bootstrap,
     )
 
-    held_out = ", held out from train" if dataset.held_out else ""
-    logger.info(f"Scored {sum(map(len, detections)):,} detections on {len(index):,} images{held_out}.")
+    name = args.data.resolve().name
+    images = (
+        f"{name}: {len(index):,} images" if _is_lone_file(args.data) else describe_split(name, dataset, split)
+    )
+    logger.info(f"Scored {sum(map(len, detections)):,} detections on {images}")
     if dataset.problems:
         logger.warning("Some annotations were repaired or skipped. `detector check` lists them.")
+    warn_about_split(index, name)
     warn_about_cap(index, args.max_detections)
     if scores.ap < NEARLY_ZERO:
         for cause in explain_zero_ap(index, detections):
@@ -75,15 +91,38 @@ def run(args: argparse.Namespace) -> None:
     print(scores.table())
 
 
-def _load_ground_truth(path: Path, val_fraction: float) -> Dataset:
-    """Load the validation split. A lone annotation file is that split, whatever it is called."""
-    lone_file = path.is_file() and path.suffix.lower() in (".json", ".xml")
-    annotations = {"val": path.absolute()} if lone_file else {}
-    return load_dataset(
-        path,
-        annotations=annotations,
-        splits=["val"],
-        val_fraction=val_fraction,
-        need_images=False,
-        need_sizes=False,
-    )
+def _load(args: argparse.Namespace) -> tuple[Dataset, list[Detections]]:
+    """Read one split and its detections. Without a validation split, the detections show which images are meant."""
+
+    def read(split: str) -> Dataset:
+        annotations = {"val": args.data.absolute()} if _is_lone_file(args.data) else {}
+        return load_dataset(
+            args.data,
+            annotations=annotations,
+            splits=[split],
+            val_fraction=args.val_fraction,
+            need_images=False,
+            need_sizes=False,
+        )
+
+    def with_detections(dataset: Dataset) -> tuple[Dataset, list[Detections]]:
+        return dataset, read_results(args.results, *dataset.splits.values())
+
+    if _is_lone_file(args.data):  # It is one split, whatever it is called.
+        return with_detections(read("val"))
+    if args.split:
+        return with_detections(read(args.split))
+    try:
+        dataset = read("val")
+    except DataError:  # There may be only a test split, or too few images to hold any out.
+        return with_detections(read("all"))
+    try:
+        return with_detections(dataset)
+    except DataError:
+        if not dataset.held_out:
+            raise
+    return with_detections(read("all"))  # Some lie outside the hold-out.
+
+
+def _is_lone_file(path: Path) -> bool:
+    return path.is_file() and path.suffix.lower() in (".json", ".xml")

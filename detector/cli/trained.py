@@ -41,7 +41,7 @@ def model_from(args: argparse.Namespace, **flags: Any) -> tuple[Detector, Exp]:
     flags |= {"test_conf": None if is_best else confidence, "nmsthre": args.nms, "test_size": args.tsize}
     exp = experiment_from(args, required=False, exp_name=args.experiment_name, **flags)
     ckpt = args.ckpt or best_of_run(exp)
-    return load(ckpt, exp, confidence="best" if is_best else exp.test_conf, names=_names(args.names)), exp
+    return load(ckpt, exp, confidence="best" if is_best else exp.test_conf, names=names_from(args.names)), exp
 
 
 def best_of_run(exp: Exp) -> Path:
@@ -67,7 +67,8 @@ def check_json_destination(flag: str, path: Path | None, inputs: Iterable[str | 
     raise SettingError(f"{flag} would overwrite {path}, which {content}. Choose another file.")
 
 
-def _names(text: str | None) -> Sequence[str] | None:
+def names_from(text: str | None) -> Sequence[str] | None:
+    """Return the class names that `--names` lists, or that the file it names holds."""
     if text is None:
         return None
     if not (os.path.isfile(text) or text.endswith((".txt", ".names"))):  # noqa: PTH113  Path fails on a long list.

@@ -261,7 +261,18 @@ class Dataset:
     """Those of train, val and test that were asked for, or "all". Each has the dataset's classes."""
     problems: tuple[Problem, ...] = ()
     held_out: bool = False
-    """Whether val was taken out of train."""
+    """Whether val, or some of it, was taken out of train."""
+    parts: tuple[Dataset, ...] = ()
+    """The folders that it was joined from, as they were read."""
+
+    def scored_split(self, asked: str) -> str:
+        """Return the split to score: the one asked for, or "all" for a folder that was read whole in its place."""
+        return asked if asked in self.splits else "all"
+
+    def held_out_files(self) -> list[str]:
+        """Return the validation images that were taken out of train."""
+        folders = self.parts or (self,)
+        return [file for folder in folders if folder.held_out for file in folder.splits["val"].files]
 
 
 def join_indexes(indexes: Sequence[Index], classes: Sequence[str]) -> Index:

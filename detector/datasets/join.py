@@ -1,6 +1,6 @@
 """Several folders, of any formats, as one dataset."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -11,26 +11,25 @@ from detector.datasets.index import Dataset, Index, join_indexes
 from detector.errors import some_of
 
 
-def join_datasets(datasets: Sequence[Dataset]) -> Dataset:
-    """Join datasets that have the same splits, split by split, with classes matched by name.
+def join_datasets(datasets: Sequence[Dataset], splits: Collection[str] | None = None) -> Dataset:
+    """Join datasets in each of `splits`, by default the first one's, with classes matched by name.
 
     Each keeps its own validation images, held out or not, so adding a folder moves no image of another. A folder
     that does not label a class may still show it, so detections of that class in its images are not scored.
     """
     classes = tuple(dict.fromkeys(name for dataset in datasets for name in dataset.classes))
-    parts: dict[str, list[Index]] = {split: [] for split in datasets[0].splits}
+    parts: dict[str, list[Index]] = {split: [] for split in splits or datasets[0].splits}
     for dataset in datasets:
         sizes = ", ".join(f"{len(index):,} {split}" for split, index in dataset.splits.items())
-        logger.info(
-            f"Joining {dataset.root}: {sizes} images{' (val is held out)' if dataset.held_out else ''}"
-        )
+        note = " (val is held out)" if dataset.held_out else ""
+        logger.info(f"Joining {dataset.root}: {sizes} images{note}")
         if lacking := [name for name in classes if name not in dataset.classes]:
             logger.warning(
                 f"{dataset.root} has no labels for {some_of(lacking, 100)}: where its images show these, they are "
                 "taught as background, and are not scored."
             )
         for split, indexes in parts.items():
-            index = dataset.splits[split].with_classes(classes)
+            index = dataset.splits[dataset.scored_split(split)].with_classes(classes)
             is_trained_on = split == "train" and "val" in parts  # Asked for alone, train is to be scored.
             indexes.append(index if is_trained_on else _ignoring(index, [*map(classes.index, lacking)]))
     return replace(
@@ -40,6 +39,7 @@ def join_datasets(datasets: Sequence[Dataset]) -> Dataset:
         splits={split: join_indexes(indexes, classes) for split, indexes in parts.items()},
         problems=tuple(problem for dataset in datasets for problem in dataset.problems),
         held_out=any(dataset.held_out for dataset in datasets),
+        parts=tuple(datasets),
     )
 
 

@@ -146,7 +146,13 @@ def overview(dataset: Dataset) -> list[str]:
         line = f"  {split}: {_counted(len(index), 'image')}, {_counted(int((~index.crowd).sum()), 'box')}"
         line += "".join(f", {_counted(total, noun)}" for noun, total in extras.items() if total)
         if split == "val" and dataset.held_out:
-            line += "; held out of train by file name, as there is no validation split"
+            held_out = len(dataset.held_out_files())
+            if held_out == len(index):
+                line += "; held out of train by file name, as there is no validation split"
+            else:
+                line += (
+                    f"; {held_out:,} held out of train by file name, in folders without a validation split"
+                )
         lines.append(line)
     return lines
 

@@ -27,26 +27,32 @@ from detector.runtime.workers import loader_options
 from detector.structures import Batch
 
 
-def load_sources(exp: Exp, splits: Collection[str]) -> dict[str, Dataset]:
-    """Read each dataset with the splits asked for, and name it after its folder.
+def load_sources(
+    exp: Exp, splits: Collection[str], read: Callable[[Path], Dataset] | None = None
+) -> dict[str, Dataset]:
+    """Read each dataset with the splits asked for, and name it after its folder. `read` replaces `read_folder`.
 
     `extra_data` is joined with `data_dir`, except for the test split, which thus stays the same from round to round.
     """
-
-    def read(folder: Path) -> Dataset:
-        return distributed.main_first(partial(call_hook, exp.get_data, Dataset, folder, splits))
-
+    read = read or partial(read_folder, exp, splits=splits)
     sources: dict[str, Dataset] = {}
     for number, folder in enumerate(resolve.data_folders(exp, splits), 1):
         dataset = read(folder)
         if exp.extra_data and "test" not in splits:
-            dataset = join_datasets([dataset, *(read(Path(extra)) for extra in exp.extra_data)])
-        if missing := [split for split in splits if not len(dataset.splits.get(split, ()))]:
-            raise DataError(
-                f"{folder} has no {missing[0]} images. Name them with {missing[0]}_ann and {missing[0]}_images."
-            )
+            dataset = join_datasets([dataset, *(read(Path(extra)) for extra in exp.extra_data)], splits)
         sources[f"{folder.name}-{number}" if folder.name in sources else folder.name] = dataset
     return sources
+
+
+def read_folder(exp: Exp, folder: Path, splits: Collection[str]) -> Dataset:
+    """Read one folder through `Exp.get_data`, on every rank. Each of the splits must have images."""
+    dataset: Dataset = distributed.main_first(partial(call_hook, exp.get_data, Dataset, folder, splits))
+    if missing := [split for split in splits if not len(dataset.splits.get(split, ()))]:
+        split = missing[0]
+        if split == "all":
+            raise DataError(f"The experiment cannot read {folder} whole. Score train, val or test.")
+        raise DataError(f"{folder} has no {split} images. Name them with {split}_ann and {split}_images.")
+    return dataset
 
 
 def select_classes(sources: dict[str, Dataset], chosen: tuple[str, ...]) -> dict[str, Dataset]:

@@ -194,9 +194,7 @@ def _begin(
     if start.in_run_dir:
         run_dir.keep_yolox_checkpoints()
     run_dir.begin(launch_id, schedule.step, fresh=start.resumed is None and not start.in_run_dir)
-    run_dir.describe(
-        settings, [file for d in sources.values() if d.held_out for file in d.splits["val"].files]
-    )
+    run_dir.describe(settings, [file for dataset in sources.values() for file in dataset.held_out_files()])
     shown = " ".join(
         f"{name}={as_typed(value)}" for name, value in settings.items() if value not in (None, ())
     )

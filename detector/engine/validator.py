@@ -2,7 +2,7 @@
 
 import multiprocessing
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -13,12 +13,13 @@ from loguru import logger
 from numpy.typing import NDArray
 
 from detector import distributed
-from detector.datasets import Dataset, ImageStore, Index
+from detector.datasets import Dataset, ImageStore
 from detector.errors import UsageError
 from detector.evaluation import Scores, explain_zero_ap, score, warn_about_cap
 from detector.evaluation.analysis.analyze import Analysis
 from detector.evaluation.analysis.operating_point import OperatingPoint, best_confidence, operating_point
 from detector.evaluation.evaluator import Evaluator, ValidationLoss
+from detector.evaluation.results import scorable
 from detector.evaluation.scores import NEARLY_ZERO, describe_split, warn_about_split
 from detector.exp import Exp
 from detector.inference.detector import Detector
@@ -110,20 +111,27 @@ class Results:
 class Validator:
     """Runs and scores detectors on one split. Detections of a class that a dataset lacks do not count there.
 
-    A dataset that has only one split is scored on that. Thresholds are chosen only if `split` is "val".
+    A confidence threshold is chosen only if every image is validation data, so not where a folder was read whole.
+    Unless `quiet`, it logs which images these are, and warns about what makes their scores unreliable.
     """
 
     def __init__(
-        self, exp: Exp, sources: dict[str, Dataset], device: torch.device, split: str = "val"
+        self,
+        exp: Exp,
+        sources: dict[str, Dataset],
+        device: torch.device,
+        split: str = "val",
+        quiet: bool = False,
     ) -> None:
-        self._exp, self._is_validation = exp, split == "val"
+        self._exp = exp
         self._voc = {name for name, dataset in sources.items() if "voc" in dataset.layout.lower()}
-        splits = {name: split if len(d.splits) > 1 else next(iter(d.splits)) for name, d in sources.items()}
-        self.description = "; ".join(describe_split(name, sources[name], splits[name]) for name in sources)
+        folders = [folder for dataset in sources.values() for folder in dataset.parts or [dataset]]
+        self.is_validation = all(folder.scored_split(split) == "val" for folder in folders)
+        self.description = "; ".join(describe_split(*source, split) for source in sources.items())
         """Which images are scored, in words."""
+        indexes = {name: dataset.splits[dataset.scored_split(split)] for name, dataset in sources.items()}
         self.stores = {
-            name: ImageStore(dataset.splits[splits[name]], exp.test_size, exp.cache, fitted=True)
-            for name, dataset in sources.items()
+            name: ImageStore(index, exp.test_size, exp.cache, fitted=True) for name, index in indexes.items()
         }
         batch_bytes = exp.eval_batch_size * 3 * exp.test_size[0] * exp.test_size[1]
         options = loader_options(device, exp.data_num_workers, exp.worker_start_method, batch_bytes)
@@ -131,6 +139,8 @@ class Validator:
         forks = multiprocessing.get_context(exp.worker_start_method).get_start_method() == "fork"
         options["persistent_workers"] = bool(exp.data_num_workers) and not forks
         self._evaluators = {name: self._evaluator(store, options) for name, store in self.stores.items()}
+        if quiet:
+            return
         logger.info(f"Scoring on {self.description}")
         for name, store in self.stores.items():
             warn_about_split(store.index, name)
@@ -143,11 +153,9 @@ class Validator:
         """Evaluate one batch of each dataset, so that validation cannot first fail hours into a run."""
         for name, store in self.stores.items():
             few = store.index.select(range(min(len(store.index), self._exp.eval_batch_size)))
-            found = (
-                self._evaluator(ImageStore(few, detector.size), {}).detect(detector, lambda images: True)
-                or []
-            )
-            score(few, _relabelled(found, detector, few), scorer=self._exp.scorer, voc=name in self._voc)
+            evaluator = self._evaluator(ImageStore(few, detector.size), {})
+            found = evaluator.detect(detector, lambda images: True, self._keeper(name, detector)) or []
+            score(few, found, scorer=self._exp.scorer, voc=name in self._voc)
 
     def detect(
         self, detector: Detector, go_on: Callable[[int], bool], loss: ValidationLoss | None = None
@@ -155,9 +163,9 @@ class Validator:
         """Return each dataset's detections, labelled with its own classes; or None if `go_on` broke it off."""
         detections = {}
         for name, evaluator in self._evaluators.items():
-            if (found := evaluator.detect(detector, go_on, loss)) is None:
+            if (found := evaluator.detect(detector, go_on, self._keeper(name, detector), loss)) is None:
                 return None
-            detections[name] = _relabelled(found, detector, evaluator.store.index)
+            detections[name] = found
         return detections
 
     def score(
@@ -196,7 +204,7 @@ class Validator:
             sources = {name: scores(name) for name in detections}
             cap = self._exp.max_detections
             analyses = [Analysis(self.stores[name].index, found, cap) for name, found in detections.items()]
-            confidence = best_confidence(analyses) if self._is_validation else validated
+            confidence = best_confidence(analyses) if self.is_validation else validated
             return Results(sources, operating_point(analyses, confidence))
 
         return distributed.on_main(results)
@@ -215,7 +223,7 @@ class Validator:
             return
         sources = {
             name: Evaluated(
-                self.stores[name].index, detections[name], s, self._is_validation, results.confidence
+                self.stores[name].index, detections[name], s, self.is_validation, results.confidence
             )
             for name, s in results.sources.items()
         }
@@ -234,12 +242,13 @@ class Validator:
     def _evaluator(self, store: ImageStore, options: dict[str, Any]) -> Evaluator:
         return Evaluator(store, self._exp.test_size, self._exp.eval_batch_size, self._exp.rect_eval, options)
 
+    def _keeper(self, name: str, detector: Detector) -> Callable[[Detections], Detections]:
+        """Return a function that gives detections a dataset's labels, and drops those that scoring cannot use."""
+        own = {each: label for label, each in enumerate(self.stores[name].index.classes)}
+        to_own = np.array([own.get(each, -1) for each in detector.classes])
 
-def _relabelled(detections: list[Detections], detector: Detector, index: Index) -> list[Detections]:
-    if index.classes == detector.classes:
-        return detections
-    to_own = np.array(
-        [index.classes.index(name) if name in index.classes else -1 for name in detector.classes]
-    )
-    relabelled = (replace(found, labels=to_own[found.labels]) for found in detections)
-    return [found[found.labels >= 0] for found in relabelled]
+        def keep(found: Detections) -> Detections:
+            found = Detections(found.boxes, found.scores, to_own[found.labels])
+            return scorable(found[found.labels >= 0], self._exp.max_detections, name not in self._voc)
+
+        return keep

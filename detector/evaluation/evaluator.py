@@ -78,11 +78,16 @@ class Evaluator:
         self._loader = torch_loader(EvalDataset(store, size), self._batches, **options)
 
     def detect(
-        self, detector: Detector, go_on: Callable[[int], bool], loss: ValidationLoss | None = None
+        self,
+        detector: Detector,
+        go_on: Callable[[int], bool],
+        keep: Callable[[Detections], Detections],
+        loss: ValidationLoss | None = None,
     ) -> list[Detections] | None:
         """Return every image's detections on every rank. As for published AP, boxes are not clipped.
 
         `go_on` hears how many images each batch adds. If it answers False on any rank, all get None.
+        `keep` reduces an image's detections as soon as they are made, so that the rest never pile up.
         """
         index, device = self.store.index, detector.backend.device
         ground_truth = index.with_classes(detector.classes)
@@ -94,7 +99,7 @@ class Evaluator:
             found = replace(detector, backend=backend).detect_batch(
                 batch.images, index.sizes[images].tolist()
             )
-            return dict(zip(images, found, strict=True))
+            return dict(zip(images, map(keep, found), strict=True))
 
         batches = zip(self._batches, DataPrefetcher(self._loader, device), strict=True)
         jobs = takewhile(lambda job: go_on(len(job[0])), batches)

@@ -18,6 +18,8 @@ from detector.structures import Detections
 from detector.text import table
 
 SCORERS: tuple[Scorer, ...] = get_args(Scorer)
+SPLITS = ("train", "val", "test", "all")
+"""What can be scored. "all" joins every split that has boxes."""
 MAX_DETECTIONS = 100
 """COCO's cap on the detections of one class in one image."""
 FEWEST_RESAMPLES, MOST_RESAMPLES = 100, 100_000
@@ -151,8 +153,13 @@ def warn_about_cap(index: Index, max_detections: int = MAX_DETECTIONS) -> None:
 
 
 def describe_split(name: str, dataset: Dataset, split: str) -> str:
-    """Say in words which images of the dataset called `name` a split holds, so that no hold-out goes unnoticed."""
-    images = f"{len(dataset.splits[split]):,} image{'' if len(dataset.splits[split]) == 1 else 's'}"
+    """Say in words which images of the dataset called `name` are scored, so that no hold-out goes unnoticed."""
+    if dataset.parts:
+        names = [name, *(part.root.name for part in dataset.parts[1:])]
+        return "; ".join(describe_split(*each, split) for each in zip(names, dataset.parts, strict=True))
+    split = dataset.scored_split(split)
+    count = len(dataset.splits[split])
+    images = f"{count:,} image" if count == 1 else f"{count:,} images"
     if split == "all":
         return f"{name}, whole: {images}"
     if dataset.held_out and split == "val":
@@ -169,7 +176,7 @@ def warn_about_split(index: Index, name: str) -> None:
         return
     if (images := len(np.unique(index.owners()[scored]))) < FEW_IMAGES:
         logger.warning(
-            f"Only {images} of the images scored in {name} have boxes, {scored.sum():,} in all, so AP is largely "
+            f"Few labelled images are scored in {name} (images: {images}, boxes: {scored.sum():,}), so AP is largely "
             f"chance. Score on {FEW_IMAGES} at the very least: label more, or raise val_fraction for a hold-out."
         )
     counts = np.bincount(index.labels[scored], minlength=len(index.classes))

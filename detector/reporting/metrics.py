@@ -2,11 +2,13 @@
 
 import json
 import math
+import os
 import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from detector.errors import DataError
 from detector.files import write_text
 
 METRICS_FILE = "metrics.jsonl"
@@ -36,6 +38,21 @@ class MetricsLog:
         with self._path.open("a", encoding="utf-8", newline="") as file:
             file.write(self._lines[-1])
         return written
+
+
+def read_history(run: str | os.PathLike[str]) -> list[dict[str, Any]]:
+    """Return the rows of `metrics.jsonl` in a run's folder, in order. Those of validations have the key "ap".
+
+    The run may still be going on. Raises DataError if the folder holds no readable history.
+    """
+    path = Path(run, METRICS_FILE)
+    if not path.is_file():
+        raise DataError(f"{run} has no {METRICS_FILE}. Give a run's folder, as `train` returns it.")
+    *lines, _unfinished = path.read_bytes().split(b"\n")
+    try:
+        return [dict(json.loads(line)) for line in lines if line.strip()]
+    except (TypeError, ValueError) as error:
+        raise DataError(f"{path} is damaged ({error}). Resuming the run writes it again.") from None
 
 
 def flat(row: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:

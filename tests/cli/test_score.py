@@ -73,6 +73,32 @@ def test_without_one_it_is_scored_on_what_training_holds_out(score, tmp_path):
     assert "held out" in outcome.stderr
 
 
+def test_results_beyond_the_hold_out_score_the_folder_whole(score, tmp_path):
+    write(tmp_path / "data/annotations/instances_train.json", truth(range(40)))
+    outcome, scores = score(tmp_path / "data", results(range(20)))
+    assert (scores["stats"][8], "data, whole: 40 images" in outcome.stderr) == (0.5, True)
+
+
+@pytest.mark.parametrize(
+    ("split", "image", "recall"), [("train", 1, 1 / 2), ("test", 4, 1 / 3), ("all", 4, 1 / 6)]
+)
+def test_any_split_can_be_asked_for(score, tmp_path, split, image, recall):
+    for name, ids in {"train": [1, 2], "val": [3], "test": [4, 5, 6]}.items():
+        write(tmp_path / f"data/annotations/instances_{name}.json", truth(ids))
+    assert score(tmp_path / "data", results([image]), "--split", split)[1]["stats"][8] == pytest.approx(
+        recall
+    )
+
+
+@pytest.mark.parametrize(("images", "absent"), [(19, False), (20, False), (20, True)])
+def test_a_tiny_split_and_a_class_absent_from_it_are_warned_about(score, tmp_path, images, absent):
+    document = truth(range(images))
+    if absent:
+        document["categories"].append({"id": 5, "name": "dog"})
+    outcome, _ = score(write(tmp_path / "truth.json", document), results(range(images)))
+    assert ("largely chance" in outcome.stderr, "no boxes of dog" in outcome.stderr) == (images < 20, absent)
+
+
 def test_voc_data_gets_vocs_metrics_and_its_difficult_boxes_are_ignored(score, tmp_path):
     objects = "".join(
         f"<object><name>cat</name><difficult>{difficult}</difficult><bndbox><xmin>{x}</xmin><ymin>30</ymin>"
