@@ -7,37 +7,46 @@ __version__ = "0.1.0"
 
 __all__ = [
     "Callback",
+    "Comparison",
     "Detections",
     "Detector",
     "Results",
     "RunInfo",
     "__version__",
+    "compare",
     "evaluate",
     "export",
     "load",
+    "read_history",
     "train",
 ]
 
 if TYPE_CHECKING:
     from detector.deploy.export import export
+    from detector.engine.compare import compare
     from detector.engine.evaluate import evaluate
     from detector.engine.load import load
     from detector.engine.train import train
     from detector.engine.validator import Results
+    from detector.evaluation.comparison import Comparison
     from detector.inference.detector import Detector
     from detector.reporting.callbacks import Callback, RunInfo
+    from detector.reporting.metrics import read_history
     from detector.structures import Detections
 else:
     # Imported on first use, so that `detector --help` and the data commands do not wait for torch.
     _HOMES = {
         "Callback": "reporting.callbacks",
+        "Comparison": "evaluation.comparison",
         "Detections": "structures",
         "Detector": "inference.detector",
         "Results": "engine.validator",
         "RunInfo": "reporting.callbacks",
+        "compare": "engine.compare",
         "evaluate": "engine.evaluate",
         "export": "deploy.export",
         "load": "engine.load",
+        "read_history": "reporting.metrics",
         "train": "engine.train",
     }
 

@@ -27,6 +27,7 @@ WRITERS = {
     "convert": "convert {data} {out}/new --to voc",
     "score": "score {data} {results} --json {out}/old.json",
     "eval": "eval -c {ckpt} data_dir={data} data_num_workers=0 --json {out}/old.json",
+    "compare": "compare {ckpt} {ckpt} data_num_workers=0 --json {out}/old.json",
     "predict": "predict -c {ckpt} {data}/val --conf 0 --output {out}/new",
     "export": "export -c {ckpt} --output {out}/old.pt2",
     "preview": "preview -n yolox-nano data_dir={data} input_size=64,64 data_num_workers=0 -b 2 --output {out}",

@@ -13,6 +13,7 @@ from matplotlib.ticker import EngFormatter, MaxNLocator
 
 from detector.evaluation.analysis.analyze import NOTHING, THRESHOLDS, Analysis
 from detector.evaluation.analysis.matching import RECALLS
+from detector.evaluation.comparison import Comparison
 from detector.evaluation.results import Floats, Ints
 from detector.evaluation.scores import Scores
 from detector.reporting.report import canvas
@@ -196,6 +197,41 @@ def history_plots(history: History) -> dict[str, bytes]:
     aps = [("mAP", _series(history, "ap"), BLUE, 1.8), ("AP50", _series(history, "ap50"), GREEN, 1.8)]
     plots = {"loss": _over_time("Loss", losses), "ap": _over_time("mAP on the validation images", aps)}
     return {name: canvas.png(axes) for name, axes in plots.items() if axes}
+
+
+def comparison_plots(comparison: Comparison) -> dict[str, bytes]:
+    """Return the plots of a comparison as PNGs by name, with one colour for each model."""
+    models = list(zip(comparison.models, PALETTE, strict=False))
+    curves = chart("Precision and recall at an IoU of 0.5", "recall", "mean precision", right=0.75)
+    curves.set(**_UNIT_SQUARE)
+    canvas.legend(curves, [(_line(curves, RECALLS, m.precision_curve, c, 1.8), m.name) for m, c in models])
+    plots: dict[str, Axes | None] = {"precision-recall": curves, "classes": _classes_compared(comparison)}
+    for name, key, title in (("ap", "ap", "Validation mAP"), ("loss", "val_loss", "Validation loss")):
+        plots[name] = _over_time(title, [(m.name, _series(m.history, key), c, 1.8) for m, c in models])
+    return {name: canvas.png(axes) for name, axes in plots.items() if axes}
+
+
+def _classes_compared(comparison: Comparison) -> Axes | None:
+    """Plot a row for each class, with a dot for each model that knows it. The largest changes come first."""
+    classes = list(comparison.boxes)
+    aps = np.array([[model.per_class.get(name) for model in comparison.models] for name in classes], float)
+    scored = np.flatnonzero(~np.isnan(aps).all(axis=1))
+    if not len(scored):
+        return None
+    shown = scored[np.argsort(-np.ptp(np.nan_to_num(aps[scored]), axis=1), kind="stable")][:_MOST_BARS]
+    names = [canvas.short_name(classes[label], label) for label in shown]
+    title = "AP by class" if len(shown) == len(scored) else f"AP of the {len(shown)} classes that differ most"
+    size = WIDTH, max(0.95 + 0.24 * len(shown), 2.2)
+    axes = chart(title, size=size, left=canvas.widest(names) + 0.3, right=0.75, bottom=0.35)
+    axes.set(xlim=(-0.02, 1.02), ylim=(len(shown) - 0.5, -0.5), yticks=[])
+    rows, entries = np.arange(len(shown)), []
+    axes.hlines(rows, np.nanmin(aps[shown], axis=1), np.nanmax(aps[shown], axis=1), color=MUTED, linewidth=1)
+    for model, values, colour in zip(comparison.models, aps[shown].T, PALETTE, strict=False):
+        entries.append((axes.plot(values, rows, "o", color=colour, markersize=6, alpha=0.85)[0], model.name))
+    for row, name in enumerate(names):
+        axes.text(-0.035, row, name, ha="right", va="center", **canvas.plain_text())
+    canvas.legend(axes, entries)
+    return axes
 
 
 def _over_time(title: str, lines: list[tuple[str, Floats, str, float]]) -> Axes | None:

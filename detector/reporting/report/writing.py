@@ -20,7 +20,7 @@ from detector.reporting.report.plots import History, evaluation_plots, history_p
 from detector.structures import Detections
 from detector.text import printable
 
-_PAGE = "index.html"
+PAGE = "index.html"
 
 
 @dataclass(frozen=True)
@@ -56,10 +56,12 @@ def write_report(
     for section in sections:
         files |= _files(section.plots, section.tables, section.prefix)
     best = max((row for row in history if row.get("ap") is not None), key=lambda row: row["ap"], default=None)
-    page = _template().render(title=title, facts=facts, sections=sections, history_plots=plots, best=best)
-    files[_PAGE] = page.encode()
+    page = template("report.html").render(
+        title=title, facts=facts, sections=sections, history_plots=plots, best=best
+    )
+    files[PAGE] = page.encode()
     replace_files(folder, files)
-    return folder / _PAGE
+    return folder / PAGE
 
 
 class _Section:
@@ -100,7 +102,8 @@ def _slug(name: str) -> str:
 
 
 @cache
-def _template() -> Template:
+def template(name: str) -> Template:
+    """Load a page's template, in which users' text stays text."""
     environment = Environment(
         loader=PackageLoader("detector.reporting.report", "."),
         autoescape=True,
@@ -116,4 +119,4 @@ def _template() -> Template:
         number=lambda count: f"{count:,}",
         counted=lambda count, one, many=None: f"{count:,} {one if count == 1 else many or one + 's'}",
     )
-    return environment.get_template("report.html", globals={"version": __version__})
+    return environment.get_template(name, globals={"version": __version__})
