@@ -87,11 +87,13 @@ def plan_sample(
     aug: Augmentation,
     rng: np.random.Generator,
     damaged: Container[int] = (),
+    window: Sequence[int] = (),
 ) -> Plan:
     """Draw the augmentation of one image at `size`, and work out its ground-truth boxes.
 
-    Without `mosaic` there is no mosaic, affine map or mixup. Where a `damaged` image is drawn, the next one in the
-    index stands in for it. Stored runs resume into the same batches only while the draws from `rng` keep their order.
+    Without `mosaic` there is no mosaic, affine map or mixup. Their other images come from the `window`, or else from
+    the whole index. Where a `damaged` image is drawn, the next one in the index stands in for it. Stored runs resume
+    into the same batches only while the draws from `rng` keep their order.
     """
     # Each of these has a generator of its own, so that switching it on changes no other draw.
     vflip, rot90, blur, noise = rng.spawn(4)
@@ -102,13 +104,14 @@ def plan_sample(
     hsv = rng.uniform(-1, 1, 3) * aug.hsv_strength * rng.integers(2, size=3)
     if rng.random() >= aug.hsv_prob:
         hsv[:] = 0
+    neighbours = [other for other in window if other != image]
     image = _next_readable(image, index, damaged)
     blended = []
     if mosaic and rng.random() < aug.mosaic_prob:
-        images = [image, *(_next_readable(i, index, damaged) for i in rng.integers(len(index), size=3))]
+        images = [image, *(_next_readable(i, index, damaged) for i in _partners(index, neighbours, rng))]
         tiles = _mosaic(index, images, upright, orient @ _affine(upright, aug, rng), rng)
         if rng.random() < aug.mixup_prob:
-            partner = _next_readable(_labelled_image(index, rng), index, damaged)
+            partner = _next_readable(_labelled_image(index, neighbours, rng), index, damaged)
             blended = [_fitted_tile(index, partner, upright, orient @ _mixup_placement(upright, aug, rng))]
     else:
         tiles = [_fitted_tile(index, image, upright, orient)]
@@ -203,8 +206,17 @@ def _mixup_placement(size: Size, aug: Augmentation, rng: np.random.Generator) ->
     return translation(-left, -top) @ scaling(scale, scale) @ mirror
 
 
-def _labelled_image(index: Index, rng: np.random.Generator) -> int:
-    """Draw an image with boxes, unless they are so rare that a few tries find none."""
+def _partners(index: Index, neighbours: list[int], rng: np.random.Generator) -> list[int]:
+    """Draw a mosaic's other three images: different neighbours, or any images if there are too few of those."""
+    if len(neighbours) < 3:
+        return rng.integers(len(index), size=3).tolist()
+    return rng.permutation(neighbours)[:3].tolist()
+
+
+def _labelled_image(index: Index, neighbours: list[int], rng: np.random.Generator) -> int:
+    """Draw a neighbour with boxes, or else any image with boxes, unless a few tries find none."""
+    if labelled := [image for image in neighbours if index.offsets[image + 1] > index.offsets[image]]:
+        return labelled[rng.integers(len(labelled))]
     tries = rng.integers(len(index), size=_MIXUP_TRIES)
     return int(tries[np.argmax(index.offsets[tries + 1] > index.offsets[tries])])
 

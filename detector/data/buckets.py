@@ -46,7 +46,7 @@ class BucketBatchSampler(Sampler[list[int]]):
         return sum(self._batches_in(indices) for indices in self.buckets.values())
 
     def __iter__(self) -> Iterator[list[int]]:
-        batches = self._global_batches()
+        batches = self.lap(self.epoch).reshape(-1, self.batch_size * self.world_size)
         slots = range(self.rank, batches.shape[1], self.world_size)
         for step in range(self.start_iter, len(batches)):
             first_position = self.epoch * batches.size + step * batches.shape[1]
@@ -61,21 +61,21 @@ class BucketBatchSampler(Sampler[list[int]]):
         """Begin this many batches into the epoch, until a pass has been completed."""
         self.start_iter = batches
 
-    def _place(self, index: int, position: int) -> StreamIndex:
-        return StreamIndex.at(index, self.seed, position)
-
-    def _batches_in(self, indices: NDArray[np.int64]) -> int:
-        return math.ceil(len(indices) / (self.batch_size * self.world_size))
-
-    def _global_batches(self) -> NDArray[np.int64]:
-        """Return this epoch's image indices for all ranks, as (steps, global batch size)."""
-        rng = keyed_rng(self.seed, "buckets", self.epoch)
+    def lap(self, number: int) -> NDArray[np.int64]:
+        """Return the images of one epoch, in the order of the stream that all ranks share."""
+        rng = keyed_rng(self.seed, "buckets", number)
         filled = []
         for bucket in self.buckets.values():
             indices = rng.permutation(bucket) if self.shuffle else bucket
             filled.append(np.resize(indices, (self._batches_in(bucket), self.batch_size * self.world_size)))
         batches = np.concatenate(filled)
-        return rng.permutation(batches) if self.shuffle else batches
+        return (rng.permutation(batches) if self.shuffle else batches).ravel()
+
+    def _place(self, index: int, position: int) -> StreamIndex:
+        return StreamIndex.at(index, self.seed, position)
+
+    def _batches_in(self, indices: NDArray[np.int64]) -> int:
+        return math.ceil(len(indices) / (self.batch_size * self.world_size))
 
 
 class AspectRatioBatchSampler(BucketBatchSampler):

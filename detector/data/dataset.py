@@ -14,7 +14,7 @@ from torch.utils.data import Dataset, default_collate
 
 from detector.data.augment import Augmentation, plan_sample
 from detector.data.render import letterbox, render
-from detector.data.samplers import Item, StreamIndex
+from detector.data.samplers import Item, StreamIndex, Window
 from detector.data.seeding import draw_seed, keyed_rng
 from detector.data.transform import Transform, TransformRunner
 from detector.datasets.images.decode import UnreadableImage
@@ -47,6 +47,7 @@ class TrainDataset(Dataset[Sample]):
         num_classes = max(len(store.index.classes) for store in self.stores)
         self._transform = None if transform is None else TransformRunner(transform, num_classes)
         self._mixup = torch.tensor(True).share_memory_()
+        self._decoded: dict[int, tuple[int, dict[int, Image]]] = {}
 
     @property
     def mixup_enabled(self) -> bool:
@@ -76,11 +77,15 @@ class TrainDataset(Dataset[Sample]):
             first = self._starts[source]
         store = self.stores[source]
         aug = self.augmentation if self.mixup_enabled else replace(self.augmentation, mixup_prob=0)
+        size, window = dim or self.input_size, image.window.images if image.window else ()
+        decoded = self._shared_images(source, image.window) if mosaic else {}
         damaged: dict[int, str] = {}
 
         def read(i: int) -> tuple[Image, Sequence[int]]:
             try:
-                return store.read(i), store.index.sizes[i].tolist()
+                if i not in decoded:
+                    decoded[i] = store.read(i)
+                return decoded[i], store.index.sizes[i].tolist()
             except UnreadableImage as error:
                 damaged[i] = str(error)
                 raise
@@ -89,11 +94,19 @@ class TrainDataset(Dataset[Sample]):
         while len(damaged) < min(len(store.index), _MOST_REPLACEMENTS_PER_SAMPLE):
             rng = keyed_rng(image.seed, "sample", image.position)
             seed = draw_seed(rng)
-            plan = plan_sample(store.index, image - first, dim or self.input_size, mosaic, aug, rng, damaged)
+            plan = plan_sample(store.index, image - first, size, mosaic, aug, rng, damaged, window)
             files = tuple(str(store.index.path(tile.index)) for tile in (*plan.tiles, *plan.blended))
             with suppress(UnreadableImage):
                 return Sample(render(plan, read), plan.targets, files, tuple(damaged.values()), source, seed)
         raise DataError(f"{len(damaged)} images in a row cannot be read. The last: {damaged.popitem()[1]}")
+
+    def _shared_images(self, source: int, window: Window | None) -> dict[int, Image]:
+        """Return the images decoded so far for this stretch of a source's stream, and forget the stretch before."""
+        if window is None:
+            return {}
+        if source not in self._decoded or self._decoded[source][0] != window.start:
+            self._decoded[source] = window.start, {}
+        return self._decoded[source][1]
 
 
 class ThreadedBatches(Dataset[Sample]):

@@ -19,6 +19,15 @@ Item = tuple[Size | None, int, bool]
 """What a dataset is asked for: (dim, index, mosaic). A dim of None means the dataset's own size."""
 
 
+@dataclass(frozen=True)
+class Window:
+    """The images near a place in the stream, from which the sample there draws its mosaic and mixup partners."""
+
+    start: int
+    """The position at which its first batch begins. A loader keeps decoded images until this changes."""
+    images: tuple[int, ...]
+
+
 class StreamIndex(int):
     """An image's index that also knows its place in the stream, from which its augmentation is drawn.
 
@@ -32,6 +41,8 @@ class StreamIndex(int):
     """Which dataset of a mix it indexes."""
     bucket: tuple[Size, Size] | None = None
     """Its bucket's size, and the input size that this stands for."""
+    window: Window | None = None
+    """Where its partners come from, if not from the whole dataset."""
 
     @classmethod
     def at(cls, index: int, seed: int, position: int) -> Self:
@@ -79,13 +90,14 @@ class InfiniteSampler(Sampler[int]):
         position = self.start + (self.rank - self.start) % self.world_size + count * self.world_size
         while True:
             lap, offset = divmod(position, self.size)
-            for index in self._order(lap)[offset :: self.world_size]:
+            for index in self.lap(lap)[offset :: self.world_size]:
                 yield StreamIndex.at(index, self.seed, position)
                 position += self.world_size
 
-    def _order(self, lap: int) -> NDArray[np.int64]:
+    def lap(self, number: int) -> NDArray[np.int64]:
+        """Return one pass over the dataset, in the order of the stream that all ranks share."""
         if self.shuffle:
-            return keyed_rng(self.seed, "order", lap).permutation(self.size)
+            return keyed_rng(self.seed, "order", number).permutation(self.size)
         return np.arange(self.size)
 
 

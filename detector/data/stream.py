@@ -1,9 +1,10 @@
 """The batch sampler of a training run: one dataset or a mix, in plain or bucketed batches."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from functools import lru_cache
+from typing import Any, Literal, cast
 
 import numpy as np
 from loguru import logger
@@ -11,7 +12,7 @@ from loguru import logger
 from detector.data.buckets import AspectRatioBatchSampler, BucketBatchSampler, LengthBatchSampler
 from detector.data.loader import IterLoader
 from detector.data.mixing import MetaLoader, RankGroups
-from detector.data.samplers import InfiniteSampler, StepPlan, StreamIndex, YoloBatchSampler
+from detector.data.samplers import InfiniteSampler, Item, StepPlan, StreamIndex, Window, YoloBatchSampler
 from detector.data.seeding import keyed_seed
 from detector.datasets.index import Index
 from detector.structures import Size
@@ -52,16 +53,28 @@ def training_batches(
     plan: StepPlan,
     bucketing: Bucketing,
     rank_groups: bool,
+    window: int = 0,
 ) -> YoloBatchSampler:
-    """Build this rank's endless batch sampler, of `batch_size` images. `weights` default to the sources' sizes."""
+    """Build this rank's endless batch sampler, of `batch_size` images. `weights` default to the sources' sizes.
+
+    With a `window`, each index carries about that many of its neighbours in the stream, as its mosaic's partners.
+    """
     names = list(sources)
+    windows: dict[int, _Windows] = {}
     if len(sources) == 1 and bucketing.key == "none" and not rank_groups:
         indices = InfiniteSampler(len(sources[names[0]]), seed=seed)
-        return YoloBatchSampler(indices, batch_size, drop_last=False, plan=plan)
+        if window:
+            windows[0] = _Windows(indices, batch_size, window)
+        return _WindowedBatches(indices, batch_size, plan, windows)
 
     def sampler_of(name: str, **ranks: int) -> BucketBatchSampler:
-        source_seed = keyed_seed(seed, "source", names.index(name))
-        return bucketing.sampler(sources[name], batch_size, seed=source_seed, **ranks)
+        source = names.index(name)
+        sampler = bucketing.sampler(
+            sources[name], batch_size, seed=keyed_seed(seed, "source", source), **ranks
+        )
+        if window:
+            windows[source] = _Windows(sampler, batch_size, window)
+        return sampler
 
     if rank_groups:
         groups = RankGroups(weights or {name: len(index) for name, index in sources.items()})
@@ -74,7 +87,49 @@ def training_batches(
         mix = MetaLoader({name: sampler_of(name) for name in names}, weights=weights, seed=seed)
         logger.info(f"Mixing: {mix}")
         batches = _EndlessBatches(mix)
-    return YoloBatchSampler(batches, batch_size=None, drop_last=False, plan=plan)
+    return _WindowedBatches(batches, None, plan, windows)
+
+
+class _Windows:
+    """Cuts one sampler's stream into windows of about `size` images, by position and global batch size alone.
+
+    A worker renders one rank's share of a batch, and the windows follow that, so that it decodes each image once. A
+    window larger than the batch is a run of whole batches. A smaller one takes every n-th image, as a rank does.
+    """
+
+    def __init__(self, sampler: InfiniteSampler | BucketBatchSampler, batch_size: int, size: int) -> None:
+        global_batch = batch_size * sampler.world_size
+        self._span = global_batch * max(size // global_batch, 1)
+        self._stride = max(global_batch // size, 1)
+        self._lap = lru_cache(maxsize=2)(sampler.lap)
+        self._lap_length = len(self._lap(0))
+        self._window = lru_cache(maxsize=self._stride)(self._build)
+
+    def around(self, position: int) -> Window:
+        """Return the window that holds this position of the stream."""
+        offset = position % self._span
+        return self._window(position - offset, offset % self._stride)
+
+    def _build(self, start: int, first: int) -> Window:
+        positions = range(start + first, start + self._span, self._stride)
+        places = (divmod(position, self._lap_length) for position in positions)
+        return Window(start, tuple(dict.fromkeys(int(self._lap(lap)[offset]) for lap, offset in places)))
+
+
+class _WindowedBatches(YoloBatchSampler):
+    """A run's batch sampler, which gives each index its window if its source has `windows`."""
+
+    def __init__(
+        self, sampler: Iterable[Any], batch_size: int | None, plan: StepPlan, windows: dict[int, _Windows]
+    ) -> None:
+        super().__init__(sampler, batch_size, drop_last=False, plan=plan)
+        self._windows = windows
+
+    def items(self, step: int, indices: Sequence[int]) -> list[Item]:
+        if self._windows:
+            for index in cast(Sequence[StreamIndex], indices):
+                index.window = self._windows[index.source or 0].around(index.position)
+        return super().items(step, indices)
 
 
 class _EndlessBatches:

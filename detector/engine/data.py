@@ -131,6 +131,7 @@ class TrainLoader:
             plan=plan,
             bucketing=Bucketing(exp.buckets, exp.input_size, exp.bucket_sizes),
             rank_groups=exp.rank_groups,
+            window=exp.mosaic_window,
         )
         batch_sampler.set_start_iter(start)
         batch_bytes = batch_size * 3 * height * width

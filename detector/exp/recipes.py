@@ -64,6 +64,8 @@ def choose(exp: Settings, stats: DataStats) -> Choices:
         if _is_short(exp, stats):
             yield from _short_run(exp, stats)
         yield from _long_run(exp, stats)
+        # Within a batch, so that one worker has them all. Sets with smaller batches are small enough to be cached.
+        yield {"mosaic_window": 16 if exp.batch_size >= 16 else 32}
     yield from _published(exp, stats)
     yield {
         "test_size": exp.input_size,

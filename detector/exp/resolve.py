@@ -30,6 +30,9 @@ from detector.structures import MAX_STRIDE, Size
 _MOST_STEPS = 10**8
 """Every step's size is planned at launch. 300 epochs of COCO at batch 8 are 4.4 million steps."""
 
+_BEFORE_THEY_EXISTED = {"mosaic_window": 0}
+"""What runs did that were stored without these settings."""
+
 
 def begin_run(exp: Exp) -> None:
     """Take `exp` back to what the user gave, check that, and name the run."""
@@ -52,7 +55,7 @@ def from_resumed_run(exp: Exp, saved: Mapping[str, Any], same_device: bool) -> N
     """Give the settings that the user left unset the values that the run had."""
     left_out = {"num_classes"} if same_device else {"num_classes", *in_scope(Scope.DEVICE)}
     before = settings_of(exp)
-    _inherit(exp, saved, left_out, same_data=True)
+    _inherit(exp, {**_BEFORE_THEY_EXISTED, **saved}, left_out, same_data=True)
     _log_kept(exp, before)
 
 

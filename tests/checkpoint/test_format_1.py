@@ -52,6 +52,7 @@ def test_its_run_resumes_as_it_would_have(stored, expected, logs):
     )
     history = (detector.train(exp, resume=True) / "metrics.jsonl").read_text()
     assert history.startswith(before)
+    assert exp.mosaic_window == 0  # That release drew partners from the whole dataset.
     [changed] = [line for line in logs if "changed since" in line]
     assert re.findall(r"(\w+): '?\S+ ->", changed) == ["data_dir"]
 

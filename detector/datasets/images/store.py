@@ -59,7 +59,7 @@ class ImageStore:
 
     def _decode(self, i: int) -> Image:
         if self.index.reader is not None:
-            return self.index.reader(self.index.files[i])
+            return self.index.reader(self.index.files[i]).copy()  # The code may use its buffer again.
         path, apply_exif = self.index.path(i), bool(self.index.apply_exif[i])
         image = EncodedImage(path)
         size = image.header.turned_size if apply_exif else (image.header.height, image.header.width)
