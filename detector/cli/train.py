@@ -42,7 +42,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("-expn", "--experiment-name", metavar="NAME", help="the run's folder in output_dir")
     parser.add_argument("--resume", action="store_true", help="continue the run, or start it if it is new")
     parser.add_argument("--overwrite", action="store_true", help="replace the run that is in the folder")
-    parser.add_argument("--cache", nargs="?", const="ram", metavar="ram|disk", help="keep decoded images")
+    parser.add_argument(
+        "--cache",
+        nargs="?",
+        const="ram",
+        metavar="ram|disk|off",
+        help="keep decoded images (default: in RAM, if they fit)",
+    )
     parser.add_argument("-l", "--logger", choices=["tensorboard", *get_args(Tracker)], help="sets `trackers`")
     yolox = parser.add_argument_group("for YOLOX's command lines")
     yolox.add_argument(
@@ -96,7 +102,7 @@ def _folder_to_continue_in(ckpt: Path, exp: Exp, resume: bool) -> dict[str, Path
 def _without_swallowed_setting(args: argparse.Namespace) -> argparse.Namespace:
     """A bare --cache takes the next word for its value, even a `key=value` or the key of a `key value`."""
     lacks_a_key = sum("=" not in word for word in args.settings) % 2
-    if args.cache in (None, "ram", "disk") or not ("=" in args.cache or lacks_a_key):
+    if args.cache in (None, "ram", "disk", "off") or not ("=" in args.cache or lacks_a_key):
         return args
     parser = argparse.ArgumentParser()
     add_arguments(parser)

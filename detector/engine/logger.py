@@ -147,7 +147,7 @@ class Logger:
                 logger.warning(
                     f"Loading is the limit: {speed['data_wait']:.0%} of the time goes to waiting for data. Raise "
                     f"data_num_workers (now {self._exp.data_num_workers}) if there are idle cores"
-                    + ("." if self._exp.cache else ", or set cache=ram.")
+                    + ("." if self._exp.cache in ("ram", "disk") else ", or set cache=ram.")
                 )
 
     def _log_row(self, row: dict[str, Any]) -> None:

@@ -25,9 +25,8 @@ def preview(
     exp: Exp, ckpt: str | Path | None, folder: Path, *, epoch: int, batches: int, anchors: bool
 ) -> None:
     """Draw the first batches of an epoch, counted from 1. With the same seed, they are the run's own."""
-    exp = resolve.fresh_copy(
-        exp, data_num_workers=0
-    )  # Workers would take longer to start than a few batches do.
+    # Starting workers or filling a cache would take longer than a few batches do.
+    exp = resolve.fresh_copy(exp, data_num_workers=0, cache="off")
     if not 1 <= epoch <= exp.max_epoch or batches < 1:
         raise SettingError(f"--epoch must be from 1 to {exp.max_epoch}, and --batches at least 1.")
     device = claim_device(exp.device)

@@ -118,6 +118,7 @@ def assemble(
         known_classes=len(known_classes(weights, classes)),
     )
     resolve.from_recipe(exp, stats, partial(fit_batch_size, stats=stats, device=device))
+    resolve.from_memory(exp, indexes.values(), [dataset.splits["val"] for dataset in sources.values()])
     at_once = exp.batch_size // (exp.accumulate * (1 if exp.sync_bn else stats.world_size))
     if at_once < min(MIN_BATCH_PER_RANK, exp.batch_size):
         logger.warning(

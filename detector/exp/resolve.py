@@ -19,6 +19,9 @@ from detector import devices, distributed
 from detector.checkpoint import Checkpoint
 from detector.checkpoint.weights import has_backbone
 from detector.data.seeding import shared_seed
+from detector.datasets import Index
+from detector.datasets.images.cache import reclaim_memory, room_in_ram
+from detector.datasets.images.store import decoded_bytes
 from detector.errors import SettingError, some_of
 from detector.evaluation.scores import check_bootstrap
 from detector.exp import recipes
@@ -29,6 +32,9 @@ from detector.structures import MAX_STRIDE, Size
 
 _MOST_STEPS = 10**8
 """Every step's size is planned at launch. 300 epochs of COCO at batch 8 are 4.4 million steps."""
+
+_CACHE_SHARE = 0.5
+"""How much of the room in RAM a cache may take that nobody asked for."""
 
 _BEFORE_THEY_EXISTED = {"mosaic_window": 0}
 """What runs did that were stored without these settings."""
@@ -145,6 +151,21 @@ def from_recipe(exp: Exp, stats: recipes.DataStats, fit_batch: Callable[[Exp], i
     check_settings(exp, stats.world_size)
     if (steps := recipes.total_steps(exp, stats)) > _MOST_STEPS:
         raise SettingError(f"max_epoch is {exp.max_epoch:,}, which makes {steps:,} steps. Lower it.")
+
+
+def from_memory(exp: Exp, train: Collection[Index], val: Collection[Index]) -> None:
+    """Derive `cache`: RAM, if all the decoded images fit with room to spare. It changes no pixel."""
+
+    def fits() -> bool:
+        reclaim_memory()
+        needed = sum(decoded_bytes(index, recipes.largest_input(exp)) for index in train)
+        needed += sum(decoded_bytes(index, exp.test_size, fitted=True) for index in val)
+        return needed <= _CACHE_SHARE * room_in_ram()
+
+    from_files = all(index.reader is None for index in (*train, *val))
+    # One rank decides for all, since the others would see the room that its cache has begun to take.
+    if exp.cache is None and from_files and distributed.on_main(fits):
+        fill(exp, cache="ram")
 
 
 def rescheduled(exp: Exp, epochs: int, shrink: float) -> Exp:

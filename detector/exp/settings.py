@@ -159,8 +159,8 @@ class Settings:
     mosaic_pivot: Choice[Literal["corner", "centre"]] = AUTO
     """The affine transform turns about the mosaic's top-left `corner`, or maps `centre` to centre."""
     mosaic_window: Annotated[Natural, Field(le=1024)] = AUTO
-    """Draw a mosaic's other images from about this many neighbours in the stream, so that each file is decoded
-    about once. 0 draws them from the whole dataset."""
+    """Draw the other images of a mosaic and of mixup from about this many neighbours in the stream, so that each
+    file is decoded about once. 0 draws them from the whole dataset."""
     degrees: Annotated[NonNegative, Field(le=180)] = AUTO
     """Rotate by up to ± this many degrees."""
     translate: Probability = 0.1
@@ -327,8 +327,8 @@ class Settings:
     """The loader's processes on each rank. Unset, up to 16 for an accelerator, and one for each 8 cores of a CPU."""
     worker_start_method: Machine[Choice[Literal["fork", "spawn", "forkserver"]] | None] = None
     """`fork`, `spawn` or `forkserver`. Unset, the system's."""
-    cache: Machine[Choice[Literal["ram", "disk"]] | None] = None
-    """Keep decoded images in `ram` or on `disk`."""
+    cache: Machine[Choice[Literal["ram", "disk", "off"]] | None] = None
+    """Keep decoded images in `ram` or on `disk`, or `off`. Unset, training keeps them in RAM if they fit easily."""
     dist_backend: Machine[Choice[Literal["nccl", "gloo"]] | None] = None
     """`nccl` or `gloo`. Unset, NCCL on GPUs."""
     stall_minutes: Positive = 30.0

@@ -40,7 +40,7 @@ def caches(tmp_path, monkeypatch):
 
 def leave_room(monkeypatch, size):
     def room_left(folder):
-        return size - (folder / "pixels").stat().st_size
+        return size - sum(pixels.stat().st_size for pixels in folder.rglob("pixels"))
 
     monkeypatch.setattr(image_cache, "room_on_disk", room_left)
     monkeypatch.setattr(image_cache, "room_in_shared_memory", room_left)
@@ -107,7 +107,7 @@ def test_an_image_of_another_shape_is_refused(tmp_path, stated):
 
 
 def test_an_unknown_cache_is_refused(index):
-    with pytest.raises(SettingError, match="'ram' or 'disk'"):
+    with pytest.raises(SettingError, match="'ram', 'disk' or 'off'"):
         ImageStore(index, LARGEST, "gpu")
 
 

@@ -10,8 +10,9 @@ import torch
 
 import detector
 from detector.compat import load_experiment
+from detector.datasets import ImageStore, load_dataset
 from detector.errors import UsageError
-from detector.exp import Exp
+from detector.exp import Exp, resolve
 from detector.exp.parse import convert, parse_overrides
 from detector.exp.settings import TYPES
 from tests.engine.runs import TINY, in_loss
@@ -104,3 +105,18 @@ def test_a_loaded_detector_scores_as_its_file_does(run, tmp_path):
     for model, file in zip((best, detector.load(best)), files, strict=True):
         detector.evaluate(Exp(), model, results_file=file)
     assert json.loads(files[0].read_text()) == json.loads(files[1].read_text()) != []
+
+
+@pytest.mark.parametrize(
+    ("given", "room", "expected"),
+    [(None, 2.0, "ram"), (None, 1.9, None), ("off", 2.0, "off"), ("ram", 0, "ram")],
+)
+def test_images_are_cached_by_default_if_they_fit_twice(run, monkeypatch, logs, given, room, expected):
+    splits = load_dataset(run.data).splits
+    exp = tiny(run).update(cache=given, multiscale_range=0, batch_size=22)
+    stores = ImageStore(splits["train"], (64, 64)), ImageStore(splits["val"], (64, 64), fitted=True)
+    needed = sum(store.read(i).nbytes for store in stores for i in range(len(store.index)))
+    monkeypatch.setattr(resolve, "room_in_ram", lambda: room * needed)
+    detector.train(exp)
+    assert exp.cache == expected
+    assert sum("Cached" in line for line in logs) == (2 if expected == "ram" else 0)

@@ -130,10 +130,7 @@ class ImageCache:
             pixels.truncate(end)
 
     def _room(self) -> int:
-        if self._kind == "disk":
-            return room_on_disk(self._folder)
-        in_folder = room_in_shared_memory if self._folder.parent == SHARED_MEMORY else room_on_disk
-        return min(room_in_memory(), in_folder(self._folder))
+        return room_on_disk(self._folder) if self._kind == "disk" else room_in_ram()
 
     def _report(self, out_of_room: bool) -> None:
         cached, images = np.count_nonzero(self._table[:, 1]), len(self._table)
@@ -147,6 +144,13 @@ class ImageCache:
             logger.warning(f"{summary} There is no room for the rest, which are read as usual: {remedy}.")
         else:
             logger.info(summary + (" The rest cannot be read." if cached < images else ""))
+
+
+def room_in_ram() -> int:
+    """Return the bytes that RAM caches may still take."""
+    root = _root("ram")
+    in_folder = room_in_shared_memory if root == SHARED_MEMORY else room_on_disk
+    return min(room_in_memory(), in_folder(root))
 
 
 def reclaim_memory() -> None:

@@ -1,8 +1,9 @@
 """The pixels of an index's images, no larger than the network needs."""
 
-from typing import cast, get_args
+from typing import Literal, cast, get_args
 
 import cv2
+import numpy as np
 import PIL
 from loguru import logger
 
@@ -27,14 +28,19 @@ class ImageStore:
     """
 
     def __init__(
-        self, index: Index, largest: Size, cache: CacheKind | None = None, *, fitted: bool = False
+        self,
+        index: Index,
+        largest: Size,
+        cache: CacheKind | Literal["off"] | None = None,
+        *,
+        fitted: bool = False,
     ) -> None:
-        if cache not in (None, *get_args(CacheKind)):
-            raise SettingError(f"cache must be 'ram' or 'disk', not {cache!r}.")
+        if cache not in (None, "off", *get_args(CacheKind)):
+            raise SettingError(f"cache must be 'ram', 'disk' or 'off', not {cache!r}.")
         self.index = index
         self._largest, self._fitted = largest, fitted
         reclaim_memory()
-        self._cache = self._open_cache(cache) if cache else None
+        self._cache = None if cache in (None, "off") else self._open_cache(cache)
 
     def read(self, i: int) -> Image:
         """Return image `i` as its labels see it: (height, width, 3) BGR uint8, which must not be written to.
@@ -73,6 +79,17 @@ class ImageStore:
             pixels = image.decode(apply_exif=apply_exif, reduction=1)
             return cast(Image, cv2.resize(pixels, fitted_size((height, width), self._largest)[::-1]))
         return image.decode(apply_exif=apply_exif, reduction=_reduction(size, self._largest))
+
+
+def decoded_bytes(index: Index, largest: Size, *, fitted: bool = False) -> int:
+    """Return how much an `ImageStore` with these arguments would cache, going by the sizes that the labels state."""
+    total = 0
+    shapes, counts = np.unique(index.sizes, axis=0, return_counts=True)
+    for shape, count in zip(shapes.tolist(), counts.tolist(), strict=True):
+        reduction = _reduction(shape, largest)
+        height, width = fitted_size(shape, largest) if fitted else (-(-side // reduction) for side in shape)
+        total += count * height * width * 3
+    return total
 
 
 def _reduction(size: Size, largest: Size) -> int:
