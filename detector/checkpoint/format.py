@@ -29,7 +29,7 @@ _WRAPPERS = re.compile(r"^(module\.|_orig_mod\.)+|(?<=\.)_orig_mod\.")
 
 # YOLOX stores its AP as a NumPy scalar. Rebuilding one runs no code, under NumPy 1's name or NumPy 2's.
 _SCALAR = np.float64(0).__reduce__()[0]
-_NUMPY_SCALARS: list[Any] = [
+NUMPY_SCALARS: list[Any] = [
     (_SCALAR, "numpy.core.multiarray.scalar"),
     (_SCALAR, "numpy._core.multiarray.scalar"),
     np.dtype,
@@ -161,7 +161,9 @@ def _read(path: Path) -> Any:
     with path.open("rb") as file:
         try:
             _verify_checksums(file)
-            with torch.serialization.safe_globals(_NUMPY_SCALARS):
+            # On leaving, torch withdraws all that it was given, even what the caller had allowed before.
+            allowed = torch.serialization.get_safe_globals()
+            with torch.serialization.safe_globals([each for each in NUMPY_SCALARS if each not in allowed]):
                 return torch.load(file, map_location="cpu", weights_only=True)
         except MemoryError:
             raise
