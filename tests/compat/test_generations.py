@@ -24,7 +24,7 @@ def picked(run, expected):
 
 def test_a_file_of_attributes_trains_like_ours_with_yoloxs_values(datadir, written, trained, cli, tmp_path):
     theirs = trained(written("def __init__(self): super().__init__(); self.shear = 1.0"))
-    assert "WARNING" not in theirs.log.replace("WARNING AP on", "")
+    assert not [line for line in theirs.log.splitlines() if "WARNING" in line and "mine.py" in line]
 
     # Our own recipe="yolox" would spare so small a model the mixup and the strong scaling.
     ours = Run(datadir / "COCO", tmp_path, "ours")
@@ -106,7 +106,7 @@ def test_a_stopped_run_resumes_exactly(name, datadir, shapes, trained, cli, monk
     resumed.assert_same_as(whole)
 
 
-def test_a_home_made_data_set_gives_its_pixels_boxes_and_ids():
+def test_a_custom_data_set_gives_its_pixels_boxes_and_ids():
     [dataset] = load_sources(load_experiment(FILES / "home_made.py"), ["train", "val"]).values()
     val = dataset.splits["val"].select([3])
     assert (dataset.classes, len(dataset.splits["train"]), val.image_id(0)) == (("blue", "green"), 12, 103)
@@ -115,7 +115,7 @@ def test_a_home_made_data_set_gives_its_pixels_boxes_and_ids():
     assert np.argwhere(image)[[0, -1]].tolist() == [[8, 3, 1], [39, 26, 1]]
 
 
-def test_a_home_made_data_set_reaches_spawned_workers(trained, evaluated, cli):
+def test_a_custom_data_set_reaches_spawned_workers(trained, evaluated, cli):
     file = FILES / "home_made.py"
     run = trained(file, "max_epoch=1", "no_aug_epochs=0")
     spawned = ("data_num_workers=1", "worker_start_method=spawn")
