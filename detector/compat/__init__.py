@@ -1,5 +1,5 @@
-"""Running experiment files that were written for YOLOX. `docs/migration.md` says what each kind gets."""
+"""Running experiment files and scripts that were written for YOLOX. `docs/migration.md` says what each gets."""
 
-from detector.compat.loading import load_experiment
+from detector.compat.loading import install, load_experiment
 
-__all__ = ["load_experiment"]
+__all__ = ["install", "load_experiment"]

@@ -1,5 +1,6 @@
 """Which of a YOLOX file's attributes are settings, and what becomes of the others."""
 
+from collections.abc import Collection
 from typing import Any, get_args
 
 from detector.compat.file import YoloxFile
@@ -57,6 +58,28 @@ def warn_about_the_unused(file: YoloxFile) -> None:
             f"{name!r} is not one of YOLOX's settings, and none of the experiment's methods reads it."
             + (hint or did_you_mean(name, SHARED, cutoff=0.8))
         )
+
+
+def warn_about_the_base(file: YoloxFile, given: Collection[str]) -> None:
+    """Warn if the file's own repository gives it another base experiment than the stock one."""
+    if file.checkout and (warning := file.checkout.edited_base({*file.stated(), *given})):
+        file.warn(warning)
+
+
+def warn_about_its_age(file: YoloxFile) -> None:
+    """Warn if a file that leaves its pixel format to its base seems to be from when that was normalised RGB."""
+    if file.overrides("get_data_loader", "get_eval_loader", "get_eval_dataset"):
+        return
+    if file.checkout and file.checkout.normalises_pixels():
+        sign = f"{file.checkout.package} normalises"
+    elif old := sorted(file.stated().keys() & {"scale", "mscale"} - file.names_read):
+        sign = f"it sets {old[0]}"
+    else:
+        return
+    file.warn(
+        f"{sign}, as YOLOX did until August 2021, when it took normalised RGB. Here it gets BGR 0–255. For "
+        "weights of that time, add legacy=true; legacy=false keeps BGR without this warning."
+    )
 
 
 def _of_multistep(file: YoloxFile) -> set[str]:

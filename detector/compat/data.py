@@ -51,6 +51,7 @@ def read_dataset(file: YoloxFile, pipelines: Mapping[str, Pipeline]) -> Dataset:
     last = [*pipelines.values()][-1]
     if all(isinstance(pipeline.dataset, VOCDetection) for pipeline in pipelines.values()):
         classes = _voc_classes(indexes, file.exp.num_classes)
+        _warn_about_class_order(file, last.dataset, classes)
         ids = tuple(range(len(classes)))
         indexes = {split: replace(i.with_classes(classes), category_ids=ids) for split, i in indexes.items()}
     else:
@@ -166,6 +167,27 @@ def _voc_classes(indexes: Mapping[str, Index], num_classes: int) -> tuple[str, .
     if num_classes == len(VOC_CLASSES) and {*seen} <= {*VOC_CLASSES}:
         return VOC_CLASSES
     return tuple(sorted(seen))
+
+
+def _warn_about_class_order(file: YoloxFile, dataset: VOCDetection, classes: tuple[str, ...]) -> None:
+    """Warn if we chose the order: YOLOX takes it from its own package, and its checkpoints do not record it."""
+    theirs = file.checkout.class_names("VOC_CLASSES") if file.checkout else None
+    if (
+        not _is_stock(dataset)
+        or dataset.declared_classes()
+        or len(classes) < 2
+        or classes in (theirs, VOC_CLASSES)
+    ):
+        return
+    if theirs and {*classes} <= {*theirs}:
+        source = f"the VOC_CLASSES of its package ({some_of(theirs)})"
+    else:
+        source = "its VOC_CLASSES"
+    file.warn(
+        f"the classes are numbered alphabetically ({some_of(classes)}). A checkpoint that YOLOX trained has no "
+        f"names and follows {source}, so it may mix them up. To use one, list the names in that order in "
+        f"{Path(dataset.data_dir, 'classes.txt')}."
+    )
 
 
 def _under_one_naming(file: YoloxFile, indexes: dict[str, Index]) -> dict[str, Index]:

@@ -10,7 +10,15 @@ import torch
 from torch import nn
 
 from detector.compat import data, hooks, network
-from detector.compat.attributes import DATA_PATHS, SHARED, is_its_own, settings_in, warn_about_the_unused
+from detector.compat.attributes import (
+    DATA_PATHS,
+    SHARED,
+    is_its_own,
+    settings_in,
+    warn_about_its_age,
+    warn_about_the_base,
+    warn_about_the_unused,
+)
 from detector.compat.file import YoloxFile, running
 from detector.compat.pipelines import HOOKS, Pipeline, pixels_of, read_pipeline, splits_to_read
 from detector.compat.stock import exp as stock
@@ -32,7 +40,7 @@ _SEEN_BY_LOADERS = ("input_size", "test_size", "num_classes", "seed")
 class TranslatedExp(stock.YoloxDefaults, Exp):
     """A setting comes from an override, else the file's hooks, else its attributes, else YOLOX's defaults."""
 
-    def __init__(self, file: YoloxFile) -> None:
+    def __init__(self, file: YoloxFile, given: Collection[str] = ()) -> None:
         self._file = file
         self._given: dict[str, Any] = {}
         self._taken: dict[str, Any] = {}
@@ -42,6 +50,7 @@ class TranslatedExp(stock.YoloxDefaults, Exp):
         self._custom_model = False
         self._copy_inventions()
         warn_about_the_unused(file)
+        warn_about_the_base(file, given)
 
     def update(self, **settings: Any) -> Self:
         forget_derived(self)
@@ -85,6 +94,8 @@ class TranslatedExp(stock.YoloxDefaults, Exp):
     def get_model(self) -> YOLOX:
         if not self._pipelines and not self.legacy and "legacy" not in self._given:
             self._find_pixels_without_data()
+        if self.legacy is None:
+            warn_about_its_age(self._file)
         if self._file.overrides("get_model") or self._file.stated_at_first("model"):
             with self._running():
                 model = network.model_of(self._file)
@@ -197,5 +208,5 @@ class TranslatedExp(stock.YoloxDefaults, Exp):
         except UsageError as error:  # A custom dataset may open its files at once.
             self._file.warn(
                 f"its loader cannot be built ({error}), so its pixel format is unknown. If it normalises, and "
-                "the checkpoint is YOLOX's, add --legacy."
+                "the checkpoint is YOLOX's, add legacy=true."
             )

@@ -12,6 +12,7 @@ from typing import Any, Self
 
 from loguru import logger
 
+from detector.compat.checkout import Checkout
 from detector.compat.stock import exp as stock
 from detector.errors import SettingError
 from detector.exp.loading import blaming
@@ -30,8 +31,9 @@ def running(path: Path) -> Iterator[None]:
             if (error.name or "").partition(".")[0] != "yolox":
                 raise
             raise SettingError(
-                f"{str(error).partition(' (')[0]}. Only YOLOX's stock classes have stand-ins, which "
-                "docs/migration.md lists. Move your own code into a file beside the experiment."
+                f"{str(error).partition(' (')[0]}. It has no stand-in; docs/migration.md lists those that do, "
+                "and what to use instead. If the experiment does not use it, remove the import. If a fork added "
+                "it to YOLOX, move it into a file beside the experiment."
             ).with_traceback(error.__traceback__) from None
 
 
@@ -40,6 +42,7 @@ class YoloxFile:
 
     def __init__(self, path: Path, exp: stock.Exp) -> None:
         self.path, self.exp = path, exp
+        self.checkout = Checkout.around(path)
         self._at_first = {name: value for name, value in vars(exp).items() if name in _KEPT_BY_HOOKS}
         self._warned: set[str] = set()
 

@@ -1,9 +1,12 @@
-"""Loading an experiment file without knowing whose it is."""
+"""The two ways in: loading an experiment file without knowing whose it is, and running a script written for YOLOX."""
 
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
+import torch
+
+from detector.checkpoint.format import NUMPY_SCALARS
 from detector.compat import aliases
 from detector.compat.experiment import TranslatedExp
 from detector.compat.file import YoloxFile, running
@@ -11,6 +14,16 @@ from detector.compat.stock import exp as stock
 from detector.errors import SettingError
 from detector.exp import Exp, get_exp
 from detector.exp.loading import experiment_in, run_file
+
+
+def install() -> None:
+    """Make `import yolox` give our stand-ins from here on, so that an inference script or a tracker runs unchanged.
+
+    What has no stand-in, such as ByteTrack's `yolox.tracker`, comes from the `yolox` package on the path, if any.
+    """
+    aliases.install_for_scripts()
+    # Scripts call `torch.load` plainly, which since torch 2.6 refuses the AP that YOLOX stores beside the weights.
+    torch.serialization.add_safe_globals(NUMPY_SCALARS)
 
 
 def load_experiment(path: str | Path, /, **settings: Any) -> Exp:
@@ -29,7 +42,7 @@ def load_experiment(path: str | Path, /, **settings: Any) -> Exp:
                 raise SettingError("YOLOX's experiment files must call their class `Exp`.")
             theirs = found() if isinstance(found, type) and issubclass(found, stock.Exp) else None
         if theirs is not None:
-            exp = TranslatedExp(YoloxFile(path, theirs)).update(**settings)
+            exp = TranslatedExp(YoloxFile(path, theirs), settings).update(**settings)
             unless_yolox.pop_all()
             return exp
         saw_stand_ins = aliases.were_imported()

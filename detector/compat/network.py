@@ -21,7 +21,7 @@ _LOSS_PARTS = ("use_l1", "l1_loss", "bcewithlog_loss", "iou_loss", "decode_in_in
 
 
 def model_of(file: YoloxFile) -> models.YOLOX:
-    """Build a fresh model with the file's `get_model`. Call it while the file is running.
+    """Build a fresh model with the file's `get_model`, which gives raw outputs. Call it while the file is running.
 
     Raises SettingError if the model decodes or computes its loss in a way of its own.
     """
@@ -38,10 +38,12 @@ def model_of(file: YoloxFile) -> models.YOLOX:
                 f"{type(part).__name__} overrides {some_of(own)}, which cannot run here, since our network "
                 "neither decodes nor scores. Move it into get_loss: see docs/experiments.md."
             )
-    if own := [name for name in _LOSS_PARTS if hasattr(model.head, name)]:
+    if own := [name for name in _LOSS_PARTS if _is_set(model.head, name)]:
         file.warn(
             f"the head's {some_of(own)} is not applied: the loss and the decoding are outside our head."
         )
+    if isinstance(model.head, stock.YOLOXHead):
+        model.head.gives_raw = True
     return model
 
 
@@ -58,6 +60,10 @@ def follows_from(settings: Settings, model: models.YOLOX) -> bool:
     with torch.device("meta"):
         ours = models.build_model(architecture, model.head.num_classes, settings.act)
     return _outline(model) == _outline(ours)
+
+
+def _is_set(head: nn.Module, name: str) -> bool:
+    return hasattr(head, name) and getattr(head, name) is not getattr(stock.YOLOXHead, name, None)
 
 
 def _outline(model: nn.Module) -> list[object]:

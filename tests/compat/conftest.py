@@ -85,6 +85,19 @@ def written(tmp_path):
 
 
 @pytest.fixture
+def checkout(tmp_path):
+    """Write the user's own copy of the package, with these files, into the current folder."""
+
+    def write(files):
+        for name, text in {"__init__.py": "raise RuntimeError('the real package')", **files}.items():
+            (tmp_path / "yolox" / name).parent.mkdir(parents=True, exist_ok=True)
+            (tmp_path / "yolox" / name).write_text(text)
+        sys.path_importer_cache.clear()
+
+    return write
+
+
+@pytest.fixture
 def trained(cli, tmp_path):
     """Train a file as YOLOX's command line would, and give the run, with what it printed as `log`."""
 

@@ -35,7 +35,24 @@ def test_what_is_not_honoured_is_warned_about(written, datadir, logs, body, name
 @pytest.mark.parametrize(
     ("body", "head", "message"),
     [
-        (loader("cutout=True"), HEAD, r"mine.py:6: TypeError: .* 'cutout'"),
+        (
+            loader("cutout=True"),
+            HEAD,
+            r"mine.py:6: .*MosaicDetection has no argument 'cutout'.*leave the argument out",
+        ),
+        (model("YOLOPAFPN(attention=True)"), HEAD, "mine.py:6: .*YOLOPAFPN has no argument 'attention'"),
+        ("def get_dataset(self): return COCODataset(jsonfile='a')", HEAD, "Did you mean 'json_file'"),
+        (
+            "def get_dataset(self): return COCODataset(preproc=TrainTransform())[0]",
+            HEAD,
+            "mine.py:4: TrainTransform only records its arguments",
+        ),
+        (
+            "def get_dataset(self): return COCODataset().annotations",
+            HEAD,
+            "mine.py:4: .*no 'annotations' here",
+        ),
+        ("pass", "from yolox.utils import ModelEMA", "'ModelEMA'.* has no stand-in.*remove the import"),
         (
             loader(transform="TrainTransform(blur=1)"),
             HEAD,

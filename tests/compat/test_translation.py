@@ -50,7 +50,7 @@ def test_the_pixel_format_is_known_without_the_data(written, logs):
     assert pixels_of(load_experiment(written(only_for_training, HEAD))) == LEGACY_PIXELS
     assert not logs
     assert pixels_of(load_experiment(written("def get_eval_dataset(self): open('absent')"))) == PixelFormat()
-    assert "add --legacy" in logs[0]
+    assert "add legacy=true" in logs[0]
 
 
 def test_predict_needs_no_data(cli, shapes, tmp_path):
@@ -77,7 +77,7 @@ def test_a_model_is_custom_unless_the_settings_rebuild_it(written, change, is_cu
     assert exp.has_custom_model() == is_custom
 
 
-def test_a_home_made_backbone_gives_its_maps_by_name(written, datadir, trained, evaluated, cli):
+def test_a_custom_backbone_gives_its_maps_by_name(written, datadir, trained, evaluated, cli):
     head = """
         class Patches(torch.nn.ModuleDict):
             def forward(self, images):
@@ -88,7 +88,7 @@ def test_a_home_made_backbone_gives_its_maps_by_name(written, datadir, trained, 
     file = written(model("model.backbone.backbone = patches()"), head)
     run = trained(file, "max_epoch=1")
     assert evaluated(run, "-f", file)
-    assert "home-made model" in cli("eval", "-c", run.folder / "latest_ckpt.pth").stderr
+    assert "custom model" in cli("eval", "-c", run.folder / "latest_ckpt.pth").stderr
 
 
 def test_a_subclass_can_build_on_a_stock_data_sets_pull_item(written, datadir):
@@ -124,7 +124,7 @@ def test_training_images_are_scored_in_place_of_a_val_without_boxes(written, dat
     train, val = data_of(load_experiment(file)).splits.values()
     assert len(train) == 22
     assert {*val.files} < {*train.files}
-    assert "flatters the AP" in logs[-1]
+    assert "flatters the mAP" in logs[-1]
     with pytest.raises(DataError, match="No boxes"):
         data_of(load_experiment(file), ["val"])
 

@@ -1,4 +1,5 @@
-"""Stand-ins for YOLOX's stock classes, under its names and signatures. Most only record their arguments.
+"""Stand-ins for YOLOX's stock classes and functions, under its names and signatures.
 
+Those for inference work as YOLOX's do. Those for training only record their arguments.
 `detector.compat.aliases` lists the names that a file can import.
 """

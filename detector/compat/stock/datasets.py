@@ -7,20 +7,24 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 import numpy as np
 import torch.utils.data
 from numpy.typing import NDArray
+from pycocotools.coco import COCO
 
+from detector.boxes import fitted_size, letterbox_ratio
 from detector.checkpoint.coco_classes import COCO_CLASSES as COCO_CLASSES
+from detector.compat.stock.arguments import stock_arguments
+from detector.data.render import letterbox
 from detector.datasets.discovery.folders import Folder
 from detector.datasets.discovery.layout import ImageSearch, SplitReader
 from detector.datasets.formats.coco import CocoReader
 from detector.datasets.formats.sidecars import Sidecars, read_class_names
 from detector.datasets.formats.voc import VocReader
 from detector.datasets.images.decode import read_image
-from detector.datasets.index import Index
+from detector.datasets.index import Id, Index
 from detector.datasets.load import read_split
 from detector.errors import DataError
 from detector.structures import Image, Size
@@ -46,6 +50,7 @@ def cache_read_img(use_cache: bool = True) -> Callable[[_T], _T]:
     return _unchanged
 
 
+@stock_arguments
 class Dataset(torch.utils.data.Dataset[Any]):
     """The base of custom datasets."""
 
@@ -56,6 +61,7 @@ class Dataset(torch.utils.data.Dataset[Any]):
         self.input_dim, self.enable_mosaic = input_dimension[:2], mosaic
 
 
+@stock_arguments
 class CacheDataset(Dataset):
     """The base of custom datasets that ask for a cache."""
 
@@ -75,7 +81,7 @@ class CacheDataset(Dataset):
 
 @dataclass(eq=False)
 class StockDataset(Dataset, ABC):
-    """Says where its files are. It reads them itself only for a subclass that builds on `pull_item`."""
+    """Says where its files are. It reads them itself only when a script or a subclass asks for samples."""
 
     data_dir: Any = None
 
@@ -85,7 +91,10 @@ class StockDataset(Dataset, ABC):
 
     @cached_property
     def _index(self) -> Index:
-        return read_split(self.source(), "train")[0]
+        try:
+            return read_split(self.source(), "train")[0]
+        except DataError:  # A test set may have no boxes. Any other fault is raised again.
+            return read_split(self.source(), "test")[0]
 
     @cached_property
     def _classes(self) -> tuple[str, ...]:
@@ -106,7 +115,26 @@ class StockDataset(Dataset, ABC):
         image = read_image(self._index.path(index), apply_exif=bool(self._index.apply_exif[index]))
         return image, self.load_anno(index), image.shape[:2], self._index.image_id(index)
 
+    def __getitem__(self: Any, index: int) -> tuple[Any, Any, tuple[Any, ...], NDArray[Any]]:
+        """Return `pull_item` through `preproc`, or else fitted into `img_size`, with the id in an array."""
+        image, labels, info, image_id = self.pull_item(range(len(self._index))[index])
+        if self.preproc is not None:
+            image, labels = self.preproc(image, labels, self.img_size)
+        else:
+            labels = np.column_stack(
+                [labels[:, :4] * letterbox_ratio(image.shape, self.img_size), labels[:, 4:]]
+            )
+            image = letterbox(image, self.img_size, fitted_size(image.shape, self.img_size))
+        return image, labels, info, np.array(image_id, ndmin=1)
 
+    def __getattr__(self, name: str) -> NoReturn:
+        raise AttributeError(
+            f"{type(self).__name__} has no {name!r} here, since our own readers load the data. It offers "
+            "dataset[i], pull_item(i), load_anno(i) and _classes, and for COCO's format coco, ids and class_ids."
+        )
+
+
+@stock_arguments
 @dataclass(eq=False)
 class COCODataset(StockDataset):
     """A COCO annotation file in `data_dir`/annotations, with its images in `data_dir`/`name`."""
@@ -131,7 +159,23 @@ class COCODataset(StockDataset):
         searched = images if images.is_dir() and (self.data_dir or self.name) else file.parent
         return CocoReader(ImageSearch((Folder(searched),), (images,)), file)
 
+    @cached_property
+    def coco(self) -> COCO:
+        """The annotation file as pycocotools reads it, without our repairs."""
+        return COCO(str(self.source().file))
 
+    @cached_property
+    def ids(self) -> list[Id]:
+        """Each image's id."""
+        return [self._index.image_id(i) for i in range(len(self._index))]
+
+    @cached_property
+    def class_ids(self) -> list[Id]:
+        """Each class's category id."""
+        return list(self._index.category_ids)
+
+
+@stock_arguments
 @dataclass(eq=False)
 class MOTDataset(COCODataset):
     """The trackers' dataset, which is COCO's format under other default names."""
@@ -142,7 +186,14 @@ class MOTDataset(COCODataset):
 
     usual_folder = "mot"
 
+    def __getitem__(self, index: int) -> tuple[Any, Any, tuple[Any, ...], NDArray[Any]]:
+        """Return the sample with the frame's number, its video's id and its file name after the size."""
+        image, labels, info, image_id = super().__getitem__(index)
+        frame = self.coco.imgs[image_id.item()]
+        return image, labels, (*info[:2], frame["frame_id"], frame["video_id"], frame["file_name"]), image_id
 
+
+@stock_arguments
 @dataclass(frozen=True)
 class AnnotationTransform:
     """How VOC's classes are numbered, and whether difficult boxes are trained on."""
@@ -151,6 +202,7 @@ class AnnotationTransform:
     keep_difficult: bool = True
 
 
+@stock_arguments
 @dataclass(eq=False)
 class VOCDetection(StockDataset):
     """The (year, list) `image_sets` of a VOCdevkit folder."""
@@ -171,14 +223,15 @@ class VOCDetection(StockDataset):
         labels, images = (
             tuple(Folder(_existing(y / n)) for y in years) for n in ("Annotations", "JPEGImages")
         )
-        return VocReader(ImageSearch(images, (root,)), Sidecars(root, labels, files), self._declared(root))
+        return VocReader(ImageSearch(images, (root,)), Sidecars(root, labels, files), self.declared_classes())
 
-    def _declared(self, root: Path) -> tuple[str, ...]:
+    def declared_classes(self) -> tuple[str, ...]:
+        """Return the classes in the order that `class_to_ind` or classes.txt states, if either does."""
         if positions := self.target_transform.class_to_ind:
             if sorted(positions.values()) != list(range(len(positions))):
                 raise DataError("class_to_ind must give each class a number of its own, counting from 0.")
             return tuple(sorted(positions, key=positions.__getitem__))
-        names = root / "classes.txt"
+        names = Path(self.data_dir, "classes.txt")
         return read_class_names(names) if names.is_file() else ()
 
 

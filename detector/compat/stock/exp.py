@@ -16,7 +16,7 @@ from detector.compat.stock.models import YOLOFPN, YOLOPAFPN, YOLOX, YOLOXHead
 from detector.compat.stock.utils import LRScheduler
 from detector.data.multiscale import size_in_strides
 from detector.errors import SettingError
-from detector.exp.loading import run_file
+from detector.exp.loading import blaming, run_file
 from detector.exp.parse import parse_overrides, parsed_like
 from detector.exp.settings import Defaults, Settings
 from detector.models import ARCHITECTURES
@@ -113,7 +113,7 @@ class Exp(YoloxDefaults):
     def get_eval_loader(
         self, batch_size: int, is_distributed: bool, testdev: bool = False, legacy: bool = False
     ) -> DataLoader:
-        """Return a loader that records the dataset to evaluate on."""
+        """Return a loader over the dataset to evaluate on."""
         return DataLoader(call(self.get_eval_dataset, testdev=testdev, legacy=legacy), batch_size)
 
     def get_evaluator(
@@ -243,7 +243,19 @@ PRESETS = {preset.exp_name: preset for preset in (S, M, L, X, Tiny, Nano, V3)}
 def get_exp(exp_file: str | None = None, exp_name: str | None = None) -> Exp:
     """Return the experiment in a file, or else the preset of that name."""
     if exp_file is not None:
-        return run_file(Path(exp_file)).Exp()
+        return _from_file(Path(exp_file))
     if (preset := PRESETS.get(str(exp_name).replace("-", "_"))) is None:
         raise SettingError(f"get_exp knows no {exp_name!r}, only {', '.join(PRESETS)}.")
     return preset()
+
+
+def _from_file(path: Path) -> Exp:
+    with blaming(path):
+        found = vars(run_file(path)).get("Exp")
+        if not isinstance(found, type):
+            raise SettingError("YOLOX's experiment files must call their class `Exp`.")
+        if not issubclass(found, Exp):  # One of ours gives raw outputs, which would pass for boxes.
+            raise SettingError(
+                "it is not written for YOLOX, so its model does not decode. Load the model with detector.load."
+            )
+        return found()

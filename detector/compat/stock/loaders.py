@@ -3,14 +3,22 @@
 import random
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
-from typing import Any
+from typing import Any, NoReturn
 
+import numpy as np
 import torch.utils.data
 
+from detector.compat.stock.arguments import stock_arguments, unknown_argument
+from detector.compat.stock.inference import CHANNELS_FIRST, Floats, network_input, normalised_rgb
+from detector.errors import SettingError
 from detector.pixels import LEGACY_PIXELS, PixelFormat
-from detector.structures import Size
+from detector.structures import Image, Size
 
 _Range = tuple[float, float]
+_ONLY_RECORDS = (
+    "{} only records its arguments, since our own loader augments. Read plain samples with the dataset's pull_item, "
+    "and see augmented ones with `detector preview`."
+)
 
 
 class Transform:
@@ -18,7 +26,7 @@ class Transform:
 
     def __init__(self, order: Sequence[str], known: Sequence[str], *values: Any, **named: Any) -> None:
         if unknown := [*(name for name in named if name not in known), *values[len(order) :]]:
-            raise TypeError(f"{type(self).__name__} has no argument {unknown[0]!r}.")
+            raise unknown_argument(type(self).__name__, unknown[0], known)
         vars(self).update(zip(order, values, strict=False), **named)
 
     @property
@@ -26,8 +34,7 @@ class Transform:
         """The pixel format that the arguments state, or None for YOLOX's present one."""
         given = vars(self)
         if "rgb_means" in given or "std" in given:
-            mean, std = given.get("rgb_means"), given.get("std")
-            return PixelFormat("rgb", _three(mean, 0), _three(std, 1))
+            return normalised_rgb(given.get("rgb_means"), given.get("std"))
         return LEGACY_PIXELS if given.get("legacy") else None
 
 
@@ -43,18 +50,26 @@ class TrainTransform(Transform):
         old, new = ("p", "rgb_means", "std", "max_labels"), ("max_labels", "flip_prob", "hsv_prob")
         super().__init__(old if values and values[0] <= 1 else new, old + new, *values, **named)
 
+    def __call__(self, *_: Any) -> NoReturn:
+        raise SettingError(_ONLY_RECORDS.format("TrainTransform"))
+
 
 class ValTransform(Transform):
-    """Records the pixel format of evaluation."""
+    """Letterboxes an image into the pixel format of evaluation."""
 
-    swap = (2, 0, 1)
+    swap = CHANNELS_FIRST
 
     def __init__(self, *values: Any, **named: Any) -> None:
         old, new = ("rgb_means", "std", "swap"), ("swap", "legacy")
         is_old = values and (values[0] is None or sorted(values[0]) != [0, 1, 2])
         super().__init__(old if is_old else new, old + new, *values, **named)
 
+    def __call__(self, img: Image, res: Any, input_size: Size) -> tuple[Floats, Floats]:
+        """Return the fp32 (3, height, width) input, and a row of zeros in place of the labels `res`."""
+        return network_input(img, input_size, self.pixels or PixelFormat(), self.swap), np.zeros((1, 5))
 
+
+@stock_arguments
 @dataclass
 class MosaicDetection:
     """Records a dataset with the arguments of mosaic and mixup."""
@@ -79,7 +94,11 @@ class MosaicDetection:
     def __len__(self) -> int:
         return len(self.dataset)
 
+    def __getitem__(self, index: Any) -> NoReturn:
+        raise SettingError(_ONLY_RECORDS.format("MosaicDetection"))
 
+
+@stock_arguments
 @dataclass
 class InfiniteSampler:
     """Records how the training images are shuffled."""
@@ -91,6 +110,7 @@ class InfiniteSampler:
     world_size: int = 1
 
 
+@stock_arguments
 @dataclass
 class YoloBatchSampler:
     """Records the batch size, and whether mosaic is on."""
@@ -104,7 +124,7 @@ class YoloBatchSampler:
 
 
 class DataLoader(torch.utils.data.DataLoader[Any]):
-    """Records a loader's arguments, and is never iterated. `random_resize` tells it the size."""
+    """torch's loader, which our training reads but never iterates. `random_resize` tells it the size."""
 
     input_dim: Size | None = None
 
@@ -120,11 +140,6 @@ def worker_init_reset_seed(worker_id: int) -> None:
     """Do nothing, since our workers draw from each sample's own seed."""
 
 
-def _three(values: Sequence[float] | None, neutral: float) -> tuple[float, ...]:
-    red, green, blue = [neutral] * 3 if values is None else values
-    return float(red), float(green), float(blue)
-
-
 @dataclass
 class Evaluator:
     """Records the loader, the test size and the thresholds of evaluation."""
@@ -135,7 +150,15 @@ class Evaluator:
     nmsthre: float
     num_classes: int
 
+    def evaluate(self, *_: Any, **__: Any) -> NoReturn:
+        """Refuse, and name the way to evaluate."""
+        raise SettingError(
+            f"{type(self).__name__} only records its arguments. To score a checkpoint, call "
+            "detector.evaluate(detector.compat.load_experiment(file), ckpt)."
+        )
 
+
+@stock_arguments
 @dataclass
 class COCOEvaluator(Evaluator):
     """Asks for COCO's metrics."""
@@ -145,5 +168,6 @@ class COCOEvaluator(Evaluator):
     per_class_AR: bool = False
 
 
+@stock_arguments
 class VOCEvaluator(Evaluator):
     """Asks for Pascal VOC's metrics too."""

@@ -1,13 +1,17 @@
 """Stands in for `yolox.utils`."""
 
 import os
-from collections.abc import Sequence
+import time
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from pathlib import Path
 from typing import get_args
 
+import torch
 from torch import nn
 
 from detector import distributed
+from detector.compat.stock.arguments import stock_arguments
 from detector.errors import SettingError
 from detector.optim.schedules import LRSchedule, ScheduleName
 
@@ -37,6 +41,33 @@ def freeze_module(module: nn.Module, name: str | None = None) -> nn.Module:
     return module
 
 
+def replace_module(
+    module: nn.Module,
+    replaced_module_type: type[nn.Module],
+    new_module_type: type[nn.Module],
+    replace_func: Callable[[type[nn.Module], type[nn.Module]], nn.Module] | None = None,
+) -> nn.Module:
+    """Replace each part of one type by a new one of another, or by what `replace_func` makes of the two types."""
+    if isinstance(module, replaced_module_type):
+        return replace_func(replaced_module_type, new_module_type) if replace_func else new_module_type()
+    for name, part in list(module.named_children()):
+        setattr(module, name, replace_module(part, replaced_module_type, new_module_type, replace_func))
+    return module
+
+
+def mkdir(path: str | Path) -> None:
+    """Create a folder and its parents, unless it exists."""
+    Path(path).mkdir(parents=True, exist_ok=True)
+
+
+def time_synchronized() -> float:
+    """Return the time in seconds, once the GPU has finished its work."""
+    if torch.cuda.is_available():
+        torch.cuda.synchronize()
+    return time.time()
+
+
+@stock_arguments
 class LRScheduler:
     """Our learning rate schedules, with lengths in epochs as YOLOX gives them."""
 

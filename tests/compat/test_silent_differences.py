@@ -1,0 +1,84 @@
+"""Where a file's own repository would do something else, a warning says so."""
+
+import shutil
+
+import pytest
+
+from detector.compat import install, load_experiment
+from tests.compat.conftest import FILES
+from tests.compat.snippets import HEAD, data_of, loader
+
+BASE = """
+class Exp:
+    def __init__(self):
+        self.max_epoch, self.unrelated = 300, 1
+        self.basic_lr_per_img = 0.01 / 64.0
+        self.mosaic_scale = [0.1, 2]
+        self.exp_name = __file__[:-3]
+        {}
+    def get_dataset(self):
+        from yolox.data import COCODataset
+        return COCODataset(name="train2017")
+"""
+
+
+@pytest.mark.parametrize(
+    ("line", "settings", "named"),
+    [
+        ("pass", {}, None),
+        ("self.num_classes = 3", {}, None),
+        ("self.momentum = 1 - 0.5", {}, "momentum=0.5."),
+        ("self.momentum = 0.5", {"momentum": 0.5}, None),
+        ("from yolox.models import GhostNeck", {}, "its use of GhostNeck."),
+        ("print(name='images')", {}, "the image folder 'images'."),
+    ],
+)
+def test_an_edited_base_is_named_unless_the_experiment_overrides_it(
+    checkout, written, logs, line, settings, named
+):
+    checkout({"exp/yolox_base.py": BASE.format(line)})
+    load_experiment(written(), **settings)
+    assert [named in each and "yolox_base.py is not run" in each for each in logs] == [True] * bool(named)
+
+
+def test_a_script_is_warned_about_an_edited_base_too(checkout, logs):
+    checkout({"exp/yolox_base.py": BASE.format("self.random_size = (8, 9)")})
+    install()
+    __import__("yolox.exp")
+    assert ["random_size=(8, 9)" in each for each in logs] == [True]
+
+
+@pytest.mark.parametrize(
+    ("body", "base", "settings", "warned"),
+    [
+        ("pass", "pass", {}, False),
+        ("scale = (0.5, 1.5)", "pass", {}, True),
+        ("scale = (0.5, 1.5)", "pass", {"legacy": False}, False),
+        ("pass", "print(rgb_means=1)", {}, True),
+        ("pass", "print(rgb_means=1)", {"legacy": True}, False),
+        (loader(), "print(rgb_means=1)", {}, False),
+    ],
+)
+def test_signs_of_2021s_pixel_format(checkout, written, logs, body, base, settings, warned):
+    checkout({"exp/yolox_base.py": BASE.format(base)})
+    load_experiment(written(body, HEAD), **settings).get_model()
+    assert ["add legacy=true" in each for each in logs] == [True] * warned
+
+
+@pytest.mark.parametrize(
+    ("theirs", "declared", "named"),
+    [
+        (None, False, "follows its VOC_CLASSES"),
+        (("square", "circle", "cross", "triangle"), False, "(square, circle, cross, triangle)"),
+        (("circle", "cross", "square", "triangle"), False, None),
+        (None, True, None),
+    ],
+)
+def test_voc_classes_that_we_sorted(checkout, datasets, tmp_path, monkeypatch, logs, theirs, declared, named):
+    devkit = shutil.copytree(datasets / "VOCdevkit", tmp_path / "data/VOCdevkit")
+    monkeypatch.setenv("YOLOX_DATADIR", str(devkit.parent))
+    checkout({"data/datasets/voc_classes.py": f"VOC_CLASSES = {theirs}"})
+    if declared:
+        (devkit / "classes.txt").write_text("circle\ncross\nsquare\ntriangle")
+    data_of(load_experiment(FILES / "voc_2022.py"), ["val"])
+    assert [named in each for each in logs if "alphabetically" in each] == [True] * bool(named)
