@@ -5,9 +5,11 @@ a split become its supplements, on which `merging` decides once their boxes are 
 """
 
 import os
+import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
+from functools import cache
 from pathlib import Path
 
 import numpy as np
@@ -15,7 +17,7 @@ import numpy as np
 from detector.datasets.discovery.finder import fold, places, stem
 from detector.datasets.discovery.folders import MAX_SET_FILES, Folder, suffix_of
 from detector.datasets.discovery.layout import Layout, Request, SplitReader, Supplement
-from detector.datasets.discovery.signatures import LABEL_SUFFIXES, UNKNOWN, Signature, identify
+from detector.datasets.discovery.signatures import LABEL_SUFFIXES, UNKNOWN, Signature, has_numbers, identify
 from detector.datasets.formats import FORMATS, Format, coco, find_main_layout, unwrapped
 from detector.datasets.formats.records import RecordReader
 from detector.datasets.images.decode import IMAGE_SUFFIXES
@@ -25,6 +27,9 @@ from detector.datasets.problems import Kind, Problem
 from detector.errors import DataError, some_of
 
 _BY_NAME = {format.name: format for format in FORMATS.values()}
+_SUFFIXES = LABEL_SUFFIXES | {".rtf", ".dat", ".ann", ".pts", ".yml"}
+_METADATA = re.compile(r"\.aux\.xml$|metadata\.json$")
+"""What GDAL and Google Photos leave beside an image."""
 
 _Found = dict[str, tuple[str, str]]
 """Label files, each with its format's name and, if that is not read, the remedy."""
@@ -90,7 +95,7 @@ def _given(request: Request, path: Path, split: str | None) -> Layout | None:
     if path.is_file():
         found = _describe([(str(path), identify(path))])
     elif (folder := Folder(path)).holds((".json", *FORMATS["csv"].suffixes)):
-        found = _identified(folder.walk(), set())
+        found = _identified(list(folder.walk()), set())
     else:
         return None
     sources = _sources(request, found)
@@ -127,10 +132,24 @@ def _survey(root: Folder, layout: Layout) -> _Found:
 
 def _candidates(folder: Folder) -> list[str]:
     prefix = f"{folder.path}{os.sep}"
-    return [prefix + name for name in folder.file_names(LABEL_SUFFIXES)]
+    names = (name for name in folder.all_file_names if suffix_of(name) in _SUFFIXES or "." not in name)
+    return [prefix + name for name in names]
 
 
-def _identified(folders: Iterable[Folder], read: set[str]) -> _Found:
+def _identified(folders: Sequence[Folder], read: set[str]) -> _Found:
+    """Return the files in these folders that look like labels, besides those that are `read`."""
+
+    @cache
+    def all_images() -> set[str]:
+        return {fold(stem(name)) for folder in folders for name in folder.file_names(IMAGE_SUFFIXES)}
+
+    def is_about_an_image(file: str) -> bool:
+        """Tell whether a file in no known format has an image's name, and numbers that may be its boxes."""
+        name = Path(file).stem
+        if _METADATA.search(file) or all_images().isdisjoint((fold(name), fold(stem(name)))):
+            return False
+        return has_numbers(Path(file))
+
     found: _Found = {}
     for folder in folders:
         signatures = {file: identify(Path(file)) for file in _candidates(folder) if file not in read}
@@ -139,7 +158,10 @@ def _identified(folders: Iterable[Folder], read: set[str]) -> _Found:
         images = {stem(name) for name in folder.file_names(IMAGE_SUFFIXES)} if usual else set()
         in_own_folder = not images and Counter(map(bool, signatures.values()))[True] > len(signatures) / 2
         for file, signature in signatures.items():
-            if not signature and suffix_of(file) in usual and (in_own_folder or stem(file) in images):
+            if signature:
+                continue
+            is_among_labels = suffix_of(file) in usual and (in_own_folder or stem(file) in images)
+            if is_among_labels or is_about_an_image(file):
                 signatures[file] = UNKNOWN
         found |= _describe(signatures.items())
     return found
@@ -285,8 +307,16 @@ def _nothing_to_read(request: Request, problems: Sequence[Problem]) -> str:
     formats = ", ".join(_BY_NAME)
     if unread := unread_summary(problems):
         return f"No labels that can be read are in {place}.{unread} The formats that are read: {formats}."
-    seen = [*(f"{folder.name}/" for folder in root.folders), *root.all_file_names]
+    seen = [*map(_contents, root.folders), *root.all_file_names]
     return (
         f"No labels found in {place} ({f'seen: {some_of(seen, 8)}' if seen else 'it is empty'}). "
         f"Looked for {formats} files there and below. Give the dataset's own folder, or its annotation file."
     )
+
+
+def _contents(top: Folder) -> str:
+    """Describe a folder by its commonest kinds of file, as in "masks/ with 30 .png"."""
+    folders = [] if top.is_closed() else top.walk(skip_closed=True)
+    kinds = Counter(Path(name).suffix for folder in folders for name in folder.all_file_names)
+    counts = " + ".join(f"{total:,} {suffix or 'files'}" for suffix, total in kinds.most_common(3))
+    return f"{top.name}/ with {counts}" if counts else f"{top.name}/"

@@ -22,7 +22,8 @@ def merge(
     """Return the checked draft `main` with what its supplements add, and a problem for what they cannot.
 
     A supplement gives boxes to images that have none. It brings new images only if it may, and repeats no
-    labelled one. If it contradicts one, nothing of it is used. `read` returns a reader's checked draft.
+    labelled one. If it contradicts one, or holds predictions, nothing of it is used. `read` returns a
+    reader's checked draft.
     """
     merged = _Merged(main, split)
     for supplement in supplements:
@@ -64,9 +65,13 @@ class _Merged:
                 f"{draft.origins[shared[0]]} both label {files[shared[0]]}. "
                 f"Choose one with {self._split}_ann=FILE, or give that file in place of the folder."
             )
-        if conflicts:
+        reason = ""
+        if not supplement.is_rival and any(problem.kind is Kind.PREDICTED_BOX for problem in draft.problems):
+            reason = "it holds a model's predictions; to use them as labels, give that file itself"
+        elif conflicts:
             part, i = self._by_file[files[conflicts[0]]]
             reason = f"{self._drafts[part].origins[i]} gives {files[conflicts[0]]} other boxes, and was read instead"
+        if reason:
             self._name_unread(draft, [*fills, *new, *repeats, *conflicts], reason)
             for i in fills:
                 self.problems.append(

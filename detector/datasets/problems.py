@@ -21,6 +21,7 @@ class Kind(Enum):
     SUSPECT_ORIGIN = (
         "boxes that leave their image, but fit if x, y mean another point of the box: kept as written"
     )
+    ASSUMED_CORNER = "tables whose x, y could be a corner or the centre: read as the top left corner"
     POSE_ROWS = "YOLO labels that look like a box and keypoints, not a polygon: read as that box"
     IGNORED_BOX = "boxes marked to be ignored: neither trained on nor scored"
     MASK_CROWD = (

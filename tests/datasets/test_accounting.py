@@ -118,6 +118,14 @@ def test_a_file_of_all_splits_never_brings_validation_images_into_train(tmp_path
         ({"old.csv": csv("bc").replace("25", "35")}, "old.csv", "b.jpg other boxes"),
         ({"c.txt": yolo("c")}, "c.txt", "no classes.txt"),
         ({"c.txt": "cat 60 40 80 56"}, "c.txt", "OIDv4"),
+        ({"c": yolo("c")}, "c", "unknown format"),
+        ({"c.json": {"found": [{"tag": "cat", "at": [60, 40, 80, 56]}]}}, "c.json", "unknown format"),
+        ({"labels/c.txt": "[60 40 80 56] cat"}, "c.txt", "unknown format"),
+        (
+            {"found.csv": "file,label,x1,y1,x2,y2,score\nc.jpg,cat,60,40,80,56,0.3"},
+            "found.csv",
+            "predictions",
+        ),
         ({"c.json": labelme("c") | {"shapes": 1}}, "c.json", "not LabelMe annotations"),
     ],
 )
@@ -193,6 +201,21 @@ NOT_READ = [
     ("_annotations.txt", "a.jpg 10,20,50,60,0 1,2,3,4,1", "Keras"),
     ("rows.csv", "a.jpg,10,20,50,60,cat", "without a header"),
     ("wheat.csv", 'image_id,width,height,bbox\na,9,9,"[1, 2, 3, 4]"', "an unknown format"),
+    ("gt.txt", "a.ppm;774;411;815;446;11", "without a header"),
+    ("mine.csv", "Bild;links;oben;rechts;unten\na.jpg;1;2;3;4", "unknown names"),
+    ("_classes.csv", "filename, cat, dog\na.jpg, 1, 0\n", "whole images"),
+    ("set.csv", "TRAIN,gs://b/a.jpg,cat,0.1,0.1,,,0.5,0.5,,", "AutoML"),
+    ("bounding_boxes.labels", {"boundingBoxes": {}}, "Edge Impulse"),
+    ("labels.json", {"labels": {"a": [{"bounding_box": [0, 0, 1, 1]}]}}, "FiftyOne"),
+    ("train.jsonl", {"image": "a.jpg", "suffix": "<loc0001><loc0002> cat"}, "PaliGemma"),
+    ("train.jsonl", {"imageGcsUri": "gs://b/a.jpg"}, "Vertex"),
+    ("train.jsonl", {"image_url": "a.jpg", "label": [{"topX": 0.1}]}, "Azure"),
+    ("annotations/a.xml", "<HRSC_Image></HRSC_Image>", "HRSC"),
+    ("truth/a.txt", "(563,478),(630,573),1", "NWPU"),
+    ("truth/a.txt", "% bbGt version=3\n", "bbGt"),
+    ("Labels/a.txt", "1\n10 20 50 60\n", "BBox-Label-Tool"),
+    ("train.yaml", "- boxes: []\n  path: a.jpg", "Bosch"),
+    ("trees.shp", b"\0", "shapefile"),
     ("train.tfrecord", b"\0\1", "TFRecord"),
 ]
 
@@ -200,7 +223,7 @@ NOT_READ = [
 @pytest.mark.parametrize(("name", "content", "format"), NOT_READ, ids=[row[2] for row in NOT_READ])
 def test_a_format_that_is_not_read_is_named_alone_or_beside_one_that_is(tmp_path, name, content, format):
     write(tmp_path, {name: content} | pictures("images", "abc"))
-    for path in (tmp_path, tmp_path / name)[: 1 if "unknown" in format else 2]:
+    for path in (tmp_path, tmp_path / name)[: 1 if "unknown format" in format else 2]:
         with pytest.raises(DataError, match=f"{Path(name).name}.* {format}.*o use it, "):
             load_dataset(path)
     dataset = load_dataset(write(tmp_path, splitless("coco")))
@@ -216,8 +239,16 @@ def test_files_that_are_not_labels_are_passed_over(tmp_path):
         "found.json": [{"image_id": 1, "category_id": 1, "bbox": [1, 2, 3, 4], "score": 0.5}],
         "notes.json": {"categories": [{"id": 0, "name": "cat"}]},
         "images/a.txt": "A cat and a dog.",
+        "images/a.jpg.aux.xml": "<PAMDataset>1 2 3 4</PAMDataset>",
+        "FORMAT.txt": "Each row is: class x y width height",
+        "LICENSE": "1. 2. 3. 4.",
     }
     assert counts(load_dataset(write(tmp_path, splitless("voc") | files))) == {}
+
+
+def test_a_folder_without_labels_is_described_by_what_it_holds(tmp_path):
+    with pytest.raises(DataError, match=r"seen: images/ with 3 \.jpg, masks/ with 1 \.png, notes\.md"):
+        load_dataset(write(tmp_path, pictures("images", "abc") | {"masks/a.png": "", "notes.md": ""}))
 
 
 def test_labels_that_appear_or_change_are_noticed_past_the_cache(tmp_path, monkeypatch):

@@ -422,6 +422,15 @@ TABLES = {
         lambda f, c, a, b, x, y: (f, c, (a + x) / 2, (b + y) / 2, x - a, y - b),
         "|",
     ),
+    **{
+        header: table(header, lambda *row: row, separator)
+        for header, separator in {
+            "image_names cell_type x0 y0 x1 y1": ",",
+            "Filename ClassId Roi.X1 Roi.Y1 Roi.X2 Roi.Y2": ";",
+            "name class left top right bottom": " ",
+            "id object x_min y_min x_max y_max": ",",
+        }.items()
+    },
     "semicolons": "sep=;\n"
     + csv().upper().replace("CAT", "cat").replace("DOG", "dog").replace(",", ";").replace("40.5", "40,5"),
     "a title and empty rows": "Pets, 2024\n,,\n" + csv("ab") + ",,,,\n# more\n" + csv("c").replace(",", ", "),
@@ -436,7 +445,60 @@ TABLES = {
 def test_csv_columns_are_found_by_their_names(load, name):
     dataset = load("boxes.csv", TABLES[name])
     assert boxes(dataset) == BOXES
-    assert set(counts(dataset)) <= {Kind.RENAMED_IMAGE}
+    assumed = {Kind.ASSUMED_CORNER} if name == "a corner and a size" else set()
+    assert set(counts(dataset)) - {Kind.RENAMED_IMAGE} == assumed
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        {"boxes.txt": csv()},
+        {f"images/{stem}.csv": re.sub(r"(?m)^[^,]*,", "", csv(stem)) for stem in "abc"},
+        {
+            "labels/detections.csv": TABLES["Open Images"].replace("cat", "/m/01").replace("dog", "/m/02"),
+            "metadata/classes.csv": "/m/03,eel\n/m/02,dog\n/m/01,cat\n",
+        },
+    ],
+    ids=["as text", "one for each image", "with Open Images' class ids"],
+)
+def test_a_table_may_take_other_forms(tmp_path, files):
+    dataset = load_dataset(write(tmp_path, files | pictures("images", "abc")))
+    assert (boxes(dataset), set(counts(dataset)) - {Kind.RENAMED_IMAGE}) == (BOXES, set())
+
+
+def test_labelme_polygons_of_one_group_are_one_object(load):
+    left, right = [[10, 20], [20, 20], [20, 30]], [[40, 50], [50, 50], [50, 60]]
+    parts = [("cat", 1, left), ("cat", 1, right), ("dog", 1, left), ("dog", None, right), ("dog", None, left)]
+    shapes = [{"label": name, "group_id": group, "points": points} for name, group, points in parts]
+    found = boxes(load("images/a.json", labelme("a", shapes)))["a"]
+    assert (found[0], [name for name, *_ in found[1:]]) == (("cat", 10, 20, 50, 60), ["dog"] * 3)
+
+
+def test_label_studio_finds_the_originals_of_its_uploads(tmp_path):
+    tasks = [labelstudio("b")[0] | {"data": {"image": "/data/upload/3/1a2b3c4d-my_dog_1.jpg"}}]
+    write(tmp_path, {"project.json": tasks} | pictures("images", ["my dog (1)", "my dog (2)"]))
+    assert boxes(load_dataset(tmp_path)) == {"my dog (1)": BOXES["b"]}
+
+
+def test_label_studios_target_storage_is_read(tmp_path):
+    files = {
+        f"synced/{n}.json": task["annotations"][0] | {"task": {"data": task["data"]}}
+        for n, task in enumerate(labelstudio())
+    }
+    assert boxes(load_dataset(write(tmp_path, files | pictures("images", "abc")))) == BOXES
+
+
+@pytest.mark.parametrize(
+    ("files", "hint"),
+    [
+        ({"a.json": labelme("a") | {"imageData": "AAAA"}}, "imageData"),
+        ({"a.json": json.dumps(coco()).replace("file_name", "filename")}, "'filename', where 'file_name'"),
+        ({"a.json": labelme("a")}, r"`images`\.$"),
+    ],
+)
+def test_missing_images_are_explained_where_the_labels_say_why(tmp_path, files, hint):
+    with pytest.raises(DataError, match=f"missing or unreadable.*{hint}"):
+        load_dataset(write(tmp_path, files))
 
 
 def test_csv_rows_without_a_box_are_background_and_those_without_a_class_have_one(tmp_path):
@@ -583,6 +645,8 @@ REFUSED = [
         "set train_on_crowds=true",
     ),
     ("Annotations/a.xml", voc("a").replace("object>", "Object>"), "<Object>, where <object>"),
+    ("Annotations/a.xml", voc("a").replace("object>", "objet>", 2), "<objet>, where <object>"),
+    ("labels/a.txt", "1 1 9 1 9 9 1 9 plane 0", "If the file is DOTA's text, convert it"),
     ("Annotations/a.xml", voc("a").replace("min>", "Min>").replace("max>", "Max>"), "<xMin>.*where <xmin>"),
     ("images/a.json", misspelled(labelme("a"), "shapes", "shape"), "key 'shape', where 'shapes'"),
     ("images/a.json", first_shape(points=[1, 2]), r"not LabelMe.*shapes\[0\]\.points"),

@@ -157,6 +157,11 @@ def from_url(name: str) -> str:
     return unquote(re.sub(r"^.*\?d=", "", name).partition("?")[0])
 
 
+def as_uploaded(file: str) -> str:
+    """Return the name that a web tool such as Label Studio gives a file: `my cat (1).jpg` is `my_cat_1.jpg`."""
+    return re.sub(r"[^-\w.]", "", base_name(file).replace(" ", "_"))
+
+
 def _in_other_splits(name: str, file: str) -> bool:
     if "/" not in name or "/" not in file:
         return False

@@ -34,6 +34,8 @@ class Draft:
     """Whether the names are those of label files, so that images are expected to differ from them."""
     written_with_sides: bool = False
     """Whether boxes are written with a width and height, so that a negative one is no swap of corners."""
+    hint: str = ""
+    """A sentence on why the images may not be found, for the message if they are not."""
 
 
 @dataclass(frozen=True)

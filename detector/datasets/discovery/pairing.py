@@ -2,7 +2,7 @@
 
 import os
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from detector.datasets.checks import MAX_COORDINATE
-from detector.datasets.discovery.finder import Finder, Match, stem
+from detector.datasets.discovery.finder import Finder, Match, as_uploaded, stem
 from detector.datasets.discovery.folders import has_meaning
 from detector.datasets.discovery.layout import Draft, ImageSearch
 from detector.datasets.images.decode import IMAGE_SUFFIXES, Header, UnreadableImage, read_header
@@ -74,6 +74,7 @@ def pair(
             )
             + ("" if need_images else "The labels state no sizes, so the images are needed. ")
             + "Restore them, remove their labels, or name the images' folder with `images`."
+            + draft.hint
         )
     # Outside the folders that are watched already, a missing image may yet turn up at its exact path.
     draft.watched += [str(base_dir / draft.index.names[i]) for i in faults for base_dir in search.base_dirs]
@@ -145,6 +146,13 @@ def _match(draft: Draft, finder: Finder) -> list[Match]:
         if match.file and match.file not in taken:
             matches[i] = match
             taken.add(match.file)
+    if lost := [i for i in retried if matches[i].file is None]:
+        uploads = defaultdict(list)
+        for file in finder.files.keys() - taken:
+            uploads[as_uploaded(file)].append(file)
+        for i in lost:
+            if len(files := uploads.pop(draft.aliases[i], [])) == 1:
+                matches[i] = Match(files)
     return matches
 
 

@@ -27,10 +27,13 @@ _JSON, _LINES, _TABLE = (".json",), (".json", ".jsonl", ".ndjson", ".odgt", ".ma
 _XML, _TEXT = (".xml",), (".txt",)
 _ARCHIVES = (".zip", ".tar", ".gz", ".tgz", ".bz2", ".xz", ".7z", ".rar")
 _N = r"[-+]?\.?\d[\d.e+-]*"
+_IMAGE = r"\.(?i:jpe?g|png|bmp|tiff?|webp|ppm)"
+_ROW_WITH_A_BOX = rf"{_IMAGE}\"?[,;\t](.*[,;\t])?({_N}[,;\t]){{3}}{_N}"
 _AS_CSV = "write its boxes as a CSV with the columns filename, class, xmin, ymin, xmax and ymax"
 _REEXPORT = "export it from that tool as COCO"
 _ARCHIVE = Signature("an archive", _ARCHIVES, remedy="unpack it")
 _DETECTIONS = Signature("detections", _JSON, (r"\A\[", '"bbox"', '"score"', '"(image_id|file)"'))
+_CSV = Signature("CSV", (*_TABLE, *_TEXT))
 UNKNOWN = Signature("an unknown format", (), remedy=f"mend it if it is damaged, or {_AS_CSV}")
 
 
@@ -59,6 +62,11 @@ SIGNATURES = (
     Signature("VIA 3's project", _JSON, ('"pid"', '"(vid|xy)"'), _AS_CSV),
     Signature("V7 Darwin's JSON", _JSON, ('"item"', '"slots"'), _REEXPORT),
     Signature("GeoJSON", (".json", ".geojson"), ('"FeatureCollection"',), f"in pixels, {_AS_CSV}"),
+    Signature("FiftyOne's JSON", _JSON, ('"labels"', '"bounding_box"'), _REEXPORT),
+    Signature("Edge Impulse's labels", (".labels",), ('"boundingBoxes"',), _AS_CSV),
+    Signature("Vertex AI's JSON lines", _LINES, ('"imageGcsUri"',), _AS_CSV),
+    Signature("Azure ML's JSON lines", _LINES, ('"image_url"', '"topX"'), _AS_CSV),
+    Signature("PaliGemma's or Florence's JSON lines", _LINES, ('"suffix"', r"<loc_?\d+>"), _AS_CSV),
     Signature("Labelbox's JSON", _LINES, ('"data_row"|"Labeled Data"',), _AS_CSV),
     Signature("SageMaker's manifest", _LINES, ('"source-ref"',), _AS_CSV),
     Signature("CrowdHuman's ODGT", _LINES, ('"gtboxes"',), _AS_CSV),
@@ -76,17 +84,31 @@ SIGNATURES = (
     ),
     Signature("VOC", _XML, (r"<annotation[\s>/]",)),
     Signature("UA-DETRAC's XML", _XML, (r"<sequence\s", "<(target_list|sequence_attribute)"), _AS_CSV),
+    Signature("HRSC2016's XML", _XML, ("<HRSC_Image>",), _AS_CSV),
     Signature("dlib's XML", _XML, ("<dataset>", r"<image\s+file="), _AS_CSV),
     Signature("VIA's CSV", _TABLE, ("region_shape_attributes",), "export it from VIA as JSON"),
     Signature(
         "Label Studio's CSV", _TABLE, ("(rectangle|polygon)labels",), "export it from that tool as JSON"
     ),
-    Signature("CSV", _TABLE, (r"(?i)(?<![a-z])(bbox.?)?(x.?min|x.?1|x|left|cx|x.?cent|cent\w+.?x)",)),
+    _CSV,
+    Signature("Google AutoML's CSV", _TABLE, (rf"(?m)^(\w*,)?gs://.*{_IMAGE},[^,]+,{_N},{_N},",), _AS_CSV),
     Signature(
         "a CSV without a header",
-        _TABLE,
-        (rf"(?i)\.(jpe?g|png|bmp|tiff?|webp)\"?[,;\t](.*[,;\t])?({_N}[,;\t]){{3}}{_N}",),
+        (*_TABLE, *_TEXT),
+        (rf"\A.*{_ROW_WITH_A_BOX}",),
         "add a first row that names the columns, such as filename,xmin,ymin,xmax,ymax,class",
+    ),
+    Signature(
+        "Roboflow's table of whole images' classes",
+        _TABLE,
+        (r"\Afilename, .*\n[^,\n]+(, [01])+\s",),
+        "draw boxes and export them",
+    ),
+    Signature(
+        "a CSV whose columns have unknown names",
+        _TABLE,
+        (_ROW_WITH_A_BOX,),
+        "rename them to filename, class, xmin, ymin, xmax and ymax, if that is what they hold",
     ),
     Signature("VisDrone's text", _TEXT, (r"\A(\d+,){4}[01],\d\d?,[012],[012],?\s*(\n|\Z)",), _AS_CSV),
     Signature(
@@ -101,6 +123,9 @@ SIGNATURES = (
     Signature(
         "WIDER FACE's text", _TEXT, (r"\A\S+\.jpg\s*\n\d+\s*\n\d+ \d+ \d+ \d+",), _datumaro("wider_face")
     ),
+    Signature("NWPU VHR-10's text", _TEXT, (r"\A(\( *\d+, *\d+\),){2} *\d",), _AS_CSV),
+    Signature("bbGt's text", _TEXT, (r"\A% bbGt",), _AS_CSV),
+    Signature("BBox-Label-Tool's text", _TEXT, (r"\A\d+\s*\n\d+ \d+ \d+ \d+\s",), _AS_CSV),
     Signature("Keras-YOLO's text", _TEXT, (r"(?i)\A.+\.(jpe?g|png|bmp) (\d+,){4}\d+",), _AS_CSV),
     Signature(
         "OIDv4 ToolKit's text (a class's name and a box in each row)",
@@ -110,6 +135,8 @@ SIGNATURES = (
     ),
     Signature("YOLO", _TEXT, (r"(?i)\A\d+(\.\d+(e\+0+)?)?([\s,;]+[-+]?[\d.][\d.e+-]*){4}",)),
     Signature("TFRecord", (".tfrecord", ".tfrecords", ".record"), (), _datumaro("tf_detection_api")),
+    Signature("Bosch's YAML", (".yaml",), (r"\A- boxes:", r"\bpath:"), _AS_CSV),
+    Signature("a shapefile or GeoPackage", (".shp", ".gpkg"), (), f"in pixels, {_AS_CSV}"),
     Signature("Parquet", (".parquet",), (), _AS_CSV),
     Signature("MATLAB's data", (".mat",), (), _AS_CSV),
     Signature("a spreadsheet", (".xlsx", ".xls", ".ods"), (), "if it holds boxes, save it as CSV"),
@@ -118,6 +145,11 @@ SIGNATURES = (
         patterns=(
             r"""(?im)(^|["<,;\t])(b(nd)?box(es)?|boxes|bounding.?box(es)?|x_?min|polygons?)["> ,;\t\r\n]""",
         ),
+        remedy=_AS_CSV,
+    ),
+    UNKNOWN._replace(
+        suffixes=_LINES,
+        patterns=(rf'{_IMAGE}"', r'(?i)"(x|x1|left|points|coordinates|rects?|vertices)"\s*:'),
         remedy=_AS_CSV,
     ),
 )
@@ -131,6 +163,8 @@ _COMMENTS = re.compile(r"\A(#.*\n\s*)+")
 def identify(file: Path) -> Signature | None:
     """Return the format of a file that looks like labels, or None for any other file."""
     suffix = suffix_of(file.name)
+    if suffix not in LABEL_SUFFIXES:
+        return None
     if suffix in _ARCHIVES:
         return _ARCHIVE if suffix != ".zip" or _zip_may_hold_labels(file) else None
     # A long list of categories or an embedded image may come before the keys that tell.
@@ -141,10 +175,18 @@ def identify(file: Path) -> Signature | None:
             return UNKNOWN._replace(name="a file that cannot be opened", remedy="check its permissions")
         for signature in SIGNATURES:
             if suffix in signature.suffixes and all(re.search(each, start) for each in signature.patterns):
-                if signature.name == "CSV" and not find_header(start):
+                if signature is _CSV and not _is_table(start, suffix):
                     continue
                 return None if signature is _DETECTIONS else signature
     return None
+
+
+def has_numbers(file: Path) -> bool:
+    """Tell whether a file is text with enough numbers for a box."""
+    with suppress(DataError):
+        start = peek(file) if file.is_file() else ""
+        return "\0" not in start and len(re.findall(r"(?<![\w.])\.?\d[\d.]*", start)) >= 4
+    return False
 
 
 def format_of(file: Path) -> str:
@@ -158,6 +200,14 @@ def refuse_unread_format(file: Path) -> None:
     signature = identify(file)
     if signature and signature.remedy and signature.name != UNKNOWN.name:
         raise DataError(f"{file} is {signature.name}, which is not read. To use it, {signature.remedy}.")
+
+
+def _is_table(start: str, suffix: str) -> bool:
+    """Tell whether a file names a box's columns. Notes do so too, so a text file must begin with them."""
+    if suffix in _TABLE:
+        return find_header(start) is not None
+    header = find_header(start.partition("\n")[0]) if start[:1].isalpha() else None
+    return header is not None and "image" in header.columns
 
 
 def _zip_may_hold_labels(file: Path) -> bool:

@@ -168,7 +168,9 @@ class CocoReader(FileReader):
             difficult=difficult,
         )
         self._refuse_corners(index, problems)
-        return replace(self.draft(index, problems), written_with_sides=True)
+        is_unnamed = bool(images) and not (images[0].file_name or images[0].coco_url)
+        hint = near_miss(self.file, "file_name") if is_unnamed else ""
+        return replace(self.draft(index, problems), written_with_sides=True, hint=hint)
 
     def _parse(self, schema: type[_T]) -> _T:
         try:

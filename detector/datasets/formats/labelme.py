@@ -3,13 +3,15 @@
 import json
 import math
 import os
-from collections.abc import Sequence
+import re
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
 from msgspec import Struct
 
 from detector.datasets.discovery.finder import stem
+from detector.datasets.discovery.layout import Draft
 from detector.datasets.formats.output import (
     OutputBox,
     OutputSplit,
@@ -20,17 +22,19 @@ from detector.datasets.formats.output import (
 from detector.datasets.formats.records import Collector, RecordReader
 from detector.datasets.formats.shapes import Corners, around_ellipse, around_points
 from detector.datasets.index import Dataset
-from detector.datasets.parsing import read_json, stated_side
+from detector.datasets.parsing import peek, read_json, stated_side
 from detector.datasets.problems import Kind
 
 _UPRIGHT = ("rectangle", "mask")
 _OUTLINES = ("polygon", "rotation", "oriented_rectangle", "quadrilateral")
+_EMBEDDED_IMAGE = re.compile(r'"imageData"\s*:\s*"[^"]')
 
 
 class _Shape(Struct, gc=False):
     label: str | int | None
     points: list[tuple[float, float]]
     shape_type: str | None = None  # The first versions had only polygons.
+    group_id: int | float | str | None = None
     flags: dict[str, Any] | None = None
     difficult: Any = None  # X-AnyLabeling's.
 
@@ -47,6 +51,13 @@ class LabelMeReader(RecordReader):
 
     named_by_labels = True
 
+    def read(self) -> Draft:
+        """Read every file. Images that are embedded in them are not read."""
+        draft = super().read()
+        if _EMBEDDED_IMAGE.search(peek(Path(self.files[0]), 2**20)):
+            draft.hint = " The JSON files hold copies of them, in base64 as imageData: save those as files."
+        return draft
+
     def read_file(self, file: Path, collector: Collector) -> None:
         """Pass the file's image to the collector, with an upright box for each shape that has an inside."""
         document: _Document = read_json(file, _Document, "LabelMe")
@@ -54,13 +65,24 @@ class LabelMeReader(RecordReader):
         name = str(file).removeprefix(f"{self.root}{os.sep}").replace(os.sep, "/")
         size = stated_side(document.image_height), stated_side(document.image_width)
         collector.image(name, size, document.image_path or "")
-        for shape in document.shapes:
+        for shape in _with_groups_joined(document.shapes):
             if (corners := _corners(shape)) is None or shape.label == "__ignore__":
                 collector.note(Kind.NOT_A_BOX, shape.shape_type or "")
                 continue
             if shape.shape_type not in _UPRIGHT:
                 collector.note(Kind.BOX_FROM_POLYGON)
             collector.box(shape.label, corners, {"difficult": shape.difficult, **(shape.flags or {})})
+
+
+def _with_groups_joined(shapes: Sequence[_Shape]) -> Iterable[_Shape]:
+    """Join the polygons that share a label and a group, which are the visible parts of one object."""
+    objects: dict[object, _Shape] = {}
+    for position, shape in enumerate(shapes):
+        is_part = shape.group_id is not None and shape.shape_type in ("polygon", None)
+        first = objects.setdefault((shape.label, shape.group_id) if is_part else position, shape)
+        if first is not shape:
+            first.points += shape.points
+    return objects.values()
 
 
 def _corners(shape: _Shape) -> Corners | None:

@@ -25,6 +25,7 @@ from detector.files import write_json
 
 _UPLOAD_PREFIX = re.compile(r"^[0-9a-f]{8}-")
 _TASK_KEY = re.compile(r'"(data|result)"\s*:')
+_SYNCED_KEY = re.compile(r'"task"\s*:\s*\{')
 
 
 class _Value(Struct, gc=False, rename={"x_radius": "radiusX", "y_radius": "radiusY"}):
@@ -71,6 +72,12 @@ class _Task(Struct, gc=False):
     predictions: list[_Annotation | int] = []  # An export may have only their ids.
 
 
+class _Synced(_Annotation, kw_only=True):
+    """A file in a project's target storage: one annotation, with its task inside it."""
+
+    task: _Task
+
+
 class LabelStudioReader(RecordReader):
     """Reads Label Studio's JSON and JSON-MIN exports."""
 
@@ -105,7 +112,11 @@ class LabelStudioReader(RecordReader):
 
 
 def _tasks(file: Path) -> list[_Task]:
-    if _TASK_KEY.search(peek(file, 2**20)):
+    start = peek(file, 2**20)
+    if start.startswith("{") and _SYNCED_KEY.search(start):
+        synced: _Synced = read_json(file, _Synced, "Label Studio")
+        return [_Task(synced.task.data, [synced])]
+    if _TASK_KEY.search(start):
         document = read_json(file, list[_Task] | _Task, "Label Studio")
         return document if isinstance(document, list) else [document]
     tasks = []
@@ -130,9 +141,8 @@ def _image_name(task: _Task, where: str) -> str:
     images = [text for text in texts.values() if suffix_of(text) in IMAGE_SUFFIXES]
     if name := texts.get("image") or texts.get("img") or (images[0] if len(images) == 1 else ""):
         return name
-    raise DataError(
-        f"{where} does not name one image in {some_of(map(repr, task.data))}. Call its key 'image'."
-    )
+    remedy = "Call the right one 'image'." if images else "Only projects of images are read."
+    raise DataError(f"{where} does not name one image in {some_of(map(repr, task.data))}. {remedy}")
 
 
 def _collect(name: str, results: Sequence[_Result], collector: Collector) -> None:

@@ -2,6 +2,7 @@
 
 import csv
 import io
+import re
 from array import array
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -12,16 +13,18 @@ import numpy as np
 
 from detector.datasets.discovery import columns
 from detector.datasets.discovery.columns import Header, find_header
-from detector.datasets.discovery.folders import split_of
-from detector.datasets.discovery.layout import Request, SplitReader
+from detector.datasets.discovery.folders import Folder, split_of
+from detector.datasets.discovery.layout import Draft, Request, SplitReader
 from detector.datasets.formats.records import ONLY_CLASS, Collector, RecordReader
 from detector.datasets.formats.shapes import Corners, around_centre, around_points
-from detector.datasets.parsing import number, peek, read_text, stated_side
+from detector.datasets.parsing import class_name, number, peek, read_lines, read_text, stated_side
 from detector.datasets.problems import Kind
 from detector.errors import DataError, did_you_mean, some_of
 
 _FLAGS = ("crowd", "ignore", "difficult")
 _BLANK = ("", "na", "n/a", "nan", "null", "none")
+_FRACTION = re.compile(r"0?[.,]\d*[1-9]")
+_DESCRIPTIONS = re.compile(r"(LabelName,DisplayName\s+)?/[mg]/\w+,\"?[^\W\d]")
 
 
 @dataclass(frozen=True)
@@ -32,34 +35,62 @@ class CsvReader(RecordReader):
     """Which rows to read, where a column names their split; None for all."""
     default: str = "train"
     """The split of rows that name none."""
+    descriptions: Path | None = None
+    """Open Images' table of what its class ids, such as /m/01yrx, stand for."""
 
     @classmethod
     def for_files(cls, request: Request, files: Sequence[str], split: str | None) -> dict[str, SplitReader]:
         """Return a reader for each split that the rows name, or else one for the files."""
-        header, default = find_header(peek(Path(files[0]))), split or "train"
-        if not header or "split" not in header.columns or Path(files[0]) in request.annotations.values():
-            return super().for_files(request, files, split)
-        named = {row["split"] for file in files for _, row in _rows(Path(file))[1] if "split" in row}
+        start, default = peek(Path(files[0])), split or "train"
+        header, named = find_header(start), set[str]()
+        if header and "split" in header.columns and Path(files[0]) not in request.annotations.values():
+            rows = (row for file in files for _, row in _rows(Path(file), needs_image=False)[1])
+            named = {split_of(name) or default for name in {row.get("split", "") for row in rows}}
+        descriptions = _find_descriptions(request.root) if ",/m/" in start else None
         readers: dict[str, SplitReader] = {}
-        for own in sorted({split_of(name) or default for name in named}):
-            reader = cast(CsvReader, super().for_files(request, files, own)[own])
-            readers[own] = replace(reader, split=own, default=default)
-        return readers or super().for_files(request, files, split)
+        splits: Sequence[str | None] = sorted(named) if named else [split]
+        for own in splits:
+            [(name, reader)] = super().for_files(request, files, own).items()
+            readers[name] = replace(
+                cast(CsvReader, reader),
+                split=own if named else None,
+                default=default,
+                descriptions=descriptions,
+            )
+        return readers
+
+    def read(self) -> Draft:
+        """Read every file, and give Open Images' classes their names."""
+        draft = super().read()
+        if self.descriptions:
+            rows = (line.partition(",") for _, line in read_lines(self.descriptions))
+            names = {key: class_name(name.strip('"')) for key, _, name in rows}
+            draft.index = replace(draft.index, classes=tuple(names.get(k) or k for k in draft.index.classes))
+            draft.watched.append(str(self.descriptions))
+        return draft
 
     def read_file(self, file: Path, collector: Collector) -> None:
         """Pass the file's rows to the collector. A row without a box lists a background image."""
-        header, rows = _rows(file)
+        header, rows = _rows(file, needs_image=len(self.files) == 1)  # Or else there is one for each image.
         if "class" not in header.columns:
-            collector.note(Kind.ONE_CLASS)
-        before, coordinates = len(collector), array("d")
+            unused = _unused(header)
+            collector.note(
+                Kind.ONE_CLASS, f"if one of {some_of(unused)} is the class, call it so" if unused else ""
+            )
+        if (
+            header.shape == columns.CORNER_AND_SIZE
+            and columns.plain(header.names[header.columns["x1"]]) == "x"
+        ):
+            collector.note(Kind.ASSUMED_CORNER, "call the columns xmin and ymin, or cx and cy")
+        before, coordinates, is_scored = len(collector), array("d"), False
         for line, row in rows:
             if self.split and self.split != (split_of(row.get("split", "")) or self.default):
                 continue
             where = f"{file}, line {line}"
-            if not row["image"]:
+            if not (image := row.get("image", file.stem)):
                 raise DataError(f"{where} names no image. Correct or remove it.")
             collector.image(
-                row["image"], (stated_side(row.get("image height")), stated_side(row.get("image width")))
+                image, (stated_side(row.get("image height")), stated_side(row.get("image width")))
             )
             if all(row[meaning].lower() in _BLANK for meaning in header.shape):
                 continue
@@ -67,6 +98,9 @@ class CsvReader(RecordReader):
             coordinates.extend(values)
             flags = {flag: row[flag] for flag in _FLAGS if flag in row}
             collector.box(row.get("class", ONLY_CLASS), _corners(values, header.shape), flags)
+            is_scored = is_scored or bool(_FRACTION.match(row.get("score", "")))
+        if is_scored:
+            collector.note(Kind.PREDICTED_BOX, times=len(collector) - before)
         if coordinates:
             # A few fractions may be past 1, where a box leaves its image.
             normalized = bool((np.abs(coordinates) > 1.5).mean() < 0.01)
@@ -77,10 +111,15 @@ class CsvReader(RecordReader):
             collector.normalized = normalized
 
 
-def _rows(file: Path) -> tuple[Header, Iterator[tuple[int, dict[str, str]]]]:
+def _find_descriptions(root: Folder) -> Path | None:
+    files = (file for folder in root.walk(3, skip_closed=True) for file in folder.files(".csv"))
+    return next((file for file in files if _DESCRIPTIONS.match(peek(file))), None)
+
+
+def _rows(file: Path, needs_image: bool) -> tuple[Header, Iterator[tuple[int, dict[str, str]]]]:
     """Return a table's header, and each row's line number and cells by their meaning."""
     text = read_text(file)
-    header = _complete(find_header(text), file)
+    header = _complete(find_header(text), file, needs_image)
 
     def rows() -> Iterator[tuple[int, dict[str, str]]]:
         stream = io.StringIO(text, newline="")
@@ -109,14 +148,15 @@ def _is_comment(cells: list[str]) -> bool:
     return cells[0].startswith("#") and not "".join(cells[1:]).strip()
 
 
-def _complete(header: Header | None, file: Path) -> Header:
+def _complete(header: Header | None, file: Path, needs_image: bool) -> Header:
     """Return the header if it names an image and a box. Raises `DataError` with what it lacks."""
     if header is None:
         raise DataError(
             f"{file} has no row that names a box's columns. Add one, with xmin, ymin, xmax and ymax."
         )
-    needed = ("image", *(header.shape or columns.CORNERS))
-    unused = [name.strip() for at, name in enumerate(header.names) if at not in header.columns.values()]
+    needed, unused = header.shape or columns.CORNERS, _unused(header)
+    if needs_image:
+        needed = ("image", *needed)
     for meaning in (*needed, "class"):
         if meaning not in header.columns:
             usual = "class" if meaning == "class" else columns.SPELLINGS[meaning][0]
@@ -128,6 +168,11 @@ def _complete(header: Header | None, file: Path) -> Header:
                 remedy = f"If {typo!r} is meant, rename it." if typo else "Add or rename one."
                 raise DataError(f"{file} has no column {usual!r} among {some_of(header.names, 12)}. {remedy}")
     return header
+
+
+def _unused(header: Header) -> list[str]:
+    names = (name.strip() for at, name in enumerate(header.names) if at not in header.columns.values())
+    return list(filter(None, names))
 
 
 def _corners(values: list[float], shape: tuple[str, ...]) -> Corners:

@@ -133,8 +133,14 @@ def _read_file(image: str, file: str | None, problems: list[Problem]) -> tuple[R
         refuse_unread_format(Path(file))
         raise DataError(f"{file} starts with <{root.tag}>, not VOC's <annotation>. Move it elsewhere.")
     objects = root.findall("object") + root.findall("objects/object")
-    if not objects and (stray := root.find(".//xmin/../..")) is not None:
-        raise DataError(f"{file} has a box in <{stray.tag}>, where <object> is expected. Rename or wrap it.")
+    for other in root:
+        if (
+            other.tag not in ("object", "objects" if objects else "")
+            and next(other.iter("xmin"), None) is not None
+        ):
+            raise DataError(
+                f"{file} has a box in <{other.tag}>, where <object> is expected. Rename or wrap it."
+            )
     names, boxes, crowd, difficult = [], [], [], []
     for position, element in enumerate(objects, 1):
         name, flags = class_name(element.findtext("name")), _flags(element)

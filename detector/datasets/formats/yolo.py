@@ -20,7 +20,7 @@ from detector.boxes import to_centres
 from detector.datasets.discovery.finder import stem
 from detector.datasets.discovery.folders import IMAGE_FOLDERS, LABEL_FOLDERS, Folder, has_meaning, split_of
 from detector.datasets.discovery.layout import Draft, Layout, Request, SplitReader
-from detector.datasets.discovery.signatures import format_of
+from detector.datasets.discovery.signatures import format_of, identify
 from detector.datasets.formats.output import OutputSplit, format_number, write_file
 from detector.datasets.formats.shapes import Corners, around_centre, around_points
 from detector.datasets.formats.sidecars import (
@@ -90,9 +90,9 @@ class YoloReader(SplitReader):
             try:
                 boxes, labels = self._rows(Path(file), keypoints) if file else ([], [])
             except DataError as error:
-                if (other := format_of(Path(file or ""))) in ("", "YOLO"):
+                if not (other := identify(Path(file or ""))) or not other.remedy:
                     raise
-                raise DataError(f"{error} The file looks like {other}, which is not read.") from None
+                raise DataError(f"{error} If the file is {other.name}, {other.remedy}.") from None
             records.append(Record(name, (0, 0), boxes, labels, stem(name)))
             highest = max([highest, *labels])
         classes = self.classes or [str(label) for label in range(highest + 1)]
