@@ -12,7 +12,13 @@ from detector.cli.experiment import (
     experiment_from,
     ran_as_ranks,
 )
-from detector.cli.trained import best_of_run, check_json_destination, names_from
+from detector.cli.trained import (
+    add_search_arguments,
+    best_of_run,
+    check_json_destination,
+    names_from,
+    search_options,
+)
 from detector.engine.evaluate import evaluate
 from detector.errors import SettingError
 from detector.evaluation.scores import SPLITS
@@ -40,6 +46,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--conf", metavar="X", help="the least score kept; published AP uses 0.001")
     parser.add_argument("--nms", metavar="X", help="the IoU above which NMS drops a box")
     parser.add_argument("--tsize", metavar="N", help="the input size")
+    add_search_arguments(parser)
     add_split_argument(parser, "the validation images")
     parser.add_argument("--test", action="store_true", help="--split test, such as COCO's test-dev")
     parser.add_argument("--names", metavar="A,B|FILE", help="the model's classes in order, if it names none")
@@ -94,6 +101,7 @@ def run(args: argparse.Namespace) -> None:
         check_json_destination(flag, path, [ckpt, args.exp_file])
     if args.json and args.results and args.json.resolve() == args.results.resolve():
         raise SettingError(f"--json and --results need a file each, but both name {args.json}.")
+    options = search_options(args)
     if ran_as_ranks(args, exp, shares_batches=False):
         return
     for flag, reason in _WITHOUT_EFFECT.items():
@@ -108,6 +116,7 @@ def run(args: argparse.Namespace) -> None:
         report_dir=report_dir,
         hold_out=args.split == "val",
         names=names_from(args.names),
+        **options,
     )
     if results is not None and launched_rank() == 0:
         print(results.table())

@@ -11,14 +11,20 @@ from typing import Any
 import torch
 from loguru import logger
 
-from detector.cli.trained import add_model_arguments, check_json_destination, model_from
+from detector.cli.trained import (
+    add_model_arguments,
+    add_search_arguments,
+    check_json_destination,
+    model_from,
+    search_options,
+)
 from detector.datasets.discovery.folders import RESULTS_FOLDER
 from detector.datasets.formats import FORMATS
 from detector.datasets.parsing import class_name
 from detector.errors import SettingError
 from detector.exp import Exp
 from detector.exp.settings import TYPES
-from detector.inference.detector import OVERLAP, Detector, check_slicing
+from detector.inference.detector import Detector
 from detector.inference.inputs import Input, find_inputs
 from detector.inference.predict import check_destinations, write_predictions
 from detector.inference.prelabels import DatasetWriter
@@ -42,8 +48,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("-b", "--batch-size", metavar="N", help="images, frames or tiles at a time")
     add("--classes", metavar="A,B", help="keep only these classes, by name or number")
     add("--agnostic", action="store_true", help="let NMS drop overlapping boxes of different classes too")
-    add("--tile", type=int, metavar="N", help="also search tiles of this side, for small objects")
-    add("--overlap", type=float, metavar="X", help=f"the share that tiles have in common ({OVERLAP})")
+    add_search_arguments(parser)
     add("--stride", type=int, default=1, metavar="N", help="take every Nth frame of a video")
     add("--track", action="store_true", help="give objects ids, and write MOTChallenge text into DIR/tracks")
 
@@ -66,17 +71,18 @@ def run(args: argparse.Namespace) -> None:
     """Predict on the sources. Mistakes are refused before anything is written."""
     words, args.settings = _sources_and_settings([*args.sources, *args.settings])
     _check_flags(args)
-    check_slicing(args.tile, overlap := OVERLAP if args.overlap is None else args.overlap)
+    search = search_options(args)
     sources = find_inputs(words, args.output)
     _check_sources(args, sources)
     detector, exp = model_from(args, eval_batch_size=args.batch_size)
+    detector = detector.with_options(**search)
+    if detector.options_summary:
+        logger.info(f"Using {detector.options_summary}")
     if exp.num_threads:
         torch.set_num_threads(exp.num_threads)
 
     options: dict[str, Any] = {
         "stride": args.stride,
-        "tile": args.tile,
-        "overlap": overlap,
         "classes": _classes(args.classes, detector),
         "agnostic": args.agnostic,
     }
@@ -93,8 +99,6 @@ def run(args: argparse.Namespace) -> None:
 
 
 def _check_flags(args: argparse.Namespace) -> None:
-    if args.overlap is not None and args.tile is None:
-        raise SettingError("--overlap is between tiles. Give their side with --tile.")
     if args.output and not _uses_folder(args):
         raise SettingError("With --no-save and without --txt, nothing goes into --output. Leave one out.")
     if bool(args.dataset) != bool(args.to):

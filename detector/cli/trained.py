@@ -15,7 +15,7 @@ from detector.engine.run_dir import RunDir
 from detector.errors import SettingError
 from detector.exp import Exp
 from detector.exp.parse import parse_overrides
-from detector.inference.detector import CONFIDENCE, Detector
+from detector.inference.detector import CONFIDENCE, OVERLAP, Detector, check_slicing
 
 
 def add_model_arguments(parser: argparse.ArgumentParser, files: str) -> None:
@@ -29,6 +29,23 @@ def add_model_arguments(parser: argparse.ArgumentParser, files: str) -> None:
     add("--nms", metavar="X", help="the IoU above which NMS drops a box")
     add("--tsize", metavar="N", help="the input size, as 640 or HEIGHTxWIDTH")
     add("--names", metavar="A,B|FILE", help="the class names in order, or a file with one on each line")
+
+
+def add_search_arguments(parser: argparse.ArgumentParser) -> None:
+    """Declare the flags that spend more time on each image: tiles, and test-time augmentation."""
+    add = parser.add_argument
+    add("--tile", type=int, metavar="N", help="also search tiles of this side, for small objects")
+    add("--overlap", type=float, metavar="X", help=f"the share that tiles have in common ({OVERLAP})")
+    add("--tta", action="store_true", help="test-time augmentation: fuse up to three scaled, flipped views")
+
+
+def search_options(args: argparse.Namespace) -> dict[str, Any]:
+    """Check those flags, and return them as the arguments `tile`, `overlap` and `tta`."""
+    if args.overlap is not None and args.tile is None:
+        raise SettingError("--overlap is between tiles. Give their side with --tile.")
+    overlap = OVERLAP if args.overlap is None else args.overlap
+    check_slicing(args.tile, overlap)
+    return {"tile": args.tile, "overlap": overlap, "tta": args.tta}
 
 
 def model_from(args: argparse.Namespace, **flags: Any) -> tuple[Detector, Exp]:

@@ -15,7 +15,7 @@ from detector.errors import CheckpointError, DetectorError, RunError, SettingErr
 from detector.files import atomic_write
 from detector.inference.backends import TorchBackend
 from detector.inference.detector import Detector
-from detector.inference.metadata import Description, Form
+from detector.inference.metadata import CARRIED_SETTINGS, Description, Form
 
 Format = Literal["onnx", "pt2"]
 
@@ -67,6 +67,7 @@ def export(
         model.pixels,
         detector.thresholds,
         detector.backend.best_confidence,
+        {name: value for name, value in detector.settings.items() if name in CARRIED_SETTINGS},
     ).to_metadata()
     # Tracing would take a batch of one for a constant.
     example, dynamic = torch.zeros(batch_size or 2, 3, *detector.size), batch_size is None

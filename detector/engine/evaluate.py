@@ -26,7 +26,7 @@ from detector.evaluation.scores import SPLITS
 from detector.exp import Exp, resolve
 from detector.exp.settings import is_given
 from detector.inference.backends import TorchBackend
-from detector.inference.detector import Detector
+from detector.inference.detector import OVERLAP, Detector
 from detector.progress import progress
 from detector.runtime.faults import explained_faults
 from detector.runtime.process_group import init_distributed
@@ -46,13 +46,16 @@ def evaluate(
     report_dir: str | Path | None = None,
     hold_out: bool = False,
     names: Sequence[str] | None = None,
+    tile: int | None = None,
+    overlap: float = OVERLAP,
+    tta: bool = False,
 ) -> Results | None:
     """Compute the mAP of a checkpoint, an export or a loaded `Detector`, at the confidence threshold `test_conf`.
 
     The model's own settings stand in for those that `exp` leaves unset, and `exp` is not changed. `split` is train,
     val, test or all. A folder without a validation split is scored whole, unless the model was trained on it or
     `hold_out` is true: then only on the images that training holds out. `names` are the model's classes in the
-    order of its labels, in place of any that it has.
+    order of its labels, in place of any that it has. `tile`, `overlap` and `tta` are as for calling a `Detector`.
 
     `results_file` receives the detections in COCO's format, and `report_dir` the report. A split without labels
     gives None, and its detections go into `report_dir` if there is no other place for them.
@@ -76,7 +79,7 @@ def evaluate(
                 raise DataError(
                     f"The {split} split has no boxes to score against. Write detections with `results_file`."
                 )
-            detector = candidate.detector(everything, sources, device)
+            detector = candidate.detector(everything, sources, device).with_options(tile, overlap, tta)
             validator = Validator(exp, sources, detector.backend.device, split)
             detections = detect(validator, detector, watchdog)
 
@@ -93,6 +96,8 @@ def evaluate(
         if report_dir is not None and exp.report:
             images = split if validator.is_validation or split != "val" else ", ".join(sources)
             title = f"{detector.path.name} on {images}"
+            if detector.options_summary:
+                title += f", using {detector.options_summary}"
             validator.report(Path(report_dir), title, str(detector.path), detections, results)
         return results
 
@@ -131,7 +136,8 @@ class Candidate:
         if unknown:
             logger.warning(f"The model does not know {some_of(unknown)}, which will score 0.")
         if isinstance(model, Detector):
-            return detector_of(model.backend, self.exp, classes, model.path)
+            detector = detector_of(model.backend, self.exp, classes, model.path)
+            return detector.with_options(model.tile, model.overlap, model.tta)
         return load_model(model, self.exp, classes, device)
 
     def score(
@@ -249,6 +255,8 @@ def _log_operating_point(results: Results, chosen_here: bool) -> None:
 
 def detect(validator: Validator, detector: Detector, watchdog: Watchdog) -> dict[str, list[Detections]]:
     """Run the detector over the validator's images behind a progress bar, and log its speed."""
+    if detector.options_summary:
+        logger.info(f"Using {detector.options_summary}")
     started = time.perf_counter()
     with watchdog.watching(), progress("Evaluating", len(validator)) as advance:
 

@@ -78,7 +78,9 @@ def open_model(ckpt: str | Path, exp: Exp, device: torch.device, shared: bool = 
             logger.warning(f"{problem} It runs on the CPU.")
         built = backend.description.thresholds
         thresholds = {"nmsthre": built.nms, "multi_label": built.multi_label} if built else {}
-        resolve.from_trained_model(exp, thresholds, backend.description.size)
+        resolve.from_trained_model(
+            exp, {**backend.description.settings, **thresholds}, backend.description.size
+        )
         return backend
 
     checkpoint = (

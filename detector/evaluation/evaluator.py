@@ -26,7 +26,7 @@ from detector.inference.backends import TorchBackend
 from detector.inference.detector import Detector
 from detector.models import Grid
 from detector.models.blocks import eval_mode
-from detector.structures import Batch, Detections, Size
+from detector.structures import Batch, Detections, Image, Size
 
 T = TypeVar("T")
 
@@ -88,25 +88,43 @@ class Evaluator:
 
         `go_on` hears how many images each batch adds. If it answers False on any rank, all get None.
         `keep` reduces an image's detections as soon as they are made, so that the rest never pile up.
+
+        A detector with tiles or TTA needs more than the loader's letterboxed batches, so it is called as in
+        prediction. That clips its boxes, and adds nothing to `loss`.
         """
         index, device = self.store.index, detector.backend.device
         ground_truth = index.with_classes(detector.classes)
 
-        def run(items: list[Item], batch: Batch) -> dict[int, Detections]:
+        def run(items: list[Item], batch: Batch | None) -> dict[int, Detections]:
             images, backend = [image for _, image, _ in items], detector.backend
-            if loss is not None and isinstance(backend, TorchBackend):
-                backend = replace(backend, on_output=partial(loss.add, ground_truth, images))
-            found = replace(detector, backend=backend).detect_batch(
-                batch.images, index.sizes[images].tolist()
-            )
+            if batch is None:
+                found = self._predict(detector, images)
+            else:
+                if loss is not None and isinstance(backend, TorchBackend):
+                    backend = replace(backend, on_output=partial(loss.add, ground_truth, images))
+                sizes = index.sizes[images].tolist()
+                found = replace(detector, backend=backend).detect_batch(batch.images, sizes)
             return dict(zip(images, map(keep, found), strict=True))
 
-        batches = zip(self._batches, DataPrefetcher(self._loader, device), strict=True)
-        jobs = takewhile(lambda job: go_on(len(job[0])), batches)
+        is_plain = detector.tile is None and not detector.tta
+        loaded = DataPrefetcher(self._loader, device) if is_plain else [None] * len(self._batches)
+        jobs = takewhile(lambda job: go_on(len(job[0])), zip(self._batches, loaded, strict=True))
         results = _side_by_side(run, jobs) if device.type == "cpu" else starmap(run, jobs)
         found = {image: each for result in results for image, each in result.items()}
         found = {image: each for shard in distributed.gather(found) for image, each in shard.items()}
         return [found[image] for image in range(len(index))] if len(found) == len(index) else None
+
+    def _predict(self, detector: Detector, images: Sequence[int]) -> list[Detections]:
+        """Call the detector as prediction does, on images at full size, and scale the boxes to their labels."""
+        scales = []
+
+        def read(image: int) -> Image:
+            pixels = self.store.read_whole(image)  # It may be a resized copy of the one that was labelled.
+            scales.append(np.tile(self.store.index.sizes[image][::-1] / pixels.shape[1::-1], 2))
+            return pixels
+
+        pairs = zip(detector(map(read, images), channels="bgr"), scales, strict=True)
+        return [replace(found, boxes=found.boxes * scale.astype(np.float32)) for found, scale in pairs]
 
 
 def _side_by_side(work: Callable[..., T], jobs: Iterable[tuple[Any, ...]]) -> list[T]:

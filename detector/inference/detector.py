@@ -12,15 +12,15 @@ import torch
 from torch import Tensor
 
 from detector.boxes import area, letterbox_ratio
-from detector.data.render import letterbox
 from detector.errors import SettingError, did_you_mean, some_of
-from detector.inference.backends import Backend
+from detector.inference.backends import Backend, TorchBackend
 from detector.inference.frames import Frame, Prediction, batch_frames, read_frames
 from detector.inference.inputs import Input, Location, as_inputs
 from detector.inference.pictures import Picture, to_bgr
 from detector.inference.postprocess import Thresholds, suppress_across_classes
 from detector.inference.tiling import merge, windows
 from detector.inference.tracking import TRACKING_CONFIDENCE, Tracker
+from detector.inference.tta import TTA_CONFIDENCE, Flip, View, fuse, tta_views
 from detector.structures import MAX_STRIDE, Channels, Detections, Image, Size
 
 T = TypeVar("T")
@@ -30,6 +30,8 @@ ClassFilter = str | int | Iterable[str | int]
 CONFIDENCE = 0.25
 """The confidence threshold for looking at detections. Evaluation's `test_conf` is far lower."""
 OVERLAP = 0.2
+
+_FLIP_SETTINGS: dict[Flip, str] = {"horizontal": "flip_prob", "vertical": "vflip_prob"}
 
 
 @dataclass(frozen=True)
@@ -46,7 +48,13 @@ class Detector:
     thresholds: Thresholds
     batch_size: int
     settings: Mapping[str, Any] = field(default_factory=dict, repr=False, compare=False)
-    """Those that it was loaded with, which tell `evaluate` where its data is."""
+    """Those that it was loaded with, which tell `evaluate` where its data is, and TTA which flips it knows."""
+    tile: int | None = None
+    """The side of the tiles that it searches, in prediction and evaluation alike, unless a call gives another."""
+    overlap: float = OVERLAP
+    """The share of their side that those tiles have in common."""
+    tta: bool = False
+    """Whether it always uses test-time augmentation."""
 
     # An array or a string is one image, though it is also iterable.
     @overload
@@ -59,6 +67,7 @@ class Detector:
         overlap: float = ...,
         classes: ClassFilter | None = ...,
         agnostic: bool = ...,
+        tta: bool = ...,
     ) -> Detections: ...
 
     @overload
@@ -71,6 +80,7 @@ class Detector:
         overlap: float = ...,
         classes: ClassFilter | None = ...,
         agnostic: bool = ...,
+        tta: bool = ...,
     ) -> list[Detections]: ...
 
     def __call__(
@@ -82,14 +92,16 @@ class Detector:
         overlap: float = OVERLAP,
         classes: ClassFilter | None = None,
         agnostic: bool = False,
+        tta: bool = False,
     ) -> Detections | list[Detections]:
         """Detect objects in paths, PIL images or (height, width, 3) uint8 arrays: best first, clipped to the image.
 
         Arrays need `channels`: "rgb", or "bgr" as OpenCV gives them. With `tile`, squares of that side that share
         `overlap` of it are searched too, which finds small objects in large images. `classes` keeps only those
         names or labels. With `agnostic`, NMS also drops a box that overlaps a better one of another class.
+        `tta` is test-time augmentation: the boxes of up to three scaled and flipped views are fused.
         """
-        detect = self._search(tile, overlap, classes, agnostic)
+        detect = self.with_options(tile, overlap, tta)._search(classes, agnostic)
         if isinstance(pictures, str | np.ndarray) or not isinstance(pictures, Iterable):
             return detect([to_bgr(pictures, channels)])[0]
         return detect(to_bgr(picture, channels) for picture in pictures)
@@ -104,6 +116,7 @@ class Detector:
         overlap: float = OVERLAP,
         classes: ClassFilter | None = None,
         agnostic: bool = False,
+        tta: bool = False,
     ) -> Generator[Prediction, None, None]:
         """Yield a `Prediction` for each image or frame of videos, folders, patterns, cameras or streams.
 
@@ -113,9 +126,31 @@ class Detector:
         frames = read_frames(as_inputs(sources), stride)
         tracker = Tracker(self.thresholds.confidence) if track else None
         detector = self.down_to(TRACKING_CONFIDENCE) if track else self
-        detect = detector._search(tile, overlap, classes, agnostic)
-        batch_size = self.batch_size if tile is None else 1  # An image's tiles fill the batches.
-        return _predictions(frames, batch_size, detect, tracker)
+        detector = detector.with_options(tile, overlap, tta)
+        batch_size = self.batch_size if detector.tile is None else 1  # An image's tiles fill the batches.
+        return _predictions(frames, batch_size, detector._search(classes, agnostic), tracker)
+
+    @property
+    def views(self) -> list[View]:
+        """The ways in which the network sees each image or tile. TTA uses only flips that training used."""
+        if not self.tta:
+            return [View(self.size, self.size)]
+        flips = [flip for flip, setting in _FLIP_SETTINGS.items() if self.settings.get(setting)]
+        return tta_views(self.size, flips, resizable=isinstance(self.backend, TorchBackend))
+
+    @property
+    def options_summary(self) -> str:
+        """Its tiles and TTA in words, or an empty string if it has neither."""
+        parts = [] if self.tile is None else [f"tiles of {self.tile} that overlap by {self.overlap:g}"]
+        if self.tta:
+            parts.append(f"test-time augmentation at {', '.join(map(str, self.views))}")
+        return " and ".join(parts)
+
+    def with_options(self, tile: int | None, overlap: float, tta: bool) -> "Detector":
+        """Return this detector with tiles and TTA where they are asked for, and with its own where not."""
+        check_slicing(tile, overlap)
+        detector = self if tile is None else replace(self, tile=tile, overlap=overlap)
+        return replace(detector, tta=True) if tta else detector
 
     def down_to(self, confidence: float) -> "Detector":
         """Return this detector with its confidence threshold lowered to `confidence`, if it is higher."""
@@ -134,10 +169,9 @@ class Detector:
             ]
 
     def _search(
-        self, tile: int | None, overlap: float, classes: ClassFilter | None, agnostic: bool
+        self, classes: ClassFilter | None, agnostic: bool
     ) -> Callable[[Iterable[Image]], list[Detections]]:
         """Check the options, and return the function that detects with them in BGR images."""
-        check_slicing(tile, overlap)
         labels = None if classes is None else _labels_of(classes, self.classes)
 
         # This follows the backend's own NMS, so that an export with NMS in its graph gives the same.
@@ -147,25 +181,38 @@ class Detector:
             return suppress_across_classes(found, self.thresholds.nms) if agnostic else found
 
         def in_tiles(image: Image) -> Detections:
-            seen = windows((image.shape[0], image.shape[1]), tile, overlap)
+            seen = windows((image.shape[0], image.shape[1]), self.tile, self.overlap)
             each = self._detect(image[y1:y2, x1:x2] for x1, y1, x2, y2 in seen)
             return merge([narrow(found) for found in each], seen, agnostic)
 
         def detect(images: Iterable[Image]) -> list[Detections]:
-            results = map(narrow, self._detect(images)) if tile is None else map(in_tiles, images)
+            results = map(narrow, self._detect(images)) if self.tile is None else map(in_tiles, images)
             return [replace(found, classes=self.classes) for found in results]
 
         return detect
 
     def _detect(self, images: Iterable[Image]) -> list[Detections]:
-        # Each is letterboxed as it arrives: only one is held at full size, and a video may reuse its buffer.
-        fitted = ((letterbox(image, self.size, self.size), image.shape[:2]) for image in images)
-        detections: list[Detections] = []
-        for batch in batched(fitted, self.batch_size):
-            inputs, sizes = zip(*batch, strict=True)
+        if not self.tta:
+            return [found for [found] in self._detect_in_views(images)]
+        each = self.down_to(TTA_CONFIDENCE)._detect_in_views(images)
+        fused = (fuse(views, self.thresholds.nms) for views in each)
+        return [found[found.scores >= self.thresholds.confidence] for found in fused]
+
+    def _detect_in_views(self, images: Iterable[Image]) -> Iterator[tuple[Detections, ...]]:
+        """Yield each image's detections in each of `views`, in the image's own pixels."""
+        views = self.views
+
+        def detect(view: View, inputs: Sequence[Image], sizes: Sequence[Size]) -> Iterator[Detections]:
             pixels = torch.from_numpy(np.stack(inputs)).permute(0, 3, 1, 2)
-            detections += map(_clipped, self.detect_batch(pixels, sizes), sizes)
-        return detections
+            found = replace(self, size=view.size).detect_batch(pixels, sizes)
+            return map(view.unflip, map(_clipped, found, sizes), sizes)
+
+        # Each is letterboxed as it arrives: only one is held at full size, and a video may reuse its buffer.
+        fitted = ((image.shape[:2], *(view.render(image) for view in views)) for image in images)
+        for batch in batched(fitted, self.batch_size):
+            sizes, *inputs = zip(*batch, strict=True)
+            passes = [detect(view, each, sizes) for view, each in zip(views, inputs, strict=True)]
+            yield from zip(*passes, strict=True)
 
 
 def check_slicing(tile: int | None, overlap: float) -> None:

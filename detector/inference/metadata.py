@@ -2,8 +2,8 @@
 
 import json
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass
-from typing import Literal, Self
+from dataclasses import asdict, dataclass, field
+from typing import Any, Literal, Self
 
 from detector import __version__
 from detector.data.render import PADDING
@@ -15,6 +15,12 @@ Form = Literal["raw", "decoded", "nms"]
 
 FORMAT_VERSION = 1
 """Readers pass over entries that they do not know, so only a change of meaning raises it."""
+
+CARRIED_SETTINGS = ("flip_prob", "vflip_prob")
+"""The model's settings that prediction follows and that its graph does not show."""
+
+_UNSTATED_SETTINGS = {"flip_prob": 0.0}
+"""For a file of ours without any: mirroring could turn one of its classes into another."""
 
 _THRESHOLDS = ("confidence", "nms", "multi_label")
 
@@ -39,6 +45,8 @@ class Description:
     """Built into the `nms` form. For the others, those that the model was exported with."""
     best_confidence: float | None = None
     """The confidence threshold with the best F1 on the validation data, if the weights were validated."""
+    settings: Mapping[str, Any] = field(default_factory=dict)
+    """The values of `CARRIED_SETTINGS`."""
 
     def to_metadata(self) -> dict[str, str]:
         """Return the entries to store in the file. Each value is JSON."""
@@ -55,6 +63,7 @@ class Description:
             "letterbox": resizing,
             "thresholds": self.thresholds and {name: getattr(self.thresholds, name) for name in _THRESHOLDS},
             "best_confidence": self.best_confidence,
+            "settings": self.settings,
         }
         return {key: json.dumps(value) for key, value in entries.items()}
 
@@ -70,6 +79,14 @@ class Description:
         mean, std = (pixels[key] and tuple(pixels[key]) for key in ("mean", "std"))
         pixels = PixelFormat(pixels["channels"], mean, std)
         best = json.loads(metadata.get("best_confidence", "null"))
+        settings = json.loads(metadata["settings"]) if "settings" in metadata else _UNSTATED_SETTINGS
         return cls(
-            form, tuple(classes), (size[0], size[1]), tuple(strides), pixels, Thresholds(**thresholds), best
+            form,
+            tuple(classes),
+            (size[0], size[1]),
+            tuple(strides),
+            pixels,
+            Thresholds(**thresholds),
+            best,
+            settings,
         )

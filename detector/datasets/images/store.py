@@ -50,6 +50,10 @@ class ImageStore:
         cached = self._cache.get(i) if self._cache else None
         return self._decode(i) if cached is None else cached
 
+    def read_whole(self, i: int) -> Image:
+        """Return image `i` as `read` does, but at the size of its file, and never from the cache."""
+        return self._decode(i, whole=True)
+
     def _open_cache(self, kind: CacheKind) -> ImageCache | None:
         index = self.index
         if index.reader is not None:
@@ -63,7 +67,7 @@ class ImageStore:
             logger.warning(f"Images are not cached, because the {kind} cache cannot be written: {error}")
             return None
 
-    def _decode(self, i: int) -> Image:
+    def _decode(self, i: int, whole: bool = False) -> Image:
         if self.index.reader is not None:
             return self.index.reader(self.index.files[i]).copy()  # The code may use its buffer again.
         path, apply_exif = self.index.path(i), bool(self.index.apply_exif[i])
@@ -75,6 +79,8 @@ class ImageStore:
                 f"{path}: it is {size[1]}×{size[0]} pixels, but its labels are for {width}×{height}, so its "
                 "boxes would be misplaced. Restore the image that was labelled, or correct the stated size."
             )
+        if whole:
+            return image.decode(apply_exif=apply_exif, reduction=1)
         if self._fitted:
             pixels = image.decode(apply_exif=apply_exif, reduction=1)
             return cast(Image, cv2.resize(pixels, fitted_size((height, width), self._largest)[::-1]))
