@@ -5,6 +5,7 @@ import math
 import os
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -48,11 +49,14 @@ def read_history(run: str | os.PathLike[str]) -> list[dict[str, Any]]:
     path = Path(run, METRICS_FILE)
     if not path.is_file():
         raise DataError(f"{run} has no {METRICS_FILE}. Give a run's folder, as `train` returns it.")
-    *lines, _unfinished = path.read_bytes().split(b"\n")
+    *lines, last = path.read_bytes().split(b"\n")
     try:
-        return [dict(json.loads(line)) for line in lines if line.strip()]
+        rows = [dict(json.loads(line)) for line in lines if line.strip()]
     except (TypeError, ValueError) as error:
         raise DataError(f"{path} is damaged ({error}). Resuming the run writes it again.") from None
+    with suppress(TypeError, ValueError):  # A row without its newline may be half written.
+        rows.append(dict(json.loads(last)))
+    return rows
 
 
 def flat(row: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:

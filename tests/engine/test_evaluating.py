@@ -154,8 +154,9 @@ def test_a_runs_history_is_read_even_while_it_is_written(learnt, tmp_path):
     with pytest.raises(DataError, match="Give a run's folder"):
         detector.read_history(tmp_path)
     text = (learnt.folder / "metrics.jsonl").read_text()
-    (tmp_path / "metrics.jsonl").write_text(text + '{"step": 9')
-    assert detector.read_history(tmp_path) == detector.read_history(learnt.folder) == learnt.rows()
+    for written in (text, text.rstrip(), text + '{"step": 9'):
+        (tmp_path / "metrics.jsonl").write_text(written)
+        assert detector.read_history(tmp_path) == learnt.rows()
     for damage in ("{\n", "7\n"):
         (tmp_path / "metrics.jsonl").write_text(damage + text)
         with pytest.raises(DataError, match="damaged"):
