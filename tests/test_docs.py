@@ -40,6 +40,8 @@ TEMPLATE = re.compile(r"\[|\.\.\.")
 
 def examples():
     for page in PAGES:
+        if page.stem == "tutorial":  # Its steps build on each other, so test_tutorial.py runs it whole.
+            continue
         for language, block in re.findall(r"^```(\w*)\n(.*?)^```", page.read_text("utf-8"), re.M | re.S):
             if language == "python":
                 yield pytest.param(run_python, block, id=f"{page.stem}: python")
