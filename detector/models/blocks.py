@@ -60,8 +60,14 @@ class SeparableUnit(nn.Module):
         super().__init__()
         self.dconv = ConvUnit(inputs, inputs, 3, stride, act=act, groups=inputs)
         self.pconv = ConvUnit(inputs, outputs, 1, act=act)
+        self.stride = stride
 
     def forward(self, x: Tensor) -> Tensor:
+        if self.training and self.stride > 1 and torch.is_autocast_enabled("cpu"):
+            # oneDNN's gradient of a strided depthwise convolution is ten to thirty times slower in bf16.
+            with torch.autocast("cpu", enabled=False):
+                x = self.dconv(x.float())
+            return self.pconv(x)
         return self.pconv(self.dconv(x))
 
 

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from detector.models import ARCHITECTURES, build_model
+from detector.models.blocks import SeparableUnit
 from detector.models.grid import Grid, decode, encode
 
 
@@ -62,3 +63,12 @@ def test_decoding_follows_rows_then_levels_and_inverts_encoding():
     assert boxes[-1].tolist() == [64, 32, 32, 32]
     raw = torch.randn(len(grid.anchors), 4, generator=torch.Generator().manual_seed(0))
     torch.testing.assert_close(encode(decode(raw, grid.anchors), grid.anchors), raw)
+
+
+@pytest.mark.parametrize(("stride", "dtype"), [(1, torch.bfloat16), (2, torch.float32)])
+def test_on_a_cpu_only_strided_depthwise_convolutions_leave_bf16(stride, dtype):
+    unit, seen = SeparableUnit(4, 8, stride, act="silu"), []
+    unit.dconv.register_forward_hook(lambda module, inputs, output: seen.append(output.dtype))
+    with torch.autocast("cpu", torch.bfloat16):
+        assert unit(torch.ones(2, 4, 8, 8, dtype=torch.bfloat16)).dtype == torch.bfloat16
+    assert seen == [dtype]
