@@ -5,8 +5,9 @@ import torch
 from torchvision import tv_tensors
 from torchvision.transforms import v2
 
-from detector.data import Sample, Transform
+from detector.data import Transform
 from detector.exp import Nano
+from detector.structures import Sample
 
 PIPELINE = v2.Compose(
     [

@@ -6,20 +6,23 @@ Built-in augmentation is planned in `augment` and drawn in `render`; `transform`
 
 from detector.data.augment import Augmentation
 from detector.data.buckets import AspectRatioBatchSampler, BucketBatchSampler, LengthBatchSampler
+from detector.data.builders import (
+    create_image_text_dataloaders,
+    create_length_grouped_video_text_dataloader,
+    create_mixed_dataloaders,
+)
 from detector.data.dataset import TrainDataset, collate
 from detector.data.fetcher import Fetcher
 from detector.data.loader import DataLoader, IterLoader
-from detector.data.mixing import MetaLoader, RankGroups
+from detector.data.mixing import MetaLoader, MetaLoader_rs, RankGroups
 from detector.data.multiscale import random_resize
 from detector.data.prefetcher import DataPrefetcher
 from detector.data.samplers import InfiniteSampler, YoloBatchSampler
 from detector.data.transform import Transform
-from detector.structures import Batch, Sample
 
 __all__ = [
     "AspectRatioBatchSampler",
     "Augmentation",
-    "Batch",
     "BucketBatchSampler",
     "DataLoader",
     "DataPrefetcher",
@@ -28,11 +31,14 @@ __all__ = [
     "IterLoader",
     "LengthBatchSampler",
     "MetaLoader",
+    "MetaLoader_rs",
     "RankGroups",
-    "Sample",
     "TrainDataset",
     "Transform",
     "YoloBatchSampler",
     "collate",
+    "create_image_text_dataloaders",
+    "create_length_grouped_video_text_dataloader",
+    "create_mixed_dataloaders",
     "random_resize",
 ]

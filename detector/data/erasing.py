@@ -50,7 +50,8 @@ class RandomErasing:
         """Return erased copies of (batch, channels, height, width) images, without making the host wait.
 
         `targets` are as in `Batch`, and each image's rectangles follow from its own seed. `normalized` says whether the
-        images are standard scores or 0–255.
+        images are standard scores or 0–255. A (batch, channels, frames, height, width) clip loses the same
+        rectangles in every frame.
         """
         height, width = images.shape[-2:]
         drawn = [self._draw(seed, height, width, images.shape[1]) for seed in seeds]
@@ -61,12 +62,13 @@ class RandomErasing:
 
         if self.mode == "const":
             colours *= 0  # They are standard scores, so this is grey.
-        fills = _send(colours, images.device)[..., None, None].unbind(1)
+        everywhere = (None,) * (images.ndim - 2)
+        fills = _send(colours, images.device)[..., *everywhere].unbind(1)
         if self.mode == "pixel":
             fills = (_noise(images, seeds[0]),) * self.count
         x, y = torch.arange(width, device=images.device), torch.arange(height, device=images.device)[:, None]
         for rectangle, fill in zip(rectangles, fills, strict=True):
-            x1, y1, x2, y2 = rectangle.T[..., None, None, None]
+            x1, y1, x2, y2 = rectangle.T[..., None, *everywhere]
             if not normalized:
                 fill = (PADDING + _RAW_PIXEL_STD * fill).clamp(0, 255)
             kept = ((x < x1) | (x >= x2)) | ((y < y1) | (y >= y2))

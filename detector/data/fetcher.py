@@ -1,6 +1,6 @@
 """The last stage of loading, on the device: casting, normalising and erasing."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from importlib import import_module
 from typing import Any
@@ -14,7 +14,7 @@ from detector.data.erasing import EraseMode, RandomErasing
 from detector.data.loader import find_part
 from detector.data.prefetcher import DataPrefetcher
 from detector.data.seeding import keyed_seed
-from detector.errors import SettingError
+from detector.errors import DataError, SettingError
 from detector.pixels import IMAGENET_MEAN, IMAGENET_STD, standardize
 from detector.structures import Batch
 
@@ -25,7 +25,7 @@ class Fetcher:
     A batch is a `Batch`, or a sequence that starts with (batch, channels, height, width) images and their targets.
     `mean` and `std` are on a 0–1 scale and apply to 0–255 pixels, after `flip_channels` has turned BGR into RGB if
     it is set. Images keep the loader's memory layout, which in a `Batch` is channels-last; `channels_last=False`
-    makes them contiguous.
+    makes them contiguous. Clips have one more axis, and `normalize_shape` tells which is the channels'.
     """
 
     def __init__(
@@ -57,7 +57,10 @@ class Fetcher:
             self._on_device = _xla_loader(loader, device)
         elif not isinstance(loader, DataPrefetcher):
             self._on_device = DataPrefetcher(loader, device)
-        self._mixup_owner = _SwitchableCollate.attach(loader) or self.dataset
+        parts: tuple[Any, ...] = _SwitchableCollate.attach(loader), self.dataset
+        self._mixup_owners = [part for part in parts if hasattr(part, "mixup_enabled")]
+        from_the_end = enumerate(normalize_shape, -len(normalize_shape))
+        self._channel_axis = next((axis for axis, length in from_the_end if length > 1), 1)
         self.channels_last = channels_last
         self._passes = 0
 
@@ -74,15 +77,16 @@ class Fetcher:
     @property
     def mixup_enabled(self) -> bool:
         """Whether the loader's dataset or collate function uses mixup. Setting it reaches running workers."""
-        return bool(getattr(self._mixup_owner, "mixup_enabled", False))
+        return bool(self._mixup_owners and self._mixup_owners[0].mixup_enabled)
 
     @mixup_enabled.setter
     def mixup_enabled(self, enabled: bool) -> None:
-        if enabled == self.mixup_enabled:
-            return
-        if not hasattr(self._mixup_owner, "mixup_enabled"):
+        if enabled and not self._mixup_owners:
             raise SettingError("Neither the loader's dataset nor its collate_fn has a mixup_enabled switch.")
-        self._mixup_owner.mixup_enabled = enabled
+        if all(owner.mixup_enabled == enabled for owner in self._mixup_owners):
+            return
+        for owner in self._mixup_owners:
+            owner.mixup_enabled = enabled
         if (loader := find_part(self.loader, "discard_prefetched")) is not None:
             loader.discard_prefetched()
 
@@ -101,19 +105,26 @@ class Fetcher:
                 yield self._prepare(batch, epoch, step)
 
     def _prepare(self, batch: Any, epoch: int, step: int) -> Any:
+        if isinstance(batch, Mapping | Tensor):
+            raise DataError(
+                f"A Fetcher needs batches of (images, targets), not a {type(batch).__name__}. "
+                "Give the loader a collate_fn that returns these, or use a DataPrefetcher alone."
+            )
         images, targets, *rest = batch
         images = self._convert(images)
         if self._erasing.probability:
             seeds = getattr(batch, "seeds", None) or self._seeds(epoch, step, len(images))
             boxes = targets if isinstance(targets, Tensor) and targets.shape[2:] == (5,) else None
-            images = self._erasing(images, boxes, seeds, normalized=self._statistics is not None)
+            channels_first = images.movedim(self._channel_axis, 1)
+            erased = self._erasing(channels_first, boxes, seeds, normalized=self._statistics is not None)
+            images = erased.movedim(1, self._channel_axis)
         return replace(batch, images=images) if isinstance(batch, Batch) else (images, targets, *rest)
 
     def _convert(self, images: Tensor) -> Tensor:
         if not self.channels_last:
             images = images.contiguous()
         if self.flip_channels:
-            images = images.flip(-3)
+            images = images.flip(self._channel_axis)
         if self._statistics is not None:
             images = standardize(images, *self._statistics)
         return images.to(self.dtype)

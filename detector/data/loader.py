@@ -3,7 +3,7 @@
 import itertools
 import random
 from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import cv2
@@ -12,7 +12,7 @@ from loguru import logger
 
 from detector.data.dataset import collate
 from detector.data.samplers import Item, YoloBatchSampler
-from detector.errors import DataError
+from detector.errors import DataError, SettingError
 from detector.structures import Size
 
 
@@ -26,14 +26,36 @@ class DataLoader:
         if not isinstance(batch_sampler, YoloBatchSampler):
             batch_sampler = YoloBatchSampler(batch_sampler, None, drop_last=False)
         self.dataset, self.batch_sampler = dataset, batch_sampler
-        self.switches = 0
+        self._discards = 0
         self._replaying = _ReplayingSampler(batch_sampler)
+        self._options = options
         self._torch_loader = torch_loader(dataset, self._replaying, **options)
 
     @property
     def sampler(self) -> Any:
         """The sampler of indices inside the batch sampler."""
         return self.batch_sampler.sampler
+
+    @property
+    def batch_size(self) -> int | None:
+        """The number of samples in a batch, or None if no sampler tells it."""
+        return self.batch_sampler.batch_size or getattr(self.sampler, "batch_size", None)
+
+    @property
+    def num_workers(self) -> int:
+        """The number of worker processes."""
+        return self._torch_loader.num_workers
+
+    @property
+    def collate_fn(self) -> Callable[[Any], Any]:
+        """What makes a batch of a list of samples. Setting it starts new workers for the next batch."""
+        return self._torch_loader.collate_fn
+
+    @collate_fn.setter
+    def collate_fn(self, collate_fn: Callable[[Any], Any]) -> None:
+        self._options["collate_fn"] = collate_fn
+        self._torch_loader = torch_loader(self.dataset, self._replaying, **self._options)
+        self.discard_prefetched()
 
     def __len__(self) -> int:
         return len(self.batch_sampler)
@@ -49,20 +71,20 @@ class DataLoader:
         factor = 1 if random_range is None else random.randint(*random_range)
         height, width = (multiple, multiple) if isinstance(multiple, int) else multiple
         size = factor * height, factor * width
-        if size != self.batch_sampler.input_dimension:
-            self.batch_sampler.input_dimension = size
-            self.discard_prefetched()
+        self.batch_sampler.input_dim, self.batch_sampler.new_input_dim = size, None
         return size
 
     def close_mosaic(self) -> None:
         """Switch mosaic and mixup off from the next batch on."""
-        if self.batch_sampler.mosaic:
-            self.batch_sampler.mosaic = False
-            self.discard_prefetched()
+        self.batch_sampler.mosaic = False
 
     def discard_prefetched(self) -> None:
         """Render again, from the same images, whatever has been prepared but not handed out."""
-        self.switches += 1
+        self._discards += 1
+
+    def _switches(self) -> tuple[object, ...]:
+        """Return all that a prefetched batch depends on besides its images."""
+        return self.batch_sampler.next_dim(), self.batch_sampler.mosaic, self._discards
 
 
 class LoaderIterator(Iterator[Any]):
@@ -75,7 +97,7 @@ class LoaderIterator(Iterator[Any]):
     @property
     def stale(self) -> bool:
         """Whether the loader has been switched since the waiting batches were ordered."""
-        return self._switches != self._loader.switches
+        return self._switches != self._loader._switches()
 
     def __next__(self) -> Any:
         if self.stale:
@@ -90,7 +112,7 @@ class LoaderIterator(Iterator[Any]):
 
     def _restart(self) -> None:
         self._replaying.recall()
-        self._switches = self._loader.switches
+        self._switches = self._loader._switches()
         self._batches = iter(self._loader._torch_loader)
 
 
@@ -125,10 +147,15 @@ class IterLoader(Iterator[Any]):
     """An endless iterator that starts a loader again when it runs out, after calling its sampler's `set_epoch`.
 
     `epoch` is that of the last batch. With `use_distributed`, a sampler that cannot reshuffle is warned about.
+    `dataloader` is another name for `loader`.
     """
 
-    def __init__(self, loader: Any, use_distributed: bool = False, epoch: int = 0) -> None:
-        self.loader = loader
+    def __init__(
+        self, loader: Any = None, use_distributed: bool = False, epoch: int = 0, *, dataloader: Any = None
+    ) -> None:
+        if (loader is None) == (dataloader is None):
+            raise SettingError("Give IterLoader one loader, as either `loader` or `dataloader`.")
+        self.loader = loader = dataloader if loader is None else loader
         self.epoch = self._first_epoch = epoch
         self._endless = find_part(loader, "endless") is not None
         self._batches: Iterator[Any] | None = None
@@ -147,7 +174,8 @@ class IterLoader(Iterator[Any]):
 
     def set_start_iter(self, batches: int) -> None:
         """Go on as if exactly this many batches had been handed out since the first epoch began."""
-        if batches != self._handed_out:
+        if self._batches is None or batches != self._handed_out:
+            self._seek(0)  # A sampler may count its length from where it starts.
             self._batches, self._handed_out = self._stream(start=batches), batches
 
     def _stream(self, start: int | None) -> Iterator[Any]:
@@ -162,26 +190,34 @@ class IterLoader(Iterator[Any]):
             self.epoch, before = self._first_epoch + lap, self._handed_out
             if (shuffler := find_part(self.loader, "set_epoch")) is not None:
                 shuffler.set_epoch(self.epoch)
-            yield from self._pass(skip if lap == laps else None)
+            yield from self._pass(skip if lap == laps else 0)
             if self._handed_out == before and lap > laps:  # The first pass may have been skipped whole.
                 raise DataError("The loader gave no batch: it is empty, or drop_last dropped its only one.")
 
     def _pass(self, skip: int | None) -> Iterator[Any]:
         """Begin a pass after `skip` batches: by seeking if the loader can, or else by loading them."""
-        if skip is not None and (seeker := find_part(self.loader, "set_start_iter")) is not None:
-            seeker.set_start_iter(skip)
+        if skip is not None and self._seek(skip):
             return iter(self.loader)
         return itertools.islice(self.loader, skip, None)
 
+    def _seek(self, batches: int) -> bool:
+        """Have the next pass begin after this many batches. Return whether the loader can."""
+        if (seeker := find_part(self.loader, "set_start_iter")) is not None:
+            seeker.set_start_iter(batches)
+        return seeker is not None
+
+
+def parts_of(loader: Any) -> Iterator[Any]:
+    """Yield a loader, the loaders that it wraps and their samplers, from the outside in."""
+    while loader is not None:
+        yield loader
+        inner = (getattr(loader, name, None) for name in ("loader", "batch_sampler", "sampler"))
+        loader = next((part for part in inner if part is not None), None)
+
 
 def find_part(loader: Any, attribute: str) -> Any:
-    """Return the outermost of a loader, the loaders it wraps and their samplers with this attribute, or None."""
-    if loader is None or hasattr(loader, attribute):
-        return loader
-    for name in ("loader", "batch_sampler", "sampler"):
-        if (inner := getattr(loader, name, None)) is not None:
-            return find_part(inner, attribute)
-    return None
+    """Return the outermost part of a loader that has this attribute, or None."""
+    return next((part for part in parts_of(loader) if hasattr(part, attribute)), None)
 
 
 def torch_loader(dataset: Any, batch_sampler: Any, **options: Any) -> torch.utils.data.DataLoader[Any]:

@@ -1,13 +1,16 @@
 """Training on several datasets: one after another by step, or side by side by rank."""
 
+import itertools
 import math
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
+import torch
+from torch.utils.data import RandomSampler, SubsetRandomSampler, WeightedRandomSampler
 
 from detector import distributed
-from detector.data.loader import IterLoader, find_part
+from detector.data.loader import IterLoader, find_part, parts_of
 from detector.data.samplers import InfiniteSampler, resolve_rank
 from detector.data.seeding import keyed_rng, keyed_seed
 from detector.errors import DataError, SettingError
@@ -31,18 +34,28 @@ class MetaLoader:
     ) -> None:
         self.name2loader = dict(name2loader)
         self.names = list(self.name2loader)
+        if skip_num < 0:
+            raise SettingError(f"skip_num cannot be negative, but is {skip_num}.")
+        loaders = self.name2loader.values()
+        for loader in loaders:
+            # A sampler may have kept the start of an earlier mix, and count its length from there.
+            if (seeker := find_part(loader, "set_start_iter")) is not None:
+                seeker.set_start_iter(0)
         self._order = distributed.on_main(lambda: self._draw_order(weights, seed))
         self._counts = np.bincount(self._order, minlength=len(self.names))
         # A sampler whose epoch the caller has already set goes on from there.
         self._streams = [
             IterLoader(loader, epoch=getattr(find_part(loader, "set_epoch"), "epoch", 0))
-            for loader in self.name2loader.values()
+            for loader in map(_ShuffledByEpoch.wrap, loaders)
         ]
-        if skip_num < 0:
-            raise SettingError(f"skip_num cannot be negative, but is {skip_num}.")
         self.epoch = 0
         self._passes_skipped = max(skip_num - 1, 0) // len(self._order)
         self.start_iter = skip_num - self._passes_skipped * len(self._order)
+
+    @property
+    def iter_order(self) -> list[str]:
+        """The name of the source of each batch of the coming pass."""
+        return [self.names[source] for source in self._order[self.start_iter :]]
 
     def __len__(self) -> int:
         """Count the batches of the coming pass."""
@@ -81,6 +94,45 @@ class MetaLoader:
                 raise SettingError(f"The weights are for {list(weights)}, but the loaders are {self.names}.")
             counts = apportion(sum(counts), [weights[name] for name in self.names])
         return keyed_rng(seed, "sources").permutation(np.repeat(np.arange(len(counts)), counts))
+
+
+MetaLoader_rs = MetaLoader
+"""The name under which code elsewhere knows a `MetaLoader` that resumes."""
+
+
+class _ShuffledByEpoch:
+    """Makes the shuffles of a loader with one of torch's random samplers a function of the epoch.
+
+    Such a sampler draws from a generator when a pass begins, so its order would depend on everything that drew before:
+    on which source came first, and on the passes that were skipped. Here that generator gives one seed, at once.
+    """
+
+    def __init__(self, loader: Any, sampler: Any) -> None:
+        self.loader, self._sampler, self.epoch = loader, sampler, 0
+        self._seed = int(torch.randint(2**62, (), generator=sampler.generator))
+
+    @classmethod
+    def wrap(cls, loader: Any) -> Any:
+        """Return the loader, wrapped if it needs this."""
+        *_, sampler = parts_of(loader)
+        is_random = isinstance(sampler, RandomSampler | SubsetRandomSampler | WeightedRandomSampler)
+        return cls(loader, sampler) if is_random and find_part(loader, "set_epoch") is None else loader
+
+    def set_epoch(self, epoch: int) -> None:
+        self.epoch = epoch
+
+    def __len__(self) -> int:
+        return len(self.loader)
+
+    def __iter__(self) -> Iterator[Any]:
+        own = self._sampler.generator
+        self._sampler.generator = torch.Generator().manual_seed(keyed_seed(self._seed, "shuffle", self.epoch))
+        try:
+            batches = iter(self.loader)
+            first = list(itertools.islice(batches, 1))
+        finally:
+            self._sampler.generator = own
+        return itertools.chain(first, batches)
 
 
 class RankGroups:

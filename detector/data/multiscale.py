@@ -1,8 +1,7 @@
 """Multiscale training: rank 0 draws the sizes and broadcasts them, so that all ranks train at one size."""
 
 import random
-from functools import partial
-from typing import Protocol
+from typing import Protocol, runtime_checkable
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,7 +12,11 @@ from detector.data.seeding import keyed_rng
 from detector.errors import SettingError
 from detector.structures import MAX_STRIDE, MIN_SIDE, Size
 
+_FIXED_SIZE_EPOCHS = 9
+"""How long YOLOX holds the input size at the end of a run."""
 
+
+@runtime_checkable
 class SizeSource(Protocol):
     """The part of an experiment that decides sizes."""
 
@@ -28,6 +31,15 @@ class SizeSource(Protocol):
         """Draw a (height, width) in multiples of 32."""
 
 
+class SizeRange(Protocol):
+    """An experiment that only states its sizes, as YOLOX's do."""
+
+    max_epoch: int
+    input_size: int | Size
+    random_size: tuple[int, int]
+    """The least and the greatest height, in strides of 32."""
+
+
 def size_in_strides(strides: int, input_size: Size) -> Size:
     """Return the (height, width) that is `strides` × 32 high and shaped like `input_size`."""
     height, width = input_size
@@ -35,7 +47,7 @@ def size_in_strides(strides: int, input_size: Size) -> Size:
 
 
 def random_resize(
-    data_loader: DataLoader, exp: SizeSource, epoch: int, rank: int, is_distributed: bool
+    data_loader: DataLoader, exp: SizeSource | SizeRange, epoch: int, rank: int, is_distributed: bool
 ) -> Size:
     """Give the loader's next batch a new size, the same on all ranks, and return it.
 
@@ -43,7 +55,13 @@ def random_resize(
     """
     if is_distributed and (not distributed.is_active() or rank != distributed.rank()):
         raise SettingError(f"is_distributed is set, but this process is not rank {rank} of a process group.")
-    draw = partial(_draw_size, exp, epoch, np.random.default_rng(random.getrandbits(64)))
+
+    def draw() -> Size:
+        if isinstance(exp, SizeSource):
+            return _draw_size(exp, epoch, rng)
+        return _draw_from_range(exp, epoch, rng)
+
+    rng = np.random.default_rng(random.getrandbits(64))
     size = distributed.on_main(draw) if is_distributed else draw()
     return data_loader.change_input_dim(multiple=size, random_range=None)
 
@@ -68,3 +86,11 @@ def _draw_size(exp: SizeSource, epoch: int, rng: np.random.Generator) -> Size:
     if np.shape(size) != (2,) or any(side <= 0 or side % MAX_STRIDE for side in size):
         raise SettingError(f"get_random_size gave {size!r}, not a (height, width) in multiples of 32.")
     return int(size[0]), int(size[1])
+
+
+def _draw_from_range(exp: SizeRange, epoch: int, rng: np.random.Generator) -> Size:
+    height, width = np.broadcast_to(exp.input_size, 2).tolist()
+    if epoch >= exp.max_epoch - _FIXED_SIZE_EPOCHS:
+        return height, width
+    least, greatest = exp.random_size
+    return size_in_strides(int(rng.integers(least, greatest, endpoint=True)), (height, width))

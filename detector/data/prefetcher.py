@@ -25,6 +25,7 @@ class DataPrefetcher:
         self.device = default_device() if device is None else torch.device(device)
         self._stream = torch.cuda.Stream(self.device) if self.device.type == "cuda" else None
         self._pass: Iterator[Any] | None = None
+        self._exhausted: tuple[None, None] | None = (None, None)
 
     def __len__(self) -> int:
         return len(cast(Sized, self.loader))
@@ -40,11 +41,20 @@ class DataPrefetcher:
                 batches.take_back()
                 staged = self._stage(batches)
 
-    def next(self) -> tuple[Any, Any]:
-        """Return the next `(images, targets)`, or `(None, None)` once the loader is exhausted."""
+    def next(self) -> Any:
+        """Return the next `(images, targets)`, or `(None, None)` once the loader is exhausted.
+
+        A batch that is one dict or one tensor is returned whole, and such a loader ends with a single None.
+        """
         if self._pass is None:
             self._pass = iter(self)
-        images, targets, *_ = next(self._pass, (None, None))
+        batch: Any = next(self._pass, _END)
+        if batch is _END:
+            return self._exhausted
+        if isinstance(batch, Mapping | Tensor):
+            self._exhausted = None
+            return batch
+        images, targets, *_ = batch
         return images, targets
 
     def _stage(self, batches: Iterator[Any]) -> Any:

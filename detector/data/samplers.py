@@ -119,7 +119,8 @@ class StepPlan:
 class YoloBatchSampler(Sampler[list[Item]]):
     """A batch sampler that yields lists of `(dim, index, mosaic)`, with one dim and one mosaic flag a batch.
 
-    They are the current `input_dimension` and `mosaic`, or are looked up by step in a `plan`.
+    They are the current `input_dim` and `mosaic`, or are looked up by step in a `plan`. A size that is left in
+    `new_input_dim` becomes `input_dim` at the next batch.
     With `batch_size=None`, `sampler` already yields lists of indices, as the bucket samplers do.
     """
 
@@ -137,7 +138,17 @@ class YoloBatchSampler(Sampler[list[Item]]):
             raise SettingError(f"batch_size must be at least 1, but is {batch_size}.")
         self.sampler, self.batch_size, self.drop_last = sampler, batch_size, drop_last
         self.input_dimension, self.mosaic, self.plan = input_dimension, mosaic, plan
+        self.new_input_dim: Size | None = None
         self.start_iter = 0
+
+    @property
+    def input_dim(self) -> Size | None:
+        """YOLOX's name for `input_dimension`."""
+        return self.input_dimension
+
+    @input_dim.setter
+    def input_dim(self, size: Size | None) -> None:
+        self.input_dimension = size
 
     def __len__(self) -> int:
         batches = len(cast(Sequence[int], self.sampler)) / (self.batch_size or 1)
@@ -157,8 +168,15 @@ class YoloBatchSampler(Sampler[list[Item]]):
         yield from enumerate(batches, self.start_iter)
         self.start_iter = 0
 
+    def next_dim(self) -> Size | None:
+        """Return the `input_dim` that the next batch will have."""
+        if self.new_input_dim is None:
+            return self.input_dimension
+        return self.new_input_dim[0], self.new_input_dim[1]
+
     def items(self, step: int, indices: Sequence[int]) -> list[Item]:
         """Return a step's items, at the size and with the mosaic flag that hold now."""
+        self.input_dimension, self.new_input_dim = self.next_dim(), None
         dim, mosaic = self.input_dimension, self.mosaic
         if self.plan is not None:
             dim, mosaic = dim or self.plan.size_at(step), mosaic and step < self.plan.mosaic_steps

@@ -10,8 +10,9 @@ import torch
 from loguru import logger
 
 from detector import distributed
-from detector.data import Augmentation, DataLoader, Fetcher, RankGroups, TrainDataset
+from detector.data import Augmentation, Fetcher, RankGroups, TrainDataset
 from detector.data.dataset import ThreadedBatches
+from detector.data.loader import torch_loader
 from detector.data.repeats import repeat_rare
 from detector.data.samplers import StepPlan
 from detector.data.stream import Bucketing, training_batches
@@ -137,7 +138,7 @@ class TrainLoader:
         batch_bytes = batch_size * 3 * height * width
         options = loader_options(self.device, exp.data_num_workers, exp.worker_start_method, batch_bytes)
         fetcher = Fetcher(
-            DataLoader(self._threaded_if_safe(), batch_sampler, **options),
+            torch_loader(self._threaded_if_safe(), batch_sampler, **options),
             self.device,
             normalize=pixels.mean is not None,
             mean=pixels.mean or (),

@@ -14,7 +14,7 @@ from torch.utils.data import TensorDataset
 
 from detector.data import DataLoader, DataPrefetcher, Fetcher, InfiniteSampler, TrainDataset, YoloBatchSampler
 from detector.data.erasing import RandomErasing
-from detector.errors import SettingError
+from detector.errors import DataError, SettingError
 from detector.pixels import LEGACY_PIXELS
 
 
@@ -154,6 +154,38 @@ def test_the_mixup_switch_reaches_the_collate_function_in_a_plain_loaders_worker
     assert not any(mixed for _, mixed in list(batches)[4:])
     with pytest.raises(SettingError, match="mixup_enabled"):
         Fetcher([]).mixup_enabled = True
+
+
+@pytest.mark.parametrize("has_run", [False, True])
+def test_the_mixup_switch_reaches_the_collate_function_of_our_loader_at_the_next_batch(blocks, has_run):
+    dataset, batches = TrainDataset(blocks, (64, 64)), YoloBatchSampler(InfiniteSampler(8), 1, False)
+    loader = DataLoader(dataset, batches, collate_fn=MixingCollate(), num_workers=1)
+    if has_run:  # Its workers then hold the collate function from before the Fetcher.
+        next(iter(loader))
+    fetcher = Fetcher(loader, "cpu")
+    batches = iter(fetcher)
+    for enabled in (True, False, True):
+        fetcher.mixup_enabled = enabled
+        assert next(batches)[1] is fetcher.mixup_enabled is dataset.mixup_enabled is enabled
+
+
+@pytest.mark.parametrize("re_mode", ["const", "rand", "pixel"])
+@pytest.mark.parametrize("frame_axis", [1, 2])
+def test_a_clip_is_prepared_as_each_of_its_frames_would_be(frame_axis, re_mode):
+    stills = torch.randint(256, (2, 3, 16, 24), generator=torch.Generator().manual_seed(0), dtype=torch.uint8)
+    clips = TorchLoader(TensorDataset(torch.stack([stills] * 4, frame_axis), torch.arange(2)), 2)
+    options = {"re_prob": 1, "re_mode": re_mode, "flip_channels": True}
+    shape = (1, 1, 3, 1, 1) if frame_axis == 1 else (1, 3, 1, 1, 1)
+    [(erased, _)] = Fetcher(clips, "cpu", normalize_shape=shape, **options)
+    clean, expected = fetch_one(stills, flip_channels=True), fetch_one(stills, **options)
+    for frame in erased.unbind(frame_axis):
+        assert torch.equal(frame != clean, expected != clean)
+        assert torch.equal(frame, expected) != (re_mode == "pixel")
+
+
+def test_batches_without_targets_are_refused_with_the_remedy():
+    with pytest.raises(DataError, match="collate_fn"):
+        list(Fetcher(TorchLoader([{"image": torch.zeros(3, 4, 4), "label": 0}]), "cpu"))
 
 
 @pytest.mark.cuda

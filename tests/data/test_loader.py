@@ -1,4 +1,6 @@
+import random
 from itertools import islice
+from types import SimpleNamespace
 from typing import NamedTuple
 
 import pytest
@@ -14,6 +16,7 @@ from detector.data import (
     MetaLoader,
     TrainDataset,
     YoloBatchSampler,
+    random_resize,
 )
 from detector.data.dataset import collate
 from detector.datasets import ImageStore
@@ -146,3 +149,51 @@ def test_the_parts_compose_by_hand(blocks):
     seen = {(name, batch.images.shape[2:], batch.images.dtype) for name, batch in mix}
     sizes = [("plain", (64, 64)), ("buckets", (64, 128)), ("buckets", (128, 64))]
     assert seen == {(name, size, torch.float32) for name, size in sizes}
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.parametrize("attribute", ["input_dim", "new_input_dim", "input_dimension"])
+def test_a_size_left_on_the_batch_sampler_reaches_the_next_batch(attribute, workers):
+    sampler = YoloBatchSampler(InfiniteSampler(9, shuffle=False), 2, False, (32, 32))
+    batches = iter(DataPrefetcher(DataLoader(Echo(), sampler, num_workers=workers), "cpu"))
+    next(batches)
+    setattr(sampler, attribute, (96, 64))
+    seen = [[part.tolist() for part in next(batches)] for _ in range(2)]
+    assert seen == [[[2, 3], [96, 96]], [[4, 5], [96, 96]]]
+    assert (sampler.input_dim, sampler.new_input_dim) == ((96, 64), None)
+
+
+def test_new_input_dim_waits_for_the_next_batch_of_torchs_loader():
+    sampler = YoloBatchSampler(range(6), 2, False, (32, 32))
+    batches = iter(torch.utils.data.DataLoader(Echo(), batch_sampler=sampler))
+    next(batches)
+    sampler.new_input_dim = [64, 64, 3]
+    assert sampler.input_dim == (32, 32)
+    assert [heights.tolist() for _, heights in batches] == [[64, 64]] * 2
+    assert sampler.input_dim == (64, 64)
+
+
+@pytest.mark.parametrize(("input_size", "held"), [(160, (160, 160)), ((160, 320), (160, 320))])
+def test_random_resize_takes_any_object_that_states_its_sizes(input_size, held):
+    exp = SimpleNamespace(max_epoch=30, input_size=input_size, random_size=(2, 4))
+    loader = DataLoader(Echo(), YoloBatchSampler(InfiniteSampler(4), 2, False))
+    batches, drawn = iter(loader), set()
+    random.seed(0)
+    for _ in range(20):
+        drawn.add(size := random_resize(loader, exp, 20, 0, False))
+        assert next(batches)[1].tolist() == [size[0]] * 2
+    assert drawn == {(height, height * held[1] // held[0]) for height in (64, 96, 128)}
+    assert random_resize(loader, exp, 21, 0, False) == held
+
+
+def test_the_loader_tells_its_batch_size_and_workers(blocks):
+    plain, buckets = loader_of(blocks, 3, num_workers=2), AspectRatioBatchSampler([(9, 9)], 5, (64, 64))
+    assert (plain.batch_size, plain.num_workers) == (3, 2)
+    assert (DataLoader([], buckets).batch_size, DataLoader([], buckets).num_workers) == (5, 0)
+
+
+@pytest.mark.parametrize("items", [[{"image": torch.ones(3), "text": "a"}] * 4, [torch.ones(3)] * 4])
+def test_the_prefetcher_returns_a_dict_or_a_lone_tensor_whole(items):
+    loader = torch.utils.data.DataLoader(items, 2)
+    prefetcher = DataPrefetcher(loader, "cpu")
+    assert repr([prefetcher.next() for _ in range(4)]) == repr([*loader, None, None])

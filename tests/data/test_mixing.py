@@ -2,16 +2,18 @@ from collections import Counter
 from itertools import islice
 
 import pytest
+import torch
 import torch.distributed as dist
 from hypothesis import given
 from hypothesis import strategies as st
-from torch.utils.data import DataLoader, DistributedSampler
+from torch.utils.data import DataLoader, DistributedSampler, WeightedRandomSampler
 
 from detector.data import (
     BucketBatchSampler,
     InfiniteSampler,
     IterLoader,
     MetaLoader,
+    MetaLoader_rs,
     RankGroups,
     YoloBatchSampler,
 )
@@ -97,6 +99,8 @@ def test_an_abandoned_pass_starts_again_and_the_callers_epoch_is_respected():
         lambda: MetaLoader({"a": [1]}, weights={"a": -1}),
         lambda: list(MetaLoader({"a": [1], "b": []}, weights={"a": 1, "b": 1})),
         lambda: next(IterLoader([])),
+        IterLoader,
+        lambda: IterLoader([1], dataloader=[2]),
         lambda: list(islice(IterLoader(iter([1])), 2)),
         lambda: RankGroups({"a": 1, "b": 1}),
     ],
@@ -111,7 +115,7 @@ def test_an_iter_loader_reshuffles_each_epoch_from_the_one_given():
     for epoch in (3, 4, 5):
         loader.sampler.set_epoch(epoch)
         expected += [(batch, epoch) for batch in loader]
-    endless = IterLoader(loader, use_distributed=True, epoch=3)
+    endless = IterLoader(dataloader=loader, use_distributed=True, epoch=3)
     assert [(next(endless), endless.epoch) for _ in range(9)] == expected
     assert len(endless) == 3
 
@@ -157,3 +161,63 @@ def test_an_iter_loader_begins_where_its_loader_was_told_to(skip):
         late = loaders()[name]
         late.batch_sampler.set_start_iter(2)
         assert list(islice(IterLoader(late), 9)) == list(islice(IterLoader(loaders()[name]), 2, 11))
+
+
+class KeepsItsStart:
+    """A sampler for batches of two that starts late, and counts its length from there, until told otherwise."""
+
+    def __init__(self, size):
+        self.size, self.start = size, 0
+
+    def set_start_iter(self, batches):
+        self.start = 2 * batches
+
+    def __iter__(self):
+        return iter(range(self.start, self.size))
+
+    def __len__(self):
+        return self.size - self.start
+
+
+@pytest.mark.parametrize("again", ["the same mix", "a new mix", "an endless loader"])
+def test_after_a_resume_a_sampler_that_keeps_its_start_shows_its_first_images_again(again):
+    sources = {name: DataLoader(range(8), 2, sampler=KeepsItsStart(8), collate_fn=list) for name in "ab"}
+    whole = list(MetaLoader(sources))
+    resumed = MetaLoader_rs(sources, skip_num=5)
+    assert resumed.iter_order == [name for name, _ in whole[5:]]
+    assert list(resumed) == whole[5:]
+    if again == "an endless loader":
+        endless = IterLoader(sources["a"])
+        endless.set_start_iter(3)
+        assert list(islice(endless, 3)) == [[6, 7], [0, 1], [2, 3]]
+    else:
+        assert list(resumed if again == "the same mix" else MetaLoader(sources)) == whole
+
+
+def shuffling(kind):
+    torch.manual_seed(0)
+    options = {
+        "global generator": {"shuffle": True},
+        "shared generator": {"shuffle": True, "generator": torch.Generator().manual_seed(1)},
+        "weighted": {"sampler": WeightedRandomSampler([1] * 8, 8, replacement=False)},
+        "persistent workers": {"shuffle": True, "num_workers": 1, "persistent_workers": True},
+    }
+    return {name: DataLoader(range(8), 2, collate_fn=list, **options[kind]) for name in "abc"}
+
+
+@pytest.mark.parametrize("kind", ["global generator", "shared generator", "weighted", "persistent workers"])
+def test_under_one_seed_skipping_resumes_into_the_same_batches_of_shuffling_loaders(kind):
+    whole = list(islice(IterLoader(MetaLoader(shuffling(kind))), 36))
+    assert whole[:12] != whole[12:24]
+    assert sorted(i for name, batch in whole[12:24] if name == "b" for i in batch) == list(range(8))
+    for skip in (1, 5, 17):
+        resumed = IterLoader(MetaLoader(shuffling(kind), skip))
+        torch.rand(skip)  # As a training step would.
+        assert list(islice(resumed, 36 - skip)) == whole[skip:]
+
+
+def test_a_new_mix_of_shuffling_loaders_shuffles_anew_and_leaves_them_as_they_were():
+    sources = shuffling("global generator")
+    first, second = list(MetaLoader(sources)), list(MetaLoader(sources))
+    torch.manual_seed(0)
+    assert list(MetaLoader(sources)) == first != second

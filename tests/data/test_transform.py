@@ -13,9 +13,10 @@ import numpy as np
 import pytest
 import torch
 
-from detector.data import Augmentation, DataLoader, InfiniteSampler, Sample, TrainDataset, YoloBatchSampler
+from detector.data import Augmentation, DataLoader, InfiniteSampler, TrainDataset, YoloBatchSampler
 from detector.data.dataset import ThreadedBatches
 from detector.errors import SettingError
+from detector.structures import Sample
 
 pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create")
 
