@@ -26,6 +26,7 @@ _DATA = {
     **_pick(loaders, "DataLoader InfiniteSampler YoloBatchSampler worker_init_reset_seed"),
     **_pick(inference, "preproc"),
 }
+_EXP = _pick(exp, "Exp get_exp get_exp_by_file get_exp_by_name") | {"BaseExp": exp.Exp}
 _MODELS = _pick(models, "CSPDarknet YOLOFPN YOLOPAFPN YOLOX YOLOXHead")
 _BLOCKS = _pick(
     blocks, "BaseConv Bottleneck CSPLayer DWConv Focus ResLayer SiLU SPPBottleneck get_activation"
@@ -39,7 +40,7 @@ _UTILS = {
 
 # Each package, its inner modules, and its names. An inner module offers all that its package does.
 _PACKAGES = (
-    ("exp", "base_exp yolox_base build default", _pick(exp, "Exp get_exp") | {"BaseExp": exp.Exp}),
+    ("exp", "base_exp yolox_base build default", _EXP),
     ("models", "yolox yolo_head yolo_pafpn yolo_fpn darknet network_blocks", _MODELS | _BLOCKS),
     ("data", "data_augment dataloading samplers datasets", _DATA),
     ("data.datasets", "coco voc mot mosaicdetection datasets_wrapper coco_classes voc_classes", _DATA),

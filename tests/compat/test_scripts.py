@@ -119,6 +119,14 @@ def test_get_exp_names_the_file_and_the_cause(text, message):
         get_exp("mine.py")
 
 
+def test_a_script_may_ask_for_an_experiment_by_name_or_by_file(written):
+    install()
+    build = import_module("yolox.exp.build")
+    assert build.get_exp_by_name("yolox-nano").test_size == (416, 416)
+    file = written(with_model("pass"))
+    assert build.get_exp_by_file(str(file)).width == load_experiment(file).width
+
+
 @torch.no_grad()
 def test_fusing_and_half_precision_keep_the_output(tiny):
     expected = tiny.eval()(IMAGES)

@@ -242,14 +242,19 @@ PRESETS = {preset.exp_name: preset for preset in (S, M, L, X, Tiny, Nano, V3)}
 
 def get_exp(exp_file: str | None = None, exp_name: str | None = None) -> Exp:
     """Return the experiment in a file, or else the preset of that name."""
-    if exp_file is not None:
-        return _from_file(Path(exp_file))
+    return get_exp_by_name(exp_name) if exp_file is None else get_exp_by_file(exp_file)
+
+
+def get_exp_by_name(exp_name: str | None) -> Exp:
+    """Return the preset of this name, such as "yolox-s"."""
     if (preset := PRESETS.get(str(exp_name).replace("-", "_"))) is None:
         raise SettingError(f"get_exp knows no {exp_name!r}, only {', '.join(PRESETS)}.")
     return preset()
 
 
-def _from_file(path: Path) -> Exp:
+def get_exp_by_file(exp_file: str) -> Exp:
+    """Return the experiment in a file that was written for YOLOX."""
+    path = Path(exp_file)
     with blaming(path):
         found = vars(run_file(path)).get("Exp")
         if not isinstance(found, type):
