@@ -22,9 +22,9 @@ __all__ = [
 ]
 
 if TYPE_CHECKING:
-    from detector.deploy.export import export
     from detector.engine.compare import compare
     from detector.engine.evaluate import evaluate
+    from detector.engine.export import export
     from detector.engine.load import load
     from detector.engine.train import train
     from detector.engine.validator import Results
@@ -44,7 +44,7 @@ else:
         "RunInfo": "reporting.callbacks",
         "compare": "engine.compare",
         "evaluate": "engine.evaluate",
-        "export": "deploy.export",
+        "export": "engine.export",
         "load": "engine.load",
         "read_history": "reporting.metrics",
         "train": "engine.train",

@@ -1,9 +1,13 @@
 """Libraries that only some features need."""
 
+import os
 from importlib import import_module
 from types import ModuleType
 
 from detector.errors import SettingError
+
+NO_TELEMETRY = {"ORT_DISABLE_TELEMETRY": "1", "OPENVINO_TELEMETRY_OPTOUT": "1"}
+"""Without these, ONNX Runtime and OpenVINO report to their makers from their import on."""
 
 
 def import_extra(module: str, extra: str, feature: str) -> ModuleType:
@@ -11,10 +15,12 @@ def import_extra(module: str, extra: str, feature: str) -> ModuleType:
 
     `feature` is what the user asked for, and starts the error's sentence.
     """
+    package = module.partition(".")[0]
+    for name, value in NO_TELEMETRY.items():
+        os.environ.setdefault(name, value)
     try:
         return import_module(module)
     except ImportError as error:
-        package = module.partition(".")[0]
         raise SettingError(
             f'{feature} needs {package} ({error}). Run `pip install {package}`, or install the extra "{extra}".'
         ) from None

@@ -9,9 +9,12 @@ from loguru import logger
 
 from detector.cli import main
 from detector.datasets.synthetic import draw_shapes
+from detector.extras import NO_TELEMETRY
 
 # Tests run side by side, and tiny models gain nothing from threads.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+# Some tests import a runtime before the package has turned its telemetry off.
+os.environ.update(NO_TELEMETRY)
 
 # The health checks judge by the clock and by chance, so they would fail now and then on a busy machine.
 settings.register_profile(

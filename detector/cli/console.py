@@ -23,12 +23,14 @@ _FLAGS = {
     "`ckpt`": "-c",
     "`exp`": "-f or -n",
     "`hold_out=True`": "--split val",
+    "`format`": "--format",
     "`images`": "--images",
     "`names`": "--names",
     "`output`": "--output",
     "`overwrite=True`": "--overwrite",
     "`results_file`": "--results",
     "`resume=True`": "--resume",
+    "`score=False`": "--no-score",
     "`start_epoch`": "-e",
 }
 

@@ -2,23 +2,31 @@
 
 import argparse
 from pathlib import Path
-from typing import get_args
+from typing import cast, get_args
 
 from loguru import logger
 
 from detector.cli.trained import add_model_arguments, model_from
-from detector.deploy.export import Format, export
+from detector.deploy.export import Format, default_name
 from detector.deploy.onnx import OLDEST_OPSET, OPSET
+from detector.engine.export import export
 from detector.errors import SettingError
 from detector.exp.parse import parse_overrides
-from detector.inference.metadata import Form
+from detector.inference.metadata import ExportPrecision, Form
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_model_arguments(parser, "a checkpoint")
-    add = parser.add_argument_group("the file").add_argument
-    add("--output", type=Path, metavar="FILE", help="where to write it (default: beside the checkpoint)")
-    add("--format", choices=get_args(Format), help="pt2 is torch.export's (default: as FILE ends, or onnx)")
+    add = parser.add_argument_group("the export").add_argument
+    add(
+        "--output",
+        type=Path,
+        metavar="PATH",
+        help="the file or the folder (default: beside the checkpoint)",
+    )
+    add("--format", choices=get_args(Format), help="pt2 is torch.export's (default: as PATH ends, or onnx)")
+    add("--int8", action="store_true", help="quantize, calibrating on the run's images or those of data_dir")
+    add("--no-score", action="store_true", help="do not measure its AP and time on the validation images")
     add(
         "--form",
         choices=get_args(Form),
@@ -35,21 +43,29 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     if args.dynamic and args.batch_size is not None:
         raise SettingError("--dynamic takes any batch size. Leave out -b.")
-    if args.format and args.output and args.output.suffix.lower() != f".{args.format}":
-        raise SettingError(
-            f"--format is {args.format}, so --output must end in .{args.format}: {args.output}"
-        )
+    settings = parse_overrides(args.settings)
+    # Here --fp16 is the precision of the export. The checkpoint that it is compared with stays in fp32.
+    precision = cast(ExportPrecision, args.precision or settings.get("precision", "fp32"))
+    args.precision = "fp32"
+    if args.int8 and precision != "fp32":
+        raise SettingError(f"An export has one precision. Choose --int8 or {precision}.")
     if args.conf is not None and args.form != "nms":
-        logger.warning("--conf changes the graph only with --form nms.")
+        logger.warning(
+            "--conf changes the graph only with --form nms. Other forms hold it in their metadata."
+        )
     # Tracing happens on the CPU, so a GPU would only be held for nothing.
-    detector, _ = model_from(args, device=parse_overrides(args.settings).get("device", "cpu"))
+    detector, exp = model_from(args, device=settings.get("device", "cpu"))
     beside = Path(detector.path.name) if args.ckpt == "pretrained" else detector.path
     export(
         detector,
-        args.output or beside.with_suffix(f".{args.format or 'onnx'}"),
+        args.output or beside.with_name(default_name(beside.stem, args.format or "onnx")),
         form=args.form,
         batch_size=None if args.dynamic else 1 if args.batch_size is None else args.batch_size,
         opset=args.opset,
         input_name=args.input_name,
         output_name=args.output_name,
+        format=args.format,
+        precision="int8" if args.int8 else precision,
+        exp=exp,
+        score=not args.no_score,
     )

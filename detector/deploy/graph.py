@@ -1,10 +1,15 @@
-"""What an exported file computes."""
+"""What an exported file computes, and all else that a format's writer is told."""
+
+import copy
+from dataclasses import dataclass
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 from torchvision.ops import nms
 
-from detector.inference.metadata import Form
+from detector.deploy.quantize import Layer
+from detector.inference.metadata import ExportPrecision, Form
 from detector.inference.postprocess import Thresholds, candidates
 from detector.models import YOLOX, Grid
 from detector.models.grid import activate
@@ -21,12 +26,19 @@ class Deployed(nn.Module):
         super().__init__()
         self.model, self.form, self.thresholds, self.side = model, form, thresholds, float(max(size))
         grid, far = Grid.of(size, model.strides, torch.device("cpu")), -2 * self.side
-        self.levels = grid.levels
+        self.levels, self.dtype = grid.levels, torch.float32
         self.register_buffer("anchors", grid.anchors)
         self.register_buffer("decoys", torch.tensor([[x, far, x + 1, far + 1, 2] for x in (0, 2)]))
 
+    def in_fp16(self) -> Self:
+        """Return a copy whose network is fp16. Input, decoding and NMS stay fp32: a box's area would overflow."""
+        half = copy.deepcopy(self)
+        half.model.half()
+        half.dtype = torch.float16
+        return half
+
     def forward(self, images: Tensor) -> Tensor:
-        raw = self.model(images)
+        raw = self.model(images) if self.dtype == torch.float32 else self.model(images.to(self.dtype)).float()
         if self.form == "raw":
             return activate(raw)
         decoded = self.model.decode(raw, Grid(self.levels, self.anchors))
@@ -43,3 +55,19 @@ class Deployed(nn.Module):
         kept = nms(all_boxes, all_scores, self.thresholds.nms)[2:] - 2
         columns = image[:, None].float(), boxes, scores[:, None], label[:, None].float()
         return torch.cat(columns, dim=1)[kept]
+
+
+@dataclass(frozen=True)
+class Job:
+    """What a format's writer is to write."""
+
+    module: Deployed
+    example: Tensor
+    """An input to trace it on."""
+    dynamic: bool
+    """Whether it takes any batch size."""
+    precision: ExportPrecision
+    int8_plan: list[Layer]
+    metadata: dict[str, Any]
+    onnx_options: dict[str, Any]
+    """Those of `opset`, `input_name` and `output_name` that were given."""

@@ -1,39 +1,26 @@
-"""A module as the bytes of a self-contained file, with a way to run those very bytes."""
+"""Writing an ONNX file."""
 
 import io
 import json
-import logging
-import warnings
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor, nn
 
+from detector.deploy.graph import Job
+from detector.deploy.program import trace
+from detector.deploy.qdq import insert_qdq
 from detector.errors import SettingError
-from detector.inference.onnx_backend import import_for_onnx, open_session
+from detector.extras import import_extra
 
 OPSET = 18
 """The default, and the oldest that torch's present exporter writes."""
 OLDEST_OPSET = 11
-
-Converted = tuple[bytes, "Runner"]
-"""The content of an exported file, and the means to run it."""
-
-
-@dataclass(frozen=True)
-class Runner:
-    """Runs an exported file on (batch, 3, height, width) pixels."""
-
-    run: Callable[[Tensor], Tensor]
-    export_another: Callable[[nn.Module], Converted]
-    """Exports another module with the same options."""
-
-    def __call__(self, pixels: Tensor) -> Tensor:
-        return self.run(pixels)
+_OLDEST_INT8_OPSET = 13
+"""The first with a step for each channel of the weights."""
 
 
 @dataclass(frozen=True)
@@ -44,37 +31,33 @@ class OnnxOptions:
     input_name: str = "images"
     output_name: str = "output"
 
+    def check(self, int8: bool) -> None:
+        """Raise SettingError if they cannot be met."""
+        oldest = _OLDEST_INT8_OPSET if int8 else OLDEST_OPSET
+        newest = import_extra("onnx", "onnx", "ONNX").defs.onnx_opset_version()
+        if not oldest <= self.opset <= newest:
+            raise SettingError(
+                f"opset must be from {oldest} to {newest} at this precision, but is {self.opset}."
+            )
+        if len({self.input_name, self.output_name} - {""}) < 2:
+            raise SettingError("The input and the output need two different names.")
+        if self.opset >= OPSET:
+            import_extra("onnxscript", "onnx", "ONNX")
 
-def to_program(module: nn.Module, example: Tensor, dynamic: bool, metadata: dict[str, str]) -> Converted:
-    """Export `module` as a .pt2 file, traced on `example`. With `dynamic`, it takes any batch size."""
-    entries = {key: json.loads(value) for key, value in metadata.items()}
-    file = io.BytesIO()
-    with _quietly():
-        program = _trace(module, example, dynamic)
-        program.example_inputs = None  # They can be larger than the weights.
-        torch.export.save(program, file, extra_files={"metadata.json": json.dumps(entries)})
-        run = torch.export.load(io.BytesIO(file.getvalue())).module()
-    return file.getvalue(), Runner(run, lambda other: to_program(other, example, dynamic, metadata))
+
+def write_onnx(job: Job, path: Path) -> None:
+    """Write one file that holds the graph, the weights and the metadata."""
+    path.write_bytes(to_onnx(job, OnnxOptions(**job.onnx_options)))
 
 
-def to_onnx(
-    module: nn.Module, example: Tensor, dynamic: bool, metadata: dict[str, str], options: OnnxOptions
-) -> Converted:
-    """Export `module` as an ONNX file, traced on `example`. With `dynamic`, it takes any batch size.
-
-    Raises SettingError if the options cannot be met.
-    """
-    onnx = import_for_onnx("onnx")
-    import_for_onnx("onnxruntime")  # Now, not after the slow part.
-    opset, newest = options.opset, onnx.defs.onnx_opset_version()
-    if not OLDEST_OPSET <= opset <= newest:
-        raise SettingError(f"opset must be from {OLDEST_OPSET} to {newest}, but is {opset}.")
-    if len({options.input_name, options.output_name} - {""}) < 2:
-        raise SettingError("The input and the output need two different names.")
-    with _quietly():
-        model = onnx.load_from_string(_graph_of(module, example, dynamic, options))
-    if (written := next(entry.version for entry in model.opset_import if not entry.domain)) != opset:
-        raise SettingError(f"torch cannot write this model in opset {opset}. Use {written}.")
+def to_onnx(job: Job, options: OnnxOptions) -> bytes:
+    """Return the content of an ONNX file. Raises SettingError if torch cannot write the model in that opset."""
+    onnx = import_extra("onnx", "onnx", "ONNX")
+    model = onnx.load_from_string(_graph_of(job, options))
+    if (written := next(entry.version for entry in model.opset_import if not entry.domain)) != options.opset:
+        raise SettingError(f"torch cannot write this model in opset {options.opset}. Use {written}.")
+    if job.precision == "int8":
+        insert_qdq(model, job.int8_plan)
 
     # Old runtimes refuse a newer IR than they know, so state the oldest that will do.
     model.ir_version = onnx.helper.find_min_ir_version_for(model.opset_import, ignore_unknown=True)
@@ -83,23 +66,20 @@ def to_onnx(
         part.ClearField("metadata_props")  # Stack traces, with this machine's paths in them.
         part.ClearField("doc_string")
     # Converters size their buffers by the output's shape, which the exporters leave vague.
-    first, *rest = module(example).shape
-    shape = ["batch" if dynamic else first, *rest]
+    first, *rest = job.module(job.example).shape
+    shape = ["batch" if job.dynamic else first, *rest]
     if len(shape) == 2:
         shape[0] = "detections"
     output = onnx.helper.make_tensor_value_info(options.output_name, onnx.TensorProto.FLOAT, shape)
     graph.output[0].CopyFrom(output)
-    onnx.helper.set_model_props(model, metadata)
+    onnx.helper.set_model_props(model, {key: json.dumps(value) for key, value in job.metadata.items()})
     content = model.SerializeToString()
     onnx.checker.check_model(content)
-    session = open_session(content)
-    return content, Runner(
-        lambda pixels: torch.from_numpy(session.run(None, {options.input_name: pixels.numpy()})[0]),
-        lambda other: to_onnx(other, example, dynamic, metadata, options),
-    )
+    return content
 
 
-def _graph_of(module: nn.Module, example: Tensor, dynamic: bool, options: OnnxOptions) -> bytes:
+def _graph_of(job: Job, options: OnnxOptions) -> bytes:
+    module = job.module.in_fp16() if job.precision == "fp16" else job.module
     export: Callable[..., Any] = partial(
         torch.onnx.export,
         input_names=[options.input_name],
@@ -107,28 +87,14 @@ def _graph_of(module: nn.Module, example: Tensor, dynamic: bool, options: OnnxOp
         opset_version=options.opset,
         verbose=False,
     )
-    batch = {0: "batch"} if dynamic else {}
+    batch = {0: "batch"} if job.dynamic else {}
     if options.opset >= OPSET:
-        import_for_onnx("onnxscript")
-        program = export(_trace(module, example, dynamic), dynamic_shapes=(batch,) if dynamic else None)
+        program = export(
+            trace(module, job.example, job.dynamic), dynamic_shapes=(batch,) if job.dynamic else None
+        )
         return program.model_proto.SerializeToString()
-    # What older TensorRT and ncnn read comes only from the TorchScript exporter.
-    export(module, (example,), file := io.BytesIO(), dynamic_axes={options.input_name: batch}, dynamo=False)
+    # What older converters read comes only from the TorchScript exporter.
+    export(
+        module, (job.example,), file := io.BytesIO(), dynamic_axes={options.input_name: batch}, dynamo=False
+    )
     return file.getvalue()
-
-
-def _trace(module: nn.Module, example: Tensor, dynamic: bool) -> torch.export.ExportedProgram:
-    shapes = ({0: torch.export.Dim.DYNAMIC},) if dynamic else None
-    return torch.export.export(module, (example,), dynamic_shapes=shapes)
-
-
-@contextmanager
-def _quietly() -> Iterator[None]:
-    """The exporters remark on their own internals. What matters is checked by running the result."""
-    before = logging.root.manager.disable
-    logging.disable(logging.WARNING)
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            yield
-    finally:
-        logging.disable(before)

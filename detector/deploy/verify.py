@@ -1,14 +1,23 @@
 """Checking an export by running it beside PyTorch."""
 
+from collections.abc import Callable
+
+import numpy as np
 import torch
 from loguru import logger
 from torch import Tensor
 from torch.nn.functional import interpolate
 
+from detector.boxes import iou
 from detector.data.render import PADDING
 from detector.deploy.graph import Deployed
-from detector.deploy.onnx import Runner
-from detector.errors import RunError
+from detector.deploy.layers import run_watched
+from detector.errors import RunError, SettingError
+from detector.inference.backends import TorchBackend
+from detector.inference.export_backend import ExportBackend
+from detector.inference.metadata import ExportPrecision
+from detector.inference.postprocess import Thresholds
+from detector.models import YOLOX
 from detector.models.grid import split
 from detector.structures import Size
 
@@ -19,23 +28,55 @@ _LEAST_AGREEING = 0.95
 """Rounding may tip a detection over a threshold, so a few can be on one side only."""
 _FEWEST_CANDIDATES, _MOST_CANDIDATES = 10, 50
 
+_MOST_SCORE_CHANGE = 0.5
+"""In fp16 and INT8, the share of their scores by which the best detections may change. Finer losses show in the AP."""
+_BEST_DETECTIONS, _CHECKED_IMAGES, _SAME_OBJECT_IOU = 10, 8, 0.3
 
-def verify(run: Runner, reference: Deployed, size: Size, batch_size: int | None) -> float:
-    """Run an export on noise and on blank images, and return its largest difference from `reference`.
 
-    Raises RunError if that is over `TOLERANCE`. A dynamic batch is tried at sizes that were not traced. A trained
-    model seldom detects anything in noise, so NMS is then checked on a second export with a lower threshold.
+@torch.no_grad()
+def verify(
+    export: ExportBackend,
+    reference: Deployed,
+    convert: Callable[[Deployed], ExportBackend],
+    precision: ExportPrecision,
+    calibration: Tensor | None,
+) -> str:
+    """Run an export beside `reference`, and say how well they agree. Raises RunError if not well enough.
+
+    The images are noise and a blank, or those of INT8's `calibration`. A dynamic batch is tried at sizes that were not
+    traced. A trained model seldom detects anything in noise, so NMS is then checked on a second export with a lower
+    threshold, which `convert` makes.
     """
-    generator = torch.Generator().manual_seed(0)
-    coarse = torch.rand(batch_size or 3, 3, size[0] // 8, size[1] // 8, generator=generator)
-    noise = reference.model.pixels.convert(255 * interpolate(coarse, size, mode="bilinear"))
-    blank = reference.model.pixels.convert(torch.full((batch_size or 1, 3, *size), float(PADDING)))
-    differences = [_compare(run, reference, noise), _compare(run, reference, blank)]
-    with torch.no_grad():
-        lenient = None if len(reference(noise)) else _with_lower_threshold(reference, size, noise)
-    if lenient is not None:
-        differences.append(_compare(run.export_another(lenient)[1], lenient, noise))
-    return max(differences)
+    size, pixels = export.description.size, reference.model.pixels
+    images = _noise(export.batch_size or 3, size) if calibration is None else calibration[:_CHECKED_IMAGES]
+    pairs = [(export, reference)]
+    if not len(reference(pixels.convert(images))):
+        lenient = _with_lower_threshold(reference, size, pixels.convert(images))
+        pairs += [] if lenient is None else [(convert(lenient), lenient)]
+    if precision != "fp32":
+        change = max(_compare_scores(*pair, images) for pair in pairs)
+        return f"gives PyTorch's best detections with scores within {change:.1%} on average"
+    blank = torch.full((export.batch_size or 1, 3, *size), PADDING)
+    differences = [_compare(*pair, pixels.convert(images)) for pair in pairs]
+    return f"is within {max(_compare(export, reference, pixels.convert(blank)), *differences):.0e} of PyTorch"
+
+
+@torch.no_grad()
+def check_fits_fp16(model: YOLOX, size: Size) -> None:
+    """Refuse a model whose weights or activations overflow fp16. A CPU would hide that, as it computes in fp32."""
+    _, calls = run_watched(model, model.pixels.convert(_noise(1, size)))
+    largest = max(
+        float(each.abs().max()) for call in calls for each in (call.input, call.weight, call.output)
+    )
+    if not largest <= torch.finfo(torch.float16).max:
+        raise SettingError(
+            f"The model's values reach {largest:,.0f}, which overflows fp16. Export it in fp32."
+        )
+
+
+def _noise(count: int, size: Size) -> Tensor:
+    coarse = torch.rand(count, 3, size[0] // 8, size[1] // 8, generator=torch.Generator().manual_seed(0))
+    return (255 * interpolate(coarse, size, mode="bilinear")).to(torch.uint8)
 
 
 def _with_lower_threshold(reference: Deployed, size: Size, pixels: Tensor) -> Deployed | None:
@@ -53,14 +94,32 @@ def _with_lower_threshold(reference: Deployed, size: Size, pixels: Tensor) -> De
     return Deployed(reference.model, "nms", size, thresholds).eval()
 
 
-@torch.no_grad()
-def _compare(run: Runner, reference: Deployed, pixels: Tensor) -> float:
+def _compare_scores(export: ExportBackend, reference: Deployed, images: Tensor) -> float:
+    """Return by what share the scores of the best detections change. One that is lost changes by all of its score."""
+    thresholds = reference.thresholds if reference.form == "nms" else Thresholds(0, reference.thresholds.nms)
+    change = total = 0.0
+    originals = TorchBackend(reference.model).detect(images, thresholds)
+    for found, original in zip(export.detect(images, thresholds), originals, strict=True):
+        best = original[:_BEST_DETECTIONS]
+        same = iou(best.boxes[:, None], found.boxes) > _SAME_OBJECT_IOU
+        gaps = np.where(same, abs(best.scores[:, None] - found.scores), np.inf).min(axis=1, initial=np.inf)
+        change, total = change + np.minimum(gaps, best.scores).sum(), total + best.scores.sum()
+    share = float(change / total) if total else 0.0
+    if not share <= _MOST_SCORE_CHANGE:
+        raise RunError(
+            f"The export differs from PyTorch by {share:.0%} of its best scores, so it was not written. "
+            "Try a higher precision."
+        )
+    return share
+
+
+def _compare(export: ExportBackend, reference: Deployed, pixels: Tensor) -> float:
     measure = _difference_in_detections if reference.form == "nms" else _difference
-    difference = measure(run(pixels), reference(pixels))
+    difference = measure(export.run(pixels), reference(pixels))
     if not difference <= TOLERANCE:  # NaN fails too.
         raise RunError(
             f"The export differs from PyTorch by {difference:.2g}, where {TOLERANCE} is allowed, so it was not "
-            "written. Try another opset or form."
+            "written. Try another format, opset or form."
         )
     return difference
 

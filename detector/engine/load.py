@@ -20,12 +20,13 @@ from detector.exp.parse import Probability, convert
 from detector.exp.settings import is_given, settings_of
 from detector.inference.backends import Backend, TorchBackend
 from detector.inference.detector import CONFIDENCE, Detector
-from detector.inference.onnx_backend import OnnxBackend
+from detector.inference.export_backend import ExportBackend
 from detector.inference.postprocess import Thresholds
+from detector.inference.runtimes import RUNTIMES, find_export
 from detector.models import YOLOX
 from detector.pixels import LEGACY_PIXELS, PixelFormat
 
-ModelFile = Checkpoint | OnnxBackend
+ModelFile = Checkpoint | ExportBackend
 
 
 def load(
@@ -36,7 +37,7 @@ def load(
     device: str | None = None,
     names: Sequence[str] | None = None,
 ) -> Detector:
-    """Load a detector from a checkpoint, ours or YOLOX's, from "pretrained", or from an ONNX file.
+    """Load a detector from a checkpoint, ours or YOLOX's, from "pretrained", or from an export.
 
     YOLOX's checkpoints and custom models need `exp`, which also sets `test_size`, `nmsthre` and the like. It is not
     changed. `names` are the classes in the order of their labels, in place of any that the file has.
@@ -60,21 +61,17 @@ def open_model(ckpt: str | Path, exp: Exp, device: torch.device, shared: bool = 
 
     With `shared`, all ranks call this together, and only rank 0 needs to have a checkpoint's file.
     """
-    if (suffix := Path(ckpt).suffix.lower()) == ".pt2":
-        raise CheckpointError(
-            f"{ckpt} is for torch.export.load. Give the checkpoint, or an ONNX export of it."
-        )
-    if suffix == ".onnx":
-        backend = OnnxBackend(
+    if find_export(Path(ckpt)):
+        backend = ExportBackend(
             Path(ckpt), device, LEGACY_PIXELS if exp.legacy else PixelFormat(), exp.num_threads
         )
         check_export_fits(backend, exp)
         if backend.device != device:
-            problem = (
-                f"ONNX Runtime cannot use {device} here: it needs onnxruntime-gpu, with its CUDA and cuDNN."
-            )
+            problem = f"{backend.runtime.name} cannot use {device} here."
+            if backend.runtime is RUNTIMES["onnx"]:
+                problem += " It needs onnxruntime-gpu, with its CUDA and cuDNN."
             if exp.device is not None:
-                raise SettingError(f"{problem} Install those, or use device=cpu.")
+                raise SettingError(f"{problem} Use device=cpu.")
             logger.warning(f"{problem} It runs on the CPU.")
         built = backend.description.thresholds
         thresholds = {"nmsthre": built.nms, "multi_label": built.multi_label} if built else {}
@@ -123,7 +120,7 @@ def detector_of(
 ) -> Detector:
     """Give a backend the experiment's size and thresholds, and warn where an export has others built in."""
     thresholds = Thresholds(exp.test_conf if confidence is None else confidence, exp.nmsthre, exp.multi_label)
-    if isinstance(backend, OnnxBackend) and (built := backend.built_in_thresholds):
+    if isinstance(backend, ExportBackend) and (built := backend.built_in_thresholds):
         if (thresholds.nms, thresholds.multi_label) != (built.nms, built.multi_label):
             logger.warning(
                 f"{path} has NMS built in, so nmsthre stays {built.nms} and multi_label {built.multi_label}."
@@ -137,7 +134,7 @@ def detector_of(
 
 def check_export_fits(backend: Backend, exp: Exp) -> None:
     """Refuse settings that an exported graph has fixed otherwise."""
-    if not isinstance(backend, OnnxBackend):
+    if not isinstance(backend, ExportBackend):
         return
     path, description = backend.path, backend.description
     if exp.test_size not in (None, description.size) or exp.rect_eval:

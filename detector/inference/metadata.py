@@ -1,17 +1,18 @@
 """What an exported file says about itself."""
 
-import json
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 from typing import Any, Literal, Self
 
 from detector import __version__
 from detector.data.render import PADDING
+from detector.errors import some_of
 from detector.inference.postprocess import Thresholds
 from detector.pixels import PixelFormat
 from detector.structures import Size
 
 Form = Literal["raw", "decoded", "nms"]
+ExportPrecision = Literal["fp32", "fp16", "int8"]
 
 FORMAT_VERSION = 1
 """Readers pass over entries that they do not know, so only a change of meaning raises it."""
@@ -21,6 +22,10 @@ CARRIED_SETTINGS = ("flip_prob", "vflip_prob")
 
 _UNSTATED_SETTINGS = {"flip_prob": 0.0}
 """For a file of ours without any: mirroring could turn one of its classes into another."""
+
+_REQUIRED = ("format_version", "form", "classes", "size", "strides", "pixels", "thresholds")
+ENTRIES = (*_REQUIRED, "best_confidence", "settings")
+"""Those that are read back. Other tools may add their own to an ONNX file, which need not be JSON."""
 
 _THRESHOLDS = ("confidence", "nms", "multi_label")
 
@@ -48,14 +53,15 @@ class Description:
     settings: Mapping[str, Any] = field(default_factory=dict)
     """The values of `CARRIED_SETTINGS`."""
 
-    def to_metadata(self) -> dict[str, str]:
-        """Return the entries to store in the file. Each value is JSON."""
+    def to_metadata(self, precision: ExportPrecision) -> dict[str, Any]:
+        """Return the entries to store with the export, as JSON."""
         resizing = {"resize": "bilinear, keeping the aspect ratio", "place": "top-left", "padding": PADDING}
-        entries = {
+        return {
             "format_version": FORMAT_VERSION,
             "detector_version": __version__,
             "form": self.form,
             "output": _OUTPUTS[self.form],
+            "precision": precision,
             "classes": self.classes,
             "size": self.size,
             "strides": self.strides,
@@ -65,28 +71,23 @@ class Description:
             "best_confidence": self.best_confidence,
             "settings": self.settings,
         }
-        return {key: json.dumps(value) for key, value in entries.items()}
 
     @classmethod
-    def from_metadata(cls, metadata: Mapping[str, str]) -> Self:
-        """Read what `to_metadata` wrote. Raise `ValueError` for a later format."""
-        version, form, classes, size, strides, pixels, thresholds = (
-            json.loads(metadata[key])
-            for key in ("format_version", "form", "classes", "size", "strides", "pixels", "thresholds")
-        )
-        if version > FORMAT_VERSION or form not in _OUTPUTS:
+    def from_metadata(cls, metadata: Mapping[str, Any]) -> Self:
+        """Read what `to_metadata` wrote. Raise `ValueError` for a later format, or if an entry is missing."""
+        if missing := [key for key in _REQUIRED if key not in metadata]:
+            raise ValueError(f"its metadata has no {some_of(missing)}.")
+        if metadata["format_version"] > FORMAT_VERSION or metadata["form"] not in _OUTPUTS:
             raise ValueError("a later version of detector wrote it")
+        pixels, (height, width) = metadata["pixels"], metadata["size"]
         mean, std = (pixels[key] and tuple(pixels[key]) for key in ("mean", "std"))
-        pixels = PixelFormat(pixels["channels"], mean, std)
-        best = json.loads(metadata.get("best_confidence", "null"))
-        settings = json.loads(metadata["settings"]) if "settings" in metadata else _UNSTATED_SETTINGS
         return cls(
-            form,
-            tuple(classes),
-            (size[0], size[1]),
-            tuple(strides),
-            pixels,
-            Thresholds(**thresholds),
-            best,
-            settings,
+            metadata["form"],
+            tuple(metadata["classes"]),
+            (height, width),
+            tuple(metadata["strides"]),
+            PixelFormat(pixels["channels"], mean, std),
+            Thresholds(**metadata["thresholds"]),
+            metadata.get("best_confidence"),
+            metadata.get("settings", _UNSTATED_SETTINGS),
         )

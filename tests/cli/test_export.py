@@ -1,4 +1,6 @@
 import json
+import re
+import sys
 from pathlib import Path
 
 import onnx
@@ -6,6 +8,7 @@ import pytest
 import torch
 
 from detector.datasets import load_dataset
+from tests.datasets.samples import write
 from tests.inference.samples import SETTINGS, write_checkpoint, write_picture
 
 
@@ -13,6 +16,10 @@ from tests.inference.samples import SETTINGS, write_checkpoint, write_picture
 def checkpoint(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     return write_checkpoint(Path("small.pth"))
+
+
+def contents(folder):
+    return {path: path.is_file() and path.read_bytes() for path in folder.rglob("*")}
 
 
 def test_an_export_is_evaluated_and_predicts_like_its_checkpoint(cli, shapes):
@@ -50,7 +57,20 @@ def test_an_export_is_evaluated_and_predicts_like_its_checkpoint(cli, shapes):
         ("--opset 9", "from 11"),
         ("--dynamic -b 2", "Leave out -b"),
         ("-b 0", "at least 1"),
-        ("--fp16", "Exports are fp32"),
+        ("--format pt2 --fp16", "Use onnx or openvino or ncnn"),
+        ("--format ncnn --int8", "cannot be exported in int8"),
+        ("--format ncnn --form nms", "Use raw or decoded"),
+        ("--format ncnn --dynamic", "one image at a time"),
+        ("--format openvino --output m.onnx", "must be a folder"),
+        ("--format openvino --output small.pth", "the checkpoint itself"),
+        ("--format ncnn --output notes", "would lose todo.txt"),
+        ("--int8 --fp16", "one precision"),
+        ("precision=bf16", "one of fp32, fp16, int8"),
+        ("--int8 --opset 12", "from 13"),
+        ("--int8", "Give data_dir"),
+        ("--int8 data_dir=nowhere", "INT8 needs images"),
+        ("--int8 data_dir=notes", "notes"),
+        ("--conf best", "no validated confidence"),
         ("--input-name output", "different names"),
         ("-c diverged.pth", "not finite"),
     ],
@@ -59,7 +79,40 @@ def test_mistakes_are_explained_and_write_nothing(cli, checkpoint, words, messag
     Path("link.onnx").symlink_to(checkpoint)
     weights = torch.load(checkpoint)["model"] | {"head.obj_preds.0.bias": torch.tensor([torch.nan])}
     write_checkpoint(Path("diverged.pth"), model=weights)
-    before = {path: path.read_bytes() for path in Path().iterdir()}
+    before = contents(write(Path(), {"notes/todo.txt": "mine", "small.onnx": "older"}))
     result = cli("export", "-c", checkpoint, *words.split())
     assert (result.returncode, message in result.stderr) == (2, True), result.stderr
-    assert {path: path.read_bytes() for path in Path().iterdir()} == before
+    assert contents(Path()) == before
+
+
+@pytest.mark.parametrize(
+    ("format", "library"), [("openvino", "openvino"), ("ncnn", "ncnn"), ("ncnn", "pnnx")]
+)
+def test_a_missing_extra_is_named(cli, checkpoint, monkeypatch, format, library):
+    monkeypatch.setitem(sys.modules, library, None)
+    result = cli("export", "-c", checkpoint, "--format", format)
+    assert result.returncode == 2
+    assert f'`pip install {library}`, or install the extra "{format}"' in result.stderr
+    assert list(Path().iterdir()) == [checkpoint]
+
+
+def test_a_folder_carries_the_validated_threshold_and_an_oblong_size(cli, shapes):
+    classes = load_dataset(shapes, splits=["val"]).classes[:3]
+    settings = SETTINGS | {"test_size": (96, 224), "data_dir": str(shapes)}
+    write_checkpoint(Path("small.pth"), classes=classes, settings=settings, confidence=0.3)
+    result = cli("export", "-c", "small.pth", "--format", "openvino", "--form", "nms", "--conf", "best")
+    assert result.returncode == 0, result.stderr
+    assert re.search(r"^small_openvino +OpenVINO \(cpu\) +fp32( +\d+\.\d+){3}$", result.stderr, re.MULTILINE)
+    metadata = json.loads(Path("small_openvino/metadata.json").read_bytes())
+    assert (metadata["size"], metadata["thresholds"]["confidence"]) == ([96, 224], 0.3)
+
+    photo, scores = write_picture(Path("a.jpg")), []
+    for name in ("small.pth", "small_openvino"):
+        result = cli("predict", "-c", name, photo, "--conf", "best", "--json", "found.json")
+        assert result.returncode == 0, result.stderr
+        scores.append([row["score"] for row in json.loads(Path("found.json").read_text())])
+    assert min(scores[0]) >= 0.3
+    assert scores[1] == pytest.approx(scores[0], abs=1e-3)
+    for command in ("eval -c small_openvino", "compare small.pth small_openvino"):
+        result = cli(*command.split(), f"data_dir={shapes}", "report=false", "data_num_workers=0")
+        assert result.returncode == 0, result.stderr

@@ -15,6 +15,7 @@ from loguru import logger
 from detector.cli import check
 from detector.datasets import load_dataset
 from detector.errors import DataError, some_of
+from detector.inference.runtimes import RUNTIMES
 from tests.datasets.samples import pictures, splitless, vocs, write
 from tests.processes import Command
 
@@ -30,9 +31,12 @@ WRITERS = {
     "compare": "compare {ckpt} {ckpt} data_num_workers=0 --json {out}/old.json",
     "predict": "predict -c {ckpt} {data}/val --conf 0 --output {out}/new",
     "export": "export -c {ckpt} --output {out}/old.pt2",
+    "openvino": "export -c {ckpt} --output {out}/old_openvino",
+    "ncnn": "export -c {ckpt} --output {out}/old_ncnn",
     "preview": "preview -n yolox-nano data_dir={data} input_size=64,64 data_num_workers=0 -b 2 --output {out}",
 }
-OLD_FILES = dict.fromkeys(["old.json", "old.pt2", "labels.jpg"], "as it was")
+OLD_EXPORTS = [f"old_{format}/{name}" for format in ("openvino", "ncnn") for name in RUNTIMES[format].folder]
+OLD_FILES = dict.fromkeys(["old.json", "old.pt2", "labels.jpg", *OLD_EXPORTS], "as it was")
 EVIL = "cat\x1b[2J\x07\r\x9b\u202e\nerror: forged"
 
 

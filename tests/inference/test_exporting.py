@@ -11,10 +11,9 @@ import torch
 from onnxruntime.transformers.float16 import convert_float_to_float16
 
 import detector
-from detector.deploy import export as exporting
-from detector.deploy.onnx import Runner
 from detector.errors import CheckpointError, RunError, SettingError
 from detector.exp import Exp, Nano
+from detector.inference.export_backend import ExportBackend
 from detector.pixels import LEGACY_PIXELS
 from tests.inference.samples import CLASSES, assert_same, picture, write_checkpoint
 
@@ -29,11 +28,8 @@ def assert_detects_alike(path, original):
         assert_same(found, expected)
 
 
-def faulty_exporter(spoil):
-    def to_onnx(module, *_):
-        return b"new", Runner(lambda pixels: spoil(module(pixels)), to_onnx)
-
-    return to_onnx
+def faulty_runtime(spoil, run=ExportBackend.run):
+    return lambda backend, pixels: spoil(run(backend, pixels))
 
 
 def outputs_of(path, images):
@@ -57,6 +53,7 @@ def nano(real_data, tmp_path_factory):
 )
 def test_every_form_detects_what_the_checkpoint_does(small, tmp_path, form, batch_size, opset, multi_label):
     model = replace(small, thresholds=small.thresholds._replace(multi_label=multi_label))
+    model(PICTURES[0], channels="bgr")  # What a call leaves behind must not get into the trace.
     path = detector.export(model, tmp_path / "süß [1].onnx", form=form, batch_size=batch_size, opset=opset)
     assert list(tmp_path.iterdir()) == [path]
     assert detector.__path__[0].encode() not in path.read_bytes()
@@ -123,8 +120,6 @@ def test_a_program_runs_at_any_batch_size_and_with_nothing_to_detect(small, tmp_
     for number, expected in enumerate(strict(images, channels="bgr")):
         assert rows[rows[:, 0] == number, 5].tolist() == pytest.approx(expected.scores.tolist(), abs=1e-4)
     assert program(torch.full((1, 3, 64, 96), torch.nan)).shape == (0, 7)
-    with pytest.raises(CheckpointError, match=r"torch\.export\.load"):
-        detector.load(path)
 
 
 @pytest.mark.parametrize(
@@ -137,10 +132,10 @@ def test_a_program_runs_at_any_batch_size_and_with_nothing_to_detect(small, tmp_
     ],
 )
 def test_an_export_that_disagrees_never_replaces_the_old_file(small, tmp_path, monkeypatch, form, spoil):
-    monkeypatch.setattr(exporting, "to_onnx", faulty_exporter(spoil))
+    monkeypatch.setattr(ExportBackend, "run", faulty_runtime(spoil))
     (path := tmp_path / "m.onnx").write_bytes(b"old")
     with pytest.raises(RunError, match="differs from PyTorch"):
-        detector.export(small, path, form=form)
+        detector.export(small, path, form=form, opset=QUICK)
     assert [file.read_bytes() for file in tmp_path.iterdir()] == [b"old"]
 
 
@@ -149,9 +144,9 @@ def test_nms_is_checked_on_detections_though_the_model_sees_none_in_noise(
     small, tmp_path, monkeypatch, spoil
 ):
     strict = replace(small, thresholds=small.thresholds._replace(confidence=0.999))
-    monkeypatch.setattr(exporting, "to_onnx", faulty_exporter(spoil))
+    monkeypatch.setattr(ExportBackend, "run", faulty_runtime(spoil))
     with pytest.raises(RunError, match="differs from PyTorch"):
-        detector.export(strict, tmp_path / "m.onnx", form="nms")
+        detector.export(strict, tmp_path / "m.onnx", form="nms", opset=QUICK)
 
 
 def test_a_trained_model_passes_that_check_and_keeps_its_own_threshold(real_data, tmp_path, logs):

@@ -1,0 +1,69 @@
+"""Watching the convolutions and linear layers of any network as it runs."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode
+
+_FLOORS = {functional.silu: -7.0, functional.gelu: -4.0, functional.hardswish: -3.0, functional.relu: 0.0}
+"""Below these, an activation gives about zero, so lower values need not be told apart."""
+
+
+@dataclass
+class Call:
+    """One call of a layer."""
+
+    input: Tensor
+    weight: Tensor
+    bias: Tensor | None
+    output: Tensor
+    """After the BatchNorm that follows the layer, if one does, since exporters fold that in."""
+    run: Callable[[Tensor, Tensor, Tensor | None], Tensor]
+    """Computes `output` from another input, weight and bias."""
+    floor: float = -torch.inf
+    """The lowest output that matters to the activation that follows."""
+
+    @property
+    def is_convolution(self) -> bool:
+        """Whether channels are the second axis. A linear layer's are the last."""
+        return self.weight.ndim == 4
+
+
+def run_watched(model: nn.Module, pixels: Tensor) -> tuple[Tensor, list[Call]]:
+    """Return the model's output, and the calls of its layers in their order."""
+    with _Watcher() as watcher:
+        output = model(pixels)
+    return output, watcher.calls
+
+
+class _Watcher(TorchFunctionMode):
+    """Sees functions, not modules: our stem and many of timm's layers convolve without calling a module."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.calls: list[Call] = []
+
+    def __torch_function__(
+        self, function: Any, types: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
+    ) -> Any:
+        options = dict(kwargs or {})
+        if options.get("inplace"):  # It would overwrite an output that has been recorded.
+            options["inplace"] = False
+        result = function(*args, **options)
+        last = self.calls[-1] if self.calls and args and args[0] is self.calls[-1].output else None
+        if function in (functional.conv2d, functional.linear) and len(args) >= 3:
+
+            def run(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+                return function(x, weight, bias, *args[3:], **options)
+
+            self.calls.append(Call(args[0], args[1], args[2], result, run))
+        elif last is not None and function is functional.batch_norm:
+            convolve = last.run
+            last.output, last.run = result, lambda *given: function(convolve(*given), *args[1:], **options)
+        elif last is not None and function in _FLOORS:
+            last.floor = _FLOORS[function]
+        return result

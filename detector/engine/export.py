@@ -1,0 +1,181 @@
+"""Exporting a detector, with its data: for INT8's calibration, and to tell what the export costs in AP."""
+
+import os
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from statistics import median
+
+import numpy as np
+import torch
+from loguru import logger
+from torch import Tensor
+
+from detector import distributed
+from detector.data.render import letterbox
+from detector.datasets import ImageStore
+from detector.datasets.images.decode import UnreadableImage, read_image
+from detector.deploy.export import Format, Request, check_request, format_of, size_of, write_export
+from detector.deploy.quantize import CALIBRATION_IMAGES
+from detector.engine.data import load_sources
+from detector.engine.evaluate import evaluate
+from detector.errors import DataError, RunError, UsageError
+from detector.exp import Exp, resolve
+from detector.inference.backends import TorchBackend
+from detector.inference.detector import Detector
+from detector.inference.export_backend import ExportBackend
+from detector.inference.inputs import find_inputs
+from detector.inference.metadata import ExportPrecision, Form
+from detector.runtime.ownership import is_launched_rank
+from detector.structures import Image, Size
+from detector.text import table
+
+LARGE_LOSS = 0.01
+"""An export that loses more AP than this gets a warning."""
+
+_REMEDIES = {
+    "int8": "Calibrate on images like those that it will see, with data_dir, or export in fp16.",
+    "fp16": "Export in fp32.",
+    "fp32": "Try another format or form.",
+}
+_TIMED_RUNS = 15
+
+
+def export(
+    detector: Detector,
+    output: str | os.PathLike[str],
+    *,
+    form: Form = "raw",
+    batch_size: int | None = 1,
+    opset: int | None = None,
+    input_name: str | None = None,
+    output_name: str | None = None,
+    format: Format | None = None,
+    precision: ExportPrecision = "fp32",
+    data_dir: str | os.PathLike[str] | None = None,
+    exp: Exp | None = None,
+    score: bool = True,
+) -> Path:
+    """Write a detector for another runtime, file or folder, once that has been run and agrees with PyTorch.
+
+    `format` defaults to what `output` ends in. `form` is "raw" as YOLOX's deployments read it, "decoded", or "nms"
+    with the detector's thresholds built in. A `batch_size` of None takes any. ONNX has opset 18 and the names "images"
+    and "output" unless given others.
+
+    The data is `data_dir`, else that of `exp`, else the run's own. INT8 is calibrated on its training images. With
+    `score`, a table of AP, time and size on its validation images is logged, beside the checkpoint's.
+    """
+    path = Path(output)
+    given = {"opset": opset, "input_name": input_name, "output_name": output_name}
+    for_onnx = {name: value for name, value in given.items() if value is not None}
+    request = Request(path, format or format_of(path), form, precision, batch_size, for_onnx)
+    check_request(request, detector)
+    exp = resolve.fresh_copy(exp or Exp(), data_dir=data_dir and os.fspath(data_dir))
+    resolved = resolve.fresh_copy(exp)
+    resolve.from_trained_model(resolved, detector.settings, detector.size)
+    has_data = resolved.data_dir or resolved.sources or type(exp).find_data is not Exp.find_data
+    if precision == "int8" and not has_data:
+        raise DataError(f"INT8 needs images to calibrate on, and {detector.path} names none. Give data_dir.")
+
+    calibration = _calibration_images(resolved, detector.size) if precision == "int8" else None
+    write_export(request, detector, calibration)
+    if not score:
+        return path
+    if not has_data:
+        logger.info("To see what the export costs in AP, give data_dir.")
+    elif (
+        is_launched_rank() or distributed.is_active()
+    ):  # Evaluation would wait for ranks that may never come.
+        logger.info("To see what the export costs in AP, evaluate it outside of this distributed run.")
+    else:
+        try:
+            _log_cost(request, detector, exp, resolved)
+        except (UsageError, RunError) as error:  # A model is often exported where its data is not.
+            logger.warning(f"The export was written, but not scored: {error}")
+    return path
+
+
+def weights_size(detector: Detector) -> int:
+    """Return the bytes of a checkpoint's weights. Its file may also hold an optimizer's state."""
+    assert isinstance(detector.backend, TorchBackend)
+    return sum(weight.nbytes for weight in detector.backend.model.state_dict().values())
+
+
+def milliseconds(
+    detectors: list[Detector], images: Tensor, clock: Callable[[], float] = time.perf_counter
+) -> list[float]:
+    """Return each detector's median time for an image of this batch, from pixels to detections. They take turns."""
+    times: list[list[float]] = [[] for _ in detectors]
+    for _ in range(_TIMED_RUNS):
+        for detector, own in zip(detectors, times, strict=True):
+            started = clock()
+            detector.backend.detect(images, detector.thresholds)
+            own.append(1000 * (clock() - started) / len(images))
+    return [median(own) for own in times]
+
+
+def images_of(exp: Exp, split: str, size: Size, count: int) -> Tensor:
+    """Return up to `count` readable images from all over a split, letterboxed, as (n, 3, height, width) uint8 BGR."""
+    stores = [
+        ImageStore(data.splits[split], size, fitted=True) for data in load_sources(exp, [split]).values()
+    ]
+    return _sample([partial(store.read, i) for store in stores for i in range(len(store.index))], size, count)
+
+
+def _calibration_images(exp: Exp, size: Size) -> Tensor:
+    """Calibration needs no labels, so where there is no training split, any images in data_dir will do."""
+    try:
+        return images_of(exp, "train", size, CALIBRATION_IMAGES)
+    except DataError as error:
+        if not (exp.data_dir and Path(exp.data_dir).is_dir()):
+            raise DataError(f"INT8 needs images to calibrate on, so give data_dir. {error}") from error
+    logger.info(
+        f"{exp.data_dir} has no training split that can be read, so all its images serve for calibration."
+    )
+    files = [found.location for found in find_inputs([exp.data_dir]) if found.kind == "image"]
+    return _sample([partial(read_image, Path(file)) for file in files], size, CALIBRATION_IMAGES)
+
+
+def _sample(readers: list[Callable[[], Image]], size: Size, count: int) -> Tensor:
+    images = []
+    for number in np.random.default_rng(0).permutation(len(readers)):
+        try:
+            images.append(letterbox(readers[number](), size, size))
+        except UnreadableImage as error:
+            logger.warning(f"An image is left out: {error}")
+        if len(images) == count:
+            break
+    if not images:
+        raise DataError("There is no image that can be read. Give another data_dir.")
+    return torch.from_numpy(np.stack(images)).permute(0, 3, 1, 2)
+
+
+def _log_cost(request: Request, detector: Detector, exp: Exp, resolved: Exp) -> None:
+    """Score and time the checkpoint and the export alike, and warn if the export lost much."""
+    assert isinstance(detector.backend, TorchBackend)
+    logger.info("Scoring the checkpoint and the export, which `score=False` skips.")
+    backend, thresholds = ExportBackend(request.path), detector.thresholds
+    original = replace(detector, backend=replace(detector.backend, precision="fp32"))
+    exported = replace(detector, backend=backend, path=request.path)
+    confidence = thresholds.confidence if request.form == "nms" else Exp.test_conf
+    exp.update(test_conf=confidence, nmsthre=thresholds.nms, multi_label=thresholds.multi_label)
+    # Without workers, a script that only exports needs no `if __name__ == "__main__"`.
+    exp.update(test_size=detector.size, rect_eval=False, precision="fp32", bootstrap=0, data_num_workers=0)
+    before, after = (results.ap for each in (original, exported) if (results := evaluate(exp, each)))
+
+    image = images_of(resolved, "val", detector.size, 1)
+    times = milliseconds([original, exported], image.expand(request.batch_size or 1, -1, -1, -1))
+    columns = {
+        "": [detector.path.name, request.path.name],
+        "runtime": [f"PyTorch ({detector.backend.device})", f"{backend.runtime.name} ({backend.device})"],
+        "precision": ["fp32", request.precision],
+        "AP": [f"{ap:.3f}" for ap in (before, after)],
+        "ms/image": [f"{each:.1f}" for each in times],
+        "MB": [f"{size / 1e6:.1f}" for size in (weights_size(detector), size_of(request.path))],
+    }
+    rows = [columns, *zip(*columns.values(), strict=True)]
+    logger.info(f"On the validation images, at confidence {confidence:g}:\n{table(rows)}")
+    if before - after > LARGE_LOSS:
+        logger.warning(f"The export loses {before - after:.3f} AP. {_REMEDIES[request.precision]}")

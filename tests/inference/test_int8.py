@@ -1,0 +1,88 @@
+"""INT8: which layers are rescaled or spared, what it is calibrated on, and what it costs a trained model."""
+
+import numpy as np
+import onnx
+import pytest
+import torch
+
+import detector
+from detector.deploy import quantize
+from detector.deploy.export import size_of
+from detector.deploy.layers import run_watched
+from detector.deploy.quantize import plan_int8
+from detector.engine.export import weights_size
+from detector.exp import Exp, Nano
+from detector.models import build_model
+from detector.models.yolox import Architecture
+from tests.inference.samples import CLASSES, SETTINGS, picture, write_checkpoint, write_picture
+
+IMAGES = torch.from_numpy(np.stack([picture(seed, (64, 96)) for seed in range(4)])).permute(0, 3, 1, 2)
+
+
+def model_with(act, tmp_path):
+    path = write_checkpoint(tmp_path / "m.pth", settings=SETTINGS | {"act": act})
+    return detector.load(path, device="cpu").backend.model
+
+
+def way_of(convolution, model):
+    _, calls = run_watched(model, IMAGES[:1].float())
+    plan = plan_int8(model, IMAGES, integer_outputs=False)
+    [layer] = (layer for layer, call in zip(plan, calls, strict=True) if call.weight is convolution.weight)
+    return layer.quantized
+
+
+@pytest.mark.parametrize("level", [0, 1])
+def test_an_outlying_channel_is_found_wherever_it_lies_and_rescaled(tmp_path, level, monkeypatch):
+    monkeypatch.setattr(quantize, "_MOST_SPARED", 0)  # With random weights, any layer may be worth sparing.
+    # With ReLU, a channel can be scaled up and its readers' weights down, and the network stays the same.
+    model = model_with("relu", tmp_path)
+    writer, reader = (unit.conv for unit in model.head.reg_convs[level])
+    writer.weight[3] *= 500
+    writer.bias[3] = 500 * writer.bias[3].abs()
+    reader.weight[:, 3] /= 500
+    scales = way_of(reader, model).input.channel_scales
+    assert scales.argmax() == 3
+    assert scales.median() < 0.1
+
+
+def test_a_layer_that_rescaling_cannot_help_stays_in_fp32(tmp_path):
+    model = model_with("silu", tmp_path)
+    writer, reader = model.head.cls_convs[0][1].conv, model.head.cls_preds[0]
+    reader.weight *= 10  # So that its input matters.
+    assert way_of(reader, model) is not None
+    writer.bias += 300  # All its channels vary a little, far from zero.
+    reader.bias -= 300 * reader.weight.sum(dim=(1, 2, 3))
+    assert way_of(reader, model) is None
+
+
+@pytest.mark.parametrize("backbone", ["test_resnet", "test_convnext"])
+def test_a_timm_backbone_is_quantized_on_unlabelled_images(tmp_path, backbone, logs):
+    with torch.random.fork_rng():
+        torch.manual_seed(0)
+        model = build_model(Architecture(0.33, 0.0625, backbone=backbone), len(CLASSES))
+    settings = SETTINGS | {"backbone": backbone}
+    path = write_checkpoint(
+        tmp_path / "m.pth", model=model.state_dict(), pixels=model.pixels, settings=settings
+    )
+    for seed in range(2):
+        write_picture(tmp_path / f"photos/{seed}.jpg", seed)
+    (tmp_path / "photos/broken.jpg").write_bytes(b"no image")
+    options = {"precision": "int8", "data_dir": tmp_path / "photos", "opset": 17}
+    graph = onnx.load(
+        detector.export(detector.load(path, device="cpu"), tmp_path / "m.onnx", **options)
+    ).graph
+    assert any("Calibrated on 2 images" in line for line in logs)
+    counts = [
+        (np.prod(tensor.dims), tensor.data_type == onnx.TensorProto.INT8) for tensor in graph.initializer
+    ]
+    assert sum(count for count, is_int8 in counts if is_int8) > 0.85 * sum(count for count, _ in counts)
+
+
+def test_nano_keeps_its_ap_at_under_40_percent_of_its_size(real_data, tmp_path):
+    settings = {"data_dir": real_data / "coco", "test_conf": 0.001, "device": "cpu", "data_num_workers": 0}
+    model = detector.load(real_data / "weights/yolox_nano.pth", Nano().update(**settings))
+    path = detector.export(model, tmp_path / "m.onnx", precision="int8", opset=13, score=False)
+    assert size_of(path) < 0.4 * weights_size(model)
+    assert (
+        detector.evaluate(Exp().update(**settings), path).ap > 0.319 - 0.008
+    )  # YOLOX's own code scores 0.319.
