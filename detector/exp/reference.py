@@ -13,7 +13,7 @@ from detector.exp.settings import Settings
 
 _INTRODUCTION = """# Settings
 
-Give them in an [experiment file](experiments.md) or as `key=value`. Sizes are (height, width), in multiples of 32 and
+Give them in an [experiment file](training.md) or as `key=value`. Sizes are (height, width), in multiples of 32 and
 at least 64. A default of *derived* follows from the data, the machine or the [recipe](recipes.md). This page is
 generated from `detector/exp/settings.py`, and `detector train --help` shows the same.
 """
