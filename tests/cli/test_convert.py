@@ -6,6 +6,7 @@ import unicodedata
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from urllib.parse import unquote
+from xml.etree import ElementTree
 
 import numpy as np
 import PIL.Image
@@ -98,7 +99,7 @@ def test_coco_output_suits_pycocotools_and_keeps_ids_crowds_and_areas(cli, tmp_p
     cli("convert", tmp_path / "in", tmp_path / "out", "--to", "coco")
     written = COCO(tmp_path / "out/annotations/instances_val.json")
     assert (list(written.imgs), list(written.cats)) == ([7, 8, 9], [7, 8])
-    assert written.anns[1] == {"id": 1, **document["annotations"][0]}
+    assert written.anns[1] == {"id": 1, "segmentation": [], **document["annotations"][0]}
 
 
 def test_difficult_marks_survive_a_trip_through_coco(cli, tmp_path):
@@ -198,3 +199,14 @@ def test_a_conversion_in_progress_is_not_taken_for_a_leftover(cli, tmp_path, mon
     monkeypatch.setattr(shutil, "copyfile", copy_after_a_rival_has_tried)
     write_dataset(dataset, out, "yolo", copy_images=True)
     assert contents(load_dataset(out).splits["train"]) == BOXES
+
+
+def test_the_output_declares_what_datumaro_asks_for(cli, tmp_path):
+    """`tools/benchmarks/label_tools.py` runs the parser itself, which is too large to install here."""
+    write(tmp_path / "in", {"train.json": coco("ab"), "val.json": coco("c")} | pictures("images", "abc"))
+    for to in ("cvat", "voc"):
+        cli("convert", tmp_path / "in", tmp_path / to, "--to", to)
+    subsets = ElementTree.parse(tmp_path / "cvat/annotations.xml").iterfind("meta/project/tasks/task/subset")
+    assert [subset.text for subset in subsets] == ["train", "val"]
+    assert json.loads((tmp_path / "voc/dataset_meta.json").read_bytes()) == {"labels": ["cat", "dog"]}
+    assert load_dataset(tmp_path / "voc").problems == load_dataset(tmp_path / "cvat").problems == ()

@@ -376,6 +376,7 @@ def write(dataset: Dataset, splits: Sequence[OutputSplit], out: Path) -> None:
             for row in range(index.offsets[i], index.offsets[i + 1]):
                 ids = {"id": row + 1, "image_id": image_id, "category_id": category_ids[index.labels[row]]}
                 annotation = {**ids, "bbox": boxes[row], "area": areas[row], "iscrowd": int(index.crowd[row])}
+                annotation["segmentation"] = []  # Several parsers count on the key.
                 if index.difficult[row]:
                     annotation["difficult"] = 1
                 if split.scores is not None:

@@ -154,6 +154,9 @@ def write(dataset: Dataset, splits: Sequence[OutputSplit], out: Path) -> None:
     meta = add_element(root, "meta")
     if subsets:
         owner = add_element(meta, "project", name="dataset", subsets=subsets)
+        tasks = add_element(owner, "tasks")  # CVAT reads the project's subsets, and Datumaro its tasks'.
+        for split in splits:
+            add_element(tasks, "task", name=split.name, size=len(split.index), subset=split.name)
     else:
         owner = add_element(meta, "task", name="dataset", size=len(splits[0].index), mode="annotation")
     labels = add_element(owner, "labels")

@@ -36,6 +36,7 @@ from detector.datasets.index import Dataset, Record
 from detector.datasets.parsing import class_name, number, peek, read_xml, stated_side
 from detector.datasets.problems import Kind, Problem
 from detector.errors import DataError, some_of
+from detector.files import write_json
 
 _CORNER_TAGS = ("xmin", "ymin", "xmax", "ymax")
 _FLAG_TAGS = frozenset(("difficult", "Difficult", "ignore", "iscrowd", "crowd"))
@@ -208,9 +209,11 @@ def _shapes(element: ElementTree.Element, flags: dict[str, str], where: str) -> 
 
 
 def write(dataset: Dataset, splits: Sequence[OutputSplit], out: Path) -> None:
-    """Write an XML file for each image, a list for each split, and `classes.txt`."""
+    """Write an XML file for each image, a list for each split, and the classes' names."""
     require_plain_names(dataset.classes, "VOC")
     write_class_names(out, dataset.classes)
+    # Without this, Datumaro accepts only the 20 classes of the VOC challenge.
+    write_json(out / "dataset_meta.json", {"labels": dataset.classes})
     for split in splits:
         listed = "".join(f"{stem(name)}\n" for name in split.file_names)
         write_file(out / "ImageSets" / "Main" / f"{split.name or 'default'}.txt", listed)
