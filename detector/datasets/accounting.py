@@ -15,7 +15,7 @@ from pathlib import Path
 import numpy as np
 
 from detector.datasets.discovery.finder import fold, places, stem
-from detector.datasets.discovery.folders import MAX_SET_FILES, Folder, suffix_of
+from detector.datasets.discovery.folders import MAX_SET_FILES, Folder, split_of, suffix_of
 from detector.datasets.discovery.layout import Layout, Request, SplitReader, Supplement
 from detector.datasets.discovery.signatures import LABEL_SUFFIXES, UNKNOWN, Signature, has_numbers, identify
 from detector.datasets.formats import FORMATS, Format, coco, find_main_layout, unwrapped
@@ -23,6 +23,7 @@ from detector.datasets.formats.records import RecordReader
 from detector.datasets.images.decode import IMAGE_SUFFIXES
 from detector.datasets.index import Index
 from detector.datasets.index_cache import cached_strings
+from detector.datasets.parsing import peek
 from detector.datasets.problems import Kind, Problem
 from detector.errors import DataError, some_of
 
@@ -30,6 +31,7 @@ _BY_NAME = {format.name: format for format in FORMATS.values()}
 _SUFFIXES = LABEL_SUFFIXES | {".rtf", ".dat", ".ann", ".pts", ".yml"}
 _METADATA = re.compile(r"\.aux\.xml$|metadata\.json$")
 """What GDAL and Google Photos leave beside an image."""
+_SPLIT_LIST = re.compile(r"(?i)(val|valid|validation|test)(_list)?\.txt")
 
 _Found = dict[str, tuple[str, str]]
 """Label files, each with its format's name and, if that is not read, the remedy."""
@@ -76,7 +78,7 @@ def false_backgrounds(splits: Mapping[str, Index], problems: Sequence[Problem]) 
     """Return a problem for each image without boxes that has an unread label file of its own name."""
 
     def key(file: str) -> tuple[str, ...]:
-        return *places(file), fold(stem(file))
+        return *places(file), fold(stem(stem(file)))  # The labels of a.jpg may be in a.jpg.txt.
 
     unread = {key(problem.file): problem.file for problem in problems if problem.kind is Kind.UNREAD_LABELS}
     if not unread:
@@ -138,15 +140,12 @@ def _candidates(folder: Folder) -> list[str]:
 
 def _identified(folders: Sequence[Folder], read: set[str]) -> _Found:
     """Return the files in these folders that look like labels, besides those that are `read`."""
-
-    @cache
-    def all_images() -> set[str]:
-        return {fold(stem(name)) for folder in folders for name in folder.file_names(IMAGE_SUFFIXES)}
+    image_stems = cache(lambda: _image_stems(folders))
 
     def is_about_an_image(file: str) -> bool:
         """Tell whether a file in no known format has an image's name, and numbers that may be its boxes."""
         name = Path(file).stem
-        if _METADATA.search(file) or all_images().isdisjoint((fold(name), fold(stem(name)))):
+        if _METADATA.search(file) or image_stems().isdisjoint((fold(name), fold(stem(name)))):
             return False
         return has_numbers(Path(file))
 
@@ -180,10 +179,15 @@ def _sources(request: Request, found: _Found) -> list[_Source]:
     for file, (name, remedy) in found.items():
         if not remedy:
             groups[name, file.rpartition(os.sep)[0]].append(file)
+    image_stems = cache(lambda: _image_stems(request.root.walk(skip_closed=True)))
+
+    def are_for_single_images(files: Sequence[str]) -> bool:
+        return len(files) > MAX_SET_FILES or all(fold(stem(file)) in image_stems() for file in files)
+
     sources: list[_Source] = []
     for (name, place), files in groups.items():
         format, folder = _BY_NAME[name], request.folder(Path(place))
-        if format.per_image or (not format.find_layout and _are_for_single_images(files, folder)):
+        if format.per_image or (not format.find_layout and are_for_single_images(files)):
             sources.append((format, files, request.split_of(folder.path)))
         else:
             sources += [(format, [file], request.split_of(Path(file))) for file in files]
@@ -191,10 +195,8 @@ def _sources(request: Request, found: _Found) -> list[_Source]:
     return sorted(sources, key=lambda source: (order.index(source[0].name), source[2] is None))
 
 
-def _are_for_single_images(files: Sequence[str], folder: Folder) -> bool:
-    if len(files) > MAX_SET_FILES:
-        return True
-    return {stem(image) for image in folder.file_names(IMAGE_SUFFIXES)}.issuperset(map(stem, files))
+def _image_stems(folders: Iterable[Folder]) -> set[str]:
+    return {fold(stem(name)) for folder in folders for name in folder.file_names(IMAGE_SUFFIXES)}
 
 
 class _Plan:
@@ -287,7 +289,22 @@ def _account(request: Request, main: Layout, found: _Found) -> Layout:
             plan.name_unread([file], f"it is COCO's file for another task ({task})")
     for source in _sources(request, readable):
         plan.add(*source)
-    return plan.layout()
+    layout = plan.layout()
+    return replace(layout, problems=[*layout.problems, *_unused_lists(request.root, layout)])
+
+
+def _unused_lists(root: Folder, layout: Layout) -> list[Problem]:
+    """Return a problem for each list of images, such as `val.txt`, whose split the layout lacks."""
+    lists = ((split_of(file.stem), file) for file in root.files(".txt") if _SPLIT_LIST.fullmatch(file.name))
+    reason = "lists of images split only VOC and YOLO labels; give each split a folder or a label file"
+    return [
+        Problem(Kind.UNREAD_SPLIT, str(file), reason)
+        for split, file in lists
+        if layout.name not in ("VOC", "YOLO")
+        and split not in layout.readers
+        and not identify(file)
+        and peek(file)
+    ]
 
 
 def _without_backgrounds(reader: SplitReader) -> SplitReader:

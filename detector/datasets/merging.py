@@ -58,7 +58,10 @@ class _Merged:
         self.watched += draft.watched
         index, files = draft.index, list(draft.index.files)
         fills, new, repeats, conflicts = self._compare(index, files, supplement.is_rival)
-        if supplement.is_rival and (shared := conflicts or repeats):
+        # Pre-labels give way to their corrections, and a second copy of all the labels leaves nothing to choose.
+        gives_way = _is_predicted(draft) and not (supplement.is_rival and _is_predicted(self._drafts[0]))
+        is_copy = not (fills or new or conflicts) and len(repeats) == self._labelled()
+        if supplement.is_rival and (shared := conflicts or repeats) and not (gives_way or is_copy):
             part, i = self._by_file[files[shared[0]]]
             raise DataError(
                 f"There are several annotation files for {self._split}: {self._drafts[part].origins[i]} and "
@@ -66,7 +69,7 @@ class _Merged:
                 f"Choose one with {self._split}_ann=FILE, or give that file in place of the folder."
             )
         reason = ""
-        if not supplement.is_rival and any(problem.kind is Kind.PREDICTED_BOX for problem in draft.problems):
+        if gives_way:
             reason = "it holds a model's predictions; to use them as labels, give that file itself"
         elif conflicts:
             part, i = self._by_file[files[conflicts[0]]]
@@ -104,6 +107,11 @@ class _Merged:
             self._drafts[0], index=index, origins=origins, watched=self.watched, problems=self.problems
         )
 
+    def _labelled(self) -> int:
+        """Count the images with boxes that have been taken."""
+        parts = zip(self._drafts, self._kept, strict=True)
+        return sum(int(np.count_nonzero(np.diff(draft.index.offsets)[kept])) for draft, kept in parts)
+
     def _compare(
         self, index: Index, files: Sequence[str], is_rival: bool
     ) -> tuple[list[int], list[int], list[int], list[int]]:
@@ -140,6 +148,10 @@ class _Merged:
     def _name_unread(self, draft: Draft, images: Sequence[int], reason: str) -> None:
         origins = dict.fromkeys(draft.origins[i] for i in sorted(images))
         self.problems += [Problem(Kind.UNREAD_LABELS, origin, reason) for origin in origins]
+
+
+def _is_predicted(draft: Draft) -> bool:
+    return any(problem.kind is Kind.PREDICTED_BOX for problem in draft.problems)
 
 
 def _same_boxes(first: Index, i: int, second: Index, j: int) -> bool:

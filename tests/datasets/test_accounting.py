@@ -72,6 +72,9 @@ def test_any_two_formats_in_one_folder_are_both_read(tmp_path, first, second):
         {"monday.json": coco("ab"), "tuesday.json": coco("c", ["dog", "cat"])},
         {"job_1.xml": cvat("ab"), "job_2.xml": cvat("c")},
         {"1.csv": csv("ab"), "2.csv": csv("c")},
+        vocs("Annotations", "ab") | {"storage/17": labelstudio("c")[0]},
+        yolos("labels", "ab") | {"labels/c.txt.txt": yolo("c"), "classes.txt": "cat\ndog"},
+        {f"tables/{stem}.csv": csv(stem).replace("filename", "note") for stem in "abc"},
     ],
 )
 def test_labels_in_two_places_are_all_read(tmp_path, files):
@@ -118,6 +121,7 @@ def test_a_file_of_all_splits_never_brings_validation_images_into_train(tmp_path
         ({"old.csv": csv("bc").replace("25", "35")}, "old.csv", "b.jpg other boxes"),
         ({"c.txt": yolo("c")}, "c.txt", "no classes.txt"),
         ({"c.txt": "cat 60 40 80 56"}, "c.txt", "OIDv4"),
+        ({"c.xml.txt": voc("c")}, "c.xml.txt", "the suffix .xml"),
         ({"c": yolo("c")}, "c", "unknown format"),
         ({"c.json": {"found": [{"tag": "cat", "at": [60, 40, 80, 56]}]}}, "c.json", "unknown format"),
         ({"labels/c.txt": "[60 40 80 56] cat"}, "c.txt", "unknown format"),
@@ -148,6 +152,40 @@ def test_two_versions_of_one_export_are_refused(tmp_path, make):
     write(tmp_path, {"export.json": make("ab"), "export (1).json": make("bc")} | pictures("images", "abc"))
     with pytest.raises(DataError, match=r"several annotation files for train.*both label .*b\.jpg"):
         load_dataset(tmp_path)
+
+
+@pytest.mark.parametrize("make", [coco, via, createml, labelstudio])
+def test_a_second_copy_of_an_export_leaves_nothing_to_choose(tmp_path, make):
+    dataset = load_dataset(write(tmp_path, {"1.json": make(), "2.json": make()} | pictures("images", "abc")))
+    assert (by_split(dataset), list(named(dataset))) == ({"train": BOXES}, ["2.json"])
+
+
+def test_pre_labels_give_way_to_the_corrections_beside_them(tmp_path):
+    wrong = labelstudio("c")[0]["annotations"]
+    predicted = [{"data": task["data"], "predictions": wrong} for task in labelstudio()]
+    dataset = load_dataset(write(tmp_path, splitless("labelstudio") | {"tasks.json": predicted}))
+    assert by_split(dataset) == {"train": BOXES}
+    assert "predictions" in named(dataset)["tasks.json"]
+
+
+@pytest.mark.parametrize("format", ["coco", "cvat", "labelme", "csv", "via", "voc"])
+def test_a_list_of_validation_images_is_used_or_named(tmp_path, format):
+    dataset = load_dataset(write(tmp_path, splitless(format) | {"train.txt": "a\nb\n", "val.txt": "c\n"}))
+    assert ("val" in dataset.splits) != ("val.txt" in named(dataset, Kind.UNREAD_SPLIT))
+
+
+@pytest.mark.parametrize("format", ["coco", "voc", "yolo", "labelme", "csv"])
+def test_an_image_in_a_format_that_is_not_read_is_not_called_missing(tmp_path, format):
+    write(tmp_path, splitless(format))
+    (tmp_path / "images/c.jpg").rename(tmp_path / "images/c.HEIC")
+    [cause] = named(load_dataset(tmp_path), Kind.UNREADABLE_IMAGE).values()
+    assert "c.HEIC is in a format that cannot be read" in cause
+
+
+@pytest.mark.parametrize("suffix", [".HEIC", ".dcm"])
+def test_images_that_were_converted_after_labelling_are_found(tmp_path, suffix):
+    write(tmp_path, splitless("csv") | {"boxes.csv": csv().replace(".jpg", suffix)})
+    assert by_split(load_dataset(tmp_path)) == {"train": BOXES}
 
 
 @pytest.mark.parametrize("description", ["val: images/train", "vall: images/val", ""])
@@ -216,6 +254,9 @@ NOT_READ = [
     ("Labels/a.txt", "1\n10 20 50 60\n", "BBox-Label-Tool"),
     ("train.yaml", "- boxes: []\n  path: a.jpg", "Bosch"),
     ("trees.shp", b"\0", "shapefile"),
+    ("export.txt", coco(), "JSON saved as text"),
+    ("export.txt", cvat(), "XML saved as text"),
+    ("train_gt.pkl", b"\x80\4", "a pickle"),
     ("train.tfrecord", b"\0\1", "TFRecord"),
 ]
 
@@ -241,6 +282,8 @@ def test_files_that_are_not_labels_are_passed_over(tmp_path):
         "images/a.txt": "A cat and a dog.",
         "images/a.jpg.aux.xml": "<PAMDataset>1 2 3 4</PAMDataset>",
         "FORMAT.txt": "Each row is: class x y width height",
+        "features.npy": b"\x93NUMPY",
+        "chunks/0": b"\0\1",
         "LICENSE": "1. 2. 3. 4.",
     }
     assert counts(load_dataset(write(tmp_path, splitless("voc") | files))) == {}

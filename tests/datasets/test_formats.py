@@ -562,6 +562,41 @@ def test_label_studios_minimal_export_is_read(load):
     assert boxes(load("project.json", tasks)) == BOXES
 
 
+@pytest.mark.parametrize("control", ["choices", "taxonomy"])
+def test_a_label_studio_class_may_be_an_answer_about_the_region(load, control):
+    tasks = labelstudio()
+    for result in (task["annotations"][0]["result"] for task in tasks):
+        for number, shape in enumerate(list(result), 1):
+            [name] = shape["value"].pop("rectanglelabels")
+            shape |= {"id": number, "type": "rectangle"}
+            result.append(
+                region({control: [name if control == "choices" else ["pet", name]]}, control, id=number)
+            )
+    assert boxes(load("project.json", tasks)) == BOXES
+
+
+@pytest.mark.parametrize(
+    ("cat", "dog", "names", "classes"),
+    [
+        ("10", "2.0", "", ("2", "10")),
+        ("0.0", "1", "cat\ndog", ("cat", "dog")),
+        ("1", "0", "1\n0\nA", ("1", "0", "A")),
+        ("007", "7.0", "", ("007", "7.0")),
+    ],
+)
+def test_numbers_as_classes_count_the_declared_names(tmp_path, cat, dog, names, classes):
+    table = csv().replace("cat", cat).replace("dog", dog)
+    dataset = load_dataset(write(tmp_path, splitless("csv") | {"boxes.csv": table, "classes.txt": names}))
+    assert dataset.classes == classes
+    assert dataset.splits["train"].labels.tolist() == ([1, 0, 0, 1] if cat == "10" else [0, 1, 1, 0])
+
+
+def test_class_numbers_that_begin_at_1_are_not_shifted_in_silence(tmp_path):
+    table = csv().replace("cat", "1").replace("dog", "2")
+    with pytest.raises(DataError, match=r"boxes\.csv has the class 2.*only 0 to 1"):
+        load_dataset(write(tmp_path, splitless("csv") | {"boxes.csv": table, "classes.txt": "cat\ndog"}))
+
+
 def with_attributes(make):
     document = via()
     for each in (each for image in document.values() for each in image["regions"]):
@@ -657,6 +692,16 @@ REFUSED = [
     ("boxes.csv", csv().replace("class", "clas"), "no column 'class'.*If 'clas' is meant"),
     ("boxes.csv", csv().replace("40.5", "40,5"), "line 3 has 9 cells under 8"),
     ("boxes.csv", csv().replace("40.5", '"1,234"'), "line 3.*thousands or decimals"),
+    (
+        "boxes.csv",
+        "image,class,cx,cy,w,h,angle\na.jpg,cat,9,9,4,4,0\na.jpg,cat,9,9,4,4,1.5",
+        "line 3.*rotated",
+    ),
+    (
+        "boxes.csv",
+        "image,class,x1,y1,x2,y2,set\na.jpg,cat,1,1,9,9,train\nb.jpg,cat,1,1,9,9,dev",
+        "split 'dev'",
+    ),
     ("annotations.xml", ENTITIES + cvat(), "entities"),
     ("annotations.xml", cvat().replace('label="dog"', 'label="fox"'), "'fox'.*declares 'cat', 'dog'"),
     ("annotations.xml", "<annotations><track/></annotations>", "CVAT for images"),

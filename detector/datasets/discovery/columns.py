@@ -24,6 +24,7 @@ _NAMES = {
     "box height": "bboxheight boxheight bboxh h height",
     "image width": "imagewidth imgwidth width",
     "image height": "imageheight imgheight height",
+    "angle": "angle rotation theta",
     "crowd": "iscrowd isgroupof crowd",
     "ignore": "ignore",
     "difficult": "difficult",

@@ -15,7 +15,7 @@ from typing import NamedTuple
 from urllib.parse import unquote
 
 from detector.datasets.discovery.folders import IMAGE_FOLDERS, LABEL_FOLDERS, Folder, split_of, suffix_of
-from detector.datasets.images.decode import IMAGE_SUFFIXES
+from detector.datasets.images.decode import IMAGE_SUFFIXES, UNREAD_IMAGE_SUFFIXES
 from detector.datasets.index import base_name
 
 _KNOWN_SUFFIXES = IMAGE_SUFFIXES | {".txt", ".xml", ".json", ".csv"}
@@ -73,7 +73,7 @@ class Finder:
         """Return a match for each name. A missing `b/1.jpg` never takes the file of `a/1.jpg`."""
         matches = [self._find(name) for name in names]
         for i, match in enumerate(matches):
-            if not match.fits and (plain := from_url(names[i])) != names[i]:
+            if not match.fits and (plain := _as_converted(from_url(names[i]))) != names[i]:
                 matches[i] = Match(self._find(plain).fits)
         matches = self._within_their_clips(names, matches)
         claims = defaultdict(list)
@@ -155,6 +155,11 @@ def _stems_repeat(paths: Collection[str]) -> bool:
 def from_url(name: str) -> str:
     """Return the path in an address, such as Label Studio's `/data/local-files/?d=my%20cat.jpg` or a signed link."""
     return unquote(re.sub(r"^.*\?d=", "", name).partition("?")[0])
+
+
+def _as_converted(name: str) -> str:
+    """Return the name of an image that has been converted since it was labelled, as HEIC and DICOM must be."""
+    return f"{name.rpartition('.')[0]}.jpg" if suffix_of(name) in UNREAD_IMAGE_SUFFIXES else name
 
 
 def as_uploaded(file: str) -> str:

@@ -12,10 +12,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from detector.datasets.checks import MAX_COORDINATE
-from detector.datasets.discovery.finder import Finder, Match, as_uploaded, stem
+from detector.datasets.discovery.finder import Finder, Match, as_uploaded, fold, stem
 from detector.datasets.discovery.folders import has_meaning
 from detector.datasets.discovery.layout import Draft, ImageSearch
-from detector.datasets.images.decode import IMAGE_SUFFIXES, Header, UnreadableImage, read_header
+from detector.datasets.images.decode import (
+    IMAGE_SUFFIXES,
+    UNREAD_IMAGE_SUFFIXES,
+    Header,
+    UnreadableImage,
+    read_header,
+)
 from detector.datasets.index import Index, Strings
 from detector.datasets.problems import Kind, Problem
 from detector.errors import DataError, some_of
@@ -54,6 +60,7 @@ def pair(
     needed = need_images | (unsized & (need_sizes or draft.normalized))
     faults = _inspect(draft, matches, np.flatnonzero(needed | _in_doubt(draft.index)).tolist())
     lost = {i: fault for i, fault in faults.items() if needed[i]}
+    lost |= _in_unread_formats({i: draft.index.names[i] for i in lost if not matches[i].fits}, search)
     draft.problems += [Problem(Kind.UNREADABLE_IMAGE, draft.origins[i], fault) for i, fault in lost.items()]
     for i in faults:
         if unsized[i] and not needed[i]:
@@ -199,6 +206,20 @@ def _inspect(draft: Draft, matches: Sequence[Match], images: Sequence[int]) -> d
                 sideways[i] = header
     _settle_orientations(draft, sideways)
     return lost
+
+
+def _in_unread_formats(names: Mapping[int, str], search: ImageSearch) -> dict[int, str]:
+    """Return the true cause for those of the missing images that are there, but as HEIC, DICOM or the like."""
+    if not names:
+        return {}
+    folders = (folder for top in search.folders for folder in top.walk(skip_closed=True))
+    files = (file for folder in folders for file in folder.files(*UNREAD_IMAGE_SUFFIXES))
+    by_name = {fold(key): file for file in files for key in (file.name, file.stem)}
+    return {
+        i: f"{file} is in a format that cannot be read; convert it to JPEG or PNG"
+        for i, name in names.items()
+        if (file := by_name.get(fold(stem(name))))
+    }
 
 
 def _read_headers(files: Sequence[str]) -> list[Header | str]:

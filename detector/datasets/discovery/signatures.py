@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from detector.datasets.discovery.columns import find_header
 from detector.datasets.discovery.folders import suffix_of
-from detector.datasets.parsing import peek
+from detector.datasets.parsing import peek, read_bytes
 from detector.errors import DataError
 
 
@@ -33,6 +33,12 @@ _AS_CSV = "write its boxes as a CSV with the columns filename, class, xmin, ymin
 _REEXPORT = "export it from that tool as COCO"
 _ARCHIVE = Signature("an archive", _ARCHIVES, remedy="unpack it")
 _DETECTIONS = Signature("detections", _JSON, (r"\A\[", '"bbox"', '"score"', '"(image_id|file)"'))
+_BINARY = Signature(
+    "a pickle, array or database",
+    (".pkl", ".pickle", ".npy", ".npz", ".h5", ".db", ".sqlite"),
+    remedy=_AS_CSV,
+)
+_LABELS_BY_NAME = re.compile(r"(?i)anno|label|box|truth|(?<![a-z])gt(?![a-z])")
 _CSV = Signature("CSV", (*_TABLE, *_TEXT))
 UNKNOWN = Signature("an unknown format", (), remedy=f"mend it if it is damaged, or {_AS_CSV}")
 
@@ -90,6 +96,13 @@ SIGNATURES = (
     Signature(
         "Label Studio's CSV", _TABLE, ("(rectangle|polygon)labels",), "export it from that tool as JSON"
     ),
+    Signature(
+        "JSON saved as text",
+        _TEXT,
+        (r'\A(\[\s*)?\{\s*"', r'"(images|annotations|shapes|regions|rectanglelabels)"\s*:'),
+        "give it the suffix .json",
+    ),
+    Signature("XML saved as text", _TEXT, (r"\A<", r"<annotations?[\s>]"), "give it the suffix .xml"),
     _CSV,
     Signature("Google AutoML's CSV", _TABLE, (rf"(?m)^(\w*,)?gs://.*{_IMAGE},[^,]+,{_N},{_N},",), _AS_CSV),
     Signature(
@@ -155,14 +168,16 @@ SIGNATURES = (
 )
 """The first that fits holds. Those without a remedy are read."""
 
-LABEL_SUFFIXES = frozenset((*_ARCHIVES, *(suffix for each in SIGNATURES for suffix in each.suffixes)))
+LABEL_SUFFIXES = frozenset(suffix for each in (_ARCHIVE, _BINARY, *SIGNATURES) for suffix in each.suffixes)
 
 _COMMENTS = re.compile(r"\A(#.*\n\s*)+")
 
 
 def identify(file: Path) -> Signature | None:
     """Return the format of a file that looks like labels, or None for any other file."""
-    suffix = suffix_of(file.name)
+    suffix = ".json" if _is_numbered_json(file) else suffix_of(file.name)
+    if suffix in _BINARY.suffixes:
+        return _BINARY if _LABELS_BY_NAME.search(file.name) else None
     if suffix not in LABEL_SUFFIXES:
         return None
     if suffix in _ARCHIVES:
@@ -200,6 +215,13 @@ def refuse_unread_format(file: Path) -> None:
     signature = identify(file)
     if signature and signature.remedy and signature.name != UNKNOWN.name:
         raise DataError(f"{file} is {signature.name}, which is not read. To use it, {signature.remedy}.")
+
+
+def _is_numbered_json(file: Path) -> bool:
+    """Tell whether a file is JSON that is named by a number alone, as in Label Studio's target storage."""
+    with suppress(DataError):
+        return file.name.isdigit() and file.is_file() and read_bytes(file, 1) == b"{"
+    return False
 
 
 def _is_table(start: str, suffix: str) -> bool:

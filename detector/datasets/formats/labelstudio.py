@@ -41,6 +41,8 @@ class _Value(Struct, gc=False, rename={"x_radius": "radiusX", "y_radius": "radiu
     polygonlabels: list[str] | None = None
     ellipselabels: list[str] | None = None
     labels: list[str] | None = None
+    choices: list[str] | None = None
+    taxonomy: list[list[str]] | None = None
     # JSON-MIN has these here.
     original_width: float | None = None
     original_height: float | None = None
@@ -48,6 +50,10 @@ class _Value(Struct, gc=False, rename={"x_radius": "radiusX", "y_radius": "radiu
     def names(self) -> list[str]:
         """Return the region's classes."""
         return self.rectanglelabels or self.polygonlabels or self.ellipselabels or self.labels or []
+
+    def answers(self) -> list[str]:
+        """Return what was chosen for the region from a list or a tree, which is its class if it has no other."""
+        return self.choices or [name for path in self.taxonomy or [] for name in path[-1:]]
 
 
 class _Result(Struct, gc=False):
@@ -162,8 +168,9 @@ def _collect(name: str, results: Sequence[_Result], collector: Collector) -> Non
             continue
         if value.rotation or value.width is None:
             collector.note(Kind.BOX_FROM_POLYGON)
-        names = list(dict.fromkeys(name for each in values for name in each.names()))
-        for label in names or [""]:
+        names = [name for each in values for name in each.names()]
+        answers = [name for each in values for name in each.answers()]
+        for label in dict.fromkeys(names or (answers if len(answers) == 1 else [""])):
             collector.box(label, corners)
 
 

@@ -1,5 +1,7 @@
 """What the formats share that name their classes in each record, and have no layout of their own."""
 
+import math
+import re
 from abc import abstractmethod
 from array import array
 from collections import Counter
@@ -21,6 +23,7 @@ from detector.structures import Size
 
 ONLY_CLASS = "object"
 """The class of boxes in a file that names none."""
+_WHOLE_NUMBER = re.compile(r"(0|[1-9][0-9]{0,8})(\.0)?")
 
 
 class Collector:
@@ -75,9 +78,12 @@ class Collector:
 
     def draft(self, declared: Sequence[str], watched: Sequence[str]) -> Draft:
         """Return all that was gathered. The `declared` classes come first, then the rest alphabetically."""
-        classes = list(dict.fromkeys([*declared, *sorted(self._classes)]))
+        names = self._class_names(declared)
+        # Shorter numbers first, so that 2 comes before 10.
+        rest = sorted(names, key=lambda name: (len(name) if name.isdecimal() else math.inf, name))
+        classes = list(dict.fromkeys([*declared, *rest]))
         position = {name: label for label, name in enumerate(classes)}
-        labels = np.array([position[name] for name in self._classes], np.int32)
+        labels = np.array([position[name] for name in names], np.int32)
         index = Index.from_columns(
             classes,
             range(len(classes)),
@@ -93,6 +99,21 @@ class Collector:
         )
         problems = [Problem(*key, times) for key, times in self._problems.items() if times]
         return Draft(index, self._origins, list(watched), problems, self._aliases, self.normalized)
+
+    def _class_names(self, declared: Sequence[str]) -> list[str]:
+        """Return a name for each class as written. Where all are numbers, they count the `declared` from 0."""
+        matches = [_WHOLE_NUMBER.fullmatch(name) for name in self._classes]
+        if not all(matches):
+            return list(self._classes)
+        numbers = [match[1] for match in matches if match]  # pandas writes 1 as 1.0 in a column with gaps.
+        if not declared or any(name.isdecimal() for name in declared):
+            return numbers
+        if unknown := [number for number in numbers if int(number) >= len(declared)]:
+            raise DataError(
+                f"{self.file} has the class {unknown[0]}, but classes.txt names only 0 to {len(declared) - 1}. "
+                "Number the classes from 0, or write their names."
+            )
+        return [declared[int(number)] for number in numbers]
 
 
 def marks(flags: Mapping[str, object]) -> tuple[bool, bool]:

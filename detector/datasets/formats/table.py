@@ -45,7 +45,7 @@ class CsvReader(RecordReader):
         header, named = find_header(start), set[str]()
         if header and "split" in header.columns and Path(files[0]) not in request.annotations.values():
             rows = (row for file in files for _, row in _rows(Path(file), needs_image=False)[1])
-            named = {split_of(name) or default for name in {row.get("split", "") for row in rows}}
+            named = _splits({row.get("split", "") for row in rows}, default, files[0])
         descriptions = _find_descriptions(request.root) if ",/m/" in start else None
         readers: dict[str, SplitReader] = {}
         splits: Sequence[str | None] = sorted(named) if named else [split]
@@ -95,6 +95,11 @@ class CsvReader(RecordReader):
             if all(row[meaning].lower() in _BLANK for meaning in header.shape):
                 continue
             values = [number(row[meaning], where) for meaning in header.shape]
+            if header.shape == columns.CENTRE_AND_SIZE and _is_rotated(row, where):
+                raise DataError(
+                    f"{where} has a rotated box, whose angle could be in degrees or radians. Write its corners "
+                    "as x1, y1 to x4, y4, or remove that column if the box is upright."
+                )
             coordinates.extend(values)
             flags = {flag: row[flag] for flag in _FLAGS if flag in row}
             collector.box(row.get("class", ONLY_CLASS), _corners(values, header.shape), flags)
@@ -109,6 +114,14 @@ class CsvReader(RecordReader):
                     f"{file} and the files beside it mix pixels with fractions. Use one or the other."
                 )
             collector.normalized = normalized
+
+
+def _splits(names: set[str], default: str, file: str) -> set[str]:
+    """Return the splits that a column's names stand for. One such as "dev" is refused, lest it be trained on."""
+    unknown = sorted(name for name in names if name and not split_of(name))
+    if unknown and any(map(split_of, names)):
+        raise DataError(f"{file} has rows of the split {unknown[0]!r}. Call each split train, val or test.")
+    return {split_of(name) or default for name in names}
 
 
 def _find_descriptions(root: Folder) -> Path | None:
@@ -173,6 +186,11 @@ def _complete(header: Header | None, file: Path, needs_image: bool) -> Header:
 def _unused(header: Header) -> list[str]:
     names = (name.strip() for at, name in enumerate(header.names) if at not in header.columns.values())
     return list(filter(None, names))
+
+
+def _is_rotated(row: dict[str, str], where: str) -> bool:
+    angle = row.get("angle", "")
+    return angle.lower() not in _BLANK and number(angle, where) != 0
 
 
 def _corners(values: list[float], shape: tuple[str, ...]) -> Corners:

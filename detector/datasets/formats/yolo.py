@@ -99,8 +99,19 @@ class YoloReader(SplitReader):
         if self.classes is None:
             problems.append(Problem(Kind.UNNAMED_CLASSES, self.location, "add a classes.txt", len(classes)))
         index = Index.from_records(classes, records)
+        # Notepad adds a suffix to a name that was typed with one.
+        aliases = {
+            i: name.removesuffix(".txt") for i, (name, _) in enumerate(entries) if name.endswith(".txt.txt")
+        }
         return Draft(
-            index, origins, watched, problems, normalized=True, named_by_labels=True, written_with_sides=True
+            index,
+            origins,
+            watched,
+            problems,
+            aliases,
+            normalized=True,
+            named_by_labels=True,
+            written_with_sides=True,
         )
 
     def _rows(self, file: Path, keypoints: bool) -> tuple[list[list[float]], list[int]]:

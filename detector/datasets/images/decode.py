@@ -27,6 +27,23 @@ IMAGE_SUFFIXES = frozenset(
     {".jpg", ".jpeg", ".jpe", ".jfif", ".mpo", ".png", ".webp", ".avif", ".gif"}
     | {".tif", ".tiff", ".bmp", ".ppm", ".pgm", ".pbm", ".pnm"}
 )
+UNREAD_IMAGE_SUFFIXES = frozenset(
+    {
+        ".heic",
+        ".heif",
+        ".jxl",
+        ".jp2",
+        ".dcm",
+        ".dicom",
+        ".exr",
+        ".psd",
+        ".dng",
+        ".cr2",
+        ".cr3",
+        ".nef",
+        ".arw",
+    }
+)
 MAX_PIXELS = 150_000_000
 MAX_FILE_BYTES = 2**30
 MAX_SAMPLE_BYTES = 2**31
