@@ -186,7 +186,7 @@ def _sources(request: Request, found: _Found) -> list[_Source]:
 
     sources: list[_Source] = []
     for (name, place), files in groups.items():
-        format, folder = _BY_NAME[name], request.folder(Path(place))
+        format, folder = _BY_NAME[name], request.root.at(Path(place))
         if format.per_image or (not format.find_layout and are_for_single_images(files)):
             sources.append((format, files, request.split_of(folder.path)))
         else:

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from detector.datasets.accounting import false_backgrounds, find_layout, unread_summary
 from detector.datasets.checks import check
+from detector.datasets.discovery.finder import Finder
 from detector.datasets.discovery.folders import LABEL_FOLDERS, SPLITS, Folder, has_meaning
 from detector.datasets.discovery.layout import Draft, Layout, Request, SplitReader, Supplement
 from detector.datasets.discovery.pairing import pair, with_distinct_ids
@@ -153,13 +154,20 @@ def read_split(
     train_on_crowds: bool = False,
 ) -> Checked:
     """Read one split, pair it with its images, check it and merge its supplements. The result is cached on disk."""
+    finders: dict[tuple[Folder, ...], Finder] = {}
 
     def checked(own: SplitReader) -> Draft:
         draft = own.read()
         if split != "test" and not supplements and not len(draft.index.boxes):
             raise _no_boxes(draft, split, own)
         draft = pair(
-            draft, own.images, need_images, need_sizes, scored=split != "train", locate=bool(supplements)
+            draft,
+            own.images,
+            finders,
+            need_images,
+            need_sizes,
+            scored=split != "train",
+            locate=bool(supplements),
         )
         draft = check(draft)
         if need_images:
@@ -172,6 +180,7 @@ def read_split(
         draft = checked(reader)
         if supplements:
             draft = merge(draft, supplements, checked, split)
+        draft.watched += [folder for finder in finders.values() for folder in finder.listed]
         if train_on_crowds:  # A box that is to be ignored is a difficult crowd, and stays one.
             draft.index = replace(draft.index, crowd=draft.index.crowd & draft.index.difficult)
             draft.problems = [problem for problem in draft.problems if problem.kind is not Kind.MASK_CROWD]

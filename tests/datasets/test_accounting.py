@@ -1,5 +1,7 @@
 """Every file that looks like labels is read, or named with the reason."""
 
+import cProfile
+import pstats
 import zipfile
 from io import BytesIO
 from itertools import permutations
@@ -301,3 +303,18 @@ def test_labels_that_appear_or_change_are_noticed_past_the_cache(tmp_path, monke
         if text:
             write(tmp_path, {"deep/down/more.csv": text})
         assert by_split(load_dataset(tmp_path))["train"]["c"] == boxes
+
+
+@pytest.mark.parametrize(("labels", "images"), [("labels", "images"), ("json", "frames"), ("clips", "clips")])
+def test_the_work_grows_no_faster_than_the_number_of_label_folders(tmp_path, labels, images):
+    def calls(clips):
+        root = tmp_path / str(clips)
+        for clip in range(clips):
+            write(root, labelmes(f"{labels}/clip{clip}", "b") | pictures(f"{images}/clip{clip}", "bc"))
+        profile = cProfile.Profile()
+        index = profile.runcall(load_dataset, root).splits["train"]
+        assert (len(index.boxes), len(index)) == (clips, 2 * clips)
+        return pstats.Stats(profile).total_calls
+
+    calls(2)  # What is imported or compiled once must not count.
+    assert calls(100) < 4.4 * calls(25)

@@ -7,9 +7,9 @@ import os
 import re
 import unicodedata
 from collections import defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from functools import cached_property
-from itertools import product
+from itertools import chain, product
 from pathlib import Path
 from typing import NamedTuple
 from urllib.parse import unquote
@@ -20,6 +20,7 @@ from detector.datasets.index import base_name
 
 _KNOWN_SUFFIXES = IMAGE_SUFFIXES | {".txt", ".xml", ".json", ".csv"}
 _ROLES = frozenset(("", ".", "..", *IMAGE_FOLDERS, *LABEL_FOLDERS))
+_ANY_FOLDERS = "/"  # No folder has this name.
 
 
 def stem(name: str) -> str:
@@ -49,11 +50,8 @@ class Match(NamedTuple):
 class Finder:
     """Files with certain suffixes, at any depth below some folders."""
 
-    def __init__(
-        self, folders: Sequence[Folder], suffixes: Collection[str], base_dirs: Sequence[Path] = ()
-    ) -> None:
-        """Names may also be exact paths relative to one of `base_dirs`, or absolute if there is any."""
-        self._base_dirs, self._of_images = base_dirs, suffixes == IMAGE_SUFFIXES
+    def __init__(self, folders: Sequence[Folder], suffixes: Collection[str]) -> None:
+        self._of_images = suffixes == IMAGE_SUFFIXES
         self._relative: dict[str, list[str]] = defaultdict(list)
         self.listed: list[str] = []
         self.files: dict[str, str] = {}
@@ -69,12 +67,15 @@ class Finder:
                         self.files[prefix + name] = below + name
                         self._relative[below + name].append(prefix + name)
 
-    def find_all(self, names: Sequence[str]) -> list[Match]:
-        """Return a match for each name. A missing `b/1.jpg` never takes the file of `a/1.jpg`."""
-        matches = [self._find(name) for name in names]
+    def find_all(self, names: Sequence[str], base_dirs: Sequence[Path] = ()) -> list[Match]:
+        """Return a match for each name. A missing `b/1.jpg` never takes the file of `a/1.jpg`.
+
+        Names may also be exact paths relative to one of `base_dirs`, or absolute if there is any.
+        """
+        matches = [self._find(name, base_dirs) for name in names]
         for i, match in enumerate(matches):
             if not match.fits and (plain := _as_converted(from_url(names[i]))) != names[i]:
-                matches[i] = Match(self._find(plain).fits)
+                matches[i] = Match(self._find(plain, base_dirs).fits)
         matches = self._within_their_clips(names, matches)
         claims = defaultdict(list)
         for i, match in enumerate(matches):
@@ -90,14 +91,21 @@ class Finder:
                         matches[i] = Match(())
         return matches
 
+    def take(self, folders: Iterable[str] | None) -> list[str]:
+        """Return, in order, the files directly in these folders, or in any, that no earlier call returned."""
+        groups = [
+            self._untaken.pop(folder, []) for folder in list(self._untaken if folders is None else folders)
+        ]
+        return [file for _, file in sorted(chain(*groups))]
+
     def _within_their_clips(self, names: Sequence[str], matches: list[Match]) -> list[Match]:
         """A file must share as many folders with its name as the others do, or it is another clip's.
 
         Where no stem repeats, an image in the wrong folder has merely been moved.
         """
-        if all(match.exact for match in matches) or not any("/" in below for below in self.files.values()):
+        if all(match.exact for match in matches) or not self._has_subfolders:
             return matches
-        if self._of_images and not _stems_repeat(names) and not _stems_repeat(self.files.values()):
+        if self._of_images and not _stems_repeat(names) and not self._has_clips:
             return matches
         pairs = list(zip(names, matches, strict=True))
         usual = max((_shared(name, self.files.get(match.file or "", ""))[0] for name, match in pairs))
@@ -108,30 +116,48 @@ class Finder:
 
         return [m if m.exact else Match([file for file in m.fits if fits(name, file)]) for name, m in pairs]
 
-    def _find(self, name: str) -> Match:
+    def _find(self, name: str, base_dirs: Sequence[Path]) -> Match:
         name = name.replace("\\", "/")
         if len(files := self._relative.get(name, ())) == 1:
             return Match(files, exact=True)
         if suffix_of(name) in IMAGE_SUFFIXES:
-            for base_dir in self._base_dirs:
+            for base_dir in base_dirs:
                 if os.path.isfile(file := os.path.join(base_dir, name)):
                     return Match([os.path.normpath(file)], exact=True)
         # The longest end of the path that some file has, so that frame 1 of a clip meets no other frame 1.
         folders, key = places(name), fold(stem(name))
-        ends = (self._by_end.get((*folders[at:], key)) for at in range(len(folders) + 1))
-        files = next(filter(None, ends), [])
+        ends = [*(folders[at:] for at in range(len(folders))), (_ANY_FOLDERS, *folders[-1:]), ()]
+        files = next(filter(None, (self._by_end.get((*end, key)) for end in ends)), [])
         files = [file for file in files if not _in_other_splits(name, self.files[file])]
         return Match(_closest(name, files) if len(files) > 1 else files)
 
     @cached_property
+    def _untaken(self) -> dict[str, list[tuple[int, str]]]:
+        """Each folder's files, with their positions among all."""
+        groups = defaultdict(list)
+        for position, file in enumerate(self.files):
+            groups[file.rpartition(os.sep)[0]].append((position, file))
+        return groups
+
+    @cached_property
+    def _has_subfolders(self) -> bool:
+        return any("/" in below for below in self.files.values())
+
+    @cached_property
+    def _has_clips(self) -> bool:
+        return _stems_repeat(self.files.values())
+
+    @cached_property
     def _by_end(self) -> dict[tuple[str, ...], list[str]]:
-        """The files by their stem alone, and by their folders and stem."""
+        """The files by their stem alone, and by their stem with all their folders or the innermost."""
         table = defaultdict(list)
         for file, below in self.files.items():
             # Some tools call the labels of a.jpg a.jpg.txt, so either side may carry one suffix more.
             keys = {fold(key) for key in (base_name(below), stem(below), stem(stem(below)))}
-            for folders, key in product({(), places(below)}, keys):
-                table[*folders, key].append(file)
+            folders = places(below)
+            ends = {(), folders, (_ANY_FOLDERS, folders[-1])} if len(folders) > 1 else {(), folders}
+            for end, key in product(ends, keys):
+                table[*end, key].append(file)
         return table
 
 

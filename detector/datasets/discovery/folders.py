@@ -100,8 +100,7 @@ class Folder:
 
     def child(self, *names: str) -> Folder | None:
         """Return the subfolder with the first of these names that is here."""
-        here = {folder.name.lower(): folder for folder in self.folders}
-        here |= {folder.name: folder for folder in self.folders}
+        here = self._children
         return next((here[key] for name in names for key in (name, name.lower()) if key in here), None)
 
     def descend(self, parts: Iterable[str]) -> Folder | None:
@@ -112,6 +111,12 @@ class Folder:
             synonyms = (word for word, meaning in _SPLIT_WORDS.items() if meaning == split)
             folder = folder.child(part, *synonyms) if folder else None
         return folder
+
+    def at(self, path: Path) -> Folder:
+        """Return the folder at a path, with the listing that was made if it is under this one."""
+        if not path.is_relative_to(self.path):
+            return Folder(path)
+        return self.descend(path.relative_to(self.path).parts) or Folder(path)
 
     def walk(self, depth: int = MAX_DEPTH, *, skip_closed: bool = False) -> Iterator[Folder]:
         """Yield this folder and those below it. Links are followed, but never in a circle."""
@@ -140,14 +145,18 @@ class Folder:
         except DataError:
             return True
 
-    def twin(self, swap: Collection[str], for_one_of: Collection[str]) -> Folder | None:
+    def twin(self, swap: Collection[str], for_one_of: Collection[str], root: Folder) -> Folder | None:
         """Return the folder at the same place in a parallel tree, as `images/train` is for `labels/train`."""
         parts = self.path.parts
         for at in reversed(range(1, len(parts))):
             if parts[at].lower() in swap:
-                tree = Folder(Path(*parts[:at])).child(*for_one_of)
+                tree = root.at(Path(*parts[:at])).child(*for_one_of)
                 return tree.descend(parts[at + 1 :]) if tree else None
         return None
+
+    @cached_property
+    def _children(self) -> dict[str, Folder]:
+        return {each.name.lower(): each for each in self.folders} | {each.name: each for each in self.folders}
 
     @cached_property
     def _listing(self) -> tuple[list[str], list[Folder]]:

@@ -152,12 +152,6 @@ class Request:
         inside = path.is_relative_to(self.root.path)
         return split_of(*reversed(path.relative_to(self.root.path).parts if inside else path.parts[-2:]))
 
-    def folder(self, path: Path) -> Folder:
-        """Return the folder at a path, with the listing that was made if it is under the root."""
-        if not path.is_relative_to(self.root.path):
-            return Folder(path)
-        return self.root.descend(path.relative_to(self.root.path).parts) or Folder(path)
-
     def assign(self, files: Collection[Path]) -> dict[str, list[Path]]:
         """Return each split's annotation files. Those that name no split are train, unless another is."""
         found: dict[str | None, list[Path]] = {}
@@ -204,7 +198,11 @@ class Request:
         return ImageSearch(folders, tuple(dict.fromkeys([near[0].path, self.root.path])))
 
     def _image_folders(self, near: Folder, subset: str) -> list[Folder]:
-        bases = [self.images] if self.images else [near.twin(LABEL_FOLDERS, IMAGE_FOLDERS), near, self.root]
+        bases = (
+            [self.images]
+            if self.images
+            else [near.twin(LABEL_FOLDERS, IMAGE_FOLDERS, self.root), near, self.root]
+        )
         holders = [each for base in bases if base for each in (base.child(*IMAGE_FOLDERS), base) if each]
         if split := split_of(subset):
             for holder in holders:

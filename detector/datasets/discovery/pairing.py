@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from detector.datasets.checks import MAX_COORDINATE
 from detector.datasets.discovery.finder import Finder, Match, as_uploaded, fold, stem
-from detector.datasets.discovery.folders import has_meaning
+from detector.datasets.discovery.folders import Folder, has_meaning
 from detector.datasets.discovery.layout import Draft, ImageSearch
 from detector.datasets.images.decode import (
     IMAGE_SUFFIXES,
@@ -41,6 +41,7 @@ class MissingImages(DataError):
 def pair(
     draft: Draft,
     search: ImageSearch,
+    finders: dict[tuple[Folder, ...], Finder],
     need_images: bool,
     need_sizes: bool,
     *,
@@ -51,11 +52,14 @@ def pair(
 
     Raises `MissingImages` if too many are lost. A `scored` split may lose none, since its AP would then be
     another dataset's. With `locate`, the files are looked for even if nothing else calls for it.
+    `finders` gains any listing of images that is made, since a thousand label files may share one.
     """
     draft = replace(draft, index=replace(draft.index, files=Strings.pack(_presumed_files(draft, search))))
     if not (need_images or locate or search.whole or _in_doubt(draft.index).any()):
         return _in_pixels(draft)
-    draft, matches = _locate(draft, search)
+    if search.folders not in finders:
+        finders[search.folders] = Finder(search.folders, IMAGE_SUFFIXES)
+    draft, matches = _locate(draft, search, finders[search.folders])
     unsized = (draft.index.sizes == 0).any(axis=1)
     needed = need_images | (unsized & (need_sizes or draft.normalized))
     faults = _inspect(draft, matches, np.flatnonzero(needed | _in_doubt(draft.index)).tolist())
@@ -128,10 +132,9 @@ def _presumed_files(draft: Draft, search: ImageSearch) -> list[str]:
     ]
 
 
-def _locate(draft: Draft, search: ImageSearch) -> tuple[Draft, list[Match]]:
+def _locate(draft: Draft, search: ImageSearch, finder: Finder) -> tuple[Draft, list[Match]]:
     """The draft with the files that were found and the images that have no labels, and how each matched."""
-    finder = Finder(search.folders, IMAGE_SUFFIXES, search.base_dirs)
-    matches = _match(draft, finder)
+    matches = _match(draft, finder, search.base_dirs)
     files = [match.file or presumed for match, presumed in zip(matches, draft.index.files, strict=True)]
     background = _unlabelled(finder, matches, search) if search.whole else []
     index = _with_background(draft.index, [finder.files[file] for file in background])
@@ -139,17 +142,19 @@ def _locate(draft: Draft, search: ImageSearch) -> tuple[Draft, list[Match]]:
         draft,
         index=replace(index, files=Strings.pack(files + background)),
         origins=draft.origins + background,
-        watched=draft.watched + finder.listed,
+        watched=list(draft.watched),
         problems=list(draft.problems),
     )
     return located, matches + [Match([file], exact=True) for file in background]
 
 
-def _match(draft: Draft, finder: Finder) -> list[Match]:
-    matches = finder.find_all(list(draft.index.names))
+def _match(draft: Draft, finder: Finder, base_dirs: Sequence[Path]) -> list[Match]:
+    matches = finder.find_all(list(draft.index.names), base_dirs)
     taken = {match.file for match in matches}
     retried = [i for i in draft.aliases if matches[i].file is None]
-    for i, match in zip(retried, finder.find_all([draft.aliases[i] for i in retried]), strict=True):
+    for i, match in zip(
+        retried, finder.find_all([draft.aliases[i] for i in retried], base_dirs), strict=True
+    ):
         if match.file and match.file not in taken:
             matches[i] = match
             taken.add(match.file)
@@ -168,7 +173,7 @@ def _unlabelled(finder: Finder, matches: Sequence[Match], search: ImageSearch) -
     claimed = {file for match in matches for file in match.fits}
     homes = {file.rpartition(os.sep)[0] for file in claimed}
     anywhere = all(has_meaning(folder.name) for folder in search.folders)
-    return [f for f in finder.files if f not in claimed and (anywhere or f.rpartition(os.sep)[0] in homes)]
+    return [file for file in finder.take(None if anywhere else homes) if file not in claimed]
 
 
 def _with_background(index: Index, names: Sequence[str]) -> Index:

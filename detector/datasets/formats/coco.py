@@ -91,7 +91,7 @@ def find_layout(request: Request) -> Layout | None:
             own_name = file.stem.partition("instances_")[2]
             subset = file.stem if split_of(file.stem) else request.split_of(file) or own_name
             readers.append(
-                (split, CocoReader(request.search(split, [request.folder(file.parent)], subset), file))
+                (split, CocoReader(request.search(split, [request.root.at(file.parent)], subset), file))
             )
     return request.layout("COCO", readers)
 

@@ -138,7 +138,7 @@ class RecordReader(SplitReader):
     @classmethod
     def for_files(cls, request: Request, files: Sequence[str], split: str | None) -> dict[str, SplitReader]:
         """Return the readers of some files, whose paths name `split` or none."""
-        folder = request.folder(Path(files[0]).parent)
+        folder = request.root.at(Path(files[0]).parent)
         search = request.search(split or "train", [folder], split or "")
         # A folder that several splits draw on may hold the unlabelled images of any.
         is_own = all(request.split_of(each.path) == split for each in search.folders)

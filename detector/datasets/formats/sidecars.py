@@ -157,7 +157,7 @@ def arrange(
 
 def loose_files(request: Request, files: Sequence[str], split: str | None) -> tuple[ImageSearch, Sidecars]:
     """Return where the images are for some label files of one folder, and those files."""
-    folder = request.folder(Path(files[0]).parent)
+    folder = request.root.at(Path(files[0]).parent)
     search = request.search(split or "train", [folder], split or "")
     is_own = split is not None and all(request.split_of(each.path) == split for each in search.folders)
     return replace(search, whole=is_own), Sidecars(request.root.path, (folder,), only=tuple(files))

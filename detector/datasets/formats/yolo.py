@@ -167,7 +167,9 @@ def find_described(request: Request) -> Layout | None:
             raise DataError(
                 f"{file}: {key} names {missing!r}, which is not in {file.parent}. Correct the path."
             )
-        parts[split] = [_labels_of(item) if isinstance(item, Folder) else item for item in found if item]
+        parts[split] = [
+            _labels_of(item, request.root) if isinstance(item, Folder) else item for item in found if item
+        ]
         image_dirs[split] = tuple(item for item in found if isinstance(item, Folder))
     if not request.images:
         request = replace(request, image_dirs={**image_dirs, **request.image_dirs})
@@ -252,7 +254,9 @@ def _listed_label_folders(root: Folder, lists: Sequence[Path]) -> list[Folder]:
     if folders := label_folders(root, _holds_rows):
         return folders
     homes = {(file.parent / line).parent for file in lists if file.is_file() for _, line in read_lines(file)}
-    return [_labels_of(folder) for home in sorted(homes) if isinstance(folder := _existing(home), Folder)]
+    return [
+        _labels_of(folder, root) for home in sorted(homes) if isinstance(folder := _existing(home), Folder)
+    ]
 
 
 def _description(request: Request) -> Path | None:
@@ -325,8 +329,8 @@ def _list_file(root: Folder, key: str) -> Path | None:
     return file if file and peek(file) and not _is_label_file(str(file)) else None
 
 
-def _labels_of(images: Folder) -> Folder:
-    return images.child(*LABEL_FOLDERS) or images.twin(IMAGE_FOLDERS, LABEL_FOLDERS) or images
+def _labels_of(images: Folder, root: Folder) -> Folder:
+    return images.child(*LABEL_FOLDERS) or images.twin(IMAGE_FOLDERS, LABEL_FOLDERS, root) or images
 
 
 def _locate(root: Folder, entry: str, prefix: str = "") -> Folder | Path | None:
