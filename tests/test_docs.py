@@ -94,7 +94,7 @@ def furnish(home, released):
     )
 
     run = detector.train(S().update(data_dir=data, output_dir=home / "runs", exp_name="pets"))
-    for other in ("runs/demo", "runs/mine", "runs/yolox_s", "YOLOX_outputs/yolox_s"):
+    for other in ("runs/demo", "runs/mine", "runs/pets_2", "runs/yolox_s", "YOLOX_outputs/yolox_s"):
         (home / other).mkdir(parents=True)
         shutil.copy(run / "best_ckpt.pth", home / other)
     model = detector.load(run / "best_ckpt.pth")
@@ -142,8 +142,8 @@ def run_command(line, cli, monkeypatch):
         parser.parse_intermixed_args(words)
     else:
         # The runs that other examples look at would be in the way.
-        if name == "train" and "-c runs/" not in line:
-            for folder in ("runs", "YOLOX_outputs"):
+        if name == "train":
+            for folder in ["runs/pets_2"] if "-c runs/" in line else ["runs", "YOLOX_outputs"]:
                 shutil.rmtree(folder)
         result = cli(name, *words)
         assert result.returncode == 0, result.stderr
