@@ -5,6 +5,7 @@ import re
 import unicodedata
 from contextlib import suppress
 from difflib import get_close_matches
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 from xml.etree import ElementTree
@@ -162,6 +163,7 @@ def class_name(text: str | None) -> str:
     return unicodedata.normalize("NFC", (text or "").strip())
 
 
+@lru_cache(maxsize=4096)
 def stated_side(value: str | float | None) -> int:
     """Parse a width or height. Returns 0 where it is missing or absurd, and the image must tell."""
     with suppress(ValueError, OverflowError):

@@ -1,5 +1,6 @@
 """A dataset in words: the short form that precedes training, and the full one of `detector check`."""
 
+import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
@@ -175,7 +176,16 @@ def _cautions(dataset: Dataset, input_size: Size) -> list[str]:
             )
     if unseen := [name for name, total in _per_class(train).items() if not total]:
         lines.append(f"  classes without training boxes: {len(unseen):,} ({some_of(unseen)})")
+    spellings = Counter(map(_without_case, dataset.classes))
+    if alike := [name for name in dataset.classes if spellings[_without_case(name)] > 1]:
+        lines.append(
+            f"  classes that differ only in letter case, and are learned apart: {some_of(alike, 10)}"
+        )
     return lines
+
+
+def _without_case(name: str) -> str:
+    return unicodedata.normalize("NFKC", name).casefold()
 
 
 def _near_duplicates(report: Audit, examples: int | None) -> list[str]:

@@ -7,7 +7,7 @@ import re
 import numpy as np
 import pytest
 
-from detector.datasets import load_dataset, parsing
+from detector.datasets import load_dataset, parsing, summarize
 from detector.datasets.problems import Kind
 from detector.errors import DataError
 from tests.datasets.samples import (
@@ -595,6 +595,18 @@ def test_class_numbers_that_begin_at_1_are_not_shifted_in_silence(tmp_path):
     table = csv().replace("cat", "1").replace("dog", "2")
     with pytest.raises(DataError, match=r"boxes\.csv has the class 2.*only 0 to 1"):
         load_dataset(write(tmp_path, splitless("csv") | {"boxes.csv": table, "classes.txt": "cat\ndog"}))
+
+
+@pytest.mark.parametrize(("name", "shape"), [("images/a.json", "rectangle"), ("via.json", "rect")])
+def test_a_shapes_name_may_have_any_letter_case(load, name, shape):
+    dataset = load(name, misspelled(splitless(FILES[name])[name], shape, f"{shape.title()} "))
+    assert (boxes(dataset), dataset.problems) == (BOXES, ())
+
+
+@pytest.mark.parametrize(("other", "is_alike"), [("Cat", True), ("\uff43at", True), ("cats", False)])
+def test_classes_that_differ_only_in_letter_case_are_pointed_out(load, other, is_alike):
+    lines = summarize(load("boxes.csv", csv().replace("cat", other, 1)), (64, 64))
+    assert any("letter case" in line and other in line for line in lines) == is_alike
 
 
 def with_attributes(make):

@@ -28,7 +28,7 @@ _SPLIT_WORDS = {
     **dict.fromkeys(("val", "valid", "validation"), "val"),
     **dict.fromkeys(("test", "testing"), "test"),
 }
-_LITTER = ("__MACOSX", "__pycache__", "@eaDir", "Thumbs.db", "mlruns", RESULTS_FOLDER)
+_LITTER = frozenset(("__MACOSX", "__pycache__", "@eaDir", "Thumbs.db", "mlruns", RESULTS_FOLDER))
 
 
 def split_of(*names: str) -> str | None:
@@ -61,7 +61,7 @@ def make_output_folder(folder: Path) -> None:
 
 
 def _is_litter(name: str) -> bool:
-    return name.startswith(".") or name in _LITTER
+    return name[:1] == "." or name in _LITTER
 
 
 @dataclass(frozen=True)

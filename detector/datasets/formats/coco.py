@@ -3,7 +3,7 @@
 import math
 import re
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from itertools import chain
@@ -152,8 +152,12 @@ class CocoReader(FileReader):
         owners = _look_up([annotation.image_id for annotation in annotations], [image.id for image in images])
         for image_id, times in Counter(annotations[i].image_id for i in np.flatnonzero(owners < 0)).items():
             problems.append(Problem(Kind.ORPHAN_BOX, self.location, f"image_id {image_id!r}", times))
-        boxes = self._boxes(annotations, owners, problems)
-        crowd, difficult = self._marks(annotations, labels, owners, problems)
+        # These are few, so one pass over a million annotations serves for all that they say.
+        marked = {
+            i: a for i, a in enumerate(annotations) if a.iscrowd or a.difficult or a.ignore or a.attributes
+        }
+        boxes = self._boxes(annotations, marked, owners, problems)
+        crowd, difficult = self._marks(marked, labels, owners, problems)
         index = Index.from_columns(
             [_name(category) for category in categories],
             [_plain(category.id) for category in categories],
@@ -187,29 +191,28 @@ class CocoReader(FileReader):
 
     def _marks(
         self,
-        annotations: list[_Annotation],
+        marked: Mapping[int, _Annotation],
         labels: NDArray[np.int32],
         owners: NDArray[np.int64],
         problems: list[Problem],
     ) -> tuple[NDArray[np.bool_], NDArray[np.bool_]]:
         """Return which annotations are crowds and which difficult, and report crowds that may be one object."""
-        ignored = np.array([annotation.ignore for annotation in annotations], np.bool_)
-        crowd = np.array([annotation.iscrowd for annotation in annotations], np.bool_)
-        difficult = np.array([annotation.difficult for annotation in annotations], np.bool_) | (
-            ignored & ~crowd
-        )
+        crowd, difficult, ignored = (np.zeros(len(labels), np.bool_) for _ in range(3))
+        for i, annotation in marked.items():
+            crowd[i], difficult[i], ignored[i] = annotation.iscrowd, annotation.difficult, annotation.ignore
+        difficult |= ignored & ~crowd
         # Real crowds are rare in their class. CVAT's files also show by their attributes.
         is_usual = 2 * np.bincount(labels, crowd) > np.bincount(labels)
-        crowds = np.flatnonzero(crowd & ~difficult & (owners >= 0))
-        suspects = [i for i in crowds if is_usual[labels[i]] or annotations[i].attributes]
+        crowds = np.flatnonzero(crowd & ~difficult & (owners >= 0)).tolist()
+        suspects = [i for i in crowds if is_usual[labels[i]] or marked[i].attributes]
         outlines = self._parse(_Outlines).annotations if suspects else []
         if masks := [i for i in suspects if isinstance(outlines[i].segmentation, dict)]:
             problems.append(
                 Problem(Kind.MASK_CROWD, self.location, f"annotations[{masks[0]}] first", len(masks))
             )
         crowd |= ignored
-        for i, annotation in enumerate(annotations):
-            if annotation.attributes and isinstance(annotation.attributes, dict):
+        for i, annotation in marked.items():
+            if isinstance(annotation.attributes, dict):
                 is_crowd, is_difficult = marks(annotation.attributes)
                 crowd[i] |= is_crowd
                 difficult[i] |= is_difficult
@@ -257,7 +260,11 @@ class CocoReader(FileReader):
         return categories, labels.astype(np.int32)
 
     def _boxes(
-        self, annotations: list[_Annotation], owners: NDArray[np.int64], problems: list[Problem]
+        self,
+        annotations: list[_Annotation],
+        marked: Mapping[int, _Annotation],
+        owners: NDArray[np.int64],
+        problems: list[Problem],
     ) -> NDArray[np.float64]:
         """Return (annotations, 4) corners. One with neither a box nor a polygon gets the owner -1."""
         rows = [annotation.bbox or _NO_BOX for annotation in annotations]
@@ -285,9 +292,9 @@ class CocoReader(FileReader):
                 owners[i] = -1
             kind = Kind.BOX_FROM_POLYGON if owners[i] >= 0 else Kind.NOT_A_BOX
             problems.append(Problem(kind, self.location, f"annotations[{i}]"))
-        for i, annotation in enumerate(annotations):
+        for i, annotation in marked.items():
             # CVAT writes a rotated box as it was before its rotation.
-            if annotation.attributes and isinstance(annotation.attributes, dict) and rows[i] is not _NO_BOX:
+            if isinstance(annotation.attributes, dict) and rows[i] is not _NO_BOX:
                 degrees = annotation.attributes.get("rotation")
                 if isinstance(degrees, int | float) and 0 < abs(degrees) < 360:
                     boxes[i] = around_rotated(boxes[i].tolist(), math.radians(degrees))

@@ -33,10 +33,15 @@ _EMBEDDED_IMAGE = re.compile(r'"imageData"\s*:\s*"[^"]')
 class _Shape(Struct, gc=False):
     label: str | int | None
     points: list[tuple[float, float]]
-    shape_type: str | None = None  # The first versions had only polygons.
+    shape_type: str | None = None
     group_id: int | float | str | None = None
     flags: dict[str, Any] | None = None
     difficult: Any = None  # X-AnyLabeling's.
+
+    def __post_init__(self) -> None:
+        self.shape_type = (
+            self.shape_type or ""
+        ).strip().lower() or "polygon"  # The first versions had no other.
 
 
 class _Document(Struct, rename="camel"):
@@ -78,7 +83,7 @@ def _with_groups_joined(shapes: Sequence[_Shape]) -> Iterable[_Shape]:
     """Join the polygons that share a label and a group, which are the visible parts of one object."""
     objects: dict[object, _Shape] = {}
     for position, shape in enumerate(shapes):
-        is_part = shape.group_id is not None and shape.shape_type in ("polygon", None)
+        is_part = shape.group_id is not None and shape.shape_type == "polygon"
         first = objects.setdefault((shape.label, shape.group_id) if is_part else position, shape)
         if first is not shape:
             first.points += shape.points
@@ -89,7 +94,7 @@ def _corners(shape: _Shape) -> Corners | None:
     if shape.shape_type == "circle" and len(shape.points) == 2:
         radius = math.dist(*shape.points)
         return around_ellipse(*shape.points[0], radius, radius)
-    if (shape.shape_type or "polygon") in (*_UPRIGHT, *_OUTLINES):
+    if shape.shape_type in (*_UPRIGHT, *_OUTLINES):
         return around_points([x for x, _ in shape.points], [y for _, y in shape.points])
     return None
 

@@ -41,6 +41,9 @@ class _Shape(Struct, gc=False):
     all_points_x: list[float] = []
     all_points_y: list[float] = []
 
+    def __post_init__(self) -> None:
+        self.name = self.name.strip().lower()
+
 
 class _Region(Struct, gc=False):
     shape_attributes: _Shape

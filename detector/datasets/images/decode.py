@@ -49,7 +49,7 @@ MAX_FILE_BYTES = 2**30
 MAX_SAMPLE_BYTES = 2**31
 
 # Content decides the format, not the suffix. Pillow's other plugins stay away from users' files.
-_FORMATS = ("JPEG", "PNG", "BMP", "GIF", "PPM", "WEBP", "AVIF")
+_FORMATS = ("PNG", "BMP", "GIF", "PPM", "WEBP", "AVIF")
 _CONVERT = "which cannot be read. Convert it to JPEG or PNG"
 _DOWNLOAD = "not an image. Download it again"
 # How other files that pass for images begin.
@@ -66,7 +66,7 @@ _OTHER_CONTENT = {
     rb"\s*(<.*)?<svg": f"an SVG drawing, {_CONVERT}",
     rb"version https://git-lfs": "a Git LFS pointer, not an image. Run `git lfs pull`",
 }
-_JPEG_END = b"\xff\xd9"
+_JPEG_START, _JPEG_END = b"\xff\xd8\xff", b"\xff\xd9"
 _JPEG_SCALES = {
     1: cv2.IMREAD_COLOR,
     2: cv2.IMREAD_REDUCED_COLOR_2,
@@ -211,8 +211,11 @@ def _open(file: IO[bytes]) -> ImageFile | Tiff:
     if start.startswith(tiff.SIGNATURES):
         return _open_tiff(file)
     try:
-        return PIL.Image.open(file, formats=_FORMATS)
-    except (PIL.UnidentifiedImageError, RuntimeError):
+        # Photos skip Pillow's search for the format, which tells when 100,000 are indexed.
+        return (
+            JpegImageFile(file) if start.startswith(_JPEG_START) else PIL.Image.open(file, formats=_FORMATS)
+        )
+    except (PIL.UnidentifiedImageError, RuntimeError, SyntaxError):
         for pattern, content in _OTHER_CONTENT.items():
             if re.match(pattern, start, re.DOTALL):
                 raise UnreadableImage(f"it is {content}") from None
