@@ -1,6 +1,6 @@
 """Loading annotations the size of COCO train: time against pycocotools, memory, and how both scale.
 
-    python tools/benchmarks/index.py [--scale 0.1] [--with-images]
+    python tools/benchmarks/index.py [--scale 0.1] [--with-images] [--formats]
 
 Each load runs in a fresh process. Times are CPU seconds. Linux only, for forked workers and their memory.
 Ratios compare user time: the kernel's is mostly first touches of memory, whose cost varies with the host.
@@ -28,6 +28,7 @@ from detector.datasets import load_dataset
 IMAGES, BOXES, CLASSES = 118_000, 860_000, 80
 WIDTH, HEIGHT = 640, 480
 POLYGON_POINTS = 24
+FORMAT_IMAGES, BOXES_PER_IMAGE = 100_000, 7
 MB = 1e6
 
 
@@ -78,6 +79,80 @@ def add_images(folder: Path, images: int) -> None:
             path.hardlink_to(original)
 
 
+def write_labels(folder: Path, format: str, images: int) -> Path:
+    """Write `BOXES_PER_IMAGE` boxes for each image in one of `FORMATS`."""
+    rng = np.random.default_rng(0)
+    pool = [
+        (f"class {i % CLASSES}", *box)
+        for i, box in enumerate(rng.integers(1, HEIGHT // 2, (1009, 4)).tolist())
+    ]
+
+    def boxes(i: int) -> list[tuple]:
+        return [pool[(BOXES_PER_IMAGE * i + k) % len(pool)] for k in range(BOXES_PER_IMAGE)]
+
+    records = [FORMATS[format](f"{i:012d}.jpg", boxes(i)) for i in range(images)]
+    if format == "LabelMe":
+        (folder / "labels").mkdir()
+        for i, record in enumerate(records):
+            (folder / "labels" / f"{i:012d}.json").write_text(json.dumps(record))
+    elif format == "CSV":
+        (folder / "train.csv").write_text("filename,class,xmin,ymin,xmax,ymax\n" + "".join(records))
+    else:
+        (folder / "train.json").write_text(
+            json.dumps(dict(enumerate(records)) if format == "VIA" else records)
+        )
+    return folder
+
+
+def as_labelme(image: str, boxes: list[tuple]) -> object:
+    shapes = [
+        {"label": name, "points": [[x, y], [x + w, y + h]], "shape_type": "rectangle"}
+        for name, x, y, w, h in boxes
+    ]
+    return {"shapes": shapes, "imagePath": image, "imageHeight": HEIGHT, "imageWidth": WIDTH}
+
+
+def as_csv(image: str, boxes: list[tuple]) -> object:
+    return "".join(f"{image},{name},{x},{y},{x + w},{y + h}\n" for name, x, y, w, h in boxes)
+
+
+def as_label_studio(image: str, boxes: list[tuple]) -> object:
+    values = (
+        {"x": x / 5, "y": y / 5, "width": w / 5, "height": h / 5, "rectanglelabels": [name]}
+        for name, x, y, w, h in boxes
+    )
+    result = [{"original_width": WIDTH, "original_height": HEIGHT, "value": value} for value in values]
+    return {"data": {"image": f"/data/local-files/?d=train/{image}"}, "annotations": [{"result": result}]}
+
+
+def as_via(image: str, boxes: list[tuple]) -> object:
+    regions = [
+        {
+            "shape_attributes": {"name": "rect", "x": x, "y": y, "width": w, "height": h},
+            "region_attributes": {"class": name},
+        }
+        for name, x, y, w, h in boxes
+    ]
+    return {"filename": image, "regions": regions}
+
+
+def as_createml(image: str, boxes: list[tuple]) -> object:
+    annotations = [
+        {"label": name, "coordinates": {"x": x + w / 2, "y": y + h / 2, "width": w, "height": h}}
+        for name, x, y, w, h in boxes
+    ]
+    return {"image": image, "annotations": annotations}
+
+
+FORMATS = {
+    "LabelMe": as_labelme,
+    "CSV": as_csv,
+    "Label Studio": as_label_studio,
+    "VIA": as_via,
+    "CreateML": as_createml,
+}
+
+
 def with_pycocotools(path: Path) -> object:
     with contextlib.redirect_stdout(None):
         return COCO(path)
@@ -90,6 +165,12 @@ def annotations_only(path: Path) -> object:
 def uncached(path: Path) -> object:
     os.environ["DETECTOR_CACHE"] = tempfile.mkdtemp(dir=os.environ["DETECTOR_CACHE"])
     return annotations_only(path)
+
+
+def every_box(folder: Path) -> object:
+    index = load_dataset(folder).splits["train"]
+    assert len(index.boxes) == BOXES_PER_IMAGE * len(index)
+    return index
 
 
 def measure(load, path: Path) -> Cost:
@@ -135,15 +216,37 @@ def report(name: str, load, path: Path, baseline: Cost | None = None, repeats: i
     return cost
 
 
+def compare_formats(top: Path, most: int) -> None:
+    """Load each format, with every image's header, at two sizes."""
+    sizes = most // 10, most
+    for images in sizes:
+        (top / str(images)).mkdir()
+        add_images(top / str(images), images)
+    for format in FORMATS:
+        print(format)
+        baseline = None
+        for images in sizes:
+            with tempfile.TemporaryDirectory(dir=top) as folder:
+                Path(folder, "images").symlink_to(top / str(images) / "train")
+                in_fresh_process(write_labels, Path(folder), format, images)
+                baseline = report(f"first load of {images:,} images", every_box, Path(folder), baseline)
+                if images == most:
+                    report("later load", every_box, Path(folder))
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--scale", type=float, default=1.0, help="share of COCO train's size")
     parser.add_argument("--with-images", action="store_true", help="also time reading every image's header")
+    parser.add_argument("--formats", action="store_true", help=f"time {', '.join(FORMATS)} instead")
     args = parser.parse_args()
     images, boxes = round(IMAGES * args.scale), round(BOXES * args.scale)
     with tempfile.TemporaryDirectory() as temporary:
         folder = Path(temporary)
         os.environ["DETECTOR_CACHE"] = tempfile.mkdtemp(dir=folder)
+        if args.formats:
+            compare_formats(folder, round(FORMAT_IMAGES * args.scale))
+            return
 
         path = in_fresh_process(generate, folder / "coco", images, boxes, True)
         print(f"{images:,} images, {boxes:,} boxes with polygons, {path.stat().st_size / MB:.0f} MB of JSON")
