@@ -8,8 +8,8 @@ from pathlib import Path
 
 from loguru import logger
 
+from detector.cli.outputs import check_json_destination
 from detector.datasets import Dataset, load_dataset
-from detector.datasets.formats.coco import looks_like_coco
 from detector.datasets.sheets import write_sheets
 from detector.datasets.summary import as_json, audit, describe
 from detector.errors import SettingError, some_of
@@ -47,7 +47,7 @@ def run(args: argparse.Namespace) -> None:
     """Print the report, write it as JSON if asked, and draw the sheets."""
     if args.tsize <= 0:
         raise SettingError(f"--tsize must be a positive number of pixels, not {args.tsize}.")
-    refuse_to_overwrite_annotations(args.json)
+    check_json_destination("--json", args.json, [args.data])
     dataset = load_dataset(args.data, images=args.images, train_on_crowds=args.train_on_crowds)
     input_size = args.tsize, args.tsize
     if args.output and _is_among_images(args.output, dataset):
@@ -65,12 +65,6 @@ def run(args: argparse.Namespace) -> None:
         print("There is no validation split: training will hold out a share of train (val_fraction).")
     if sheets := _draw_sheets(dataset, args.output):
         print(f"Look over the labels in {sheets[0].parent}: {some_of(sheet.name for sheet in sheets)}")
-
-
-def refuse_to_overwrite_annotations(report: Path | None) -> None:
-    """Raise a `SettingError` if the path given to `--json` holds COCO annotations."""
-    if report and report.is_file() and looks_like_coco(report):
-        raise SettingError(f"--json {report} would overwrite annotations. Choose another file.")
 
 
 def _draw_sheets(dataset: Dataset, output: Path | None) -> list[Path]:

@@ -12,10 +12,10 @@ from detector.cli.experiment import (
     experiment_from,
     ran_as_ranks,
 )
+from detector.cli.outputs import check_json_destination
 from detector.cli.trained import (
     add_search_arguments,
     best_of_run,
-    check_json_destination,
     names_from,
     search_options,
 )

@@ -11,10 +11,10 @@ from typing import Any
 import torch
 from loguru import logger
 
+from detector.cli.outputs import check_json_destination
 from detector.cli.trained import (
     add_model_arguments,
     add_search_arguments,
-    check_json_destination,
     model_from,
     search_options,
 )

@@ -5,9 +5,9 @@ from pathlib import Path
 
 from loguru import logger
 
-from detector.cli.check import refuse_to_overwrite_annotations
+from detector.cli.outputs import check_json_destination
 from detector.datasets import DEFAULT_VAL_FRACTION, Dataset, load_dataset
-from detector.errors import DataError, SettingError
+from detector.errors import DataError
 from detector.evaluation import explain_zero_ap, read_results, score, warn_about_cap
 from detector.evaluation.scores import (
     MAX_DETECTIONS,
@@ -59,9 +59,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     """Score the results file, warn about what may have lowered the scores, and print them."""
-    if args.json and args.json.resolve() in (args.data.resolve(), args.results.resolve()):
-        raise SettingError(f"--json would overwrite {args.json}, which is being scored. Choose another file.")
-    refuse_to_overwrite_annotations(args.json)
+    check_json_destination("--json", args.json, [args.data, args.results])
     dataset, detections = _load(args)
     [(split, index)] = dataset.splits.items()
     voc = args.voc or dataset.layout == "VOC"

@@ -1,13 +1,12 @@
-"""What `predict`, `export` and `eval` share: choosing the trained model, and sparing the inputs."""
+"""What `predict`, `export` and `eval` share: choosing the trained model, and how it searches an image."""
 
 import argparse
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from detector.cli.experiment import add_experiment_arguments, experiment_from
-from detector.datasets.formats.coco import looks_like_coco
 from detector.datasets.formats.sidecars import read_class_names
 from detector.datasets.parsing import class_name
 from detector.engine.load import load
@@ -67,21 +66,6 @@ def best_of_run(exp: Exp) -> Path:
     if not (best := RunDir(Path(exp.output_dir, exp.exp_name)).best).is_file():
         raise SettingError(f"No -c was given, and there is no {best}. Give a checkpoint with -c.")
     return best
-
-
-def check_json_destination(flag: str, path: Path | None, inputs: Iterable[str | Path | None]) -> None:
-    """Earlier results may be replaced, but nothing else."""
-    if path is None or not path.is_file():
-        return
-    if any(file and os.path.exists(file) and path.samefile(file) for file in inputs):  # noqa: PTH110
-        content = "is an input"
-    elif path.stat().st_size and path.suffix.lower() != ".json" and not path.is_symlink():
-        content = "is not a .json file"  # As in `--json *.jpg`, where the shell hands it the first image.
-    elif looks_like_coco(path):
-        content = "holds annotations"
-    else:
-        return
-    raise SettingError(f"{flag} would overwrite {path}, which {content}. Choose another file.")
 
 
 def names_from(text: str | None) -> Sequence[str] | None:

@@ -13,6 +13,7 @@ from loguru import logger
 
 from detector import distributed
 from detector.datasets import ImageStore
+from detector.drawing import save_sheet
 from detector.engine.run_dir import RunDir
 from detector.engine.state import RunState
 from detector.engine.validator import Results
@@ -21,7 +22,7 @@ from detector.exp.settings import settings_of
 from detector.progress import progress
 from detector.reporting.callbacks import Callback, RunInfo, listening
 from detector.reporting.metrics import MetricsLog
-from detector.reporting.preview import batch_sheet, prediction_sheet, save_sheet
+from detector.reporting.preview import batch_sheet, prediction_sheet
 from detector.structures import Batch, Detections, Image
 from detector.text import table
 

@@ -1,8 +1,6 @@
 """Contact sheets: a training batch with its labels, and a few images with what a model found in them."""
 
-import math
 from collections.abc import Sequence
-from pathlib import Path
 
 import cv2
 import numpy as np
@@ -11,8 +9,7 @@ from torch import Tensor
 
 from detector.boxes import fitted_size, to_corners
 from detector.datasets.images.store import ImageStore
-from detector.drawing import class_colour, draw_labelled
-from detector.files import atomic_write
+from detector.drawing import class_colour, contact_sheet, draw_labelled
 from detector.models.grid import Grid
 from detector.pixels import PixelFormat
 from detector.structures import Batch, Detections, Image
@@ -20,7 +17,7 @@ from detector.structures import Batch, Detections, Image
 MOST_IN_A_BATCH, PREDICTED_IMAGES = 16, 8
 SHOWN_CONFIDENCE = 0.25
 
-_TILE, _GAP, _COLUMNS = (416, 416), 4, 4
+_TILE, _COLUMNS = (416, 416), 4
 
 
 def batch_sheet(
@@ -38,7 +35,7 @@ def batch_sheet(
         if assigned is not None:
             _mark_anchors(tile, assigned[0][number].cpu(), assigned[1], targets[:, 0])
         tiles.append(tile)
-    return _sheet(tiles)
+    return contact_sheet(tiles, _COLUMNS)
 
 
 def prediction_sheet(store: ImageStore, detections: Sequence[Detections]) -> Image:
@@ -51,13 +48,7 @@ def prediction_sheet(store: ImageStore, detections: Sequence[Detections]) -> Ima
         shown = found[found.scores >= SHOWN_CONFIDENCE]
         boxes = shown.boxes * np.tile([width / size[1], height / size[0]], 2)
         tiles.append(draw_labelled(small, boxes, shown.labels, index.classes, shown.scores))
-    return _sheet(tiles)
-
-
-def save_sheet(sheet: Image, path: Path) -> None:
-    """Write a sheet in the image format that the suffix of `path` names."""
-    with atomic_write(path) as file:
-        file.write(cv2.imencode(path.suffix, sheet)[1].tobytes())
+    return contact_sheet(tiles, _COLUMNS)
 
 
 def _mark_anchors(tile: Image, matched: Tensor, grid: Grid, labels: Tensor) -> None:
@@ -68,13 +59,3 @@ def _mark_anchors(tile: Image, matched: Tensor, grid: Grid, labels: Tensor) -> N
         centre, radius = (round((column + 0.5) * stride), round((row + 0.5) * stride)), 1 + stride // 8
         cv2.circle(tile, centre, radius + 1, (0, 0, 0), cv2.FILLED, cv2.LINE_AA)
         cv2.circle(tile, centre, radius, class_colour(label), cv2.FILLED, cv2.LINE_AA)
-
-
-def _sheet(tiles: Sequence[Image]) -> Image:
-    rows, columns = math.ceil(len(tiles) / _COLUMNS), min(len(tiles), _COLUMNS)
-    height, width = (max(tile.shape[axis] for tile in tiles) + _GAP for axis in (0, 1))
-    sheet = np.full((rows * height - _GAP, columns * width - _GAP, 3), 255, np.uint8)
-    for number, tile in enumerate(tiles):
-        top, left = number // columns * height, number % columns * width
-        sheet[top : top + tile.shape[0], left : left + tile.shape[1]] = tile
-    return sheet

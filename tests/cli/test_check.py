@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 
 from detector.datasets import load_dataset, summarize
+from detector.datasets.formats import FORMATS
 from detector.exp import Exp
 from tests.datasets.samples import BOXES, coco, contents, picture, pictures, splitless, voc, vocs, write
 
@@ -93,12 +94,21 @@ def test_an_archive_is_not_mistaken_for_its_folder(cli, tmp_path):
     assert (result.returncode, "unpack it" in result.stderr) == (2, True)
 
 
-def test_the_report_never_replaces_annotations(cli, tmp_path):
+@pytest.mark.parametrize("to", [name for name, format in FORMATS.items() if format.write])
+def test_the_report_replaces_no_labels_or_images(cli, tmp_path, to):
+    data = tmp_path / to
+    assert cli("convert", write(tmp_path / "set", splitless("coco")), data, "--to", to).returncode == 0
+    for file, before in {path: path.read_bytes() for path in data.rglob("*.*")}.items():
+        if before and file.name != "dataset_meta.json":  # That one is for other tools, and has no labels.
+            refused = cli("check", data, "--json", file)
+            assert (refused.returncode, "would overwrite" in refused.stderr) == (2, True), file
+            assert file.read_bytes() == before
+
+
+@pytest.mark.parametrize("name", ["report.json", "report.out"])
+def test_the_report_replaces_an_earlier_one(cli, tmp_path, name):
     write(tmp_path, splitless("coco"))
-    refused = cli("check", tmp_path, "--json", tmp_path / "result.json")
-    assert (refused.returncode, "would overwrite annotations" in refused.stderr) == (2, True)
-    assert json.loads((tmp_path / "result.json").read_text()) == coco()
-    assert [cli("check", tmp_path, "--json", tmp_path / "report.json").returncode for _ in range(2)] == [0, 0]
+    assert [cli("check", tmp_path, "--json", tmp_path / name).returncode for _ in range(2)] == [0, 0]
 
 
 def test_names_stay_text_on_the_terminal(cli, tmp_path):
