@@ -33,7 +33,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         default="raw",
         help="how much post-processing it holds (default: raw)",
     )
-    add("-b", "--batch-size", type=int, metavar="N", help="the images that it takes at a time (default: 1)")
+    add("-b", "--batch-size", type=int, metavar="N", help="a fixed batch size (default: 1)")
     add("--dynamic", action="store_true", help="let it take any number of images")
     add("--opset", type=int, metavar="N", help=f"ONNX's, from {OLDEST_OPSET} on (default: {OPSET})")
     add("--input-name", metavar="NAME", help="in ONNX (default: images)")

@@ -45,7 +45,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("sources", nargs="+", metavar="SOURCE", help="an image, video, folder, pattern, camera number or URL")
     add_model_arguments(parser, "a checkpoint, an export")
-    add("-b", "--batch-size", metavar="N", help="images, frames or tiles at a time")
+    add("-b", "--batch-size", metavar="N", help="the batch size, in images, frames or tiles")
     add("--classes", metavar="A,B", help="keep only these classes, by name or number")
     add("--agnostic", action="store_true", help="let NMS drop overlapping boxes of different classes too")
     add_search_arguments(parser)

@@ -23,9 +23,11 @@ def add_model_arguments(parser: argparse.ArgumentParser, files: str) -> None:
     add_experiment_arguments(parser)
     add("-expn", "--experiment-name", metavar="NAME", help="the run's folder in output_dir")
     add(
-        "--conf", metavar="X|best", help=f"the least score kept, or the validated one (default: {CONFIDENCE})"
+        "--conf",
+        metavar="X|best",
+        help=f"the confidence threshold; best has the best validation F1 (default: {CONFIDENCE})",
     )
-    add("--nms", metavar="X", help="the IoU above which NMS drops a box")
+    add("--nms", metavar="X", help="the IoU threshold of NMS")
     add("--tsize", metavar="N", help="the input size, as 640 or HEIGHTxWIDTH")
     add("--names", metavar="A,B|FILE", help="the class names in order, or a file with one on each line")
 
@@ -34,7 +36,7 @@ def add_search_arguments(parser: argparse.ArgumentParser) -> None:
     """Declare the flags that spend more time on each image: tiles, and test-time augmentation."""
     add = parser.add_argument
     add("--tile", type=int, metavar="N", help="also search tiles of this side, for small objects")
-    add("--overlap", type=float, metavar="X", help=f"the share that tiles have in common ({OVERLAP})")
+    add("--overlap", type=float, metavar="X", help=f"the fraction by which tiles overlap ({OVERLAP})")
     add("--tta", action="store_true", help="test-time augmentation: fuse up to three scaled, flipped views")
 
 
