@@ -22,6 +22,17 @@ def printable(text: str) -> str:
     return text if text.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 
 
+def as_typed(value: object) -> str:
+    """Write a setting's value as one would type it on the command line."""
+    if isinstance(value, tuple):
+        return ",".join(
+            "x".join(map(str, item)) if isinstance(item, tuple) else as_typed(item) for item in value
+        )
+    if isinstance(value, bool | None):
+        return str(value).lower()
+    return f"{value:g}" if isinstance(value, float) else str(value)
+
+
 def table(rows: Iterable[Iterable[str]]) -> str:
     """Lay out rows of cells as plain text, with the first column aligned left and the others right."""
     cells = [[Text(printable(cell)) for cell in row] for row in rows]

@@ -8,6 +8,7 @@ or, in a program: `boxes, scores, labels = Model("model.onnx")(cv2.imread("photo
 import json
 import os
 import sys
+import warnings
 from pathlib import Path
 
 import cv2
@@ -64,6 +65,8 @@ class Model:
         self.run, self.batch_size, self.metadata = opener(path)
         if self.metadata.get("format_version") != 1:
             raise ValueError(f"{path} is not an export of detector in the format that this file reads.")
+        if tile := self.metadata.get("settings", {}).get("tile_size"):
+            warnings.warn(f"{path} was trained for tiles of {tile} pixels: call it on those.", stacklevel=2)
         self.classes, self.thresholds = self.metadata["classes"], self.metadata["thresholds"]
         self.confidence = self.thresholds["confidence"] if confidence is None else confidence
         height, width = self.metadata["size"]

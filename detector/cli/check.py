@@ -1,4 +1,4 @@
-"""Describe a dataset and say what is wrong with it. Exits with 0 if it can be trained on."""
+"""Describe a dataset, its faults, and the settings that suit it. Exits with 0 if it can be trained on."""
 
 import argparse
 import hashlib
@@ -10,6 +10,7 @@ from loguru import logger
 
 from detector.cli.outputs import check_json_destination
 from detector.datasets import Dataset, load_dataset
+from detector.datasets.findings import scale_finding, symmetry_findings
 from detector.datasets.sheets import write_sheets
 from detector.datasets.summary import as_json, audit, describe
 from detector.errors import SettingError, some_of
@@ -21,7 +22,9 @@ _EXAMPLES = 10
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     """Declare the arguments of `detector check`."""
     add_dataset_arguments(parser)
-    parser.add_argument("--tsize", type=int, default=640, metavar="N", help="input size to measure boxes at")
+    parser.add_argument(
+        "--tsize", type=int, default=640, metavar="N", help="the model's input size; nano has 416"
+    )
     parser.add_argument(
         "--all", action="store_true", help=f"name every file, not {_EXAMPLES} for each problem"
     )
@@ -56,9 +59,14 @@ def run(args: argparse.Namespace) -> None:
             "Choose another folder."
         )
     report = audit(dataset)
+    train = [dataset.splits["train"]] if "train" in dataset.splits else []
+    findings = [scale_finding(train, input_size), *symmetry_findings(train)] if train else []
     if args.json:
-        write_json(args.json, as_json(report, input_size))
+        advice = [{"fact": finding.fact, "settings": finding.settings} for finding in findings]
+        write_json(args.json, as_json(report, input_size) | {"findings": advice})
     print(*describe(report, input_size, None if args.all else _EXAMPLES), sep="\n")
+    if findings:
+        print("\nWhat training chooses for this data, unless you set it:", *findings, "", sep="\n")
     if "train" not in dataset.splits:
         print("There is no training split: this data serves for evaluation.")
     elif "val" not in dataset.splits:

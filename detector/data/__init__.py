@@ -11,6 +11,7 @@ from detector.data.builders import (
     create_length_grouped_video_text_dataloader,
     create_mixed_dataloaders,
 )
+from detector.data.crops import Crops
 from detector.data.dataset import TrainDataset, collate
 from detector.data.fetcher import Fetcher
 from detector.data.loader import DataLoader, IterLoader
@@ -24,6 +25,7 @@ __all__ = [
     "AspectRatioBatchSampler",
     "Augmentation",
     "BucketBatchSampler",
+    "Crops",
     "DataLoader",
     "DataPrefetcher",
     "Fetcher",

@@ -7,7 +7,7 @@ continuous: an image spans [0, width] × [0, height], and pixel centres lie at h
 import math
 from collections.abc import Container, Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,6 +17,9 @@ from detector.data.seeding import draw_seed
 from detector.datasets.index import Index
 from detector.datasets.summary import MIN_BOX
 from detector.structures import Size
+
+if TYPE_CHECKING:
+    from detector.data.crops import Crops
 
 Matrix = NDArray[np.float64]
 """A 3×3 affine map of (x, y, 1)."""
@@ -88,13 +91,21 @@ def plan_sample(
     rng: np.random.Generator,
     damaged: Container[int] = (),
     window: Sequence[int] = (),
+    crops: "Crops | None" = None,
 ) -> Plan:
     """Draw the augmentation of one image at `size`, and work out its ground-truth boxes.
 
     Without `mosaic` there is no mosaic, affine map or mixup. Their other images come from the `window`, or else from
-    the whole index. Where a `damaged` image is drawn, the next one in the index stands in for it. Stored runs resume
-    into the same batches only while the draws from `rng` keep their order.
+    the whole index. With `crops`, a part of each image takes the place of the whole. Where a `damaged` image is
+    drawn, the next one in the index stands in for it. Stored runs resume into the same batches only while the draws
+    from `rng` keep their order.
     """
+
+    def alone(image: int, then: Matrix) -> Tile:
+        if crops is None:
+            return _fitted_tile(index, image, upright, then)
+        return crops.tile(index, image, frame(upright), then, size, rng)
+
     # Each of these has a generator of its own, so that switching it on changes no other draw.
     vflip, rot90, blur, noise = rng.spawn(4)
     turns = int(rot90.integers(1, 4)) if rot90.random() < aug.rot90_prob else 0
@@ -109,12 +120,17 @@ def plan_sample(
     blended = []
     if mosaic and rng.random() < aug.mosaic_prob:
         images = [image, *(_next_readable(i, index, damaged) for i in _partners(index, neighbours, rng))]
-        tiles = _mosaic(index, images, upright, orient @ _affine(upright, aug, rng), rng)
+        affine = orient @ _affine(upright, aug, rng)
+        if crops is None:
+            tiles = _mosaic(index, images, upright, affine, rng)
+        else:
+            quadrants = zip(images, _quadrants(upright, rng), strict=True)
+            tiles = [crops.tile(index, each, region, affine, size, rng) for each, region in quadrants]
         if rng.random() < aug.mixup_prob:
             partner = _next_readable(_labelled_image(index, neighbours, rng), index, damaged)
-            blended = [_fitted_tile(index, partner, upright, orient @ _mixup_placement(upright, aug, rng))]
+            blended = [alone(partner, orient @ _mixup_placement(upright, aug, rng))]
     else:
-        tiles = [_fitted_tile(index, image, upright, orient)]
+        tiles = [alone(image, orient)]
     tiles = [tile for tile in tiles if _is_visible(tile, size)]
     targets = [_targets(index, tile, size, aug.min_visibility) for tile in (*tiles, *blended)]
     all_targets = np.concatenate([np.empty((0, 5)), *targets], dtype=np.float32)
@@ -174,7 +190,7 @@ def _mosaic(
     index: Index, images: list[int], size: Size, affine: Matrix, rng: np.random.Generator
 ) -> list[Tile]:
     """Place four images so that they meet at one point of a double-size canvas, which is never drawn."""
-    x, y = int(rng.uniform(0.5, 1.5) * size[1]), int(rng.uniform(0.5, 1.5) * size[0])
+    x, y = _meeting_point(size, rng)
     tiles = []
     for image, (left, above) in zip(images, [(1, 1), (0, 1), (1, 0), (0, 0)], strict=True):
         height, width = fitted_size(index.sizes[image].tolist(), size)
@@ -182,6 +198,16 @@ def _mosaic(
         crop = _clip(whole.crop, hulls(2 * frame(size), np.linalg.inv(whole.matrix)))
         tiles.append(Tile(image, crop, affine @ whole.matrix))
     return tiles
+
+
+def _meeting_point(size: Size, rng: np.random.Generator) -> tuple[int, int]:
+    return int(rng.uniform(0.5, 1.5) * size[1]), int(rng.uniform(0.5, 1.5) * size[0])
+
+
+def _quadrants(size: Size, rng: np.random.Generator) -> NDArray[np.float64]:
+    """Cut the mosaic's canvas into four corner boxes."""
+    (x, y), right, bottom = _meeting_point(size, rng), 2 * size[1], 2 * size[0]
+    return np.array([(0, 0, x, y), (x, 0, right, y), (0, y, x, bottom), (x, y, right, bottom)], np.float64)
 
 
 def _affine(size: Size, aug: Augmentation, rng: np.random.Generator) -> Matrix:

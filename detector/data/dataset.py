@@ -13,6 +13,7 @@ import torch
 from torch.utils.data import Dataset, default_collate
 
 from detector.data.augment import Augmentation, plan_sample
+from detector.data.crops import Crops
 from detector.data.render import letterbox, render
 from detector.data.samplers import Item, StreamIndex, Window
 from detector.data.seeding import draw_seed, keyed_rng
@@ -39,11 +40,14 @@ class TrainDataset(Dataset[Sample]):
         input_size: Size,
         augmentation: Augmentation | None = None,
         transform: Transform | None = None,
+        *,
+        crops: Crops | None = None,
     ) -> None:
         self.stores = [images] if isinstance(images, ImageStore) else list(images)
         self._starts = [0, *accumulate(len(store.index) for store in self.stores[:-1])]
         self.input_size = input_size
         self.augmentation = augmentation or Augmentation()
+        self._crops = crops
         num_classes = max(len(store.index.classes) for store in self.stores)
         self._transform = None if transform is None else TransformRunner(transform, num_classes)
         self._mixup = torch.tensor(True).share_memory_()
@@ -94,7 +98,9 @@ class TrainDataset(Dataset[Sample]):
         while len(damaged) < min(len(store.index), _MOST_REPLACEMENTS_PER_SAMPLE):
             rng = keyed_rng(image.seed, "sample", image.position)
             seed = draw_seed(rng)
-            plan = plan_sample(store.index, image - first, size, mosaic, aug, rng, damaged, window)
+            plan = plan_sample(
+                store.index, image - first, size, mosaic, aug, rng, damaged, window, self._crops
+            )
             files = tuple(str(store.index.path(tile.index)) for tile in (*plan.tiles, *plan.blended))
             with suppress(UnreadableImage):
                 return Sample(render(plan, read), plan.targets, files, tuple(damaged.values()), source, seed)

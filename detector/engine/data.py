@@ -10,7 +10,7 @@ import torch
 from loguru import logger
 
 from detector import distributed
-from detector.data import Augmentation, Fetcher, RankGroups, TrainDataset
+from detector.data import Augmentation, Crops, Fetcher, RankGroups, TrainDataset
 from detector.data.dataset import ThreadedBatches
 from detector.data.loader import torch_loader
 from detector.data.repeats import repeat_rare
@@ -22,7 +22,7 @@ from detector.engine.model import uses_channels_last
 from detector.errors import DataError, SettingError, did_you_mean, some_of
 from detector.exp import Exp, resolve
 from detector.exp.experiment import call_hook
-from detector.exp.recipes import largest_input
+from detector.exp.recipes import largest_fit, largest_input
 from detector.pixels import PixelFormat
 from detector.runtime.workers import loader_options
 from detector.structures import Batch
@@ -115,10 +115,11 @@ class TrainLoader:
                 f"Images of rare classes are listed {sum(map(len, sources.values())) - before:,} more times"
             )
         self.exp, self.sources, self.device = exp, sources, device
-        stores = [ImageStore(index, largest_input(exp), exp.cache) for index in sources.values()]
+        stores = [ImageStore(index, largest_fit(exp, index), exp.cache) for index in sources.values()]
         augmentation = call_hook(exp.get_augmentation, (Augmentation, NoneType))
         transform = call_hook(exp.get_transform, (Callable, NoneType))
-        self.dataset = TrainDataset(stores, exp.input_size, augmentation, transform)
+        crops = Crops(exp.input_size, exp.test_size, exp.tile_size) if exp.train_on_crops else None
+        self.dataset = TrainDataset(stores, exp.input_size, augmentation, transform, crops=crops)
 
     def batches(self, plan: StepPlan, start: int, pixels: PixelFormat) -> Iterator[Batch]:
         """Iterate over this rank's share of every batch from step `start` on, ready for the network."""

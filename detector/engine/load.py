@@ -118,7 +118,7 @@ def torch_backend(model: YOLOX, exp: Exp, precision: Precision) -> TorchBackend:
 def detector_of(
     backend: Backend, exp: Exp, classes: tuple[str, ...], path: Path, confidence: float | None = None
 ) -> Detector:
-    """Give a backend the experiment's size and thresholds, and warn where an export has others built in."""
+    """Give a backend the experiment's size, tiles and thresholds, and warn where an export has others built in."""
     thresholds = Thresholds(exp.test_conf if confidence is None else confidence, exp.nmsthre, exp.multi_label)
     if isinstance(backend, ExportBackend) and (built := backend.built_in_thresholds):
         if (thresholds.nms, thresholds.multi_label) != (built.nms, built.multi_label):
@@ -129,7 +129,8 @@ def detector_of(
             logger.warning(
                 f"{path} drops scores below {built.confidence}. For {thresholds.confidence}, export it again."
             )
-    return Detector(backend, path, classes, exp.test_size, thresholds, exp.eval_batch_size, settings_of(exp))
+    settings, tile = settings_of(exp), exp.tile_size or None
+    return Detector(backend, path, classes, exp.test_size, thresholds, exp.eval_batch_size, settings, tile)
 
 
 def check_export_fits(backend: Backend, exp: Exp) -> None:

@@ -76,8 +76,10 @@ class Logger:
         if schedule.step == schedule.plan.mosaic_steps and not schedule.finished:
             logger.info("Final phase: mosaic and mixup are off, and the L1 loss is on.")
 
-    def log_validation(self, results: Results, loss: float, is_best: bool) -> None:
-        row: dict[str, Any] = {"ap": results.ap, "ap50": results.ap50, "val_loss": loss}
+    def log_validation(self, results: Results, loss: float | None, is_best: bool) -> None:
+        row: dict[str, Any] = {"ap": results.ap, "ap50": results.ap50}
+        if loss is not None:
+            row["val_loss"] = loss
         line = f"Epoch {self._schedule.epoch}: AP {results.ap:.4f}, AP50 {results.ap50:.4f}"
         if is_best:
             line += " (best)"

@@ -39,8 +39,7 @@ from detector.engine.validator import Validator
 from detector.errors import SettingError
 from detector.exp import Exp, resolve
 from detector.exp.experiment import call_hook
-from detector.exp.recipes import MIN_BATCH_PER_RANK, DataStats, median_box_side
-from detector.exp.reference import as_typed
+from detector.exp.recipes import MIN_BATCH_PER_RANK, DataStats, median_box_side, training_fit
 from detector.exp.settings import settings_of
 from detector.reporting.callbacks import Callback
 from detector.reporting.trackers import open_trackers
@@ -49,6 +48,7 @@ from detector.runtime.process_group import Place, init_distributed
 from detector.runtime.trial import check_device
 from detector.runtime.watchdog import Watchdog
 from detector.runtime.workers import shared_heap
+from detector.text import as_typed
 
 
 def train(
@@ -109,11 +109,13 @@ def assemble(
     indexes = {name: dataset.splits["train"].with_classes(classes) for name, dataset in sources.items()}
     yolox_epochs = distributed.on_main(lambda: yolox_epochs_done(start, exp))
     resolve.from_starting_point(exp, weights, resumed, continues_yolox=yolox_epochs is not None)
+    if resumed is None:
+        resolve.from_data(exp, list(indexes.values()))
     stats = DataStats(
         images=sum(map(len, indexes.values())),
         world_size=distributed.world_size(),
         pretrained=has_backbone(weights, exp.backbone) or exp.pretrained_backbone,
-        box_side=median_box_side(indexes.values(), exp.input_size),
+        box_side=median_box_side(exp, indexes.values()),
         classes=len(classes),
         known_classes=len(known_classes(weights, classes)),
     )
@@ -134,7 +136,7 @@ def assemble(
         lambda: check_same_run(exp, resumed, classes, fingerprints) if resumed else []
     )
     for name, dataset in sources.items():
-        logger.info(f"{name}: " + "\n".join(summarize(dataset, exp.input_size)))
+        logger.info(f"{name}: " + "\n".join(summarize(dataset, training_fit(exp, indexes[name]))))
 
     torch.manual_seed(exp.seed)
     model = build_network(exp, device, resumed or weights)

@@ -1,12 +1,12 @@
 """Running a detector over a split, shared out among the ranks."""
 
-import math
 import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
 from itertools import starmap, takewhile
+from statistics import fmean
 from typing import Any, TypeVar
 
 import numpy as np
@@ -53,11 +53,14 @@ class ValidationLoss:
             terms = self._loss(raw, targets.to(raw.device), counts.to(raw.device), grid, False)
             self._batches.append((torch.stack([*terms.values()]).sum(), int(counts.sum())))
 
-    def mean(self) -> float:
-        """Average over all ranks. A batch's loss is per positive anchor, so it weighs as much as it has boxes."""
+    def mean(self) -> float | None:
+        """Average over all ranks, if any batch was added.
+
+        A batch's loss is per positive anchor, so it weighs as much as it has boxes.
+        """
         mine = [(float(loss), max(boxes, 1)) for loss, boxes in self._batches]
         batches = sorted(batch for shard in distributed.gather(mine) for batch in shard)
-        return sum(loss * boxes for loss, boxes in batches) / (sum(boxes for _, boxes in batches) or math.nan)
+        return fmean(*zip(*batches, strict=True)) if batches else None
 
     def _targets(self, index: Index, image: int) -> Tensor:
         boxes, labels = index.targets(image)

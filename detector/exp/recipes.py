@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from detector.boxes import area
 from detector.datasets import Index
+from detector.datasets.scale import box_sides
 from detector.exp.settings import Settings, is_given
 from detector.structures import MAX_STRIDE, MIN_SIDE, Size
 
@@ -39,16 +39,15 @@ class DataStats:
     pretrained: bool = False
     """Whether the backbone starts from trained weights."""
     box_side: float = 0.0
-    """The median box's side in pixels at `input_size`."""
+    """The median box's side in pixels, as training shows it."""
     classes: int = 1
     known_classes: int = 0
     """How many of the classes the starting weights were trained on."""
 
 
-def median_box_side(indexes: Collection[Index], input_size: Size) -> float:
-    """Return the side of the median box, as a square, once its image is fitted into `input_size`."""
-    scaled = (np.sqrt(area(i.boxes)) * (input_size / i.sizes).min(axis=1)[i.owners()] for i in indexes)
-    sides = np.concatenate([*scaled])
+def median_box_side(exp: Settings, indexes: Collection[Index]) -> float:
+    """Return the side of the median box, as a square, in the pixels of a training sample."""
+    sides = np.concatenate([box_sides(index, training_fit(exp, index)) for index in indexes])
     return round(float(np.median(sides)), 1) if len(sides) else 0.0
 
 
@@ -120,15 +119,35 @@ def fixed_size_epochs(exp: Settings) -> int:
 
 
 def largest_input(exp: Settings) -> Size:
-    """Return the largest training size. It follows from the settings alone, since it decides how photos are reduced."""
-    growth = max(exp.random_size[1] * MAX_STRIDE / exp.input_size[0], 1)
+    """Return the largest training size."""
     heights, widths = zip(exp.input_size, *exp.bucket_sizes, strict=True)
-    return round(growth * max(heights)), round(growth * max(widths))
+    return _grown(exp, (max(heights), max(widths)))
+
+
+def largest_fit(exp: Settings, index: Index) -> Size:
+    """Return the largest size that training fits these images into, which decides how far photos are reduced."""
+    return _grown(exp, training_fit(exp, index)) if exp.train_on_crops else largest_input(exp)
+
+
+def training_fit(exp: Settings, index: Index) -> Size:
+    """Return the size that training fits these images into at the base size. A crop shows a part of that."""
+    if not exp.train_on_crops:
+        return exp.input_size
+    test_size = exp.test_size or exp.input_size
+    if not exp.tile_size:
+        return test_size
+    height, width = np.maximum(index.sizes.max(axis=0) * min(test_size) / exp.tile_size, test_size).round()
+    return int(height), int(width)
 
 
 def total_steps(exp: Settings, stats: DataStats) -> int:
     """Return the number of optimiser steps in `max_epoch` epochs."""
     return exp.max_epoch * math.ceil(stats.images / exp.batch_size)
+
+
+def _grown(exp: Settings, size: Size) -> Size:
+    growth = max(exp.random_size[1] * MAX_STRIDE / exp.input_size[0], 1)
+    return round(growth * size[0]), round(growth * size[1])
 
 
 def _implied_by_given_settings(exp: Settings) -> Choices:
@@ -206,6 +225,8 @@ def _published(exp: Settings, stats: DataStats) -> Choices:
         "mosaic_scale": (0.5, 1.5) if _is_small(exp) else (0.1, 2.0),
         "mosaic_pivot": "corner",
         "mosaic_window": 0,
+        "train_on_crops": False,
+        "tile_size": 0,
         "degrees": 10.0,
         "shear": 2.0,
         "min_visibility": 0.0,

@@ -10,6 +10,7 @@ import textwrap
 from itertools import pairwise
 
 from detector.exp.settings import Settings
+from detector.text import as_typed
 
 _INTRODUCTION = """# Settings
 
@@ -35,17 +36,6 @@ def sections() -> dict[str, list[tuple[str, str, str]]]:
                 default = "derived" if is_derived else as_typed(getattr(Settings, name)) or "none"
                 rows.append((name, default, " ".join(meaning.split())))
     return found
-
-
-def as_typed(value: object) -> str:
-    """Write a setting's value as one would type it on the command line."""
-    if isinstance(value, tuple):
-        return ",".join(
-            "x".join(map(str, item)) if isinstance(item, tuple) else as_typed(item) for item in value
-        )
-    if isinstance(value, bool | None):
-        return str(value).lower()
-    return f"{value:g}" if isinstance(value, float) else str(value)
 
 
 def as_help() -> str:

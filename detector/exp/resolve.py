@@ -20,6 +20,7 @@ from detector.checkpoint import Checkpoint
 from detector.checkpoint.weights import has_backbone
 from detector.data.seeding import shared_seed
 from detector.datasets import Index
+from detector.datasets.findings import Finding, scale_finding, symmetry_findings
 from detector.datasets.images.cache import reclaim_memory, room_in_ram
 from detector.datasets.images.store import decoded_bytes
 from detector.errors import SettingError, some_of
@@ -36,7 +37,10 @@ _MOST_STEPS = 10**8
 _CACHE_SHARE = 0.5
 """How much of the room in RAM a cache may take that nobody asked for."""
 
-_BEFORE_THEY_EXISTED = {"mosaic_window": 0}
+_SIZES = ("input_size", "random_size", "bucket_sizes", "tile_size")
+"""Whoever gives one of these, or `test_size`, has chosen the scale."""
+
+_BEFORE_THEY_EXISTED = {"mosaic_window": 0, "train_on_crops": False, "tile_size": 0}
 """What runs did that were stored without these settings."""
 
 
@@ -87,9 +91,10 @@ def names_a_model(exp: Exp) -> bool:
 def from_trained_model(exp: Exp, saved: Mapping[str, Any], size: Size | None = None) -> None:
     """Derive what inference needs from the settings that a model was saved with, and any input size of its own."""
     _inherit(exp, saved, in_scope(Scope.DEVICE))
-    fill(
-        exp, test_size=size or exp.input_size, precision="fp32", multi_label=False, pretrained_backbone=False
-    )
+    if size is not None:  # An export's size is fixed, so no setting of the experiment outdates its tiles.
+        fill(exp, test_size=size, tile_size=saved.get("tile_size"))
+    fill(exp, test_size=exp.input_size, tile_size=0)
+    fill(exp, precision="fp32", multi_label=False, pretrained_backbone=False)
 
 
 def from_machine(exp: Exp, device: torch.device) -> None:
@@ -138,6 +143,24 @@ def from_starting_point(
         _derive(exp, recipe="yolox")
 
 
+def from_data(exp: Exp, indexes: Sequence[Index]) -> None:
+    """Derive the scale and the flips that suit the training data, and say why. A resumed run has its own."""
+    if exp.recipe != "auto":
+        return
+    has_a_size = any(is_given(exp, name) for name in _SIZES)
+    may_crop = not has_a_size if exp.train_on_crops is None else exp.train_on_crops
+    may_scale = may_crop and exp.test_size is None
+
+    def look() -> list[Finding]:
+        scale = [scale_finding(indexes, exp.input_size)] if may_scale else []
+        return [*scale, *symmetry_findings(indexes)]
+
+    for finding in distributed.on_main(look):
+        if unset := {name: value for name, value in finding.settings.items() if not is_given(exp, name)}:
+            _derive(exp, **unset)
+            logger.info(str(finding))
+
+
 def from_recipe(exp: Exp, stats: recipes.DataStats, fit_batch: Callable[[Exp], int] | None = None) -> None:
     """Derive every training setting that is still unset, and check the whole.
 
@@ -158,7 +181,7 @@ def from_memory(exp: Exp, train: Collection[Index], val: Collection[Index]) -> N
 
     def fits() -> bool:
         reclaim_memory()
-        needed = sum(decoded_bytes(index, recipes.largest_input(exp)) for index in train)
+        needed = sum(decoded_bytes(index, recipes.largest_fit(exp, index)) for index in train)
         needed += sum(decoded_bytes(index, exp.test_size, fitted=True) for index in val)
         return needed <= _CACHE_SHARE * room_in_ram()
 
@@ -258,6 +281,10 @@ def check_settings(exp: Exp, world_size: int = 1) -> None:
         (
             exp.pretrained_backbone and exp.backbone in OWN_BACKBONES,
             "pretrained_backbone is for timm's models. Give `pretrained` as `ckpt` instead.",
+        ),
+        (
+            0 < (exp.tile_size or 0) < MAX_STRIDE,
+            f"tile_size is {exp.tile_size}, but must be at least {MAX_STRIDE} pixels, or 0 for no tiles.",
         ),
         (exp.sources and exp.data_dir, "Give data_dir or sources, not both."),
         (

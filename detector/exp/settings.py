@@ -150,6 +150,9 @@ class Settings:
     """The steps between two draws of the size."""
     fixed_size_epochs: Sizes[Natural] = AUTO
     """How many final epochs stay at `input_size`."""
+    train_on_crops: Annotated[Model[bool], Follows(("input_size",))] = AUTO
+    """Train on `input_size` crops of the images at the scale that evaluation shows them at, instead of shrinking
+    them to fit. Unset, it is on if the objects are small and no size is given."""
 
     # Augmentation
     mosaic_prob: Probability = AUTO
@@ -184,13 +187,14 @@ class Settings:
         30.0,
         30.0,
     )
-    """The greatest shifts of hue (of 180), saturation and value (of 255)."""
+    """The greatest shifts of hue (of 180), saturation and value (of 255). Unless given, the hue is not shifted
+    for data in which colour tells two classes apart."""
     flip_prob: Probability = 0.5
-    """How often the image is flipped horizontally."""
+    """How often the image is flipped horizontally. Unless given, it is 0 for data that tells left from right."""
     vflip_prob: Probability = 0.0
-    """How often the image is flipped vertically."""
+    """How often the image is flipped vertically. Unless given, it is 0.5 for data that looks alike upside down."""
     rot90_prob: Probability = 0.0
-    """How often the image is rotated by quarter turns."""
+    """How often the image is rotated by quarter turns. Unless given, it is 0.75 for data that looks alike turned."""
     blur_prob: Probability = 0.0
     """How often the image is blurred."""
     noise_prob: Probability = 0.0
@@ -270,8 +274,11 @@ class Settings:
     """With the settings, it decides every batch and the initial weights. Unset, it is drawn and saved."""
 
     # Evaluation
-    test_size: Annotated[Model[InputSize], Follows(("input_size",))] = AUTO
-    """The input size for evaluation, prediction and export. Unset, it is `input_size`."""
+    test_size: Annotated[Model[InputSize], Follows(("input_size", "train_on_crops"))] = AUTO
+    """The input size for evaluation, prediction and export. Unset, it is `input_size`, or larger with crops."""
+    tile_size: Annotated[Model[Natural], Follows(("input_size", "train_on_crops", "test_size"))] = AUTO
+    """Evaluate and predict in square tiles of this side, in the image's pixels; 0 for none. Unset, there are tiles
+    only where frames are too large for one input at the scale of the crops."""
     test_conf: Probability = 0.01
     """The confidence threshold of evaluation. Published AP uses 0.001."""
     nmsthre: Probability = 0.65

@@ -274,7 +274,7 @@ def test_a_short_run_follows_from_the_data():
     index = Index.from_records(["a"], [Record("x", (416, 832), [(0, 0, 40, 90)], 0)] * 300)
     scratch, tuned = Nano().update(max_epoch=20), Nano().update(max_epoch=20)
     for exp in (scratch, tuned):
-        from_recipe(exp, DataStats(300, 1, exp is tuned, median_box_side([index], exp.input_size)))
+        from_recipe(exp, DataStats(300, 1, exp is tuned, median_box_side(exp, [index])))
     assert (tuned.optimizer_type, tuned.batch_size, tuned.box_prior) == ("muon", 8, 30)
     assert tuned.lr < scratch.lr
     assert (scratch.backbone_lr_scale, scratch.class_lr_scale, scratch.class_prior) == (1, 1, 0)

@@ -1,0 +1,68 @@
+"""What `recipe="auto"` learns from the data itself: the settings that follow from it, and why, in words."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from detector.datasets.index import Index
+from detector.datasets.scale import choose_scale
+from detector.datasets.symmetry import Evidence, measure_symmetry
+from detector.structures import Size
+from detector.text import as_typed, printable
+
+
+@dataclass(frozen=True)
+class Finding:
+    """One fact about the data, and the settings that it calls for, if any."""
+
+    fact: str
+    settings: dict[str, Any]
+    declined_by: str = ""
+    """What to type to do without them."""
+
+    def __str__(self) -> str:
+        chosen = " ".join(f"{name}={as_typed(value)}" for name, value in self.settings.items())
+        return printable(
+            f"{self.fact} So {chosen}; decline with {self.declined_by}." if chosen else self.fact
+        )
+
+
+def scale_finding(indexes: Sequence[Index], input_size: Size) -> Finding:
+    """Say whether the objects are too small at `input_size`, and at which size to test instead."""
+    size = "{} × {}".format(*input_size)
+    if (scale := choose_scale(indexes, input_size)) is None:
+        return Finding(f"Scale: {size} suits the objects, or the images allow no more.", {})
+    fact = (
+        f"Scale: the small objects are only {scale.small_box:.0f} pixels at {size}. Training on crops shows them "
+        f"{scale.zoom:.1f} times as large at the same cost; inference takes about {scale.cost:.1f} times as long."
+    )
+    settings = {"train_on_crops": True, "test_size": scale.test_size}
+    return Finding(fact, settings | ({"tile_size": scale.tile} if scale.tile else {}), "train_on_crops=false")
+
+
+def symmetry_findings(indexes: Sequence[Index]) -> Iterator[Finding]:
+    """Say which flips, turns and colour shifts suit the data. Without clear evidence, the defaults stand."""
+    symmetry = measure_symmetry(indexes)
+
+    def finding(topic: str, evidence: Evidence, name: str, value: float, applies: bool) -> Finding:
+        fact = f"{topic}: {_verdict(evidence)}."
+        return Finding(fact, {name: value} if applies else {}, f"{name}={0 if value else 0.5}")
+
+    flip, vflip, rot90 = symmetry.flip, symmetry.vflip, symmetry.rot90
+    yield finding("Left and right", flip, "flip_prob", 0.0, flip.harmful)
+    yield finding("Up and down", vflip, "vflip_prob", 0.5, vflip.harmless)
+    # Two quarter turns are both flips at once.
+    upside_down_is_harmless = vflip.harmless or not flip.harmless
+    yield finding("Quarter turns", rot90, "rot90_prob", 0.75, rot90.harmless and upside_down_is_harmless)
+    if pair := symmetry.colour_pair:
+        fact = "Colour: it tells {!r} from {!r}.".format(*pair)
+        yield Finding(fact, {"hsv_strength": (0.0, 30.0, 30.0)}, "hsv_strength=5,30,30")
+
+
+def _verdict(evidence: Evidence) -> str:
+    if evidence.pair:
+        return "they tell {!r} from {!r}".format(*evidence.pair)
+    measured = f"({evidence.preference:.2f} ± {min(evidence.margin, 0.5):.2f}, where 0.5 is symmetric)"
+    if evidence.harmful:
+        return f"the objects tell them apart {measured}"
+    return f"{'the objects look alike' if evidence.harmless else 'no clear evidence'} {measured}"

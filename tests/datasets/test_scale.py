@@ -1,0 +1,56 @@
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from detector.datasets import Index, Record
+from detector.datasets.scale import SMALL_BOX, choose_scale
+
+PRESET = (416, 416)
+
+
+def index_of(size, sides, labels=None, images=30):
+    """Like images, each with a square box of every side."""
+    boxes = [(0, 0, side, side) for side in sides]
+    return Index.from_records(["a", "b"], [Record("x", size, boxes, labels or [0] * len(sides))] * images)
+
+
+def test_small_objects_in_wide_frames_get_the_frames_own_size_and_shape():
+    scale = choose_scale([index_of((720, 1280), [12, 30])], PRESET)
+    assert (scale.test_size, scale.tile) == ((736, 1280), None)
+    assert (scale.zoom, scale.cost) == pytest.approx((1280 / 416, 736 * 1280 / 416**2))
+
+
+@pytest.mark.parametrize(
+    "index",
+    [
+        pytest.param(index_of((720, 1280), [80, 200]), id="large objects"),
+        pytest.param(index_of((200, 200), [3, 5]), id="no more resolution"),
+        pytest.param(index_of((720, 1280), [12, 700]), id="objects that would not fit a crop"),
+        pytest.param(index_of((720, 1280), []), id="no boxes"),
+    ],
+)
+def test_the_presets_size_stays_where_a_larger_one_would_not_help(index):
+    assert choose_scale([index], PRESET) is None
+
+
+def test_a_rare_small_class_counts_as_much_as_a_common_one_but_a_stray_label_does_not():
+    common = index_of((720, 1280), [90] * 20)
+    assert choose_scale([common, index_of((720, 1280), [10], [1])], PRESET) is not None
+    assert choose_scale([common, index_of((720, 1280), [10], [1], images=2)], PRESET) is None
+
+
+def test_frames_too_large_for_one_input_are_tiled_at_the_same_scale():
+    scale = choose_scale([index_of((4000, 6000), [25])], PRESET)
+    assert 25 * scale.test_size[0] / scale.tile == pytest.approx(SMALL_BOX, abs=0.1)
+    assert scale.cost > 4000 * 6000 * (SMALL_BOX / 25 / 416) ** 2
+
+
+@given(st.integers(640, 5000), st.integers(640, 5000), st.integers(2, 14))
+def test_the_scale_grows_but_never_passes_the_images_resolution(height, width, side):
+    scale = choose_scale([index_of((height, width), [side])], PRESET)
+    shown = (
+        scale.test_size[0] / scale.tile if scale.tile else min(np.divide(scale.test_size, (height, width)))
+    )
+    assert 416 / max(height, width) < shown <= 1
+    assert not np.any(np.mod(scale.test_size, 32))
