@@ -65,7 +65,7 @@ class Model:
         self.run, self.batch_size, self.metadata = opener(path)
         if self.metadata.get("format_version") != 1:
             raise ValueError(f"{path} is not an export of detector in the format that this file reads.")
-        if tile := self.metadata.get("settings", {}).get("tile_size"):
+        if tile := self.metadata.get("settings", {}).get("test_tile"):
             warnings.warn(f"{path} was trained for tiles of {tile} pixels: call it on those.", stacklevel=2)
         self.classes, self.thresholds = self.metadata["classes"], self.metadata["thresholds"]
         self.confidence = self.thresholds["confidence"] if confidence is None else confidence

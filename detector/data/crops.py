@@ -25,7 +25,7 @@ class Crops:
 
     input_size: Size
     test_size: Size
-    tile_size: int = 0
+    test_tile: int = 0
 
     def tile(
         self, index: Index, image: int, region: _Vector, then: Matrix, size: Size, rng: np.random.Generator
@@ -42,7 +42,7 @@ class Crops:
     def _scale(self, image_size: Sequence[int], size: Size) -> float:
         """Return how much an image is resized in a sample of `size`, with which multiscale training lets it grow."""
         whole = letterbox_ratio(image_size, self.test_size)
-        evaluated = max(whole, min(self.test_size) / self.tile_size) if self.tile_size else whole
+        evaluated = max(whole, min(self.test_size) / self.test_tile) if self.test_tile else whole
         return evaluated * math.sqrt(math.prod(size) / math.prod(self.input_size))
 
 

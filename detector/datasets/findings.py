@@ -37,7 +37,7 @@ def scale_finding(indexes: Sequence[Index], input_size: Size) -> Finding:
         f"{scale.zoom:.1f} times as large at the same cost; inference takes about {scale.cost:.1f} times as long."
     )
     settings = {"train_on_crops": True, "test_size": scale.test_size}
-    return Finding(fact, settings | ({"tile_size": scale.tile} if scale.tile else {}), "train_on_crops=false")
+    return Finding(fact, settings | ({"test_tile": scale.tile} if scale.tile else {}), "train_on_crops=false")
 
 
 def symmetry_findings(indexes: Sequence[Index]) -> Iterator[Finding]:

@@ -118,7 +118,7 @@ class TrainLoader:
         stores = [ImageStore(index, largest_fit(exp, index), exp.cache) for index in sources.values()]
         augmentation = call_hook(exp.get_augmentation, (Augmentation, NoneType))
         transform = call_hook(exp.get_transform, (Callable, NoneType))
-        crops = Crops(exp.input_size, exp.test_size, exp.tile_size) if exp.train_on_crops else None
+        crops = Crops(exp.input_size, exp.test_size, exp.test_tile) if exp.train_on_crops else None
         self.dataset = TrainDataset(stores, exp.input_size, augmentation, transform, crops=crops)
 
     def batches(self, plan: StepPlan, start: int, pixels: PixelFormat) -> Iterator[Batch]:

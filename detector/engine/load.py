@@ -129,7 +129,7 @@ def detector_of(
             logger.warning(
                 f"{path} drops scores below {built.confidence}. For {thresholds.confidence}, export it again."
             )
-    settings, tile = settings_of(exp), exp.tile_size or None
+    settings, tile = settings_of(exp), exp.test_tile or None
     return Detector(backend, path, classes, exp.test_size, thresholds, exp.eval_batch_size, settings, tile)
 
 

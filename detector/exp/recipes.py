@@ -134,9 +134,9 @@ def training_fit(exp: Settings, index: Index) -> Size:
     if not exp.train_on_crops:
         return exp.input_size
     test_size = exp.test_size or exp.input_size
-    if not exp.tile_size:
+    if not exp.test_tile:
         return test_size
-    height, width = np.maximum(index.sizes.max(axis=0) * min(test_size) / exp.tile_size, test_size).round()
+    height, width = np.maximum(index.sizes.max(axis=0) * min(test_size) / exp.test_tile, test_size).round()
     return int(height), int(width)
 
 
@@ -226,7 +226,7 @@ def _published(exp: Settings, stats: DataStats) -> Choices:
         "mosaic_pivot": "corner",
         "mosaic_window": 0,
         "train_on_crops": False,
-        "tile_size": 0,
+        "test_tile": 0,
         "degrees": 10.0,
         "shear": 2.0,
         "min_visibility": 0.0,

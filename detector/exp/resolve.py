@@ -37,10 +37,10 @@ _MOST_STEPS = 10**8
 _CACHE_SHARE = 0.5
 """How much of the room in RAM a cache may take that nobody asked for."""
 
-_SIZES = ("input_size", "random_size", "bucket_sizes", "tile_size")
+_SIZES = ("input_size", "random_size", "bucket_sizes", "test_tile")
 """Whoever gives one of these, or `test_size`, has chosen the scale."""
 
-_BEFORE_THEY_EXISTED = {"mosaic_window": 0, "train_on_crops": False, "tile_size": 0}
+_BEFORE_THEY_EXISTED = {"mosaic_window": 0, "train_on_crops": False, "test_tile": 0}
 """What runs did that were stored without these settings."""
 
 
@@ -92,8 +92,8 @@ def from_trained_model(exp: Exp, saved: Mapping[str, Any], size: Size | None = N
     """Derive what inference needs from the settings that a model was saved with, and any input size of its own."""
     _inherit(exp, saved, in_scope(Scope.DEVICE))
     if size is not None:  # An export's size is fixed, so no setting of the experiment outdates its tiles.
-        fill(exp, test_size=size, tile_size=saved.get("tile_size"))
-    fill(exp, test_size=exp.input_size, tile_size=0)
+        fill(exp, test_size=size, test_tile=saved.get("test_tile"))
+    fill(exp, test_size=exp.input_size, test_tile=0)
     fill(exp, precision="fp32", multi_label=False, pretrained_backbone=False)
 
 
@@ -283,8 +283,8 @@ def check_settings(exp: Exp, world_size: int = 1) -> None:
             "pretrained_backbone is for timm's models. Give `pretrained` as `ckpt` instead.",
         ),
         (
-            0 < (exp.tile_size or 0) < MAX_STRIDE,
-            f"tile_size is {exp.tile_size}, but must be at least {MAX_STRIDE} pixels, or 0 for no tiles.",
+            0 < (exp.test_tile or 0) < MAX_STRIDE,
+            f"test_tile is {exp.test_tile}, but must be at least {MAX_STRIDE} pixels, or 0 for no tiles.",
         ),
         (exp.sources and exp.data_dir, "Give data_dir or sources, not both."),
         (

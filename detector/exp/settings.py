@@ -276,7 +276,7 @@ class Settings:
     # Evaluation
     test_size: Annotated[Model[InputSize], Follows(("input_size", "train_on_crops"))] = AUTO
     """The input size for evaluation, prediction and export. Unset, it is `input_size`, or larger with crops."""
-    tile_size: Annotated[Model[Natural], Follows(("input_size", "train_on_crops", "test_size"))] = AUTO
+    test_tile: Annotated[Model[Natural], Follows(("input_size", "train_on_crops", "test_size"))] = AUTO
     """Evaluate and predict in square tiles of this side, in the image's pixels; 0 for none. Unset, there are tiles
     only where frames are too large for one input at the scale of the crops."""
     test_conf: Probability = 0.01

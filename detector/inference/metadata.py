@@ -17,7 +17,7 @@ ExportPrecision = Literal["fp32", "fp16", "int8"]
 FORMAT_VERSION = 1
 """Readers pass over entries that they do not know, so only a change of meaning raises it."""
 
-CARRIED_SETTINGS = ("flip_prob", "vflip_prob", "tile_size")
+CARRIED_SETTINGS = ("flip_prob", "vflip_prob", "test_tile")
 """The model's settings that prediction follows and that its graph does not show."""
 
 _UNSTATED_SETTINGS = {"flip_prob": 0.0}

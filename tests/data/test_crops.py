@@ -59,7 +59,7 @@ def test_the_boxes_of_a_crop_are_where_its_objects_are(frames, mosaic, mixup, tu
     [
         pytest.param(Crops(SIZE, FRAME), SIZE, 12, id="whole"),
         pytest.param(Crops(SIZE, (192, 320)), SIZE, 6, id="halved"),
-        pytest.param(Crops(SIZE, (96, 96), tile_size=128), SIZE, 9, id="tiled"),
+        pytest.param(Crops(SIZE, (96, 96), test_tile=128), SIZE, 9, id="tiled"),
         pytest.param(Crops(SIZE, FRAME), (96, 96), 18, id="multiscale"),
     ],
 )

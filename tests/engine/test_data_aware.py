@@ -93,7 +93,7 @@ def test_large_frames_are_tiled_in_validation_evaluation_prediction_and_exports(
     monkeypatch.setattr(scale, "_LARGEST_INPUT", 256)
     monkeypatch.setattr(scale, "_TILE_INPUT", 192)
     result = cli(*run.words("max_epoch=1 input_size=96 train_on_crops=true"))
-    assert "test_size=192,192 tile_size=192" in result.stderr
+    assert "test_size=192,192 test_tile=192" in result.stderr
     validated = run.rows("ap")[-1]
     assert not any(name.startswith("val_") for name in validated)  # The loss is of whole images only.
 
@@ -104,5 +104,5 @@ def test_large_frames_are_tiled_in_validation_evaluation_prediction_and_exports(
         found, asked = (model(run.data / "val/0.jpg", tile=tile) for tile in (None, 192))
         assert (model.tile, len(found) > 0) == (192, True)
         np.testing.assert_array_equal(found.boxes, asked.boxes)
-        assert detector.load(file, Exp().update(tile_size=0)).tile is None
+        assert detector.load(file, Exp().update(test_tile=0)).tile is None
     assert "tiles of 192" in cli("eval", "-c", best, "report=false").stderr
