@@ -156,6 +156,8 @@ def _not_yolox(path: Path, maker: str) -> CheckpointError:
 
 
 def _read(path: Path) -> Any:
+    if path.is_dir():
+        raise CheckpointError(f"{path} is a folder. Give a checkpoint file, such as a run's best_ckpt.pth.")
     if not path.is_file():
         raise CheckpointError(f"There is no checkpoint file {path}.")
     with path.open("rb") as file:

@@ -20,9 +20,9 @@ def join_datasets(datasets: Sequence[Dataset], splits: Collection[str] | None = 
     classes = tuple(dict.fromkeys(name for dataset in datasets for name in dataset.classes))
     parts: dict[str, list[Index]] = {split: [] for split in splits or datasets[0].splits}
     for dataset in datasets:
-        sizes = ", ".join(f"{len(index):,} {split}" for split, index in dataset.splits.items())
+        sizes = ", ".join(f"{len(index):,} images in {split}" for split, index in dataset.splits.items())
         note = " (val is held out)" if dataset.held_out else ""
-        logger.info(f"Joining {dataset.root}: {sizes} images{note}")
+        logger.info(f"Joining {dataset.root}: {sizes}{note}")
         if lacking := [name for name in classes if name not in dataset.classes]:
             logger.warning(
                 f"{dataset.root} has no labels for {some_of(lacking, 100)}: where its images show these, they are "

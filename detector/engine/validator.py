@@ -20,7 +20,7 @@ from detector.evaluation.analysis.analyze import Analysis
 from detector.evaluation.analysis.operating_point import OperatingPoint, best_confidence, operating_point
 from detector.evaluation.evaluator import Evaluator, ValidationLoss
 from detector.evaluation.results import scorable
-from detector.evaluation.scores import NEARLY_ZERO, describe_split, warn_about_split
+from detector.evaluation.scores import NEARLY_ZERO, describe_split, folder_names, warn_about_split
 from detector.exp import Exp
 from detector.inference.detector import Detector
 from detector.reporting.report import Evaluated, History, write_report
@@ -143,7 +143,7 @@ class Validator:
             return
         logger.info(f"Scoring on {self.description}")
         for name, store in self.stores.items():
-            warn_about_split(store.index, name)
+            warn_about_split(store.index, " + ".join(folder_names(name, sources[name])))
             warn_about_cap(store.index, exp.max_detections)
 
     def __len__(self) -> int:

@@ -152,10 +152,15 @@ def warn_about_cap(index: Index, max_detections: int = MAX_DETECTIONS) -> None:
         )
 
 
+def folder_names(name: str, dataset: Dataset) -> list[str]:
+    """Return the name of each folder that was joined into the dataset called `name`."""
+    return [name, *(part.root.name for part in dataset.parts[1:])]
+
+
 def describe_split(name: str, dataset: Dataset, split: str) -> str:
     """Say in words which images of the dataset called `name` are scored, so that no hold-out goes unnoticed."""
     if dataset.parts:
-        names = [name, *(part.root.name for part in dataset.parts[1:])]
+        names = folder_names(name, dataset)
         return "; ".join(describe_split(*each, split) for each in zip(names, dataset.parts, strict=True))
     split = dataset.scored_split(split)
     count = len(dataset.splits[split])
