@@ -58,7 +58,10 @@ def fitted_size(image_size: Sequence[int], input_size: Sequence[int]) -> tuple[i
 
 def _coordinates(boxes: Any) -> Any:
     """Put the coordinates first: a trailing axis of four would defeat vectorisation on large broadcasts."""
-    return np.moveaxis(boxes, -1, 0) if isinstance(boxes, np.ndarray) else boxes.movedim(-1, 0).contiguous()
+    last = boxes.ndim - 1  # Exported to ONNX, an axis of -1 would be invalid.
+    return (
+        np.moveaxis(boxes, last, 0) if isinstance(boxes, np.ndarray) else boxes.movedim(last, 0).contiguous()
+    )
 
 
 def _library(boxes: Any) -> Any:

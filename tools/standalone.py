@@ -84,7 +84,8 @@ class Model:
         else:
             boxes, scores, labels = self.candidates(output[0])
             kept = suppress(boxes, scores, labels, self.thresholds["nms"])
-            boxes, scores, labels = boxes[kept], scores[kept], labels[kept]
+            final = vote(kept, boxes, scores, labels) if self.metadata.get("box_voting") else boxes[kept]
+            boxes, scores, labels = final, scores[kept], labels[kept]
         boxes = (boxes / ratio).clip(0, image.shape[1::-1] * 2)
         inside = (boxes[:, 2:] > boxes[:, :2]).all(axis=1)
         return boxes[inside], scores[inside], labels[inside]
@@ -119,15 +120,32 @@ class Model:
 
 def suppress(boxes, scores, labels, most_iou):
     """Return the indices that non-maximum suppression keeps within each class, best first."""
-    areas, waiting, kept = (boxes[:, 2:] - boxes[:, :2]).prod(axis=1), np.argsort(-scores, kind="stable"), []
+    waiting, kept = np.argsort(-scores, kind="stable"), []
     while len(waiting):
         best, rest = waiting[0], waiting[1:]
         kept.append(best)
-        sides = np.minimum(boxes[rest, 2:], boxes[best, 2:]) - np.maximum(boxes[rest, :2], boxes[best, :2])
-        shared = sides.clip(min=0).prod(axis=1)
-        overlaps = shared > most_iou * (areas[rest] + areas[best] - shared)
-        waiting = rest[~overlaps | (labels[rest] != labels[best])]
+        waiting = rest[(iou(boxes[best], boxes[rest]) <= most_iou) | (labels[rest] != labels[best])]
     return np.array(kept, int)
+
+
+def vote(kept, boxes, scores, labels):
+    """Return each kept box as the mean of those of its class above an IoU of 0.8, weighted by score × IoU."""
+    final = boxes[kept]
+    for row, own in enumerate(kept):
+        overlap = iou(boxes[own], boxes)
+        voters = (overlap > 0.8) & (labels == labels[own]) & (scores > 0)
+        if voters.any():
+            final[row] = np.average(boxes[voters], axis=0, weights=(overlap * scores)[voters])
+    return final
+
+
+def iou(box, others):
+    """Return the intersection over union of a box with each of (n, 4) others."""
+    shared = (
+        (np.minimum(others[:, 2:], box[2:]) - np.maximum(others[:, :2], box[:2])).clip(min=0).prod(axis=1)
+    )
+    union = (others[:, 2:] - others[:, :2]).prod(axis=1) + (box[2:] - box[:2]).prod() - shared
+    return shared / np.maximum(union, 1e-16)
 
 
 if __name__ == "__main__":

@@ -10,7 +10,7 @@ from torchvision.ops import nms
 
 from detector.deploy.quantize import Layer
 from detector.inference.metadata import ExportPrecision, Form
-from detector.inference.postprocess import Thresholds, candidates
+from detector.inference.postprocess import Thresholds, candidates, vote
 from detector.models import YOLOX, Grid
 from detector.models.grid import activate
 from detector.structures import Size
@@ -53,8 +53,12 @@ class Deployed(nn.Module):
         # Traced, torchvision's NMS asserts that it keeps two boxes or more. Two decoys lead, and are dropped.
         all_boxes, all_scores = torch.cat([self.decoys[:, :4], apart]), torch.cat([self.decoys[:, 4], scores])
         kept = nms(all_boxes, all_scores, self.thresholds.nms)[2:] - 2
-        columns = image[:, None].float(), boxes, scores[:, None], label[:, None].float()
-        return torch.cat(columns, dim=1)[kept]
+        if self.thresholds.box_voting:
+            final = vote(kept, boxes, scores, image * decoded.shape[2] + label)
+        else:
+            final = boxes[kept]
+        columns = image[kept][:, None].float(), final, scores[kept][:, None], label[kept][:, None].float()
+        return torch.cat(columns, dim=1)
 
 
 @dataclass(frozen=True)

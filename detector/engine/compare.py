@@ -32,7 +32,7 @@ from detector.runtime.process_group import init_distributed
 from detector.runtime.watchdog import Watchdog
 
 _RESAMPLES = 1000
-_SETTINGS_OF_EVALUATION = ("test_size", "test_conf", "nmsthre", "multi_label", "max_detections")
+_SETTINGS_OF_EVALUATION = ("test_size", "test_conf", "nmsthre", "multi_label", "box_voting", "max_detections")
 
 
 @dataclass(frozen=True)
@@ -128,6 +128,8 @@ def _score(
         for name, value in provenance.settings.items()
         if name not in {"exp_name", "output_dir", *in_scope(Scope.MACHINE)}
     }
+    settings |= {name: getattr(exp, name) for name in _SETTINGS_OF_EVALUATION}
+    settings |= {"tile_size": detector.tile, "tta": detector.tta}
     # An export that merely lies in a run's folder need not come from that run.
     has_history = provenance.settings and (provenance.path.parent / METRICS_FILE).is_file()
     model = ComparedModel(
@@ -141,7 +143,7 @@ def _score(
         recall=results.recall,
         f1=results.f1,
         trained_on=candidate.warn_if_trained_on(validator),
-        settings=settings | {name: getattr(exp, name) for name in _SETTINGS_OF_EVALUATION},
+        settings=settings,
         precision_curve=_mean_precision_curve(matchers),
         history=read_history(provenance.path.parent) if has_history else [],
     )

@@ -19,9 +19,10 @@ from detector.datasets import ImageStore
 from detector.datasets.images.decode import UnreadableImage, read_image
 from detector.deploy.export import Format, Request, check_request, format_of, size_of, write_export
 from detector.deploy.quantize import CALIBRATION_IMAGES
+from detector.engine.compare import compare
 from detector.engine.data import load_sources
-from detector.engine.evaluate import evaluate
 from detector.errors import DataError, RunError, UsageError
+from detector.evaluation.scores import FEWEST_RESAMPLES
 from detector.exp import Exp, resolve
 from detector.inference.backends import TorchBackend
 from detector.inference.detector import Detector
@@ -160,10 +161,12 @@ def _log_cost(request: Request, detector: Detector, exp: Exp, resolved: Exp) -> 
     original = replace(detector, backend=replace(detector.backend, precision="fp32"))
     exported = replace(detector, backend=backend, path=request.path)
     confidence = thresholds.confidence if request.form == "nms" else Exp.test_conf
-    exp.update(test_conf=confidence, nmsthre=thresholds.nms, multi_label=thresholds.multi_label)
+    exp.update(test_conf=confidence, device=str(detector.backend.device), **thresholds.settings)
     # Without workers, a script that only exports needs no `if __name__ == "__main__"`.
-    exp.update(test_size=detector.size, rect_eval=False, precision="fp32", bootstrap=0, data_num_workers=0)
-    before, after = (results.ap for each in (original, exported) if (results := evaluate(exp, each)))
+    exp.update(test_size=detector.size, rect_eval=False, precision="fp32", data_num_workers=0)
+    # Only the checkpoint knows its training images, so evaluated alone, the export could be scored on those too.
+    comparison = compare([original, exported], exp.update(bootstrap=FEWEST_RESAMPLES))
+    before, after = (model.ap for model in comparison.models)
 
     image = images_of(resolved, "val", detector.size, 1)
     times = milliseconds([original, exported], image.expand(request.batch_size or 1, -1, -1, -1))
@@ -176,6 +179,6 @@ def _log_cost(request: Request, detector: Detector, exp: Exp, resolved: Exp) -> 
         "MB": [f"{size / 1e6:.1f}" for size in (weights_size(detector), size_of(request.path))],
     }
     rows = [columns, *zip(*columns.values(), strict=True)]
-    logger.info(f"On the validation images, at confidence {confidence:g}:\n{table(rows)}")
+    logger.info(f"On {comparison.data}, at confidence {confidence:g}:\n{table(rows)}")
     if before - after > LARGE_LOSS:
         logger.warning(f"The export loses {before - after:.3f} AP. {_REMEDIES[request.precision]}")

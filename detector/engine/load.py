@@ -74,7 +74,7 @@ def open_model(ckpt: str | Path, exp: Exp, device: torch.device, shared: bool = 
                 raise SettingError(f"{problem} Use device=cpu.")
             logger.warning(f"{problem} It runs on the CPU.")
         built = backend.description.thresholds
-        thresholds = {"nmsthre": built.nms, "multi_label": built.multi_label} if built else {}
+        thresholds = built.settings if built else {}
         resolve.from_trained_model(
             exp, {**backend.description.settings, **thresholds}, backend.description.size
         )
@@ -119,11 +119,13 @@ def detector_of(
     backend: Backend, exp: Exp, classes: tuple[str, ...], path: Path, confidence: float | None = None
 ) -> Detector:
     """Give a backend the experiment's size, tiles and thresholds, and warn where an export has others built in."""
-    thresholds = Thresholds(exp.test_conf if confidence is None else confidence, exp.nmsthre, exp.multi_label)
+    confidence = exp.test_conf if confidence is None else confidence
+    thresholds = Thresholds(confidence, exp.nmsthre, exp.multi_label, exp.box_voting)
     if isinstance(backend, ExportBackend) and (built := backend.built_in_thresholds):
-        if (thresholds.nms, thresholds.multi_label) != (built.nms, built.multi_label):
+        if thresholds.settings != built.settings:
             logger.warning(
-                f"{path} has NMS built in, so nmsthre stays {built.nms} and multi_label {built.multi_label}."
+                f"{path} has NMS built in, so nmsthre stays {built.nms}, multi_label {built.multi_label} "
+                f"and box_voting {built.box_voting}."
             )
         if thresholds.confidence < built.confidence:
             logger.warning(

@@ -285,6 +285,8 @@ class Settings:
     """The IoU threshold of non-maximum suppression (NMS)."""
     multi_label: bool = AUTO
     """Let an anchor give a detection for every class above the confidence threshold, not only for its best."""
+    box_voting: bool = False
+    """Average each box that NMS keeps with the candidates of its class around it, weighted by score and IoU."""
     rect_eval: bool = False
     """Pad each batch only as far as it needs. Published AP uses square inputs."""
     max_detections: Annotated[Count, Field(ge=11)] = 100

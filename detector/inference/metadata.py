@@ -24,7 +24,7 @@ _UNSTATED_SETTINGS = {"flip_prob": 0.0}
 """For a file of ours without any: mirroring could turn one of its classes into another."""
 
 _REQUIRED = ("format_version", "form", "classes", "size", "strides", "pixels", "thresholds")
-ENTRIES = (*_REQUIRED, "best_confidence", "settings")
+ENTRIES = (*_REQUIRED, "box_voting", "best_confidence", "settings")
 """Those that are read back. Other tools may add their own to an ONNX file, which need not be JSON."""
 
 _THRESHOLDS = ("confidence", "nms", "multi_label")
@@ -67,6 +67,7 @@ class Description:
             "strides": self.strides,
             "pixels": asdict(self.pixels),
             "letterbox": resizing,
+            "box_voting": bool(self.thresholds and self.thresholds.box_voting),
             "thresholds": self.thresholds and {name: getattr(self.thresholds, name) for name in _THRESHOLDS},
             "best_confidence": self.best_confidence,
             "settings": self.settings,
@@ -87,7 +88,7 @@ class Description:
             (height, width),
             tuple(metadata["strides"]),
             PixelFormat(pixels["channels"], mean, std),
-            Thresholds(**metadata["thresholds"]),
+            Thresholds(**metadata["thresholds"], box_voting=metadata.get("box_voting", False)),
             metadata.get("best_confidence"),
             metadata.get("settings", _UNSTATED_SETTINGS),
         )

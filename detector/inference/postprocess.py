@@ -1,4 +1,4 @@
-"""From a decoded output to detections: the confidence threshold, and non-maximum suppression (NMS)."""
+"""From a decoded output to detections: the confidence threshold, non-maximum suppression (NMS), and box voting."""
 
 from typing import NamedTuple
 
@@ -6,12 +6,17 @@ import torch
 from torch import Tensor
 from torchvision.ops import batched_nms, nms
 
-from detector.boxes import to_corners
+from detector.boxes import iou, to_corners
 from detector.models.grid import split
 from detector.structures import Detections
 
 MAX_CANDIDATES = 30_000
 """With `multi_label`, only this many of an image's best go into NMS: an untrained model has a million."""
+VOTING_IOU = 0.8
+"""The IoU with a detection above which a candidate votes on its box."""
+
+_PAIRS_AT_A_TIME = 2**20
+_FARTHEST = 1e6
 
 
 class Thresholds(NamedTuple):
@@ -23,6 +28,13 @@ class Thresholds(NamedTuple):
     """The IoU above which the weaker of two boxes of a class is dropped."""
     multi_label: bool = False
     """Whether an anchor gives a detection for every class, or only for its best."""
+    box_voting: bool = False
+    """Whether a box that NMS keeps is averaged with the candidates around it."""
+
+    @property
+    def settings(self) -> dict[str, float | bool]:
+        """All but the confidence, which evaluation and prediction choose apart, under the names of settings."""
+        return {"nmsthre": self.nms, "multi_label": self.multi_label, "box_voting": self.box_voting}
 
 
 def postprocess(decoded: Tensor, thresholds: Thresholds) -> Detections:
@@ -35,7 +47,27 @@ def postprocess(decoded: Tensor, thresholds: Thresholds) -> Detections:
         scores, best = scores.topk(MAX_CANDIDATES)
         boxes, labels = boxes[best], labels[best]
     kept = batched_nms(boxes, scores, labels, thresholds.nms)
-    return Detections(boxes[kept].cpu().numpy(), scores[kept].cpu().numpy(), labels[kept].cpu().numpy())
+    if thresholds.box_voting and len(kept):
+        parts = kept.split(max(_PAIRS_AT_A_TIME // len(boxes), 1))
+        final = torch.cat([vote(part, boxes, scores, labels) for part in parts])
+    else:
+        final = boxes[kept]
+    return Detections(final.cpu().numpy(), scores[kept].cpu().numpy(), labels[kept].cpu().numpy())
+
+
+def vote(kept: Tensor, boxes: Tensor, scores: Tensor, groups: Tensor) -> Tensor:
+    """Return the (k, 4) boxes of the `kept` rows, each as the mean of the candidates of its group that overlap it.
+
+    A candidate weighs its score × that IoU. Neighbouring anchors err differently, so their mean is tighter than the
+    best of them, which is all that NMS leaves.
+    """
+    boxes = boxes.clamp(-_FARTHEST, _FARTHEST)  # An infinite box would spoil the sums even with no weight.
+    own = boxes[kept]
+    overlap = iou(own[:, None], boxes[None])
+    votes = (overlap > VOTING_IOU) & (groups[kept][:, None] == groups[None])
+    weights = votes * overlap * scores[None]
+    total = weights.sum(dim=1, keepdim=True)
+    return own + (weights @ boxes - total * own) / total.clamp(min=1e-12)  # With no weight at all, it stays.
 
 
 def suppress_across_classes(found: Detections, threshold: float) -> Detections:

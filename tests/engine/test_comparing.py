@@ -78,6 +78,16 @@ def test_an_export_and_a_loaded_detector_score_as_their_checkpoint(best, blurred
     assert list(comparison.settings) == ["lr"]
 
 
+def test_how_each_detector_is_run_counts_among_its_settings(best):
+    plain = detector.load(best)
+    voting = detector.load(best, Exp().update(box_voting=True))
+    assert detector.compare([plain, replace(voting, tile=64, tta=True)]).settings == {
+        "box_voting": {"A": False, "B": True},
+        "tile_size": {"A": None, "B": 64},
+        "tta": {"A": False, "B": True},
+    }
+
+
 def test_a_class_that_one_model_lacks_is_set_apart_and_names_stay_text(fitted, best, tmp_path):
     data = shutil.copytree(fitted.data, tmp_path / "data")
     for labels in data.glob("annotations/*.json"):

@@ -2,6 +2,7 @@
 
 import csv
 import json
+import re
 import shutil
 from dataclasses import replace
 
@@ -85,6 +86,19 @@ def test_the_training_folder_keeps_its_hold_out_wherever_it_goes(trained_on_unsp
         f"moved{expected}",
         f"corrected{expected}",
     ]
+
+
+def test_an_export_is_held_against_its_checkpoint_on_the_same_hold_out(trained_on_unsplit, cli, tmp_path):
+    best = trained_on_unsplit.folder / "best_ckpt.pth"
+    result = cli("export", "-c", best, "--output", tmp_path / "elsewhere.onnx", "--opset", 13)
+    counts = re.findall(r"(\d+) images at", result.stderr)
+    assert counts == 2 * [str(len(held_out(trained_on_unsplit.data)))]
+    assert "On first, a hold-out" in result.stderr
+
+
+def test_a_runs_folder_is_not_taken_for_a_missing_file(learnt, cli):
+    result = cli("eval", "-c", learnt.folder)
+    assert (result.returncode, "is a folder" in result.stderr) == (2, True)
 
 
 def test_weights_that_do_not_state_their_data_are_told_how_to_score_the_hold_out(

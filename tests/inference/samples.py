@@ -52,6 +52,14 @@ def write_checkpoint(path, *, bare=False, **changes):
     return path
 
 
+def large_boxes(weights=None):
+    """The small model's weights, with boxes so large that those of neighbouring anchors nearly coincide."""
+    weights = dict(weights or _checkpoint().model)
+    for key in (f"head.reg_preds.{level}.bias" for level in range(3)):
+        weights[key] = weights[key] + torch.tensor([0, 0, 1.3, 1.3])
+    return weights
+
+
 def assert_same(found, expected, pixels=0.02):
     """Detections whose scores all but tie may come in either order."""
     assert len(found) == len(expected) > 0

@@ -15,7 +15,7 @@ from detector.errors import CheckpointError, RunError, SettingError
 from detector.exp import Exp, Nano
 from detector.inference.export_backend import ExportBackend
 from detector.pixels import LEGACY_PIXELS
-from tests.inference.samples import CLASSES, assert_same, picture, write_checkpoint
+from tests.inference.samples import CLASSES, assert_same, large_boxes, picture, write_checkpoint
 
 PICTURES = [picture(seed, (70 + 9 * seed, 120)) for seed in range(5)]
 QUICK = 11
@@ -59,6 +59,22 @@ def test_every_form_detects_what_the_checkpoint_does(small, tmp_path, form, batc
     assert detector.__path__[0].encode() not in path.read_bytes()
     assert onnxruntime.InferenceSession(path).get_inputs()[0].shape == [batch_size or "batch", 3, 64, 96]
     assert_detects_alike(path, model)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"opset": QUICK},
+        {"opset": QUICK, "form": "nms", "batch_size": 3},
+        {"form": "nms", "batch_size": None},
+    ],
+)
+def test_box_voting_reaches_exports(tmp_path, options):
+    path = write_checkpoint(tmp_path / "m.pth", model=large_boxes())
+    plain, voting = (detector.load(path, Exp().update(box_voting=on), device="cpu") for on in (False, True))
+    before, after = (model(PICTURES[0], channels="bgr") for model in (plain, voting))
+    assert abs(before.boxes - after.boxes).max() > 0.2
+    assert_detects_alike(detector.export(voting, tmp_path / "m.onnx", **options), voting)
 
 
 def test_the_file_describes_itself(raw, small):

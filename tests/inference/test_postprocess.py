@@ -1,6 +1,8 @@
+import numpy as np
 import pytest
 import torch
 
+from detector.boxes import to_centres
 from detector.inference.postprocess import Thresholds, postprocess
 from detector.models.grid import Grid, activate, encode, with_decoded_boxes
 
@@ -23,3 +25,42 @@ def test_scores_nms_within_classes(multi_label, expected):
     assert found.scores.tolist() == pytest.approx([score for _, score in expected])
     assert found.boxes[0].tolist() == pytest.approx([-10, 10, 30, 30], abs=1e-3)
     assert nothing.boxes.shape == (0, 4)
+
+
+def decoded(*rows):
+    """From corner boxes with a score and one of two classes."""
+    table = torch.tensor(rows, dtype=torch.float32)
+    classes = torch.nn.functional.one_hot(table[:, 5].long(), 2)
+    return torch.cat([to_centres(table[:, :4]), table[:, 4:5], classes], dim=1)
+
+
+def test_only_close_boxes_of_its_class_vote_on_a_box_by_score_and_iou():
+    output = decoded(
+        [0, 0, 100, 100, 0.9, 0],
+        [0, 0, 100, 90, 0.5, 0],  # An IoU of 0.9, so it weighs half as much as the first.
+        [0, 0, 100, 70, 0.8, 0],  # Suppressed, but too far off to vote.
+        [0, 0, 100, 95, 0.7, 1],
+        [200, 0, 200, 10, 0.6, 0],  # No area.
+        [300, 0, 310, 10, 0, 0],  # No score.
+    )
+    plain, voted = (postprocess(output, Thresholds(0, 0.65, box_voting=each)) for each in (False, True))
+    expected = plain.boxes.copy()
+    expected[0, 3] = (2 * 100 + 90) / 3
+    np.testing.assert_allclose(voted.boxes, expected, atol=1e-4)
+    assert (voted.scores.tolist(), voted.labels.tolist()) == (plain.scores.tolist(), [0, 1, 0, 0])
+    assert postprocess(output, Thresholds(1, 0.65, box_voting=True)).boxes.shape == (0, 4)
+
+
+def test_thousands_of_boxes_are_each_voted_on_by_their_own():
+    corners = 30.0 * np.indices((40, 40)).reshape(2, -1).T
+    rows = [
+        [x + shift, y, x + shift + 20, y + 20, score, 0]
+        for x, y in corners
+        for shift, score in [(0, 0.9), (1, 0.5)]
+    ]
+    plain, voted = (
+        postprocess(decoded(*rows), Thresholds(0, 0.65, box_voting=each)) for each in (False, True)
+    )
+    weight = 0.5 * 19 / 21
+    shift = weight / (0.9 + weight)
+    np.testing.assert_allclose(voted.boxes - plain.boxes, [[shift, 0, shift, 0]] * 1600, atol=1e-3)

@@ -26,7 +26,14 @@ from detector.inference.export_backend import ExportBackend
 from detector.pixels import LEGACY_PIXELS
 from detector.structures import Detections
 from tests.datasets.samples import write
-from tests.inference.samples import CLASSES, assert_same, picture, write_checkpoint, write_picture
+from tests.inference.samples import (
+    CLASSES,
+    assert_same,
+    large_boxes,
+    picture,
+    write_checkpoint,
+    write_picture,
+)
 
 STANDALONE = Path(__file__).parents[2] / "tools/standalone.py"
 QUICK = {"opset": 13}
@@ -242,8 +249,8 @@ def test_the_standalone_file_follows_the_metadata(tmp_path, format, form, batch_
     stem = "backbone.backbone.stem.conv"
     weights[f"{stem}.conv.weight"] = 58 * weights[f"{stem}.conv.weight"]
     weights[f"{stem}.bn.running_mean"] = 0 * weights[f"{stem}.bn.running_mean"]
-    checkpoint = write_checkpoint(tmp_path / "m.pth", model=weights, pixels=LEGACY_PIXELS)
-    model = detector.load(checkpoint, Exp().update(multi_label=True), device="cpu")
+    checkpoint = write_checkpoint(tmp_path / "m.pth", model=large_boxes(weights), pixels=LEGACY_PIXELS)
+    model = detector.load(checkpoint, Exp().update(multi_label=True, box_voting=True), device="cpu")
     path, options = tmp_path / default_name("m", format), QUICK if format == "onnx" else {}
     assert_standalone_agrees(
         detector.export(model, path, form=form, batch_size=batch_size, **options), tmp_path
