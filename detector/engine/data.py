@@ -1,6 +1,6 @@
 """An experiment's datasets under one list of classes, and the loader of its training batches."""
 
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -123,6 +123,23 @@ class TrainLoader:
 
     def batches(self, plan: StepPlan, start: int, pixels: PixelFormat) -> Iterator[Batch]:
         """Iterate over this rank's share of every batch from step `start` on, ready for the network."""
+        exp = self.exp
+        fetcher = Fetcher(
+            self.host_batches(plan, start),
+            self.device,
+            normalize=pixels.mean is not None,
+            mean=pixels.mean or (),
+            std=pixels.std or (),
+            flip_channels=pixels.channels == "rgb",
+            re_prob=exp.re_prob,
+            re_mode=exp.re_mode,
+            re_count=exp.re_count,
+            channels_last=uses_channels_last(exp, self.device),
+        )
+        return iter(fetcher)
+
+    def host_batches(self, plan: StepPlan, start: int) -> Iterable[Batch]:
+        """Return the loader of the same batches as they are before the device gets them: uint8, in host memory."""
         exp, (height, width) = self.exp, largest_input(self.exp)
         batch_size = exp.batch_size // distributed.world_size()
         batch_sampler = training_batches(
@@ -138,19 +155,7 @@ class TrainLoader:
         batch_sampler.set_start_iter(start)
         batch_bytes = batch_size * 3 * height * width
         options = loader_options(self.device, exp.data_num_workers, exp.worker_start_method, batch_bytes)
-        fetcher = Fetcher(
-            torch_loader(self._threaded_if_safe(), batch_sampler, **options),
-            self.device,
-            normalize=pixels.mean is not None,
-            mean=pixels.mean or (),
-            std=pixels.std or (),
-            flip_channels=pixels.channels == "rgb",
-            re_prob=exp.re_prob,
-            re_mode=exp.re_mode,
-            re_count=exp.re_count,
-            channels_last=uses_channels_last(exp, self.device),
-        )
-        return iter(fetcher)
+        return torch_loader(self._threaded_if_safe(), batch_sampler, **options)
 
     def _threaded_if_safe(self) -> TrainDataset | ThreadedBatches:
         """Images that come from a user's code are never read in threads, which that code may not survive."""

@@ -1,4 +1,4 @@
-"""Setting up the peer, and running either side in a process of its own."""
+"""Setting up the peers, and running any side in a process of its own."""
 
 import json
 import os
@@ -12,34 +12,55 @@ import venv
 from contextlib import suppress
 from importlib.metadata import version
 from pathlib import Path
+from typing import NamedTuple
 
 import psutil
 
 HERE = Path(__file__).parent
-PEER_ENVIRONMENT = HERE.parents[1] / ".venv-peer"
-PEER_PYTHON = PEER_ENVIRONMENT / "bin/python"
-PEER_PACKAGES = ("pixeltable-yolox==0.4.3", "tabulate", "tqdm")
-_PEER_READY = PEER_ENVIRONMENT / ".ready"
+PEER_ENVIRONMENT = Path(os.environ.get("DETECTOR_PEERS") or HERE.parents[1] / ".venv-peer")
+"""The folder that holds an environment for each peer."""
 
 
-def install_peer() -> None:
-    """Into an environment of its own that borrows our libraries, so that both sides run on one torch."""
-    if peer_is_installed():
+class Peer(NamedTuple):
+    name: str
+    packages: tuple[str, ...]
+
+    @property
+    def folder(self) -> Path:
+        return PEER_ENVIRONMENT / f"peer-{self.name}"
+
+    @property
+    def python(self) -> Path:
+        return self.folder / "bin/python"
+
+
+# Each side of a comparison is a script of that name, beside this one.
+PEERS = {
+    "peer": Peer("yolox", ("pixeltable-yolox==0.4.3", "tabulate", "tqdm")),
+    "peer_ultralytics": Peer("ultralytics", ("ultralytics==8.4.190",)),
+}
+PEER_PYTHON = PEERS["peer"].python
+
+
+def install_peer(side: str = "peer") -> None:
+    """Into an environment of its own that borrows our libraries, so that all sides run on one torch and OpenCV."""
+    if peer_is_installed(side):
         return
-    venv.create(PEER_ENVIRONMENT, with_pip=True, clear=True, symlinks=True)
-    subprocess.run([PEER_PYTHON, "-m", "pip", "install", "--quiet", "--no-deps", *PEER_PACKAGES], check=True)
-    [packages] = PEER_ENVIRONMENT.glob("lib/python*/site-packages")
+    peer = PEERS[side]
+    venv.create(peer.folder, with_pip=True, clear=True, symlinks=True)
+    subprocess.run([peer.python, "-m", "pip", "install", "--quiet", "--no-deps", *peer.packages], check=True)
+    [packages] = peer.folder.glob("lib/python*/site-packages")
     (packages / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
-    _PEER_READY.touch()
+    (peer.folder / ".ready").touch()
 
 
-def peer_is_installed() -> bool:
-    return _PEER_READY.exists() and PEER_PYTHON.exists()
+def peer_is_installed(side: str = "peer") -> bool:
+    return (PEERS[side].folder / ".ready").exists() and PEERS[side].python.exists()
 
 
 def measure(side: str, words: list[object], seconds: float = 900, memory: bool = False) -> dict[str, float]:
-    """A workload's figures. `side` is "ours" or "peer". Watching its `memory` slows it down."""
-    command = [PEER_PYTHON if side == "peer" else sys.executable, HERE / f"{side}.py", *map(str, words)]
+    """A workload's figures. `side` is "ours" or one of `PEERS`. Watching its `memory` slows it down."""
+    command = [PEERS[side].python if side in PEERS else sys.executable, HERE / f"{side}.py", *map(str, words)]
     with tempfile.TemporaryFile("w+") as output, tempfile.TemporaryFile("w+") as errors:
         started, peak = time.time(), 0
         process = psutil.Popen(command, stdout=output, stderr=errors)

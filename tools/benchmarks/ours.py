@@ -13,15 +13,17 @@ import workloads
 from workloads import Figures
 
 from detector import evaluate, train
-from detector.data import DataPrefetcher, InfiniteSampler
+from detector.data import DataPrefetcher
 from detector.data.prefetcher import map_tensors
-from detector.engine.data import TrainLoader
+from detector.engine.data import load_sources
 from detector.engine.model import use_machine
+from detector.engine.resume import Start
+from detector.engine.train import assemble
 from detector.engine.trainer import Trainer
 from detector.errors import Stopped
 from detector.exp import Exp, get_exp
-from detector.exp.recipes import DataStats
-from detector.exp.resolve import from_recipe
+from detector.exp.parse import parse_overrides
+from detector.exp.resolve import begin_run
 from detector.losses import YOLOXLoss
 from detector.models.grid import Grid
 from detector.structures import Batch
@@ -30,29 +32,27 @@ CPU = torch.device("cpu")
 
 
 def experiment(args: argparse.Namespace) -> Exp:
-    return get_exp(name=args.model).update(
-        recipe="yolox",
-        data_dir=args.data,
-        train_ann="instances_val2017.json",
-        train_images="val2017",
-        val_images="val2017",
+    exp = get_exp(name=args.model).update(
         input_size=args.size,
         multiscale_range=0,
         batch_size=args.batch,
-        cache="ram" if args.cache else None,
         device=args.device,
         data_num_workers=args.workers,
+        data_dir=args.data,
         seed=0,
+        recipe="yolox",
     )
+    return exp.update(**parse_overrides(args.settings))
 
 
-def sample(args: argparse.Namespace) -> Figures:
-    exp = experiment(args)
-    index = exp.get_data(args.data, ["train"]).splits["train"]
+def loading(args: argparse.Namespace) -> Figures:
+    exp = experiment(args).update(data_num_workers=0, num_threads=1)
+    if args.mixup:
+        exp.update(enable_mixup=True, degrees=10)
+    begin_run(exp)
     with use_machine(exp, CPU):
-        from_recipe(exp, DataStats(len(index)))
-        dataset, indices = TrainLoader(exp, {"photos": index}, CPU).dataset, iter(InfiniteSampler(len(index)))
-        return workloads.cpu_milliseconds_per_sample(lambda _: dataset[exp.input_size, next(indices), True])
+        state, loader = assemble(exp, CPU, load_sources(exp, ["train", "val"]), Start())
+        return workloads.time_batches(loader.host_batches(state.schedule.plan, 0), args)
 
 
 def loss(args: argparse.Namespace) -> Figures:
@@ -77,7 +77,13 @@ def training(args: argparse.Namespace) -> Figures:
         DataPrefetcher.__iter__ = copy_when_needed
     with tempfile.TemporaryDirectory() as folder:
         exp = experiment(args).update(
-            output_dir=folder, compile=args.compile, print_interval=max(args.steps // 2, 1)
+            train_ann="instances_val2017.json",
+            train_images="val2017",
+            val_images="val2017",
+            cache="off",
+            output_dir=folder,
+            compile=args.compile,
+            print_interval=max(args.steps // 2, 1),
         )
         with suppress(Stopped):
             train(exp)
@@ -99,4 +105,4 @@ def evaluation(args: argparse.Namespace) -> Figures:
 
 
 if __name__ == "__main__":
-    workloads.run_one(sample=sample, loss=loss, training=training, evaluation=evaluation)
+    workloads.run_one(loading=loading, loss=loss, training=training, evaluation=evaluation)

@@ -42,14 +42,7 @@ def configuration(args: argparse.Namespace, model: str) -> YoloxConfig:
 
 def training_loader(args: argparse.Namespace, config: YoloxConfig) -> torch.utils.data.DataLoader:
     config.input_size = args.size, args.size
-    if args.cache:
-        config.dataset = config.get_dataset(cache=True, cache_type="ram")
-    return config.get_data_loader(args.batch, is_distributed=False, cache_img="ram" if args.cache else None)
-
-
-def sample(args: argparse.Namespace) -> Figures:
-    dataset = training_loader(args, configuration(args, args.model)).dataset
-    return workloads.cpu_milliseconds_per_sample(lambda number: dataset[True, number % len(dataset)])
+    return config.get_data_loader(args.batch, is_distributed=False)
 
 
 def loss(args: argparse.Namespace) -> Figures:
@@ -112,4 +105,4 @@ def evaluation(args: argparse.Namespace) -> Figures:
 
 
 if __name__ == "__main__":
-    workloads.run_one(sample=sample, loss=loss, training=training, evaluation=evaluation)
+    workloads.run_one(loss=loss, training=training, evaluation=evaluation)

@@ -1,9 +1,9 @@
-"""What both sides of the comparison do, and how it is timed. It imports neither side."""
+"""What the sides of a comparison do, and how it is timed. It imports none of them."""
 
 import argparse
 import json
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 import torch
@@ -12,19 +12,21 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 Figures = dict[str, float]
 
-SAMPLES, LOSS_REPEATS = 200, 3
+LOSS_REPEATS = 3
 CONFIDENCE = 0.001
 
 _HOST_READS = ("_local_scalar_dense", "nonzero", "masked_select")
 
 
-def cpu_milliseconds_per_sample(make_sample: Callable[[int], object]) -> Figures:
-    for number in range(10):
-        make_sample(number)
+def time_batches(batches: Iterable[object], args: argparse.Namespace) -> Figures:
+    """The CPU time of a sample, from a loader without workers."""
+    batches = iter(batches)
+    for _ in range(args.warmup):
+        next(batches)
     started = time.process_time()
-    for number in range(SAMPLES):
-        make_sample(number)
-    return {"ms": 1000 * (time.process_time() - started) / SAMPLES}
+    for _ in range(args.steps):
+        next(batches)
+    return {"ms": 1000 * (time.process_time() - started) / (args.steps * args.batch)}
 
 
 def loss_inputs() -> tuple[Tensor, Tensor]:
@@ -101,7 +103,8 @@ def run_one(**workloads: Callable[[argparse.Namespace], Figures]) -> None:
     parser.add_argument("--device", default="cpu")
     for name, default in {"size": 640, "batch": 4, "warmup": 1, "steps": 3, "workers": None}.items():
         parser.add_argument(f"--{name}", type=int, default=default)
-    for name in ("cache", "compile", "no-prefetch"):
+    for name in ("mixup", "compile", "no-prefetch"):
         parser.add_argument(f"--{name}", action="store_true")
+    parser.add_argument("--settings", nargs="*", default=[], metavar="key=value", help="for our side")
     args = parser.parse_args()
     print("\n" + json.dumps(workloads[args.workload](args)), flush=True)
