@@ -1,12 +1,14 @@
 """Built-in augmentation, part one: planning a sample's random draws and boxes before any pixel is touched.
 
 All geometry ends up in one matrix for each image, so `render` resamples it only once. Coordinates are
-continuous: an image spans [0, width] × [0, height], and pixel centres lie at halves.
+continuous: an image spans [0, width] × [0, height], and pixel centres lie at halves. A sample's tiles are worked
+on together, since a NumPy call costs the same for one box as for a hundred.
 """
 
 import math
 from collections.abc import Container, Sequence
 from dataclasses import dataclass
+from itertools import compress
 from typing import TYPE_CHECKING, Literal
 
 import numpy as np
@@ -131,10 +133,9 @@ def plan_sample(
             blended = [alone(partner, orient @ _mixup_placement(upright, aug, rng))]
     else:
         tiles = [alone(image, orient)]
-    tiles = [tile for tile in tiles if _is_visible(tile, size)]
-    targets = [_targets(index, tile, size, aug.min_visibility) for tile in (*tiles, *blended)]
-    all_targets = np.concatenate([np.empty((0, 5)), *targets], dtype=np.float32)
-    return Plan(size, tiles, blended, hsv.astype(int).tolist(), all_targets, sigma, std, draw_seed(noise))
+    tiles = _visible(tiles, size)
+    targets = _targets(index, [*tiles, *blended], size, aug.min_visibility)
+    return Plan(size, tiles, blended, hsv.astype(int).tolist(), targets, sigma, std, draw_seed(noise))
 
 
 def _fitted_tile(index: Index, image: int, size: Size, then: Matrix) -> Tile:
@@ -150,10 +151,11 @@ def frame(size: Sequence[int]) -> NDArray[np.float64]:
 
 
 def hulls(boxes: NDArray[np.floating], matrix: NDArray[np.floating]) -> NDArray[np.float64]:
-    """Map (..., 4) corner boxes by an affine matrix, and return the upright boxes around them."""
-    centre = (boxes[..., :2] + boxes[..., 2:]) / 2 @ matrix[:2, :2].T + matrix[:2, 2]
-    half = (boxes[..., 2:] - boxes[..., :2]) / 2 @ np.abs(matrix[:2, :2]).T
-    return np.concatenate([centre - half, centre + half], axis=-1)
+    """Map (..., 4) corner boxes by (..., 3, 3) affine matrices, and return the upright boxes around them."""
+    start, end, linear = boxes[..., :2, None], boxes[..., 2:, None], matrix[..., :2, :2]
+    centre = linear @ ((start + end) / 2) + matrix[..., :2, 2:]
+    half = np.abs(linear) @ ((end - start) / 2)
+    return np.concatenate([centre - half, centre + half], axis=-2)[..., 0]
 
 
 def scaling(x: float, y: float) -> Matrix:
@@ -191,13 +193,13 @@ def _mosaic(
 ) -> list[Tile]:
     """Place four images so that they meet at one point of a double-size canvas, which is never drawn."""
     x, y = _meeting_point(size, rng)
-    tiles = []
+    wholes = []
     for image, (left, above) in zip(images, [(1, 1), (0, 1), (1, 0), (0, 0)], strict=True):
         height, width = fitted_size(index.sizes[image].tolist(), size)
-        whole = _fitted_tile(index, image, size, translation(x - left * width, y - above * height))
-        crop = _clip(whole.crop, hulls(2 * frame(size), np.linalg.inv(whole.matrix)))
-        tiles.append(Tile(image, crop, affine @ whole.matrix))
-    return tiles
+        wholes.append(_fitted_tile(index, image, size, translation(x - left * width, y - above * height)))
+    crops, matrices = _stacked(wholes)
+    crops = _clip(crops, hulls(2 * frame(size), np.linalg.inv(matrices)))
+    return list(map(Tile, images, crops, affine @ matrices))
 
 
 def _meeting_point(size: Size, rng: np.random.Generator) -> tuple[int, int]:
@@ -253,24 +255,34 @@ def _next_readable(image: int, index: Index, damaged: Container[int]) -> int:
     return int(image)
 
 
-def _is_visible(tile: Tile, size: Size) -> bool:
-    """Tell whether the tile meets the output: two rectangles do unless an axis of either separates them."""
-    if area(_clip(hulls(tile.crop, tile.matrix), frame(size))) <= 0:
-        return False
-    return bool(area(_clip(hulls(frame(size), np.linalg.inv(tile.matrix)), tile.crop)) > 0)
+def _visible(tiles: Sequence[Tile], size: Size) -> list[Tile]:
+    """Return the tiles that meet the output: two rectangles do unless an axis of either separates them."""
+    (crops, matrices), output = _stacked(tiles), frame(size)
+    in_output = area(_clip(hulls(crops, matrices), output)) > 0
+    in_image = area(_clip(hulls(output, np.linalg.inv(matrices)), crops)) > 0
+    return list(compress(tiles, in_output & in_image))
 
 
-def _targets(index: Index, tile: Tile, size: Size, min_visibility: float) -> NDArray[np.float64]:
-    """Return the (n, 5) targets of a tile, clipped to the output. Boxes of a pixel or less are dropped."""
-    boxes, labels = index.targets(tile.index)
-    cropped = _clip(boxes, tile.crop)
-    moved = _clip(hulls(cropped, tile.matrix), frame(size))
-    targets = np.column_stack([labels, to_centres(moved)])
+def _targets(index: Index, tiles: Sequence[Tile], size: Size, min_visibility: float) -> NDArray[np.float32]:
+    """Return the tiles' (n, 5) targets, clipped to the output. Boxes of a pixel or less are dropped."""
+    if not tiles:
+        return np.empty((0, 5), np.float32)
+    boxes_of, labels_of = zip(*(index.targets(tile.index) for tile in tiles), strict=True)
+    boxes, counts = np.concatenate(boxes_of), list(map(len, boxes_of))
+    crops, matrices = (part.repeat(counts, axis=0) for part in _stacked(tiles))
+    cropped = _clip(boxes, crops)
+    moved = _clip(hulls(cropped, matrices), frame(size))
+    targets = np.column_stack([np.concatenate(labels_of), to_centres(moved)])
     keep = (targets[:, 3:].min(axis=1) > MIN_BOX) & (area(cropped) > 0)
     if min_visibility:
-        keep &= area(moved) >= min_visibility * area(hulls(boxes, tile.matrix))
-    return targets[keep]
+        keep &= area(moved) >= min_visibility * area(hulls(boxes, matrices))
+    return targets[keep].astype(np.float32)
+
+
+def _stacked(tiles: Sequence[Tile]) -> tuple[NDArray[np.float64], Matrix]:
+    """Return the (n, 4) crops and the (n, 3, 3) matrices."""
+    return np.array([tile.crop for tile in tiles]), np.array([tile.matrix for tile in tiles])
 
 
 def _clip(boxes: NDArray[np.floating], bounds: NDArray[np.float64]) -> NDArray[np.float64]:
-    return np.minimum(np.maximum(boxes, bounds[[0, 1, 0, 1]]), bounds[[2, 3, 2, 3]])
+    return np.minimum(np.maximum(boxes, bounds[..., [0, 1, 0, 1]]), bounds[..., [2, 3, 2, 3]])

@@ -101,7 +101,7 @@ class TrainDataset(Dataset[Sample]):
             plan = plan_sample(
                 store.index, image - first, size, mosaic, aug, rng, damaged, window, self._crops
             )
-            files = tuple(str(store.index.path(tile.index)) for tile in (*plan.tiles, *plan.blended))
+            files = tuple(store.index.files[tile.index] for tile in (*plan.tiles, *plan.blended))
             with suppress(UnreadableImage):
                 return Sample(render(plan, read), plan.targets, files, tuple(damaged.values()), source, seed)
         raise DataError(f"{len(damaged)} images in a row cannot be read. The last: {damaged.popitem()[1]}")

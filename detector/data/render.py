@@ -7,7 +7,7 @@ import cv2
 import numpy as np
 
 from detector.boxes import fitted_size
-from detector.data.augment import Matrix, Plan, Tile, frame, hulls, scaling, translation
+from detector.data.augment import Matrix, Plan, Tile, scaling, translation
 from detector.structures import Image, Size
 
 PADDING = 114
@@ -63,8 +63,7 @@ def _paste(pixels: Image, matrix: Matrix, output: Image, onto_blank: bool) -> No
     """Resample into the part of the output that the pixels cover."""
     if matrix[0, 0] == matrix[1, 1] == 0:  # A quarter turn is a transposition and a flip.
         pixels, matrix = np.asarray(cv2.transpose(pixels)), matrix[:, [1, 0, 2]]
-    # Rounded, so that an edge on a whole pixel is recognised as one.
-    hull = hulls(frame(pixels.shape), matrix).round(6).tolist()
+    hull = _hull(pixels.shape[:2], matrix)
     x1, y1 = (max(math.floor(edge), 0) for edge in hull[:2])
     x2, y2 = (max(math.ceil(edge), 0) for edge in hull[2:])
     window = output[y1:y2, x1:x2]
@@ -88,6 +87,13 @@ def _paste(pixels: Image, matrix: Matrix, output: Image, onto_blank: bool) -> No
         # Tiles never overlap, so their differences from the padding add up. That blends the seams, and is
         # twice as fast as OpenCV's transparent border.
         cv2.addWeighted(window, 1, warped, 1, -PADDING, dst=window)
+
+
+def _hull(size: Sequence[int], matrix: Matrix) -> list[float]:
+    """Return the corner box around a mapped image, rounded so that an edge on a whole pixel is recognised as one."""
+    corners = [(0, 0), (size[1], 0), (0, size[0]), (size[1], size[0])]
+    xs, ys = ([a * x + b * y + c for x, y in corners] for a, b, c in matrix[:2].tolist())
+    return [round(edge, 6) for edge in (min(xs), min(ys), max(xs), max(ys))]
 
 
 def _shift_hsv(image: Image, hue: int, saturation: int, value: int) -> None:
