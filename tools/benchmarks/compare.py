@@ -45,12 +45,15 @@ class Row(NamedTuple):
     is_cost: bool = False
     """Whether the ratio is our time over the baseline's, and the target a maximum."""
     memory: bool = False
+    figure: str = "ms"
+    """Which of the workload's times is compared: on the wall clock, or `cpu_ms`."""
 
 
 # Ultralytics' warm-up fills its buffer of eight batches.
-LOADING = "loading --size 640 --batch 16 --warmup 8 --steps 30"
-MIXUP = "loading --size 640 --batch 16 --warmup 8 --steps 15 --mixup"
-STEPS = "training --model s --size 192 --batch 8 --warmup 3 --steps 16 --settings recipe=auto precision=bf16"
+LOADING = "loading --size 640 --batch 16 --warmup 8 --steps 20"
+MIXUP = "loading --size 640 --batch 16 --warmup 8 --steps 10 --mixup"
+STEPS = "training --model s --size 192 --batch 8 --warmup 2 --steps 10"
+ONE_CORE = "--settings recipe=auto precision=bf16 num_threads=1 data_num_workers=0"
 S = "training --model s --size 640 --batch 4 --warmup 1 --steps 3"
 NANO = "training --model nano --size 416 --batch 8 --warmup 2 --steps 8"
 
@@ -60,6 +63,7 @@ ROWS = {
         Run("peer_ultralytics", LOADING),
         Run("ours", f"{LOADING} --settings recipe=auto cache=off"),
         target=1.2,
+        figure="cpu_ms",
         memory=True,
     ),
     "mixup": Row(
@@ -67,18 +71,21 @@ ROWS = {
         Run("peer_ultralytics", MIXUP),
         Run("ours", f"{MIXUP} --settings recipe=auto cache=off"),
         target=2.5,
+        figure="cpu_ms",
     ),
     "cached": Row(
         "The first row with no flag given; CPU ms",
         Run("peer_ultralytics", LOADING),
         Run("ours", f"{LOADING} --settings recipe=auto"),
         target=2,
+        figure="cpu_ms",
     ),
     "muon": Row(
-        "Training s with Muon: bf16, 192 px, batch 8; ms an image",
-        Run("ours", f"{STEPS} optimizer_type=adamw"),
-        Run("ours", f"{STEPS} optimizer_type=muon"),
+        "Training s with Muon: bf16, 192 px, batch 8; CPU ms an image",
+        Run("ours", f"{STEPS} {ONE_CORE} optimizer_type=adamw"),
+        Run("ours", f"{STEPS} {ONE_CORE} optimizer_type=muon"),
         target=1.5,
+        figure="cpu_ms",
         is_cost=True,
     ),
     "s": Row("Training s, precision unset; ms an image", Run("peer", S), Run("ours", S), 1.8, memory=True),
@@ -100,7 +107,7 @@ class Comparison(ExitStack):
     def __init__(self, args: argparse.Namespace) -> None:
         super().__init__()
         self._args = args
-        self._milliseconds = cache(self._time)  # Two rows share a baseline.
+        self._figures = cache(lambda run, _round: self._measure(run))  # Two rows share a baseline.
 
     def lines(self, name: str) -> Iterator[list[str]]:
         """Yield the cells of a row, and then those of its memory."""
@@ -110,7 +117,7 @@ class Comparison(ExitStack):
         row = ROWS[name]
         baseline = BASELINES[row.baseline.side]
         rounds = [
-            (self._milliseconds(row.baseline, number), self._milliseconds(row.ours, number))
+            [self._figures(run, number)[row.figure] for run in (row.baseline, row.ours)]
             for number in range(self._args.rounds)
         ]
         theirs, ours = np.array(rounds).T
@@ -140,10 +147,6 @@ class Comparison(ExitStack):
             f"{count / theirs:.2f}× as many",
             target,
         ]
-
-    def _time(self, run: Run, round_number: int) -> float:
-        figures = self._measure(run)
-        return figures["ms"] if "ms" in figures else 1000 / figures["images_per_second"]
 
     def _measure(self, run: Run, memory: bool = False) -> dict[str, float]:
         words = run.words.split()

@@ -39,6 +39,8 @@ def main() -> None:
     parser.add_argument("settings", nargs="*")
     args = parser.parse_args()
     short, long = (count(args.simulator, steps, args.settings) for steps in (SHORT, LONG))
+    if not any(name.startswith("_fused") for name in long["operators"] - short["operators"]):
+        sys.exit("No fused optimiser ran, so these were not whole steps.")
     for table, title in (("operators", "Operators"), ("syncs", "Waits"), ("slow", "Unfused tensors")):
         extra = long[table] - short[table]
         print(f"{title} in a step: {extra.total() / (LONG - SHORT):,.0f}")

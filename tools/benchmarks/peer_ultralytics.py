@@ -1,5 +1,6 @@
 """Ultralytics' side of the comparison, run offline in its own environment. Only its loader is called."""
 
+# ruff: noqa: PLC0415
 import argparse
 import os
 import sys

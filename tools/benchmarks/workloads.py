@@ -26,7 +26,7 @@ def time_batches(batches: Iterable[object], args: argparse.Namespace) -> Figures
     started = time.process_time()
     for _ in range(args.steps):
         next(batches)
-    return {"ms": 1000 * (time.process_time() - started) / (args.steps * args.batch)}
+    return {"cpu_ms": 1000 * (time.process_time() - started) / (args.steps * args.batch)}
 
 
 def loss_inputs() -> tuple[Tensor, Tensor]:
@@ -71,18 +71,22 @@ class StepClock:
     """Call `tick` at the same point of every step, until it answers True."""
 
     def __init__(self, args: argparse.Namespace) -> None:
-        self._args, self._times = args, []
+        self._args, self._times, self._cpu_times = args, [], []
 
     def tick(self) -> bool:
         if self._args.device == "cuda" and len(self._times) in (self._args.warmup, self._last):
             torch.cuda.synchronize()
         self._times.append(time.time())
+        self._cpu_times.append(time.process_time())
         return len(self._times) > self._last
 
     def figures(self) -> Figures:
-        elapsed = self._times[self._last] - self._times[self._args.warmup]
+        images, first = self._args.steps * self._args.batch, self._args.warmup
+        elapsed = self._times[self._last] - self._times[first]
         return {
-            "images_per_second": self._args.steps * self._args.batch / elapsed,
+            "ms": 1000 * elapsed / images,
+            "cpu_ms": 1000 * (self._cpu_times[self._last] - self._cpu_times[first]) / images,
+            "images_per_second": images / elapsed,
             "first_step_at": self._times[0],
         }
 
