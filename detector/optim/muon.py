@@ -12,12 +12,18 @@ from torch.optim.sgd import sgd
 UPDATE_SIZE = 0.4
 """The root mean square of an update, as a multiple of the learning rate, which lets one rate serve Muon and AdamW."""
 
-_NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)
-_ROUNDS = (2, 2, 1)
-"""Five iterations, in rounds that each start from a fresh Gram matrix.
+_Quintic = tuple[float, float, float]
+"""The (a, b, c) of a Newton–Schulz iteration, which takes each singular value s to a s + b s³ + c s⁵."""
 
-Rounding gives a Gram matrix small negative eigenvalues, which grow twelvefold in each iteration. In bf16 a round of
-three overshoots now and then, and one of five diverges.
+_ROUNDS: tuple[tuple[_Quintic, ...], ...] = (
+    ((5.8112, -12.7310, 7.5443), (3.5174, -2.7765, 0.5908)),
+    ((3.3107, -2.3507, 0.4513), (2.2284, -1.5104, 0.3395)),
+)
+"""Four iterations that take singular values from 0.006–1 to 0.8–1.13, about as well as Muon's usual five do.
+
+As in Polar Express (Amsel et al., 2025), each is a minimax fit of a constant to the range that the one before leaves.
+Those ranges are widened by up to a fifth, for bf16's errors. Each round starts from a fresh Gram matrix, since
+rounding gives one small negative eigenvalues, which every iteration enlarges.
 """
 
 
@@ -90,25 +96,27 @@ def _newton_schulz(batches: list[Tensor]) -> list[Tensor]:
     X, so all of the batches iterate as one.
     """
     counts, height = [len(batch) for batch in batches], batches[0].shape[1]
-    for number, iterations in enumerate(_ROUNDS):
+    for number, quintics in enumerate(_ROUNDS):
         gram = batches[0].new_empty(sum(counts), height, height)
         for batch, part in zip(batches, gram.split(counts), strict=True):
             torch.bmm(batch, batch.mT, out=part)
-        if number == 0:  # Dividing X by its Frobenius norm brings all singular values below 1.
-            squared_norm = gram.diagonal(dim1=1, dim2=2).sum(1)[:, None, None] + 1e-14
-            factor = _iterate(gram.div_(squared_norm), iterations).div_(squared_norm.sqrt())
+        if (
+            number == 0
+        ):  # The norm of X Xᵀ bounds the squared singular values more tightly than its trace does.
+            bound = torch.linalg.matrix_norm(gram, keepdim=True) + 1e-14
+            factor = _iterate(gram.div_(bound), quintics).div_(bound.sqrt())
         else:
-            factor = _iterate(gram, iterations)
+            factor = _iterate(gram, quintics)
         batches = [part @ batch for batch, part in zip(batches, factor.split(counts), strict=True)]
     return batches
 
 
-def _iterate(gram: Tensor, iterations: int) -> Tensor:
+def _iterate(gram: Tensor, quintics: Sequence[_Quintic]) -> Tensor:
     """Return the matrices by which these iterations multiply X, given X Xᵀ."""
-    a, b, c = _NEWTON_SCHULZ
+    (a, b, c), *later = quintics
     factor = torch.baddbmm(gram, gram, gram, beta=b, alpha=c)
     factor.diagonal(dim1=1, dim2=2).add_(a)
-    return factor if iterations == 1 else _iterate(factor @ gram @ factor, iterations - 1) @ factor
+    return _iterate(factor @ gram @ factor, later) @ factor if later else factor
 
 
 def _updates(directions: list[Tensor], dtype: torch.dtype) -> list[Tensor]:

@@ -1,5 +1,6 @@
 import copy
 import math
+from itertools import chain
 
 import pytest
 import torch
@@ -8,7 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from detector.models import ARCHITECTURES, build_model
 from detector.optim import LRSchedule, ModelEMA, build_optimizer
-from detector.optim.muon import UPDATE_SIZE, orthogonalize
+from detector.optim.muon import _ROUNDS, UPDATE_SIZE, orthogonalize
 from detector.optim.updater import Updater
 
 
@@ -152,31 +153,35 @@ def test_an_update_with_our_optimisers_never_reads_a_value_on_the_host(kind, rea
     assert (torch.ops.aten._local_scalar_dense.default in seen) == reads
 
 
-@pytest.mark.parametrize("shape", [(24, 8), (8, 24)])
-def test_muon_agrees_with_torchs_on_matrices(shape):
+@pytest.mark.parametrize("shape", [(96, 32), (32, 96)])
+def test_muon_moves_matrices_as_far_as_torchs_and_is_as_orthogonal(shape):
     torch.manual_seed(0)
-    layers = nn.ModuleList(nn.Linear(*shape, bias=False) for _ in range(2))
-    twins, start = copy.deepcopy(layers), layers[1].weight.clone()
-    ours = build_optimizer(layers, "muon", 0.01, 0.9, 0.1)
+    layer = nn.Linear(*shape, bias=False)
+    twin, start = copy.deepcopy(layer), layer.weight.clone()
+    ours = build_optimizer(layer, "muon", 0.01, 0.9, 0)
     # torch's updates have a root mean square of 0.2 times the rate.
-    ratio = UPDATE_SIZE / 0.2
     theirs = torch.optim.Muon(
-        twins.parameters(), 0.01 * ratio, 0.1 / ratio, 0.9, adjust_lr_fn="match_rms_adamw"
+        twin.parameters(), 0.01 * UPDATE_SIZE / 0.2, 0, 0.9, adjust_lr_fn="match_rms_adamw"
     )
-    for _ in range(4):
-        for mine, other in zip(layers.parameters(), twins.parameters(), strict=True):
-            other.grad = torch.randn_like(mine)
-            mine.grad = other.grad.clone()
-        ours.step(), theirs.step()
-    assert (layers[1].weight - twins[1].weight).norm() < 0.05 * (layers[1].weight - start).norm()
+    left, _, right = torch.linalg.svd(start.detach(), full_matrices=False)
+    twin.weight.grad = left * torch.logspace(0, -2, 32) @ right  # A spectrum like a real gradient's.
+    layer.weight.grad = twin.weight.grad.clone()
+    ours.step(), theirs.step()
+    mine, other, exact = (
+        (start - layer.weight).flatten(),
+        (start - twin.weight).flatten(),
+        (left @ right).flatten(),
+    )
+    assert 0.95 < mine.norm() / other.norm() < 1.1
+    assert torch.cosine_similarity(mine, exact, 0) >= torch.cosine_similarity(other, exact, 0) > 0.97
 
 
 def newton_schulz(matrices):
-    """What five iterations do, by definition: a polynomial of each singular value."""
+    """What the iterations do, by definition: a polynomial of each singular value."""
     left, values, right = torch.linalg.svd(matrices.double(), full_matrices=False)
-    values = values / values.norm(dim=-1, keepdim=True)
-    for _ in range(5):
-        values = 3.4445 * values - 4.7750 * values**3 + 2.0315 * values**5
+    values = values / values.norm(4, dim=-1, keepdim=True)
+    for a, b, c in chain(*_ROUNDS):
+        values = a * values + b * values**3 + c * values**5
     return (left * values[..., None, :] @ right).float()
 
 
@@ -205,10 +210,11 @@ def test_muon_gives_each_layer_its_own_update_whatever_shares_its_batch(dtype, t
             assert (optimizer.state[weight]["momentum"] - momentum).norm() < 1e-6 * momentum.norm()
 
 
-@pytest.mark.parametrize("scale", [0, 1e-30, 1e-6, 1, 1e12])
-def test_in_bf16_no_spectrum_makes_newton_schulz_overshoot(scale):
+@pytest.mark.parametrize("height", [2, 16])
+@pytest.mark.parametrize("scale", [0, 1e-30, 1e-6, 1, 1e6, 1e12])
+def test_in_bf16_no_spectrum_makes_newton_schulz_overshoot(scale, height):
     torch.manual_seed(0)
-    spectra = torch.rand(1000, 1, 1) ** torch.arange(16.0)  # From rank 1 to full rank.
-    matrices = scale * (torch.randn(1000, 16, 16) * spectra) @ torch.randn(1000, 16, 32)
+    spectra = torch.rand(1000, 1, 1) ** torch.arange(height)  # From rank 1 to full rank.
+    matrices = scale * (torch.randn(1000, height, height) * spectra) @ torch.randn(1000, height, 32)
     [result] = orthogonalize([matrices.bfloat16()])
     assert torch.linalg.matrix_norm(result.float(), 2).max() < 1.25
