@@ -133,7 +133,13 @@ class CSPBlock(nn.Module):
         )
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.conv3(torch.cat([self.m(self.conv1(x)), self.conv2(x)], dim=1))
+        halves = [self.m(self.conv1(x)), self.conv2(x)]
+        if torch.is_autocast_enabled("cpu") and not torch.compiler.is_compiling():
+            # Each half's gradient is a slice of the channels, on which SiLU's bf16 kernel is up to eight times slower.
+            for half in halves:
+                if half.requires_grad:
+                    half.register_hook(Tensor.clone)
+        return self.conv3(torch.cat(halves, dim=1))
 
 
 class SPP(nn.Module):

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from detector.models import ARCHITECTURES, build_model
-from detector.models.blocks import SeparableUnit
+from detector.models.blocks import CSPBlock, SeparableUnit
 from detector.models.grid import Grid, decode, encode
 
 
@@ -72,3 +72,20 @@ def test_on_a_cpu_only_strided_depthwise_convolutions_leave_bf16(stride, dtype):
     with torch.autocast("cpu", torch.bfloat16):
         assert unit(torch.ones(2, 4, 8, 8, dtype=torch.bfloat16)).dtype == torch.bfloat16
     assert seen == [dtype]
+
+
+def test_in_bf16_on_a_cpu_every_activation_of_a_csp_block_gets_a_dense_gradient():
+    block = CSPBlock(8, 8, 1, residual=True, act="silu", depthwise=False).to(
+        memory_format=torch.channels_last
+    )
+    dense = []
+    for module in block.modules():
+        if isinstance(module, torch.nn.SiLU):
+            module.register_full_backward_pre_hook(
+                lambda _, gradients: dense.append(
+                    gradients[0].is_contiguous(memory_format=torch.channels_last)
+                )
+            )
+    with torch.autocast("cpu", torch.bfloat16):
+        block(torch.rand(2, 8, 4, 4)).square().sum().backward()
+    assert dense == [True] * 5
