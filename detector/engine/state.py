@@ -42,13 +42,14 @@ class RunState:
         self.ema = (
             ModelEMA(model, max(1 - exp.batch_size / exp.ema_images, 0), exp.ema_ramp) if exp.ema else None
         )
-        optimizer = call_hook(exp.get_optimizer, torch.optim.Optimizer, model)
         self.objective = call_hook(exp.get_objective, nn.Module, model).to(self.device)
         is_ours = isinstance(self.objective, Objective)
         self.loss: Any = (
             self.objective.loss if is_ours else call_hook(exp.get_loss, nn.Module).to(self.device)
         )
         """What gives the validation loss."""
+        # Last, since moving the objective may replace the model's parameters.
+        optimizer = call_hook(exp.get_optimizer, torch.optim.Optimizer, model)
         self.updater = Updater(
             model,
             optimizer,

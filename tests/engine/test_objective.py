@@ -56,3 +56,14 @@ def test_the_batch_size_follows_the_free_memory(run, cli, monkeypatch):
 def test_on_cuda(run, cli, settings):
     assert cli(*run.words(f"device=cuda {settings}")).returncode == 0
     assert run.rows("loss")[-1]["skipped"] == 0
+
+
+def test_weights_learn_where_moving_a_module_replaces_its_parameters(run, other_run, cli):
+    """torch announces this as its future behaviour."""
+    assert cli(*run.words("max_epoch=1")).returncode == 0
+    torch.__future__.set_overwrite_module_params_on_conversion(True)
+    try:
+        assert cli(*other_run.words("max_epoch=1")).returncode == 0
+    finally:
+        torch.__future__.set_overwrite_module_params_on_conversion(False)
+    run.assert_same_as(other_run)
