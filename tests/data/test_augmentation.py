@@ -281,3 +281,24 @@ def test_a_damaged_image_is_replaced_the_same_way_every_time(blocks, tmp_path):
         sample_of(ImageStore(store.index.select([0]), (64, 64)), NOTHING, 0)
     with pytest.raises(DataError, match=r"cut\.png"):
         EvalDataset(store, (64, 64))[None, 0, False]
+
+
+CENTRED = Augmentation(0.5, mosaic_pivot="centre", min_visibility=0.2, degrees=0, shear=0, mixup_prob=0)
+
+
+@pytest.mark.parametrize(
+    ("augmentation", "boxes", "mean_target", "mean_colour"),
+    [
+        (Augmentation(), 281, [0.9751, 85.4299, 53.1729, 32.034, 18.6854], [60.46, 59.41, 59.47]),
+        (CENTRED, 147, [1.0408, 82.3717, 58.6666, 33.3474, 18.0485], [39.6, 38.49, 39.47]),
+    ],
+)
+def test_stored_runs_keep_the_samples_of_the_first_release(
+    blocks, augmentation, boxes, mean_target, mean_colour
+):
+    samples = [sample_of(blocks, augmentation, position) for position in range(40)]
+    targets = np.concatenate([sample.targets for sample in samples])
+    assert len(targets) == boxes
+    assert targets.mean(0, dtype=float) == pytest.approx(mean_target, abs=1e-4)
+    # OpenCV's versions round differently.
+    assert np.mean([sample.image for sample in samples], (0, 1, 2)) == pytest.approx(mean_colour, abs=0.3)
