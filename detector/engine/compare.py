@@ -129,7 +129,7 @@ def _score(
         if name not in {"exp_name", "output_dir", *in_scope(Scope.MACHINE)}
     }
     settings |= {name: getattr(exp, name) for name in _SETTINGS_OF_EVALUATION}
-    settings |= {"tile_size": detector.tile, "tta": detector.tta}
+    settings |= {"test_tile": detector.tile or 0, "tta": detector.tta}
     # An export that merely lies in a run's folder need not come from that run.
     has_history = provenance.settings and (provenance.path.parent / METRICS_FILE).is_file()
     model = ComparedModel(

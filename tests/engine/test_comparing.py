@@ -83,7 +83,7 @@ def test_how_each_detector_is_run_counts_among_its_settings(best):
     voting = detector.load(best, Exp().update(box_voting=True))
     assert detector.compare([plain, replace(voting, tile=64, tta=True)]).settings == {
         "box_voting": {"A": False, "B": True},
-        "tile_size": {"A": None, "B": 64},
+        "test_tile": {"A": 0, "B": 64},
         "tta": {"A": False, "B": True},
     }
 
