@@ -1,6 +1,6 @@
 """The tools' side of `label_tools.py`: print, as JSON, the boxes or the error that each folder gives.
 
-A folder's parent is named after its format. Datumaro is the library that CVAT imports and exports with.
+A folder's parent is named after its format. CVAT imports and exports with a fork of Datumaro.
 """
 
 import json
