@@ -12,7 +12,7 @@ define install
 	touch .venv/.minimal $@
 endef
 
-.PHONY: setup demo test lint gpu-check
+.PHONY: setup demo test test-litert lint gpu-check
 
 setup: .venv/.ready
 
@@ -29,6 +29,17 @@ demo: .venv/.minimal
 
 test: setup
 	$(BIN)/pytest --numprocesses 2 --dist loadfile
+
+# LiteRT's converter pins older libraries than other extras allow, so it gets an environment on top of ours.
+.venv-litert/.ready: .venv/.ready
+	$(PYTHON) -m venv --without-pip .venv-litert
+	$(BIN)/python -c "import site; print(f'import site; site.addsitedir({site.getsitepackages()[0]!r})')" \
+		> "$$(echo .venv-litert/lib/python*/site-packages)/borrowed.pth"
+	.venv-litert/bin/python -m pip install --no-warn-conflicts litert-torch
+	touch $@
+
+test-litert: .venv-litert/.ready
+	.venv-litert/bin/python -m pytest tests/inference/test_runtimes.py -k litert
 
 # `make gpu-check device=cpu` runs it without a GPU.
 gpu-check: setup

@@ -1,6 +1,6 @@
 """Run an export of `detector` on a device. Copy this file: it needs only NumPy, OpenCV and the export's runtime.
 
-    python standalone.py model.onnx photo.jpg ...       # or model_openvino, model_ncnn
+    python standalone.py model.onnx photo.jpg ...       # or model_openvino, model_ncnn, model_litert
 
 or, in a program: `boxes, scores, labels = Model("model.onnx")(cv2.imread("photo.jpg"))`.
 """
@@ -54,14 +54,22 @@ def open_ncnn(path):
     return run, 1, json.loads((path / "metadata.json").read_bytes())
 
 
+def open_litert(path):
+    from ai_edge_litert.interpreter import Interpreter  # noqa: PLC0415
+
+    run = Interpreter(str(path / "model.tflite")).get_signature_runner()
+    return lambda pixels: run(args_0=pixels)["output_0"], 1, json.loads((path / "metadata.json").read_bytes())
+
+
+FOLDERS = {"model.xml": open_openvino, "model.param": open_ncnn, "model.tflite": open_litert}
+
+
 class Model:
     """An export, with the thresholds that it was exported with unless `confidence` is given."""
 
     def __init__(self, path, confidence=None):
         path = Path(path)
-        opener = (
-            open_ncnn if (path / "model.param").exists() else open_openvino if path.is_dir() else open_onnx
-        )
+        opener = next((each for name, each in FOLDERS.items() if (path / name).exists()), open_onnx)
         self.run, self.batch_size, self.metadata = opener(path)
         if self.metadata.get("format_version") != 1:
             raise ValueError(f"{path} is not an export of detector in the format that this file reads.")

@@ -15,6 +15,7 @@ from loguru import logger
 from torch import Tensor
 
 from detector.deploy.graph import Deployed, Job
+from detector.deploy.litert import write_litert
 from detector.deploy.ncnn import write_ncnn
 from detector.deploy.onnx import OnnxOptions, write_onnx
 from detector.deploy.openvino import write_openvino
@@ -31,7 +32,7 @@ from detector.inference.metadata import CARRIED_SETTINGS, Description, ExportPre
 from detector.inference.runtimes import METADATA_FILE, RUNTIMES
 from detector.models import YOLOX
 
-Format = Literal["onnx", "pt2", "openvino", "ncnn"]
+Format = Literal["onnx", "pt2", "openvino", "ncnn", "litert"]
 
 
 @dataclass(frozen=True)
@@ -54,6 +55,7 @@ TARGETS = {
     "pt2": Target(write_program, (), ("fp32",)),
     "openvino": Target(write_openvino, ("openvino", "onnx"), ("fp32", "fp16", "int8")),
     "ncnn": Target(write_ncnn, ("ncnn", "pnnx"), ("fp32", "fp16"), ("raw", "decoded"), takes_batches=False),
+    "litert": Target(write_litert, ("litert_torch",), ("fp32",), ("raw", "decoded"), takes_batches=False),
 }
 """The target of each format."""
 

@@ -4,6 +4,7 @@ import json
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from threading import Lock
 from typing import Any
 
 import numpy as np
@@ -119,11 +120,25 @@ def _open_ncnn(path: Path, device: torch.device, threads: int) -> Session:
     return Session(run, (1, 3, *metadata["size"]), metadata)
 
 
+def _open_litert(path: Path, device: torch.device, threads: int) -> Session:
+    litert = import_extra("ai_edge_litert.interpreter", "litert", "LiteRT")
+    runner = litert.Interpreter(model_content=path.read_bytes(), num_threads=threads).get_signature_runner()
+    [(name, images)], one_at_a_time = runner.get_input_details().items(), Lock()
+
+    def run(pixels: NDArray[np.float32]) -> NDArray[Any]:
+        with one_at_a_time:  # An interpreter has one set of buffers.
+            [output] = runner(**{name: pixels}).values()
+        return output
+
+    return Session(run, tuple(images["shape"].tolist()), _metadata_beside(path))
+
+
 RUNTIMES = {
     "onnx": Runtime("ONNX Runtime", ".onnx", _open_onnx),
     "pt2": Runtime("torch.export", ".pt2", _open_program),
     "openvino": Runtime("OpenVINO", ".xml", _open_openvino, ("model.xml", "model.bin", METADATA_FILE)),
     "ncnn": Runtime("ncnn", ".param", _open_ncnn, ("model.param", "model.bin", METADATA_FILE)),
+    "litert": Runtime("LiteRT", ".tflite", _open_litert, ("model.tflite", METADATA_FILE)),
 }
 """The runtime of each format."""
 

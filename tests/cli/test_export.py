@@ -86,7 +86,8 @@ def test_mistakes_are_explained_and_write_nothing(cli, checkpoint, words, messag
 
 
 @pytest.mark.parametrize(
-    ("format", "library"), [("openvino", "openvino"), ("ncnn", "ncnn"), ("ncnn", "pnnx")]
+    ("format", "library"),
+    [("openvino", "openvino"), ("ncnn", "ncnn"), ("ncnn", "pnnx"), ("litert", "litert_torch")],
 )
 def test_a_missing_extra_is_named(cli, checkpoint, monkeypatch, format, library):
     monkeypatch.setitem(sys.modules, library, None)

@@ -10,6 +10,7 @@ import sys
 import tarfile
 from dataclasses import replace
 from functools import cache
+from importlib.util import find_spec
 from pathlib import Path
 
 import numpy as np
@@ -36,8 +37,14 @@ from tests.inference.samples import (
 )
 
 STANDALONE = Path(__file__).parents[2] / "tools/standalone.py"
+FOLDERS = ["openvino", "ncnn", "litert"]
 QUICK = {"opset": 13}
 """The exporter of the older opsets takes a tenth of the time."""
+
+
+def skip_unless_installed(format):
+    if format == "litert" and not find_spec("litert_torch"):
+        pytest.skip("LiteRT has an environment of its own: run `make test-litert`.")
 
 
 @pytest.fixture(scope="module")
@@ -67,6 +74,7 @@ def own_labels(small, tmp_path_factory):
 def exported(small, own_labels, tmp_path_factory):
     @cache
     def export(format, precision="fp32"):
+        skip_unless_installed(format)
         path = tmp_path_factory.mktemp("süß [1]") / default_name("m", format)
         options = QUICK if format == "onnx" else {}
         return detector.export(small, path, precision=precision, data_dir=own_labels, score=False, **options)
@@ -186,11 +194,11 @@ def test_a_folder_is_replaced_whole_or_not_at_all(small, exported, tmp_path, mon
     assert contents(path)["model.bin"] == contents(exported("openvino"))["model.bin"]
 
 
-@pytest.mark.parametrize("format", ["openvino", "ncnn"])
+@pytest.mark.parametrize("format", FOLDERS)
 @pytest.mark.parametrize(
     ("name", "damage"),
     [
-        ("model.bin", lambda content: content[: len(content) // 2]),
+        ("model.[bt]*", lambda content: content[: len(content) // 2]),
         ("metadata.json", lambda content: content[:100]),
         ("metadata.json", lambda content: content.replace(b'"cat",', b"")),
         ("metadata.json", lambda content: content.replace(b'"strides"', b'"steps"')),
@@ -199,7 +207,8 @@ def test_a_folder_is_replaced_whole_or_not_at_all(small, exported, tmp_path, mon
 )
 def test_a_damaged_folder_is_explained(exported, tmp_path, format, name, damage):
     path = shutil.copytree(exported(format), tmp_path / "damaged")
-    (path / name).write_bytes(damage((path / name).read_bytes()))
+    [file] = path.glob(name)
+    file.write_bytes(damage(file.read_bytes()))
     with pytest.raises(CheckpointError, match="damaged cannot be used as a detector"):
         detector.load(path)
 
@@ -212,6 +221,18 @@ def test_exports_of_format_1_detect_what_they_did(tmp_path, name):
     expected = json.loads((tmp_path / "expected.json").read_text())
     model = detector.load(tmp_path / name)
     assert (model.classes, model.size, model.thresholds.nms) == (("cat", "süß"), (64, 96), 0.5)
+    assert_same(model(tmp_path / "picture.png"), Detections(*map(np.array, expected.values())))
+
+
+@pytest.mark.parametrize("format", FOLDERS)
+def test_folders_of_format_1_detect_what_their_checkpoint_did(tmp_path, format):
+    """`folders_1.tar.xz` holds the first folders that were written. It must never be made again."""
+    skip_unless_installed(format)
+    with tarfile.open(Path(__file__).with_name("folders_1.tar.xz")) as archive:
+        archive.extractall(tmp_path, filter="data")
+    expected = json.loads((tmp_path / "expected.json").read_text())
+    model = detector.load(tmp_path / default_name("m", format))
+    assert (model.classes, model.size, model.thresholds.nms) == (CLASSES, (64, 96), 0.5)
     assert_same(model(tmp_path / "picture.png"), Detections(*map(np.array, expected.values())))
 
 
@@ -236,7 +257,7 @@ def assert_standalone_agrees(path, folder):
         assert [row["name"] for row in own] == [CLASSES[label] for label in found.labels]
 
 
-@pytest.mark.parametrize("format", ["onnx", "openvino", "ncnn"])
+@pytest.mark.parametrize("format", ["onnx", "openvino", "ncnn", "litert"])
 def test_the_standalone_file_gives_predicts_boxes_without_torch(exported, tmp_path, format):
     assert_standalone_agrees(exported(format), tmp_path)
 

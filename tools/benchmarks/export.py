@@ -9,6 +9,7 @@ detections, with all models taking turns, so that other work on the machine affe
 
 import argparse
 import time
+from importlib.util import find_spec
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -30,7 +31,10 @@ def main() -> None:
         "data", type=Path, help="its training images calibrate, and its validation images score"
     )
     parser.add_argument("-n", "--name", help="the preset, for YOLOX's checkpoints")
-    parser.add_argument("--only", nargs="+", choices=TARGETS, default=TARGETS, help="these formats")
+    installed = [name for name, target in TARGETS.items() if all(map(find_spec, target.libraries))]
+    parser.add_argument(
+        "--only", nargs="+", choices=TARGETS, default=installed, help="default: all installed"
+    )
     args = parser.parse_args()
     torch.set_num_threads(1)
     settings = {"data_dir": args.data, "test_conf": 0.001, "device": "cpu", "num_threads": 1}
