@@ -18,6 +18,7 @@ from detector.errors import SettingError, some_of
 from detector.exp import recipes
 from detector.exp.settings import Settings, followers, override
 from detector.losses import Objective, YOLOXLoss
+from detector.losses.yolox import ClassWeightedLoss
 from detector.models import YOLOX, Architecture, build_model
 from detector.optim import LRSchedule, build_optimizer
 from detector.reporting.callbacks import Callback
@@ -97,7 +98,8 @@ class Exp(Settings):
 
     def get_loss(self) -> nn.Module:
         """Build the loss: a module called as `loss(raw, targets, counts, grid, use_l1)` that gives named terms."""
-        return YOLOXLoss()
+        weights = self.class_loss_weights or ()
+        return ClassWeightedLoss(weights) if any(weight != 1 for weight in weights) else YOLOXLoss()
 
     def get_objective(self, model: YOLOX) -> nn.Module:
         """Build the module that takes a `Batch`, runs `model`, and gives named loss terms, whose sum is minimised.

@@ -4,7 +4,7 @@ They only choose values, which `resolve.py` then assigns. `docs/recipes.md` give
 """
 
 import math
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -26,6 +26,9 @@ MIN_BATCH_PER_RANK = 4
 _SETTLING_STEPS = 50
 """BatchNorm's statistics need about this many steps to forget the mosaics."""
 
+_HEAVIEST_CLASS = 4.0
+"""So that a few stray labels cannot steer a run."""
+
 _TYPICAL_CLASS_TARGET = 0.6
 """A true class's target is its box's IoU."""
 
@@ -43,6 +46,7 @@ class DataStats:
     classes: int = 1
     known_classes: int = 0
     """How many of the classes the starting weights were trained on."""
+    boxes_per_class: tuple[int, ...] = ()
 
 
 def median_box_side(exp: Settings, indexes: Collection[Index]) -> float:
@@ -65,6 +69,7 @@ def choose(exp: Settings, stats: DataStats) -> Choices:
         yield from _long_run(exp, stats)
         # Within a batch, so that one worker has them all. Sets with smaller batches are small enough to be cached.
         yield {"mosaic_window": 16 if exp.batch_size >= 16 else 32}
+        yield {"box_voting": True}
     yield from _published(exp, stats)
     yield {
         "test_size": exp.input_size,
@@ -95,6 +100,22 @@ def peak_learning_rate(exp: Settings, stats: DataStats) -> float:
         return 0.0005 * damping
     lr_boost = min(max(500 / steps, 1) ** 0.5, 2)  # Very few steps must go as far.
     return 0.001 * damping * lr_boost
+
+
+def class_weights(counts: Sequence[int]) -> tuple[float, ...]:
+    """Weigh each class by the inverse square root of its boxes, since mAP counts rare classes as much as common ones.
+
+    Before the cap, the average box weighs 1, so the objects keep their weight against the background.
+    """
+    boxes = np.maximum(counts or [1], 1)
+    weights = boxes**-0.5 / np.average(boxes**-0.5, weights=boxes)
+    return tuple(weights.clip(0.01, _HEAVIEST_CLASS).round(2).tolist())
+
+
+def boxes_per_class(indexes: Collection[Index]) -> tuple[int, ...]:
+    """Count the boxes of each class in indexes that share their classes, without crowds."""
+    counts = [np.bincount(index.labels[~index.crowd], minlength=len(index.classes)) for index in indexes]
+    return tuple(np.sum(counts, axis=0).tolist())
 
 
 def random_size(exp: Settings) -> tuple[int, int]:
@@ -177,6 +198,7 @@ def _short_run(exp: Settings, stats: DataStats) -> Choices:
         "ema_images": float(averaged_steps * exp.batch_size),
         "ema_ramp": float(averaged_steps),
         "box_prior": stats.box_side,
+        "class_loss_weights": class_weights(stats.boxes_per_class),
         "mosaic_prob": 1.0,
         "mosaic_scale": (0.5, 1.5),
         "degrees": 0.0,
@@ -218,6 +240,7 @@ def _published(exp: Settings, stats: DataStats) -> Choices:
         "scheduler": "yoloxwarmcos",
         "backbone_lr_scale": 1.0,
         "class_lr_scale": 1.0,
+        "class_loss_weights": (1.0,),
         "box_prior": 0.0,
         "class_prior": 0.0,
         "multiscale_interval": 10,
@@ -232,6 +255,7 @@ def _published(exp: Settings, stats: DataStats) -> Choices:
         "min_visibility": 0.0,
         "enable_mixup": not _is_small(exp),
         "multi_label": False,
+        "box_voting": False,
         "eval_interval": 10,
     }
 

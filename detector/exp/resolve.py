@@ -40,7 +40,13 @@ _CACHE_SHARE = 0.5
 _SIZES = ("input_size", "random_size", "bucket_sizes", "test_tile")
 """Whoever gives one of these, or `test_size`, has chosen the scale."""
 
-_BEFORE_THEY_EXISTED = {"mosaic_window": 0, "train_on_crops": False, "test_tile": 0}
+_BEFORE_THEY_EXISTED = {
+    "mosaic_window": 0,
+    "train_on_crops": False,
+    "test_tile": 0,
+    "box_voting": False,
+    "class_loss_weights": (1.0,),
+}
 """What runs did that were stored without these settings."""
 
 
@@ -94,7 +100,7 @@ def from_trained_model(exp: Exp, saved: Mapping[str, Any], size: Size | None = N
     if size is not None:  # An export's size is fixed, so no setting of the experiment outdates its tiles.
         fill(exp, test_size=size, test_tile=saved.get("test_tile"))
     fill(exp, test_size=exp.input_size, test_tile=0)
-    fill(exp, precision="fp32", multi_label=False, pretrained_backbone=False)
+    fill(exp, precision="fp32", multi_label=False, box_voting=False, pretrained_backbone=False)
 
 
 def from_machine(exp: Exp, device: torch.device) -> None:
@@ -285,6 +291,11 @@ def check_settings(exp: Exp, world_size: int = 1) -> None:
         (
             0 < (exp.test_tile or 0) < MAX_STRIDE,
             f"test_tile is {exp.test_tile}, but must be at least {MAX_STRIDE} pixels, or 0 for no tiles.",
+        ),
+        (
+            exp.class_loss_weights not in (None, (1,))
+            and exp.num_classes not in (None, len(exp.class_loss_weights)),
+            f"class_loss_weights needs a value for each of the {exp.num_classes} classes, or just 1 for all alike.",
         ),
         (exp.sources and exp.data_dir, "Give data_dir or sources, not both."),
         (

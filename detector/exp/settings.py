@@ -260,6 +260,8 @@ class Settings:
     """The minutes into which the whole schedule is fitted. 0 sets no limit."""
     freeze: Fixed[Several[Text]] = ()
     """The names of modules that do not learn."""
+    class_loss_weights: Several[Positive] = AUTO
+    """What each class's objects count for in the default loss, in the order of the classes; or 1 for all alike."""
     box_prior: NonNegative = AUTO
     """The side in pixels of the boxes that a new head predicts. 0 means one stride."""
     class_prior: Annotated[NonNegative, Field(le=0.99)] = AUTO
@@ -285,7 +287,7 @@ class Settings:
     """The IoU threshold of non-maximum suppression (NMS)."""
     multi_label: bool = AUTO
     """Let an anchor give a detection for every class above the confidence threshold, not only for its best."""
-    box_voting: bool = False
+    box_voting: bool = AUTO
     """Average each box that NMS keeps with the candidates of its class around it, weighted by score and IoU."""
     rect_eval: bool = False
     """Pad each batch only as far as it needs. Published AP uses square inputs."""

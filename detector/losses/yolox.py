@@ -1,5 +1,7 @@
 """YOLOX's loss."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import binary_cross_entropy_with_logits, pad
@@ -40,15 +42,34 @@ class YOLOXLoss(nn.Module):
         box = BOX_WEIGHT * (1 - overlap**2)
         classes = binary_cross_entropy_with_logits(class_logits, class_targets, reduction="none").sum(2)
         l1 = (raw_boxes - encode(boxes, anchors)).abs().sum(2) if use_l1 else torch.zeros_like(box)
-        objectness_logits = split(raw)[1][..., 0]
-        objectness = binary_cross_entropy_with_logits(
-            objectness_logits.float(), positive.float(), reduction="sum"
-        )
 
-        positives = real.float().sum().clamp(min=1)
+        weights, anchor_weights = real.float(), None
+        positives = weights.sum().clamp(min=1)
+        if (by_class := self._weights_of(labels[..., 0])) is not None:
+            weights = weights * by_class
+            anchor_weights = positive.logical_not().float().scatter_add_(1, chosen, weights)
+        objectness = binary_cross_entropy_with_logits(
+            split(raw)[1][..., 0].float(), positive.float(), anchor_weights, reduction="sum"
+        )
         return {
-            "iou": (box * real).sum() / positives,
+            "iou": (box * weights).sum() / positives,
             "obj": objectness / positives,
-            "cls": (classes * real).sum() / positives,
-            "l1": (l1 * real).sum() / positives,
+            "cls": (classes * weights).sum() / positives,
+            "l1": (l1 * weights).sum() / positives,
         }
+
+    def _weights_of(self, labels: Tensor) -> Tensor | None:
+        return None
+
+
+class ClassWeightedLoss(YOLOXLoss):
+    """YOLOX's loss, in which all that a positive anchor adds is multiplied by the weight of its class."""
+
+    weights: Tensor
+
+    def __init__(self, weights: Sequence[float]) -> None:
+        super().__init__()
+        self.register_buffer("weights", torch.tensor(weights, dtype=torch.float32), persistent=False)
+
+    def _weights_of(self, labels: Tensor) -> Tensor:
+        return self.weights[labels]

@@ -7,6 +7,7 @@ import pytest
 import detector
 from detector.datasets import scale
 from detector.exp import Exp
+from detector.exp.recipes import class_weights
 from tests.engine.runs import Run, signal_at
 
 WORDS = "width=0.0625 seed=0 num_threads=1 device=cpu report=false precision=fp32 batch_size=4 max_epoch=2"
@@ -106,3 +107,20 @@ def test_large_frames_are_tiled_in_validation_evaluation_prediction_and_exports(
         np.testing.assert_array_equal(found.boxes, asked.boxes)
         assert detector.load(file, Exp().update(test_tile=0)).tile is None
     assert "tiles of 192" in cli("eval", "-c", best, "report=false").stderr
+
+
+def test_rare_classes_weigh_more_within_bounds_unless_weights_are_given(run, cli):
+    assert class_weights([400, 400]) == (1, 1)
+    common, rare, stray, absent = class_weights([900, 100, 1, 0])
+    assert (rare / common, stray, absent) == pytest.approx((3, 4, 4), rel=0.02)
+
+    losses = []
+    for given, chosen in (("", [1, 1]), ("class_loss_weights=1", [1]), ("class_loss_weights=1,3", [1, 3])):
+        assert cli(*run.words(f"max_epoch=1 input_size=96 {given} --overwrite")).returncode == 0
+        assert run.settings()["class_loss_weights"] == chosen
+        losses.append(run.rows("loss")[0]["loss"])
+    assert losses[0] == losses[1] < losses[2]
+    for wrong in ("2", "1,2,3"):
+        assert (
+            "for each of the 2 classes" in cli(*run.words(f"class_loss_weights={wrong} --overwrite")).stderr
+        )

@@ -6,6 +6,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torchvision.ops import box_convert, box_iou
 
 from detector.losses import YOLOXLoss, simota
+from detector.losses.yolox import ClassWeightedLoss
 from detector.models import ARCHITECTURES, build_model
 from detector.models.grid import Grid, decode
 
@@ -156,3 +157,16 @@ def test_cuda_agrees_with_the_cpu_and_never_synchronises():
         torch.cuda.set_sync_debug_mode("default")
     expected = YOLOXLoss()(raw, targets, counts, grid, use_l1=True)
     torch.testing.assert_close(terms, expected, check_device=False, rtol=1e-4, atol=1e-5)
+
+
+def test_a_class_weight_scales_the_gradients_of_its_own_anchors_and_no_others():
+    raw, targets, counts, grid = random_case(0)
+    weights = torch.tensor([0.5, 1, 4, 2])
+    plain, weighted = (
+        torch.autograd.grad(sum(loss(raw.requires_grad_(), targets, counts, grid, True).values()), raw)[0]
+        for loss in (YOLOXLoss(), ClassWeightedLoss(weights.tolist()))
+    )
+    matched = simota(raw, targets, counts, grid)
+    factors = weights[targets[..., 0].long().gather(1, matched.clamp(min=0))].where(matched >= 0, 1)
+    assert set(factors.unique().tolist()) == set(weights.tolist())
+    torch.testing.assert_close(weighted, plain * factors[..., None])
