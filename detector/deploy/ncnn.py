@@ -50,7 +50,9 @@ def _convert(module: nn.Module, example: Tensor, path: Path, fp16: bool) -> None
     pnnx, shape = import_extra("pnnx", "ncnn", "ncnn").EXEC_PATH, ",".join(map(str, example.shape))
     command = [pnnx, "model.pt", f"inputshape=[{shape}]", f"fp16={fp16:d}"]
     with TemporaryDirectory() as scratch:
-        torch.jit.trace(module, example, check_trace=False).save(Path(scratch, "model.pt"))
+        # Through memory, since torch's own writer aborts the process on a full disk.
+        traced = torch.jit.trace(module, example, check_trace=False)
+        Path(scratch, "model.pt").write_bytes(traced.save_to_buffer())
         done = subprocess.run(command, cwd=scratch, capture_output=True, text=True, errors="replace")
         if done.returncode:
             last_words = " ".join(done.stderr.split())[-300:]
