@@ -10,7 +10,7 @@ from detector.datasets import load_dataset
 from tests.engine.runs import Run
 
 FILES = Path(__file__).parent / "files"
-MACHINE = ("device=cpu", "num_threads=1", "report=false")
+MACHINE = ("device=cpu", "precision=fp32", "num_threads=1", "report=false")
 
 
 @pytest.fixture(autouse=True)
