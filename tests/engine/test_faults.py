@@ -96,7 +96,9 @@ def test_a_stall_times_out_and_names_its_stage(run, tmp_path):
 def test_images_that_go_bad_in_mid_run(run, cli, tmp_path, split, lost, status):
     run.data = shutil.copytree(run.data, tmp_path / "data")
     files = sorted(map(str, run.data.glob(f"{split}*/*.jpg")))[-lost:]
-    result = cli(*run.words("data_num_workers=1", in_loss(f"[os.truncate(file, 700) for file in {files}]")))
+    result = cli(
+        *run.words("data_num_workers=1 cache=off", in_loss(f"[os.truncate(file, 700) for file in {files}]"))
+    )
     assert result.returncode == status
     assert "Traceback" not in result.stderr
     assert result.stderr.count("stands in") == (lost if split == "train" else 0)
