@@ -4,7 +4,16 @@ from functools import partial
 
 from torch import Tensor, nn
 
-from detector.models.blocks import SPP, Activation, ConvUnit, CSPBlock, DarknetResidual, Focus, conv3x3
+from detector.models.blocks import (
+    SPP,
+    Activation,
+    ConvUnit,
+    CSPBlock,
+    DarknetResidual,
+    Focus,
+    Fp32SeparableUnit,
+    conv3x3,
+)
 
 
 class _Darknet(nn.Module):
@@ -33,7 +42,9 @@ class CSPDarknet(_Darknet):
         block = partial(CSPBlock, act=act, depthwise=depthwise)
         self.out_channels = (4 * c, 8 * c, 16 * c)
         self.stem = Focus(c, act=act)
-        self.dark2 = nn.Sequential(halve(c, 2 * c), block(2 * c, 2 * c, n, residual=True))
+        # With trained weights, this one separable unit makes half of bf16's error in the outputs.
+        first = Fp32SeparableUnit(c, 2 * c, 2, act=act) if depthwise else halve(c, 2 * c)
+        self.dark2 = nn.Sequential(first, block(2 * c, 2 * c, n, residual=True))
         self.dark3 = nn.Sequential(halve(2 * c, 4 * c), block(4 * c, 4 * c, 3 * n, residual=True))
         self.dark4 = nn.Sequential(halve(4 * c, 8 * c), block(8 * c, 8 * c, 3 * n, residual=True))
         self.dark5 = nn.Sequential(

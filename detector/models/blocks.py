@@ -71,6 +71,16 @@ class SeparableUnit(nn.Module):
         return self.pconv(self.dconv(x))
 
 
+class Fp32SeparableUnit(SeparableUnit):
+    """A separable unit that stays in fp32 under mixed precision."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        if not (torch.amp.is_autocast_available(x.device.type) and torch.is_autocast_enabled(x.device.type)):
+            return super().forward(x)
+        with torch.autocast(x.device.type, enabled=False):
+            return super().forward(x.to(self.pconv.conv.weight.dtype))
+
+
 def conv3x3(inputs: int, outputs: int, stride: int = 1, *, act: Activation, depthwise: bool) -> nn.Module:
     """Build a 3×3 unit, plain or depthwise-separable."""
     if depthwise:

@@ -1,6 +1,7 @@
 import json
 import zlib
 
+import cv2
 import numpy as np
 import pytest
 import torch
@@ -89,3 +90,20 @@ def test_in_bf16_on_a_cpu_every_activation_of_a_csp_block_gets_a_dense_gradient(
     with torch.autocast("cpu", torch.bfloat16):
         block(torch.rand(2, 8, 4, 4)).square().sum().backward()
     assert dense == [True] * 5
+
+
+def test_the_trained_nano_gets_nearly_the_same_gradients_in_bf16_as_in_fp32(real_data):
+    model = build_model(ARCHITECTURES["nano"], 80)
+    model.load_state_dict(torch.load(real_data / "weights/yolox_nano.pth", weights_only=True)["model"])
+    photos = sorted(real_data.glob("aquarium/train/images/*"))[::60]
+    pixels = np.stack([cv2.resize(cv2.imread(str(photo)), (256, 256)) for photo in photos])
+    weights = [weight for weight in model.backbone.parameters() if weight.ndim > 1]
+
+    def gradients(mixed):
+        with torch.autocast("cpu", torch.bfloat16, enabled=mixed):
+            raw = model(torch.from_numpy(pixels).permute(0, 3, 1, 2).float())
+        return torch.autograd.grad(torch.nn.functional.softplus(raw[..., 4].float()).sum(), weights)
+
+    pairs = zip(gradients(False), gradients(True), strict=True)
+    agreement = np.mean([torch.cosine_similarity(a.flatten(), b.flatten(), dim=0) for a, b in pairs])
+    assert agreement > 0.95
