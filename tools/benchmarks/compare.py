@@ -4,7 +4,7 @@
 
 COCO_FOLDER holds val2017/ and annotations/instances_val2017.json; 200 images are enough. The operators are counted
 only with a simulated GPU: see operators.py. The rows `loss` and `evaluation` run only if named, and the latter needs
-the released nano as --weights. It needs Linux, and takes under ten minutes on two idle cores.
+the released nano as --weights. It needs Linux, and two idle cores.
 """
 
 import argparse
