@@ -4,7 +4,8 @@ import re
 
 import pytest
 
-from detector.compat import load_experiment
+from detector.compat import aliases, load_experiment
+from detector.errors import SettingError
 from tests.compat.conftest import MACHINE
 from tests.compat.snippets import HEAD, data_of, drawn, loader, model
 
@@ -98,3 +99,14 @@ def test_what_cannot_run_is_refused(written, datadir, cli, body, head, message):
     result = cli("train", "-f", written(body, head), "-b", 4, *MACHINE)
     assert result.returncode == 2
     assert re.search(message, result.stderr.splitlines()[-1]), result.stderr
+
+
+STOCK_CLASSES = dict.fromkeys(
+    value for names in aliases._MODULES.values() for value in names.values() if isinstance(value, type)
+)
+
+
+@pytest.mark.parametrize("kind", STOCK_CLASSES, ids=lambda kind: kind.__name__)
+def test_a_forks_keyword_gets_a_remedy_on_every_stock_class(kind):
+    with pytest.raises(SettingError, match=r"has no argument 'of_a_fork'.*leave the argument out"):
+        kind(of_a_fork=True)

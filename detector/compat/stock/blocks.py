@@ -10,6 +10,7 @@ from detector.errors import SettingError
 from detector.models import blocks
 
 
+@stock_arguments
 class SiLU(nn.SiLU):
     """What export scripts put in the place of torch's SiLU, which ONNX once lacked."""
 

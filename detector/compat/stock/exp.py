@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from detector.compat.stock import loaders
+from detector.compat.stock.arguments import stock_arguments
 from detector.compat.stock.datasets import COCODataset
 from detector.compat.stock.loaders import COCOEvaluator, DataLoader, TrainTransform, ValTransform
 from detector.compat.stock.models import YOLOFPN, YOLOPAFPN, YOLOX, YOLOXHead
@@ -44,6 +45,7 @@ class YoloxDefaults(Defaults):
     save_history_ckpt: bool = True
 
 
+@stock_arguments
 class Exp(YoloxDefaults):
     """YOLOX's base experiment, with its attributes and hooks."""
 
@@ -60,6 +62,10 @@ class Exp(YoloxDefaults):
     seed: int | None = None
     data_dir: str | None = None
     dataset: Any = None
+
+    def __init__(self) -> None:
+        """Take no arguments. A class that a file mixes in is initialised too."""
+        super().__init__()
 
     def merge(self, cfg_list: Sequence[str]) -> None:
         """Apply a list of alternating names and values from a command line."""

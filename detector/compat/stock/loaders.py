@@ -123,6 +123,7 @@ class YoloBatchSampler:
     mosaic: bool = True
 
 
+@stock_arguments
 class DataLoader(torch.utils.data.DataLoader[Any]):
     """torch's loader, which our training reads but never iterates. `random_resize` tells it the size."""
 
