@@ -21,7 +21,6 @@ from detector.runtime.faults import explained_faults
 from detector.runtime.watchdog import Watchdog
 
 
-@torch.no_grad()
 def preview(
     exp: Exp, ckpt: str | Path | None, folder: Path, *, epoch: int, batches: int, anchors: bool
 ) -> None:
@@ -32,10 +31,11 @@ def preview(
         raise SettingError(f"--epoch must be from 1 to {exp.max_epoch}, and --batches at least 1.")
     device = claim_device(exp.device)
     with explained_faults(Watchdog(exp.stall_minutes)), use_machine(exp, device):
+        weights = read_checkpoint(ckpt, exp) if ckpt else None
+        if weights is not None:
+            resolve.from_starting_weights(exp, weights)
         sources = select_classes(load_sources(exp, ["train", "val"]), exp.classes)
-        state, loader = assemble(
-            exp, device, sources, Start(weights=read_checkpoint(ckpt, exp) if ckpt else None)
-        )
+        state, loader = assemble(exp, device, sources, Start(weights=weights))
         make_output_folder(folder)
         model, schedule = state.model, state.schedule
         first = (epoch - 1) * schedule.steps_per_epoch
@@ -44,8 +44,9 @@ def preview(
         )
         for step, batch in enumerate(stream, first + 1):
             grid, path = model.grid(batch.images), folder / f"step_{step}.jpg"
-            assigned = (
-                (simota(model(batch.images), batch.targets, batch.counts, grid), grid) if anchors else None
-            )
+            assigned = None
+            if anchors:
+                with torch.no_grad():
+                    assigned = simota(model(batch.images), batch.targets, batch.counts, grid), grid
             save_sheet(batch_sheet(batch, model.pixels, state.classes, assigned), path)
             logger.info(f"Wrote {path} (seed={exp.seed})")

@@ -33,6 +33,20 @@ def test_the_preview_is_the_runs_own_first_batch(shapes, tmp_path, cli):
     assert cli("preview", *settings, "--epoch", 3).returncode == 2
 
 
+@pytest.mark.parametrize("batch", ["batch_size=4", "auto_batch=true"])
+def test_the_preview_derives_its_settings_as_a_run_from_the_same_weights_does(shapes, tmp_path, cli, batch):
+    first, second = Run(shapes, tmp_path), Run(shapes, tmp_path, "second")
+    assert cli(*first.words("max_epoch=1 input_size=96")).returncode == 0
+    unset = ("input_size=", "random_size=", "batch_size=")
+    settings = [word for word in second.words("max_epoch=1")[1:] if not word.startswith(unset)]
+    settings += [batch, "-c", first.folder / "best_ckpt.pth"]
+    for command in (["preview", "--batches", 1], ["train"]):
+        assert cli(*command, *settings).returncode == 0
+    assert second.settings()["input_size"] == [96, 96]
+    previewed, trained = (second.folder / name for name in ("preview/step_1.jpg", "first_batch.jpg"))
+    assert previewed.read_bytes() == trained.read_bytes()
+
+
 @pytest.mark.parametrize("pixels", [PixelFormat(), LEGACY_PIXELS])
 def test_a_sheet_shows_the_pixels_the_box_and_its_anchors(pixels):
     images = torch.tensor([10, 120, 250], dtype=torch.uint8).view(1, 3, 1, 1).expand(1, 3, 128, 128)
