@@ -95,9 +95,16 @@ def warn_about_left_out_data(exp: Exp, weights: Checkpoint) -> None:
         )
 
 
-def check_same_run(
-    exp: Exp, checkpoint: Checkpoint, classes: tuple[str, ...], data: Mapping[str, str]
-) -> list[str]:
+def check_same_classes(checkpoint: Checkpoint, classes: tuple[str, ...]) -> None:
+    """Refuse to resume on other classes. Call it before the settings that go by class are checked."""
+    if classes != checkpoint.classes:
+        raise CheckpointError(
+            f"{checkpoint.path} was trained on the classes {some_of(checkpoint.classes or (), 10)}, but the data "
+            f"now has {some_of(classes, 10)}. {_START_OVER}"
+        )
+
+
+def check_same_run(exp: Exp, checkpoint: Checkpoint, data: Mapping[str, str]) -> list[str]:
     """Refuse what cannot change, and name what has. Return the names of the changed settings."""
     training = checkpoint.training
     assert training is not None
@@ -106,11 +113,6 @@ def check_same_run(
         advice = " accumulate saves memory without changing the batch." if "batch_size" in changed else ""
         raise SettingError(
             f"{checkpoint.path} cannot be resumed with {'; '.join(fixed)}.{advice} {_START_OVER}"
-        )
-    if classes != checkpoint.classes:
-        raise CheckpointError(
-            f"{checkpoint.path} was trained on the classes {some_of(checkpoint.classes or (), 10)}, but the data "
-            f"now has {some_of(classes, 10)}. {_START_OVER}"
         )
     if "max_epoch" in changed:
         _check_new_length(exp, checkpoint, training["timeline"])

@@ -25,6 +25,7 @@ from detector.engine.model import (
 from detector.engine.resume import (
     Start,
     check_model_is_known,
+    check_same_classes,
     check_same_run,
     resume_yolox,
     starting_point,
@@ -105,6 +106,8 @@ def assemble(
 ) -> tuple[RunState, TrainLoader]:
     """Resolve the remaining settings, and build the run's state and loader. Nothing is written."""
     resumed, weights, classes = start.resumed, start.weights, join_classes(sources)
+    if resumed is not None:
+        distributed.on_main(lambda: check_same_classes(resumed, classes))
     distributed.main_first(lambda: resolve.from_classes(exp, classes))
     indexes = {name: dataset.splits["train"].with_classes(classes) for name, dataset in sources.items()}
     yolox_epochs = distributed.on_main(lambda: yolox_epochs_done(start, exp))
@@ -133,9 +136,7 @@ def assemble(
         for name, dataset in sources.items()
         for split in ("train", "val")
     }
-    changed = distributed.on_main(
-        lambda: check_same_run(exp, resumed, classes, fingerprints) if resumed else []
-    )
+    changed = distributed.on_main(lambda: check_same_run(exp, resumed, fingerprints) if resumed else [])
     for name, dataset in sources.items():
         logger.info(f"{name}: " + "\n".join(summarize(dataset, training_fit(exp, indexes[name]))))
 

@@ -124,3 +124,10 @@ def test_rare_classes_weigh_more_within_bounds_unless_weights_are_given(run, cli
         assert (
             "for each of the 2 classes" in cli(*run.words(f"class_loss_weights={wrong} --overwrite")).stderr
         )
+
+
+def test_a_run_whose_classes_have_changed_in_number_is_told_so_and_not_about_their_weights(run, cli):
+    assert cli(*run.words("max_epoch=1 input_size=96")).returncode == 0
+    result = cli(*run.words("input_size=96 classes=foot_l --resume"))
+    assert result.returncode == 2
+    assert "trained on the classes foot_l, foot_r, but the data now has foot_l." in result.stderr
