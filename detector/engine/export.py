@@ -86,9 +86,8 @@ def export(
         return path
     if not has_data:
         logger.info("To see what the export costs in AP, give data_dir.")
-    elif (
-        is_launched_rank() or distributed.is_active()
-    ):  # Evaluation would wait for ranks that may never come.
+    elif is_launched_rank() or distributed.is_active():
+        # Evaluation would wait for ranks that may never come.
         logger.info("To see what the export costs in AP, evaluate it outside of this distributed run.")
     else:
         try:

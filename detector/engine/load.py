@@ -17,7 +17,7 @@ from detector.engine.model import build_network, lay_out, read_checkpoint
 from detector.errors import CheckpointError, SettingError, UsageError, some_of
 from detector.exp import Exp, resolve
 from detector.exp.parse import Probability, convert
-from detector.exp.settings import is_given, settings_of
+from detector.exp.settings import settings_of
 from detector.inference.backends import Backend, TorchBackend
 from detector.inference.detector import CONFIDENCE, Detector
 from detector.inference.export_backend import ExportBackend
@@ -46,9 +46,8 @@ def load(
     exp = resolve.fresh_copy(exp or Exp(), device=device)
     given = None if confidence == "best" else convert("confidence", confidence, Probability)
     may_use_gpu = exp.device != "cpu" and torch.cuda.is_available()
-    with torch.cuda.device(
-        torch.cuda.current_device() if may_use_gpu else -1
-    ):  # The caller's GPU stays current.
+    # The caller's GPU stays current.
+    with torch.cuda.device(torch.cuda.current_device() if may_use_gpu else -1):
         place = claim_device(exp.device)
     file = open_model(ckpt if isinstance(ckpt, str) else Path(ckpt), exp, place)
     resolve.from_machine(exp, place)
@@ -83,8 +82,7 @@ def open_model(ckpt: str | Path, exp: Exp, device: torch.device, shared: bool = 
     checkpoint = (
         distributed.on_main(lambda: read_checkpoint(ckpt, exp)) if shared else read_checkpoint(ckpt, exp)
     )
-    unnamed = type(exp) is Exp and not any(is_given(exp, name) for name in ("width", "depth", "backbone"))
-    if unnamed and not checkpoint.settings:
+    if not checkpoint.settings and not resolve.names_a_model(exp):
         raise CheckpointError(
             f"{checkpoint.path} does not say which model it is. Name it with `exp`, such as yolox-s."
         )

@@ -125,11 +125,8 @@ class Logger:
 
     def _log_training_row(self, batch: Batch, skipped: int) -> None:
         height, width = batch.images.shape[-2:]
-        schedule, losses, speed = (
-            self._schedule,
-            self._state.meter.read(),
-            self.speed.read(self._exp.batch_size),
-        )
+        schedule = self._schedule
+        losses, speed = self._state.meter.read(), self.speed.read(self._exp.batch_size)
         self._log_row(
             losses | {"lr": schedule.lr(), "height": height, "width": width, "skipped": skipped} | speed
         )

@@ -12,6 +12,7 @@ from detector.checkpoint import Checkpoint
 from detector.datasets import Dataset, Index
 from detector.datasets.index import base_name
 from detector.engine.load import ModelFile
+from detector.engine.run_dir import RunDir
 from detector.errors import UsageError
 from detector.exp import Exp, resolve
 
@@ -90,7 +91,7 @@ class Provenance:
 
     def _held_out(self) -> list[str]:
         """The images that its run held out, if it still lies in the run's folder."""
-        path = self.path.parent / "held_out.txt"
+        path = RunDir(self.path.parent).held_out
         return path.read_text(encoding="utf-8", errors="replace").splitlines() if path.is_file() else []
 
 

@@ -221,5 +221,6 @@ def _groupings(state: RunState, weights: Mapping[str, Tensor]) -> Iterator[list[
 def _state_keys(optimizer: torch.optim.Optimizer) -> set[str]:
     """Return what it keeps for each weight. Another kind's state is of no use to it."""
     if isinstance(optimizer, torch.optim.Adam | torch.optim.AdamW):
-        return {"step", "exp_avg", "exp_avg_sq", *["max_exp_avg_sq"] * optimizer.defaults["amsgrad"]}
+        keys = {"step", "exp_avg", "exp_avg_sq"}
+        return keys | {"max_exp_avg_sq"} if optimizer.defaults["amsgrad"] else keys
     return {"momentum_buffer"} if isinstance(optimizer, torch.optim.SGD) else set()

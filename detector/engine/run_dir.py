@@ -31,11 +31,8 @@ class RunDir:
         self.path = path
         self.latest, self.best = path / "latest_ckpt.pth", path / "best_ckpt.pth"
         self._latest_of_2021 = path / "latest_ckpt.pth.tar"  # Early YOLOX's name for it, and the trackers'.
-        self.report, self.first_batch, self._held_out = (
-            path / "report",
-            path / "first_batch.jpg",
-            path / "held_out.txt",
-        )
+        self.report, self.first_batch = path / "report", path / "first_batch.jpg"
+        self.held_out = path / "held_out.txt"
         self._log, self._launch = path / "train_log.txt", path / ".launch"
         self._overwritten = path / "overwritten_run"
         self._latest_step: int | None = None
@@ -107,7 +104,7 @@ class RunDir:
                 self._overwritten.mkdir(exist_ok=True)
                 for path in [*checkpoints, *filter(Path.exists, [self._log])]:
                     replace_file(path, self._overwritten / path.name)
-            stale += [self._log, self._held_out, self.first_batch]
+            stale += [self._log, self.held_out, self.first_batch]
             shutil.rmtree(self.path / TENSORBOARD_FOLDER, ignore_errors=True)
             if self.report.is_dir():
                 replace_files(self.report, {})
@@ -123,7 +120,7 @@ class RunDir:
         """Write the settings, and the images that were held out of train for validation."""
         write_json(self.path / "settings.json", settings)
         if held_out:
-            write_text(self._held_out, "".join(f"{file}\n" for file in held_out))
+            write_text(self.held_out, "".join(f"{file}\n" for file in held_out))
 
     def keep_yolox_checkpoints(self) -> None:
         """Copy YOLOX's checkpoints aside, since ours are about to take their names."""

@@ -148,9 +148,8 @@ class LossMeter:
         """Add a step's terms, averaged over the ranks, if they are finite. Return a sum that all ranks share."""
         self._terms = list(terms)
         table = torch.zeros(len(self._sources), len(terms) + 1, device=self._device)
-        table[source] = torch.stack(
-            [*terms.values(), table.new_ones(())]
-        )  # The last column counts the steps.
+        # The last column counts the steps.
+        table[source] = torch.stack([*terms.values(), table.new_ones(())])
         total = distributed.average(table).sum()
         table = table.where(total.isfinite(), 0)
         self._sums = table if self._sums is None or self._sums.shape != table.shape else self._sums + table

@@ -76,6 +76,7 @@ Sizes = Annotated[T, Scope.SIZES]
 DataPath = Annotated[Text | None, Follows(("data_dir", "sources"))]
 BatchSize = Annotated[Count, Field(le=2**16)]
 Scale = Annotated[Positive, Field(le=100)]
+ColourShift = Annotated[NonNegative, Field(le=255)]
 Strides = Annotated[T, Field(le=MAX_SIDE // MAX_STRIDE)]
 
 
@@ -180,13 +181,7 @@ class Settings:
     """The least and greatest scale of the blended image."""
     hsv_prob: Probability = 1.0
     """How often colours are shifted."""
-    hsv_strength: Annotated[
-        Several[Annotated[NonNegative, Field(le=255)]], Field(min_length=3, max_length=3)
-    ] = (
-        5.0,
-        30.0,
-        30.0,
-    )
+    hsv_strength: Annotated[Several[ColourShift], Field(min_length=3, max_length=3)] = (5.0, 30.0, 30.0)
     """The greatest shifts of hue (of 180), saturation and value (of 255). Unless given, the hue is not shifted
     for data in which colour tells two classes apart."""
     flip_prob: Probability = 0.5

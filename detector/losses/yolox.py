@@ -59,6 +59,7 @@ class YOLOXLoss(nn.Module):
         }
 
     def _weights_of(self, labels: Tensor) -> Tensor | None:
+        """Return the weight of each of these labels, or None if all classes weigh alike."""
         return None
 
 

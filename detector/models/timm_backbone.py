@@ -65,11 +65,9 @@ def synchronize_batchnorm(model: nn.Module) -> None:
 def _skip_pixels_before_convolving(model: nn.Module) -> None:
     """The same function. On CPUs, torch 2.14 crashes in a strided 1×1 convolution of a channels-last picture."""
     for conv in model.modules():
-        if type(conv) is nn.Conv2d and (conv.in_channels, conv.kernel_size, conv.padding) == (
-            3,
-            (1, 1),
-            (0, 0),
-        ):
+        if type(conv) is not nn.Conv2d:
+            continue
+        if conv.in_channels == 3 and conv.kernel_size == (1, 1) and conv.padding == (0, 0):
             conv.register_forward_pre_hook(partial(_subsample, conv.stride))
             conv.stride = (1, 1)
 

@@ -100,9 +100,8 @@ def _newton_schulz(batches: list[Tensor]) -> list[Tensor]:
         gram = batches[0].new_empty(sum(counts), height, height)
         for batch, part in zip(batches, gram.split(counts), strict=True):
             torch.bmm(batch, batch.mT, out=part)
-        if (
-            number == 0
-        ):  # The norm of X Xᵀ bounds the squared singular values more tightly than its trace does.
+        if number == 0:
+            # The norm of X Xᵀ bounds the squared singular values more tightly than its trace does.
             bound = torch.linalg.matrix_norm(gram, keepdim=True) + 1e-14
             factor = _iterate(gram.div_(bound), quintics).div_(bound.sqrt())
         else:

@@ -158,5 +158,7 @@ def _start_momentum_at_zero(optimizer: torch.optim.Optimizer) -> None:
     """Fused SGD leaves its momentum uninitialised if its very first step is skipped."""
     if isinstance(optimizer, torch.optim.SGD):
         for group in optimizer.param_groups:
-            for parameter in group["params"] if group["momentum"] else ():
+            if not group["momentum"]:
+                continue
+            for parameter in group["params"]:
                 optimizer.state[parameter].setdefault("momentum_buffer", torch.zeros_like(parameter))
