@@ -5,6 +5,7 @@
 or, in a program: `boxes, scores, labels = Model("model.onnx")(cv2.imread("photo.jpg"))`.
 """
 
+import contextlib
 import json
 import os
 import sys
@@ -26,7 +27,10 @@ def open_onnx(path):
     session = onnxruntime.InferenceSession(str(path))
     [images], entries = session.get_inputs(), session.get_modelmeta().custom_metadata_map
     batch = images.shape[0] if isinstance(images.shape[0], int) else 1
-    metadata = {key: json.loads(value) for key, value in entries.items()}
+    metadata = {}
+    for key, value in entries.items():
+        with contextlib.suppress(ValueError):  # Other tools add entries of their own, which need not be JSON.
+            metadata[key] = json.loads(value)
     return lambda pixels: session.run(None, {images.name: pixels})[0], batch, metadata
 
 

@@ -278,6 +278,13 @@ def test_the_standalone_file_follows_the_metadata(tmp_path, format, form, batch_
     )
 
 
+def test_entries_that_other_tools_add_to_an_onnx_file_are_passed_over(exported, tmp_path):
+    model = onnx.load(exported("onnx"))
+    model.metadata_props.add(key="onnx.infer", value="onnxruntime.quant")
+    onnx.save(model, tmp_path / "touched.onnx")
+    assert_standalone_agrees(tmp_path / "touched.onnx", tmp_path)
+
+
 def test_opening_an_export_turns_the_runtimes_telemetry_off(exported, monkeypatch):
     path = exported("onnx")
     for name in NO_TELEMETRY:
