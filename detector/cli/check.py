@@ -1,4 +1,4 @@
-"""Describe a dataset, its faults, and the settings that suit it. Exits with 0 if it can be trained on."""
+"""Describe a dataset, its faults, and the settings that suit it. Exits with 0 if it can be read."""
 
 import argparse
 import hashlib
@@ -9,11 +9,12 @@ from pathlib import Path
 from loguru import logger
 
 from detector.cli.outputs import check_json_destination
-from detector.datasets import Dataset, load_dataset
+from detector.datasets import Dataset, Index, load_dataset
 from detector.datasets.findings import scale_finding, symmetry_findings
+from detector.datasets.holdout import DEFAULT_VAL_FRACTION, hold_out
 from detector.datasets.sheets import write_sheets
 from detector.datasets.summary import as_json, audit, describe
-from detector.errors import SettingError, some_of
+from detector.errors import DataError, SettingError, some_of
 from detector.files import cache_folder, write_json
 
 _EXAMPLES = 10
@@ -70,9 +71,18 @@ def run(args: argparse.Namespace) -> None:
     if "train" not in dataset.splits:
         print("There is no training split: this data serves for evaluation.")
     elif "val" not in dataset.splits:
-        print("There is no validation split: training will hold out a share of train (val_fraction).")
+        print(_about_the_hold_out(dataset.splits["train"]))
     if sheets := _draw_sheets(dataset, args.output):
         print(f"Look over the labels in {sheets[0].parent}: {some_of(sheet.name for sheet in sheets)}")
+
+
+def _about_the_hold_out(train: Index) -> str:
+    """Say what training does for want of a validation split: hold some images out, or refuse."""
+    try:
+        hold_out(train, DEFAULT_VAL_FRACTION)
+    except DataError as error:
+        return str(error)
+    return "There is no validation split: training will hold out a share of train (val_fraction)."
 
 
 def _draw_sheets(dataset: Dataset, output: Path | None) -> list[Path]:

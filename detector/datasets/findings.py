@@ -33,7 +33,7 @@ def scale_finding(indexes: Sequence[Index], input_size: Size) -> Finding:
     if (scale := choose_scale(indexes, input_size)) is None:
         return Finding(f"Scale: {size} suits the objects, or the images allow no more.", {})
     fact = (
-        f"Scale: the small objects are only {scale.small_box:.0f} pixels at {size}. Training on crops shows them "
+        f"Scale: the small objects are only {scale.small_box:.2g} pixels at {size}. Training on crops shows them "
         f"{scale.zoom:.1f} times as large at the same cost; inference takes about {scale.cost:.1f} times as long."
     )
     settings = {"train_on_crops": True, "test_size": scale.test_size}

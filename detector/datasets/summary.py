@@ -172,7 +172,7 @@ def _cautions(dataset: Dataset, input_size: Size) -> list[str]:
         if found.any():
             lines.append(
                 f"  training boxes {size} at {input_size[0]} × {input_size[1]}: {found.sum():,} "
-                f"({found.mean():.1%}), {outcome}; raise input_size, or cut the images into tiles"
+                f"({found.mean():.1%}), {outcome}; raise input_size, or use train_on_crops"
             )
     if unseen := [name for name, total in _per_class(train).items() if not total]:
         lines.append(f"  classes without training boxes: {len(unseen):,} ({some_of(unseen)})")

@@ -49,6 +49,12 @@ def test_the_short_form_counts_what_matters_before_training(untidy):
     assert "of 1 to 4 pixels" not in "\n".join(summarize(load_dataset(untidy), (1280, 1280)))
 
 
+def test_no_hold_out_is_promised_where_training_could_not_make_one(cli, tmp_path):
+    result = cli("check", write(tmp_path / "set", vocs(".", "a") | pictures(".", "a")))
+    assert "too few labelled images" in result.stdout
+    assert "will hold out" not in result.stdout
+
+
 def test_boxes_too_small_to_train_on_are_said_to_be_left_out(cli, tmp_path):
     # At half size: 1 pixel wide, half a pixel inside the image, 1.5 pixels wide, and large.
     boxes = [("cat", 10, 10, 12, 50), ("cat", 99, 10, 140, 50), ("cat", 20, 10, 23, 50), *BOXES["b"]]

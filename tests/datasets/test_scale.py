@@ -4,6 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from detector.datasets import Index, Record
+from detector.datasets.findings import scale_finding
 from detector.datasets.scale import SMALL_BOX, choose_scale
 
 PRESET = (416, 416)
@@ -44,6 +45,10 @@ def test_frames_too_large_for_one_input_are_tiled_at_the_same_scale():
     scale = choose_scale([index_of((4000, 6000), [25])], PRESET)
     assert 25 * scale.test_size[0] / scale.tile == pytest.approx(SMALL_BOX, abs=0.1)
     assert scale.cost > 4000 * 6000 * (SMALL_BOX / 25 / 416) ** 2
+
+
+def test_objects_under_a_pixel_are_not_said_to_have_none():
+    assert "only 0.42 pixels" in scale_finding([index_of((8000, 8000), [8])], PRESET).fact
 
 
 @given(st.integers(640, 5000), st.integers(640, 5000), st.integers(2, 14))
