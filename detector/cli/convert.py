@@ -9,7 +9,7 @@ from loguru import logger
 from detector.cli.check import add_dataset_arguments
 from detector.datasets import Dataset, load_dataset
 from detector.datasets.discovery.pairing import MissingImages
-from detector.datasets.formats import FORMATS
+from detector.datasets.formats import FORMATS, WRITABLE
 from detector.datasets.summary import list_problems, overview
 from detector.datasets.write import write_dataset
 
@@ -18,10 +18,9 @@ _EXAMPLES = 3
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     """Declare the arguments of `detector convert`."""
-    writable = [name for name, format in FORMATS.items() if format.write]
     add_dataset_arguments(parser)
     parser.add_argument("out", type=Path, help="a new or empty folder")
-    parser.add_argument("--to", required=True, type=str.lower, choices=writable, help="the format to write")
+    parser.add_argument("--to", required=True, type=str.lower, choices=WRITABLE, help="the format to write")
     parser.add_argument("--labels-only", action="store_true", help="do not copy the images")
 
 

@@ -7,7 +7,6 @@ import argparse
 import platform
 import shutil
 from importlib import import_module
-from pathlib import Path
 from typing import get_args
 
 import cv2
@@ -15,12 +14,11 @@ import numpy as np
 import torch
 
 from detector import __version__, devices, resources
+from detector.datasets.images.cache import SHARED_MEMORY
 from detector.errors import DetectorError, RunError
 from detector.files import cache_folder
 from detector.resources import GIB
 from detector.runtime.trial import check_compiler, check_step
-
-_SHARED_MEMORY = Path("/dev/shm")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -75,9 +73,9 @@ def _memory_problems() -> list[str]:
             "Under 2 GiB of memory is available, which even nano needs. End other programs, or raise the "
             "container's limit."
         )
-    if _SHARED_MEMORY.is_dir() and (shared := shutil.disk_usage(_SHARED_MEMORY).free) < GIB // 2:
+    if SHARED_MEMORY.is_dir() and (shared := shutil.disk_usage(SHARED_MEMORY).free) < GIB // 2:
         problems.append(
-            f"{_SHARED_MEMORY} has only {shared / 2**20:.0f} MiB for the loader workers' batches. Enlarge it (in "
+            f"{SHARED_MEMORY} has only {shared / 2**20:.0f} MiB for the loader workers' batches. Enlarge it (in "
             "Docker: --shm-size=8g or --ipc=host), or train with data_num_workers=0."
         )
     return problems

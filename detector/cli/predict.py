@@ -17,10 +17,10 @@ from detector.cli.trained import (
     add_search_arguments,
     model_from,
     search_options,
+    split_names,
 )
 from detector.datasets.discovery.folders import RESULTS_FOLDER
-from detector.datasets.formats import FORMATS
-from detector.datasets.parsing import class_name
+from detector.datasets.formats import WRITABLE
 from detector.errors import SettingError
 from detector.exp import Exp
 from detector.exp.settings import TYPES
@@ -61,9 +61,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--overwrite", action="store_true", help="replace earlier results in DIR")
 
     add = parser.add_argument_group("pre-labelling").add_argument
-    writable = [name for name, format in FORMATS.items() if format.write]
     add("--dataset", type=Path, metavar="OUT", help="write the untouched images and their labels here")
-    add("--to", type=str.lower, choices=writable, help="the dataset's format")
+    add("--to", type=str.lower, choices=WRITABLE, help="the dataset's format")
     add("--select", type=int, metavar="N", help="keep only the N images most worth labelling")
 
 
@@ -157,7 +156,7 @@ def _classes(text: str | None, detector: Detector) -> list[str] | None:
         return None
     if text in detector.classes:
         return [text]
-    return [class_name(name) for name in text.removesuffix(",").split(",")]
+    return split_names(text)
 
 
 def _sources_and_settings(words: Sequence[str]) -> tuple[list[str], list[str]]:

@@ -75,7 +75,12 @@ def names_from(text: str | None) -> Sequence[str] | None:
     if text is None:
         return None
     if not (os.path.isfile(text) or text.endswith((".txt", ".names"))):  # noqa: PTH113  Path fails on a long list.
-        return [class_name(name) for name in text.removesuffix(",").split(",")]
+        return split_names(text)
     if text.lower().endswith((".yaml", ".yml", ".json")):
         raise SettingError(f"--names takes a file with one name on each line, which {text} is not.")
     return read_class_names(Path(text))
+
+
+def split_names(text: str) -> list[str]:
+    """Return the class names in a list with commas between them."""
+    return [class_name(name) for name in text.removesuffix(",").split(",")]

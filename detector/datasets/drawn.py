@@ -56,7 +56,7 @@ def refuse_marked(index: Index) -> list[str]:
 def refuse_outlined(index: Index) -> None:
     """Raise `DataError` if a few sampled images show their own boxes as `predict` draws them.
 
-    This finds the pictures that have no mark: those from before there was one, and copies.
+    This finds the pictures that have no mark: those that earlier versions wrote, and copies.
     """
     labelled = np.flatnonzero(np.diff(index.offsets))
     for i in labelled[:: len(labelled) // _IMAGES_SAMPLED + 1].tolist():

@@ -21,6 +21,8 @@ _LEAST_ZOOM = 1.25
 _LEAST_PER_CLASS = 20
 """A class with fewer boxes weighs less, so that a few stray labels decide nothing."""
 _LARGEST_INPUT, _TILE_INPUT = 2048, 1024
+_TILE_OVERLAP = 0.2
+"""That of prediction, for the estimate of its cost."""
 
 
 @dataclass(frozen=True)
@@ -65,7 +67,10 @@ def choose_scale(indexes: Sequence[Index], input_size: Size) -> Scale | None:
     if max(height, width) <= max(_LARGEST_INPUT, 2 * max(input_size)):
         return Scale(zoom * shrink, (height, width), None, small, height * width / math.prod(input_size))
     side = max(_TILE_INPUT, *input_size)
-    tiles = math.prod(math.ceil(max(length / side - 0.2, 0.8) / 0.8) for length in (height, width))
+    step = 1 - _TILE_OVERLAP
+    tiles = math.prod(
+        math.ceil(max(length / side - _TILE_OVERLAP, step) / step) for length in (height, width)
+    )
     cost = (tiles + 1) * side**2 / math.prod(input_size)
     return Scale(zoom, (side, side), round(side / (zoom * ratio)), small, cost)
 

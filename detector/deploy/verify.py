@@ -52,7 +52,8 @@ def verify(
     pairs = [(export, reference)]
     if not len(reference(pixels.convert(images))):
         lenient = _with_lower_threshold(reference, size, pixels.convert(images))
-        pairs += [] if lenient is None else [(convert(lenient), lenient)]
+        if lenient is not None:
+            pairs.append((convert(lenient), lenient))
     if precision != "fp32":
         change = max(_compare_scores(*pair, images) for pair in pairs)
         return f"gives PyTorch's best detections with scores within {change:.1%} on average"

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from detector.errors import some_of
+from detector.evaluation.analysis.analyze import DEFAULT_THRESHOLD
 from detector.evaluation.analysis.bootstrap import Difference
 from detector.evaluation.results import Floats
 from detector.text import printable, table
@@ -99,7 +100,8 @@ class Comparison:
             [label, *_cells([getattr(m, name) for m in self.models])] for name, label in _METRICS.items()
         ]
         thresholds = [
-            "0.25 (default)" if m.confidence is None else f"{m.confidence:.2f}" for m in self.models
+            f"{DEFAULT_THRESHOLD} (default)" if m.confidence is None else f"{m.confidence:.2f}"
+            for m in self.models
         ]
         return [*rows, ["at confidence", *thresholds, *[""] * (len(self.models) - 1)]]
 

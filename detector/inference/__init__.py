@@ -1,1 +1,1 @@
-"""From a trained network to detections: NMS, pictures and video, slicing and export."""
+"""From a trained network to detections: backends, NMS, tiles, test-time augmentation, video and tracking."""

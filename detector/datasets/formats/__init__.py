@@ -112,6 +112,7 @@ FORMATS = {
 }
 """In order of preference, where a folder has several."""
 
+WRITABLE = [name for name, format in FORMATS.items() if format.write]
 ANNOTATION_SUFFIXES = sorted({suffix for format in FORMATS.values() for suffix in format.suffixes})
 _MAX_WRAPPERS = 3
 

@@ -39,9 +39,8 @@ class _Shape(Struct, gc=False):
     difficult: Any = None  # X-AnyLabeling's.
 
     def __post_init__(self) -> None:
-        self.shape_type = (
-            self.shape_type or ""
-        ).strip().lower() or "polygon"  # The first versions had no other.
+        stated = (self.shape_type or "").strip().lower()
+        self.shape_type = stated or "polygon"  # The first versions had no other.
 
 
 class _Document(Struct, rename="camel"):

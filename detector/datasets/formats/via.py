@@ -85,10 +85,10 @@ class ViaReader(RecordReader):
                 if (corners := _corners(shape, f"{file}, image {image.filename!r}")) is None:
                     collector.note(Kind.NOT_A_BOX, shape.name)
                     continue
-                collector.note(Kind.BOX_FROM_POLYGON, times=shape.name != "rect")
-                for label in (
-                    [ONLY_CLASS] if attribute is None else _labels(attributes.get(attribute)) or [""]
-                ):
+                if shape.name != "rect":
+                    collector.note(Kind.BOX_FROM_POLYGON)
+                labels = [ONLY_CLASS] if attribute is None else _labels(attributes.get(attribute))
+                for label in labels or [""]:
                     collector.box(label, corners, attributes)
 
 

@@ -70,8 +70,9 @@ class Tiff:
         page, samples = self._page, self._samples()
         colour_bands = _COLOUR_BANDS.get(page.photometric, 3)
         rgb = self._colours(samples)
-        # Older writers do not declare their alpha channel.
-        meanings = page.extrasamples or [EXTRASAMPLE.UNASSALPHA] * (page.samplesperpixel == colour_bands + 1)
+        meanings = page.extrasamples
+        if not meanings and page.samplesperpixel == colour_bands + 1:
+            meanings = (EXTRASAMPLE.UNASSALPHA,)  # Older writers do not declare their alpha channel.
         for band, meaning in zip(range(colour_bands, samples.shape[2]), meanings, strict=False):
             alpha = samples[..., band : band + 1]
             if meaning == EXTRASAMPLE.UNSPECIFIED or not _is_transparency(alpha):

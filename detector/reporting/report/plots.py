@@ -152,7 +152,7 @@ def _most_confused(counts: Counter[tuple[int, int]]) -> tuple[list[int], set[int
     errors: Counter[int] = Counter()
     for (true, detected), count in counts.items():
         for label in {true, detected} - {NOTHING}:
-            errors[label] += count * (true != detected)
+            errors[label] += 0 if true == detected else count
     ranked = [label for label, _ in errors.most_common()]
     return sorted(ranked[:_MOST_CONFUSED]), set(ranked[_MOST_CONFUSED:])
 
