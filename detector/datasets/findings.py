@@ -51,8 +51,8 @@ def symmetry_findings(indexes: Sequence[Index]) -> Iterator[Finding]:
     flip, vflip, rot90 = symmetry.flip, symmetry.vflip, symmetry.rot90
     yield finding("Left and right", flip, "flip_prob", 0.0, flip.harmful)
     yield finding("Up and down", vflip, "vflip_prob", 0.5, vflip.harmless)
-    # Two quarter turns are both flips at once.
-    upside_down_is_harmless = vflip.harmless or not flip.harmless
+    # Two quarter turns are both flips at once, so either both are harmless, or the objects have a handedness.
+    upside_down_is_harmless = vflip.harmless or flip.harmful
     yield finding("Quarter turns", rot90, "rot90_prob", 0.75, rot90.harmless and upside_down_is_harmless)
     if pair := symmetry.colour_pair:
         fact = "Colour: it tells {!r} from {!r}.".format(*pair)

@@ -60,7 +60,7 @@ class Evidence:
     @property
     def harmless(self) -> bool:
         """Whether the data surely looks the same after the transform."""
-        return not self.harmful and self.sharp and self.preference + self.margin < _SYMMETRIC_BELOW
+        return not self.harmful and self.sharp and max(self.preference, 0.5) + self.margin < _SYMMETRIC_BELOW
 
 
 @dataclass(frozen=True)

@@ -78,6 +78,15 @@ def test_pairs_of_names_are_evidence(tmp_path, classes, expected):
     assert settings_for(drawn(tmp_path, lambda *_: LETTER_T, classes, images=3)) == expected
 
 
+@pytest.mark.parametrize("copies", [2, 3, 4])
+def test_copies_of_one_image_prove_no_symmetry(tmp_path, copies):
+    index = drawn(tmp_path, lambda *_: LETTER_F, images=copies)
+    noise = np.random.default_rng(0).integers(256, size=(48, 192, 3), dtype=np.uint8)
+    for number in range(copies):
+        cv2.imwrite(str(tmp_path / f"{number}.png"), noise)
+    assert not settings_for(index).keys() & {"vflip_prob", "rot90_prob"}
+
+
 def test_too_few_boxes_or_unreadable_images_change_nothing(tmp_path):
     index = drawn(tmp_path, lambda *_: LETTER_F, images=1)
     assert settings_for(index) == {}

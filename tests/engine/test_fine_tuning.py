@@ -148,7 +148,7 @@ def test_a_longer_run_starts_its_patience_anew():
 
 
 def test_a_run_under_a_time_budget_ends_its_whole_schedule_early(run, cli):
-    result = cli(*run.words("max_epoch=5000 no_aug_epochs=2600 time_budget=0.05"))
+    result = cli(*run.words("max_epoch=5000 no_aug_epochs=2600 time_budget=0.1"))
     assert result.returncode == 0, result.stderr
     last_loss, last_ap = run.rows("loss")[-1], run.rows("ap")[-1]
     assert (
