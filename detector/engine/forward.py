@@ -15,6 +15,7 @@ from detector.devices import Precision, autocast
 from detector.errors import SettingError
 from detector.exp import Exp
 from detector.losses import Objective, YOLOXLoss
+from detector.losses.yolox import ClassWeightedLoss
 from detector.models import YOLOX
 from detector.models.blocks import eval_mode
 from detector.models.yolox import OWN_BACKBONES
@@ -58,7 +59,7 @@ def across_ranks(exp: Exp, model: YOLOX, objective: nn.Module) -> nn.Module:
     if distributed.world_size() == 1:
         return forward
     # Custom code may use a weight in some steps or modes only, so DDP must look at each step which it has used.
-    is_stock = type(objective) is Objective and type(objective.loss) is YOLOXLoss
+    is_stock = type(objective) is Objective and type(objective.loss) in (YOLOXLoss, ClassWeightedLoss)
     is_stock = is_stock and exp.backbone in OWN_BACKBONES and not exp.has_custom_model()
     # The updater keeps the buffers equal. The switch for DDP's own broadcast of them was renamed.
     renamed = "forward_sync_buffers" in inspect.signature(DistributedDataParallel).parameters

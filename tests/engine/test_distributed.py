@@ -76,6 +76,22 @@ def test_a_signal_to_one_of_three_ranks_stops_all_and_resuming_is_exact(run, oth
     run.assert_same_as(other_run)
 
 
+def test_class_weights_do_not_make_ddp_look_for_unused_weights(run):
+    """That search walks the graph and adds a collective in every step."""
+    watch = """
+        def __init__(self):
+            wrapper = torch.nn.parallel.DistributedDataParallel
+            forward = wrapper.forward
+            def telling(self, *inputs):
+                print(f"searching: {self.find_unused_parameters}", flush=True)
+                return forward(self, *inputs)
+            wrapper.forward = telling
+    """
+    statuses, output = train_on(2, run, "max_epoch=1 class_loss_weights=1,2,3,4", watch)
+    assert statuses == [0, 0], output
+    assert ("searching: False" in output, "searching: True" in output) == (True, False)
+
+
 def test_no_wrapper_outlives_the_process_group(run):
     """Otherwise a rank can hang at its very end, now and then."""
     watch = """
