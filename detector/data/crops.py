@@ -1,6 +1,5 @@
 """Training on crops: images keep the scale that evaluation shows them at, and a sample shows only a part of each."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
@@ -43,7 +42,8 @@ class Crops:
         """Return how much an image is resized in a sample of `size`, with which multiscale training lets it grow."""
         whole = letterbox_ratio(image_size, self.test_size)
         evaluated = max(whole, min(self.test_size) / self.test_tile) if self.test_tile else whole
-        return evaluated * math.sqrt(math.prod(size) / math.prod(self.input_size))
+        # An aspect bucket is narrower on one side only, which changes no scale.
+        return evaluated * max(size[0] / self.input_size[0], size[1] / self.input_size[1])
 
 
 def _place(index: Index, image: int, extent: _Vector, rng: np.random.Generator) -> _Vector:

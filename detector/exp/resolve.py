@@ -83,7 +83,7 @@ def from_starting_weights(exp: Exp, weights: Checkpoint) -> None:
     if names_a_model(exp):
         kept = kept - in_scope(Scope.FIXED) if has_backbone(weights, exp.backbone) else set()
     else:
-        kept |= {"data_dir", *followers("data_dir")} - {"classes"}
+        kept |= {"data_dir", "train_on_crowds", *followers("data_dir")} - {"classes"}
     before = settings_of(exp)
     _inherit(exp, weights.settings, left_out=TYPES.keys() - kept)
     _log_kept(exp, before)

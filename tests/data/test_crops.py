@@ -61,6 +61,7 @@ def test_the_boxes_of_a_crop_are_where_its_objects_are(frames, mosaic, mixup, tu
         pytest.param(Crops(SIZE, (192, 320)), SIZE, 6, id="halved"),
         pytest.param(Crops(SIZE, (96, 96), test_tile=128), SIZE, 9, id="tiled"),
         pytest.param(Crops(SIZE, FRAME), (96, 96), 18, id="multiscale"),
+        pytest.param(Crops(SIZE, FRAME), (32, 64), 12, id="bucket"),
     ],
 )
 def test_the_final_phase_shows_objects_as_large_as_evaluation_does(frames, crops, size, side):

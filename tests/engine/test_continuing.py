@@ -22,14 +22,14 @@ BRIEF = "max_epoch=1", "report=false", "device=cpu", "num_threads=1", "seed=0"
 
 
 def test_our_checkpoint_alone_names_the_network_its_sizes_its_data_and_the_next_run(run, cli, tmp_path):
-    cli(*run.words("max_epoch=1 input_size=64x96 test_size=96 act=relu"))
+    cli(*run.words("max_epoch=1 input_size=64x96 test_size=96 act=relu train_on_crowds=true"))
     for before, name in (("run", "run_2"), ("run_2", "run_3")):
         ckpt = tmp_path / before / "best_ckpt.pth"
         result = cli("train", "-c", ckpt, *BRIEF, f"output_dir={tmp_path}")
         assert result.returncode == 0, result.stderr
         settings = Run(run.data, tmp_path, name).settings()
         assert settings["started_from"] == str(ckpt)
-        for kept in ("width", "depth", "act", "input_size", "test_size", "data_dir"):
+        for kept in ("width", "depth", "act", "input_size", "test_size", "data_dir", "train_on_crowds"):
             assert settings[kept] == run.settings()[kept]
     assert cli("train", "-c", run.folder / "latest_ckpt.pth", "--resume", "max_epoch=2").returncode == 0
     assert (run.checkpoint()["step"], run.settings()["started_from"]) == (12, None)
