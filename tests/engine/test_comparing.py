@@ -79,7 +79,7 @@ def test_an_export_and_a_loaded_detector_score_as_their_checkpoint(best, blurred
 
 
 def test_how_each_detector_is_run_counts_among_its_settings(best):
-    voting = detector.load(best)
+    voting = detector.load(best, Exp().update(box_voting=True))
     plain = detector.load(best, Exp().update(box_voting=False))
     assert detector.compare([voting, replace(plain, tile=64, tta=True)]).settings == {
         "box_voting": {"A": True, "B": False},
