@@ -55,10 +55,10 @@ def test_a_run_keeps_its_contract(run, cli):
 
 def test_it_learns_and_eval_and_score_agree_with_training(run, cli, tmp_path):
     run.data = draw_shapes(tmp_path / "data", train=256, val=32, size=64)
-    settings = "width=0.125 batch_size=8 max_epoch=10 random_size=2,2 mosaic_prob=0 eval_interval=99"
+    settings = "width=0.125 batch_size=8 max_epoch=20 random_size=2,2 mosaic_prob=0 eval_interval=99"
     assert cli(*run.words(settings)).returncode == 0
     [trained] = run.rows("ap")
-    assert trained["ap50"] > 0.05  # An untrained model scores 0.
+    assert trained["ap50"] > 0.5
 
     files = {name: tmp_path / f"{name}.json" for name in ("eval", "results", "score", "rect")}
     evaluate = "eval", "-c", run.folder / "best_ckpt.pth"
@@ -280,7 +280,8 @@ def test_the_released_nano_scores_as_in_the_reference(real_data, cli, tmp_path):
     )
     assert "Try without legacy" in cli(*words, "-n", "nano", "--legacy", "--tsize", 64).stderr
     result = cli(*words, "-n", "yolox-nano", "--conf", 0.001, "--json", tmp_path / "scores.json")
-    assert "WARNING" not in result.stderr
+    [warning] = [line for line in result.stderr.splitlines() if "WARNING" in line]
+    assert "no boxes of sheep" in warning
     expected = [
         0.3190,
         0.4691,

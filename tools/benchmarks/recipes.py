@@ -36,8 +36,8 @@ TASKS = {
     "bccd": Task("bccd", "input_size=416 max_epoch=10", 0.61),
     "bccd-scratch": Task("bccd", "input_size=320 max_epoch=30", 0.58, pretrained=False),
     "coco-tta": Task("coco", "--tta", 0.34),
-    "long": Task("aquarium", "input_size=192 max_epoch=60"),
-    "long-yolox": Task("aquarium", "input_size=192 max_epoch=60 recipe=yolox"),
+    "long": Task("bccd", "input_size=160 max_epoch=60"),
+    "long-yolox": Task("bccd", "input_size=160 max_epoch=60 recipe=yolox"),
 }
 
 
