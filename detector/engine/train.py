@@ -40,7 +40,14 @@ from detector.engine.validator import Validator
 from detector.errors import SettingError
 from detector.exp import Exp, resolve
 from detector.exp.experiment import call_hook
-from detector.exp.recipes import MIN_BATCH_PER_RANK, DataStats, boxes_per_class, median_box_side, training_fit
+from detector.exp.recipes import (
+    MIN_BATCH_PER_RANK,
+    DataStats,
+    boxes_per_class,
+    image_bytes,
+    median_box_side,
+    training_fit,
+)
 from detector.exp.settings import settings_of
 from detector.reporting.callbacks import Callback
 from detector.reporting.trackers import open_trackers
@@ -122,6 +129,7 @@ def assemble(
         classes=len(classes),
         known_classes=len(known_classes(weights, classes)),
         boxes_per_class=boxes_per_class(indexes.values()),
+        image_bytes=image_bytes(exp, indexes.values()),
     )
     resolve.from_recipe(exp, stats, partial(fit_batch_size, stats=stats, device=device))
     resolve.from_memory(exp, indexes.values(), [dataset.splits["val"] for dataset in sources.values()])

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from detector.datasets import Index
+from detector.datasets.images.store import decoded_bytes
 from detector.datasets.scale import box_sides
 from detector.exp.settings import Settings, is_given
 from detector.structures import MAX_STRIDE, MIN_SIDE, Size
@@ -25,6 +26,9 @@ MIN_BATCH_PER_RANK = 4
 
 _SETTLING_STEPS = 50
 """BatchNorm's statistics need about this many steps to forget the mosaics."""
+
+_SMALL_DATASET_BYTES = 2 * 10**9
+"""Most machines can cache this much. A constant, so that no pixel depends on the machine or on `cache`."""
 
 _HEAVIEST_CLASS = 4.0
 """So that a few stray labels cannot steer a run."""
@@ -47,12 +51,19 @@ class DataStats:
     known_classes: int = 0
     """How many of the classes the starting weights were trained on."""
     boxes_per_class: tuple[int, ...] = ()
+    image_bytes: int = 0
+    """The size of all training images, decoded."""
 
 
 def median_box_side(exp: Settings, indexes: Collection[Index]) -> float:
     """Return the side of the median box, as a square, in the pixels of a training sample."""
     sides = np.concatenate([box_sides(index, training_fit(exp, index)) for index in indexes])
     return round(float(np.median(sides)), 1) if len(sides) else 0.0
+
+
+def image_bytes(exp: Settings, indexes: Collection[Index]) -> int:
+    """Return the size of all these images, decoded for training at the base size."""
+    return sum(decoded_bytes(index, training_fit(exp, index)) for index in indexes)
 
 
 def choose(exp: Settings, stats: DataStats) -> Choices:
@@ -67,9 +78,7 @@ def choose(exp: Settings, stats: DataStats) -> Choices:
         if _is_short(exp, stats):
             yield from _short_run(exp, stats)
         yield from _long_run(exp, stats)
-        # Within a batch, so that one worker has them all. Sets with smaller batches are small enough to be cached.
-        yield {"mosaic_window": 16 if exp.batch_size >= 16 else 32}
-        yield {"box_voting": True}
+        yield {"mosaic_window": _mosaic_window(exp, stats), "box_voting": True}
     yield from _published(exp, stats)
     yield {
         "test_size": exp.input_size,
@@ -194,7 +203,7 @@ def _short_run(exp: Settings, stats: DataStats) -> Choices:
         "optimizer_type": "muon",
         "warmup_epochs": min(5.0, exp.max_epoch / 20),
         "no_aug_epochs": min(20, final_epochs, exp.max_epoch // 2),
-        "scheduler": "warmcos",
+        "scheduler": "wsd",
         "ema_images": float(averaged_steps * exp.batch_size),
         "ema_ramp": float(averaged_steps),
         "box_prior": stats.box_side,
@@ -258,6 +267,13 @@ def _published(exp: Settings, stats: DataStats) -> Choices:
         "box_voting": False,
         "eval_interval": 10,
     }
+
+
+def _mosaic_window(exp: Settings, stats: DataStats) -> int:
+    """Shared partners save decodes, but consecutive steps then see the same images, which costs a small dataset AP."""
+    if stats.image_bytes <= _SMALL_DATASET_BYTES:
+        return 0
+    return 16 if exp.batch_size >= 16 else 32  # Within a batch if that fits, so that one worker has them all.
 
 
 def _is_short(exp: Settings, stats: DataStats) -> bool:

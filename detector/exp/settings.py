@@ -232,7 +232,8 @@ class Settings:
     """The learning rate of `yoloxwarmcos`'s final phase, as a fraction of the peak."""
     scheduler: Choice[ScheduleName] = AUTO
     """The learning-rate schedule. `yoloxwarmcos`: quadratic warm-up, cosine, flat final phase. `warmcos`: linear
-    warm-up, cosine to 0. `cos` and `multistep` have no warm-up."""
+    warm-up, cosine to 0. `wsd`: linear warm-up, flat, then linear to 0 over the second half. `cos` and `multistep`
+    have no warm-up."""
     milestones: Several[Positive] = ()
     """The epochs at which `multistep` multiplies the learning rate by `gamma`."""
     gamma: Positive = 0.1

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-ScheduleName = Literal["yoloxwarmcos", "warmcos", "cos", "multistep"]
+ScheduleName = Literal["yoloxwarmcos", "warmcos", "wsd", "cos", "multistep"]
 
 
 @dataclass(frozen=True)
@@ -14,6 +14,7 @@ class LRSchedule:
 
     yoloxwarmcos  a quadratic warm-up, a half cosine down to `min_lr_ratio`, then flat for `final_steps`
     warmcos       a linear warm-up, then a half cosine down to 0
+    wsd           warm-up, stable, decay: a linear warm-up, the peak for half of the rest, then a line down to 0
     cos           a half cosine down to 0
     multistep     the peak, times `gamma` at each of the `milestones`
     """
@@ -37,6 +38,8 @@ class LRSchedule:
                 return self._warm_cosine(step, 2, self.total_steps - self.final_steps, self.min_lr_ratio)
             case "warmcos":
                 return self._warm_cosine(step, 1, self.total_steps, 0)
+            case "wsd":
+                return self._warm_stable_decay(step)
             case "cos":
                 return self.peak * _half_cosine(step / self.total_steps)
             case "multistep":
@@ -44,9 +47,22 @@ class LRSchedule:
 
     def _warm_cosine(self, step: int, power: int, end: int, floor: float) -> float:
         if step <= self.warmup_steps > 0:
-            return self.warmup_lr + (self.peak - self.warmup_lr) * (step / self.warmup_steps) ** power
+            return self._warming(step, power)
         progress = 1 if step >= end else (step - self.warmup_steps) / (end - self.warmup_steps)
         return self.peak * (floor + (1 - floor) * _half_cosine(progress))
+
+    def _warm_stable_decay(self, step: int) -> float:
+        if step <= self.warmup_steps > 0:
+            return self._warming(step, 1)
+        left = (
+            0
+            if step >= self.total_steps
+            else (self.total_steps - step) / (self.total_steps - self.warmup_steps)
+        )
+        return self.peak * min(2 * left, 1)
+
+    def _warming(self, step: int, power: int) -> float:
+        return self.warmup_lr + (self.peak - self.warmup_lr) * (step / self.warmup_steps) ** power
 
 
 def _half_cosine(progress: float) -> float:

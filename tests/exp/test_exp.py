@@ -12,7 +12,7 @@ from detector.errors import SettingError
 from detector.exp import Exp, Nano, S, get_exp
 from detector.exp.parse import parse_overrides
 from detector.exp.presets import PRESETS
-from detector.exp.recipes import DataStats, median_box_side
+from detector.exp.recipes import DataStats, image_bytes, median_box_side
 from detector.exp.reference import as_markdown
 from detector.exp.resolve import changes, check_settings, forget_derived, from_recipe, from_resumed_run
 from detector.exp.settings import TYPES, is_given, settings_of
@@ -270,6 +270,25 @@ def test_tuning_a_feature_switches_it_on(given, name, value):
     assert getattr(plain, name) != getattr(tuned, name) == value
 
 
+@pytest.mark.parametrize(
+    ("images", "size", "given", "window"),
+    [
+        (1000, (480, 640), {}, 0),
+        (1000, (480, 640), {"cache": "off"}, 0),
+        (1000, (3000, 4000), {}, 32),  # Decoded at a quarter, they still take 2.25 GB.
+        (1000, (3000, 4000), {"input_size": 320}, 0),
+        (3000, (480, 640), {}, 16),
+        (3000, (480, 640), {"cache": "ram"}, 16),
+        (3000, (480, 640), {"recipe": "yolox"}, 0),
+    ],
+)
+def test_only_large_datasets_share_mosaic_partners(images, size, given, window):
+    index = Index.from_records(["a"], [Record("x", size, [(0, 0, 40, 90)], 0)] * images)
+    exp = S().update(**given)
+    from_recipe(exp, DataStats(images, image_bytes=image_bytes(exp, [index])))
+    assert exp.mosaic_window == window
+
+
 def test_a_short_run_follows_from_the_data():
     index = Index.from_records(["a"], [Record("x", (416, 832), [(0, 0, 40, 90)], 0)] * 300)
     scratch, tuned = Nano().update(max_epoch=20), Nano().update(max_epoch=20)
@@ -281,7 +300,7 @@ def test_a_short_run_follows_from_the_data():
     assert tuned.ema_images < 300 * 20 / 10
 
 
-@pytest.mark.parametrize("scheduler", ["yoloxwarmcos", "warmcos", "cos"])
+@pytest.mark.parametrize("scheduler", ["yoloxwarmcos", "warmcos", "wsd", "cos"])
 @pytest.mark.parametrize("steps", [1, 2, 3])
 def test_the_shortest_runs_have_a_learning_rate(scheduler, steps):
     exp = Nano().update(max_epoch=1, scheduler=scheduler)

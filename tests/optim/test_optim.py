@@ -34,6 +34,8 @@ def test_the_published_schedule(step, rate):
     [
         (LRSchedule("cos", 2, 100), {0: 2, 50: 1, 100: 0}),
         (LRSchedule("warmcos", 2, 110, warmup_steps=10), {5: 1, 10: 2, 60: 1, 110: 0}),
+        (LRSchedule("wsd", 2, 110, warmup_steps=10), {5: 1, 10: 2, 11: 2, 60: 2, 85: 1, 110: 0, 120: 0}),
+        (LRSchedule("wsd", 2, 10, warmup_steps=10), {5: 1, 10: 2, 11: 0}),
         (LRSchedule("multistep", 2, 100, milestones=(10, 20)), {9: 2, 10: 0.2, 99: 0.02}),
         (LRSchedule("yoloxwarmcos", 2, 10, final_steps=10), {0: 0.1, 1: 0.1}),
         (LRSchedule("yoloxwarmcos", 2, 10, warmup_steps=8, final_steps=5), {4: 0.5, 9: 0.1}),
