@@ -1,6 +1,6 @@
-"""An experiment's datasets under one list of classes, and the loader of its training batches."""
+"""From an experiment's datasets, under one list of classes, to the loader of its training batches."""
 
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -10,6 +10,8 @@ import torch
 from loguru import logger
 
 from detector import distributed
+from detector.checkpoint import Checkpoint
+from detector.checkpoint.weights import has_backbone, known_classes
 from detector.data import Augmentation, Crops, Fetcher, RankGroups, TrainDataset
 from detector.data.dataset import ThreadedBatches
 from detector.data.loader import torch_loader
@@ -18,11 +20,19 @@ from detector.data.samplers import StepPlan
 from detector.data.stream import Bucketing, training_batches
 from detector.datasets import Dataset, ImageStore, Index
 from detector.datasets.join import join_datasets
-from detector.engine.model import uses_channels_last
+from detector.engine.model import fit_batch_size, uses_channels_last
 from detector.errors import DataError, SettingError, did_you_mean, some_of
 from detector.exp import Exp, resolve
 from detector.exp.experiment import call_hook
-from detector.exp.recipes import largest_fit, largest_input
+from detector.exp.recipes import (
+    MIN_BATCH_PER_RANK,
+    DataStats,
+    boxes_per_class,
+    image_bytes,
+    largest_fit,
+    largest_input,
+    median_box_side,
+)
 from detector.pixels import PixelFormat
 from detector.runtime.workers import loader_options
 from detector.structures import Batch
@@ -98,6 +108,37 @@ def join_classes(sources: dict[str, Dataset]) -> tuple[str, ...]:
                 "taught as background."
             )
     return classes
+
+
+def resolve_for_data(
+    exp: Exp,
+    device: torch.device,
+    train: Sequence[Index],
+    val: Sequence[Index],
+    weights: Checkpoint | None,
+    resuming: bool,
+) -> None:
+    """Derive the settings that follow from the data: scale, flips, the recipe's choices and the cache."""
+    classes = train[0].classes
+    if not resuming:
+        resolve.from_data(exp, train)
+    stats = DataStats(
+        images=sum(map(len, train)),
+        world_size=distributed.world_size(),
+        pretrained=has_backbone(weights, exp.backbone) or exp.pretrained_backbone,
+        box_side=median_box_side(exp, train),
+        classes=len(classes),
+        known_classes=len(known_classes(weights, classes)),
+        boxes_per_class=boxes_per_class(train),
+        image_bytes=image_bytes(exp, train),
+    )
+    resolve.from_recipe(exp, stats, partial(fit_batch_size, stats=stats, device=device))
+    resolve.from_memory(exp, train, val)
+    at_once = exp.batch_size // (exp.accumulate * (1 if exp.sync_bn else stats.world_size))
+    if at_once < min(MIN_BATCH_PER_RANK, exp.batch_size):
+        logger.warning(
+            f"BatchNorm sees only {at_once} images at a time, which can harm accuracy. Raise batch_size."
+        )
 
 
 class TrainLoader:

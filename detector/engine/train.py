@@ -4,20 +4,17 @@ import math
 import textwrap
 from collections.abc import Iterable
 from contextlib import ExitStack
-from functools import partial
 from pathlib import Path
 
 import torch
 from loguru import logger
 
 from detector import distributed
-from detector.checkpoint.weights import has_backbone, known_classes
 from detector.datasets import Dataset, summarize
-from detector.engine.data import TrainLoader, join_classes, load_sources, select_classes
+from detector.engine.data import TrainLoader, join_classes, load_sources, resolve_for_data, select_classes
 from detector.engine.logger import Logger
 from detector.engine.model import (
     build_network,
-    fit_batch_size,
     prepare_to_train,
     use_machine,
     uses_channels_last,
@@ -40,14 +37,7 @@ from detector.engine.validator import Validator
 from detector.errors import SettingError
 from detector.exp import Exp, resolve
 from detector.exp.experiment import call_hook
-from detector.exp.recipes import (
-    MIN_BATCH_PER_RANK,
-    DataStats,
-    boxes_per_class,
-    image_bytes,
-    median_box_side,
-    training_fit,
-)
+from detector.exp.recipes import training_fit
 from detector.exp.settings import settings_of
 from detector.reporting.callbacks import Callback
 from detector.reporting.trackers import open_trackers
@@ -119,25 +109,8 @@ def assemble(
     indexes = {name: dataset.splits["train"].with_classes(classes) for name, dataset in sources.items()}
     yolox_epochs = distributed.on_main(lambda: yolox_epochs_done(start, exp))
     resolve.from_starting_point(exp, weights, resumed, continues_yolox=yolox_epochs is not None)
-    if resumed is None:
-        resolve.from_data(exp, list(indexes.values()))
-    stats = DataStats(
-        images=sum(map(len, indexes.values())),
-        world_size=distributed.world_size(),
-        pretrained=has_backbone(weights, exp.backbone) or exp.pretrained_backbone,
-        box_side=median_box_side(exp, indexes.values()),
-        classes=len(classes),
-        known_classes=len(known_classes(weights, classes)),
-        boxes_per_class=boxes_per_class(indexes.values()),
-        image_bytes=image_bytes(exp, indexes.values()),
-    )
-    resolve.from_recipe(exp, stats, partial(fit_batch_size, stats=stats, device=device))
-    resolve.from_memory(exp, indexes.values(), [dataset.splits["val"] for dataset in sources.values()])
-    at_once = exp.batch_size // (exp.accumulate * (1 if exp.sync_bn else stats.world_size))
-    if at_once < min(MIN_BATCH_PER_RANK, exp.batch_size):
-        logger.warning(
-            f"BatchNorm sees only {at_once} images at a time, which can harm accuracy. Raise batch_size."
-        )
+    val = [dataset.splits["val"] for dataset in sources.values()]
+    resolve_for_data(exp, device, [*indexes.values()], val, weights, resuming=resumed is not None)
 
     fingerprints = {
         f"{name}/{split}": dataset.splits[split].fingerprint()
@@ -154,7 +127,7 @@ def assemble(
         lambda: prepare_to_train(model, exp, weights, classes, resuming=resumed is not None)
     )
     steps_per_epoch = start.saved("timeline", {}).get("steps_per_epoch") or math.ceil(
-        stats.images / exp.batch_size
+        sum(map(len, indexes.values())) / exp.batch_size
     )
     state = RunState(exp, model, Schedule(exp, steps_per_epoch), classes, sources, fingerprints)
     if resumed is not None:

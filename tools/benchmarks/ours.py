@@ -12,14 +12,12 @@ import torch
 import workloads
 from workloads import Figures
 
-from detector import evaluate, train
+import detector
 from detector.data import DataPrefetcher
 from detector.data.prefetcher import map_tensors
-from detector.engine.data import load_sources
+from detector.engine.data import TrainLoader, load_sources, resolve_for_data
 from detector.engine.model import use_machine
-from detector.engine.resume import Start
-from detector.engine.train import assemble
-from detector.engine.trainer import Trainer
+from detector.engine.schedule import Schedule
 from detector.errors import Stopped
 from detector.exp import Exp, get_exp
 from detector.exp.parse import parse_overrides
@@ -51,8 +49,11 @@ def loading(args: argparse.Namespace) -> Figures:
         exp.update(enable_mixup=True, degrees=10)
     begin_run(exp)
     with use_machine(exp, CPU):
-        state, loader = assemble(exp, CPU, load_sources(exp, ["train", "val"]), Start())
-        return workloads.time_batches(loader.host_batches(state.schedule.plan, 0), args)
+        [(name, dataset)] = load_sources(exp, ["train", "val"]).items()
+        photos = dataset.splits["train"]
+        resolve_for_data(exp, CPU, [photos], [dataset.splits["val"]], weights=None, resuming=False)
+        plan = Schedule(exp, len(photos) // args.batch).plan
+        return workloads.time_batches(TrainLoader(exp, {name: photos}, CPU).host_batches(plan, 0), args)
 
 
 def loss(args: argparse.Namespace) -> Figures:
@@ -65,6 +66,8 @@ def loss(args: argparse.Namespace) -> Figures:
 
 
 def training(args: argparse.Namespace) -> Figures:
+    from detector.engine.trainer import Trainer  # noqa: PLC0415 (a loader's memory is measured without it)
+
     clock, train_on = workloads.StepClock(args), Trainer._train_on
 
     def timed_step(trainer: Trainer, batch: Batch) -> None:
@@ -86,7 +89,7 @@ def training(args: argparse.Namespace) -> Figures:
             print_interval=max(args.steps // 2, 1),
         )
         with suppress(Stopped):
-            train(exp)
+            detector.train(exp)
         last_row = json.loads(Path(folder, exp.exp_name, "metrics.jsonl").read_text().splitlines()[-1])
     return clock.figures() | {"data_wait": last_row["data_wait"]}
 
@@ -99,6 +102,7 @@ def copy_when_needed(prefetcher: DataPrefetcher):
 def evaluation(args: argparse.Namespace) -> Figures:
     exp = get_exp(name="nano").update(data_dir=args.data, test_conf=workloads.CONFIDENCE, device="cpu")
     images = len(list(args.data.glob("val2017/*")))
+    evaluate = detector.evaluate  # Imported before the clock starts.
     started = time.perf_counter()
     results = evaluate(exp, args.weights)
     return {"ms": 1000 * (time.perf_counter() - started) / images, "ap": results.ap}
