@@ -27,6 +27,9 @@ MIN_BATCH_PER_RANK = 4
 _SETTLING_STEPS = 50
 """BatchNorm's statistics need about this many steps to forget the mosaics."""
 
+_BRIEF_RUN_STEPS = 2000
+"""In so few steps, a fine-tuning gains from a momentum that forgets sooner."""
+
 _SMALL_DATASET_BYTES = 2 * 10**9
 """Most machines can cache this much. A constant, so that no pixel depends on the machine or on `cache`."""
 
@@ -221,6 +224,8 @@ def _short_run(exp: Settings, stats: DataStats) -> Choices:
             "class_lr_scale": 1.0 if stats.known_classes == stats.classes else 5.0,
             "class_prior": _TYPICAL_CLASS_TARGET / stats.classes,
         }
+        if exp.optimizer_type == "muon" and steps < _BRIEF_RUN_STEPS:
+            yield {"momentum": 0.8}
 
 
 def _long_run(exp: Settings, stats: DataStats) -> Choices:

@@ -27,7 +27,16 @@ from detector.errors import SettingError, some_of
 from detector.evaluation.scores import check_bootstrap
 from detector.exp import recipes
 from detector.exp.experiment import Exp, call_hook
-from detector.exp.settings import TYPES, Scope, followers, in_scope, is_given, normalize, settings_of
+from detector.exp.settings import (
+    TYPES,
+    Scope,
+    followers,
+    in_scope,
+    is_given,
+    is_unset,
+    normalize,
+    settings_of,
+)
 from detector.models.yolox import OWN_BACKBONES
 from detector.structures import MAX_STRIDE, Size
 
@@ -222,8 +231,8 @@ def changes(exp: Exp, saved: Mapping[str, Any]) -> dict[str, str]:
 
 
 def fill(exp: Exp, **values: Any) -> None:
-    """Derive those of these settings that have no value yet."""
-    _derive(exp, **{name: value for name, value in values.items() if getattr(exp, name) is None})
+    """Derive those of these settings that are still unset."""
+    _derive(exp, **{name: value for name, value in values.items() if is_unset(exp, name)})
 
 
 def forget_derived(exp: Exp) -> None:

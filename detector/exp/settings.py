@@ -239,7 +239,7 @@ class Settings:
     gamma: Positive = 0.1
     """The factor of `multistep`."""
     momentum: Annotated[NonNegative, Field(le=0.9999)] = 0.9
-    """SGD's and Muon's momentum, and AdamW's first beta."""
+    """SGD's and Muon's momentum, and AdamW's first beta. Unless given, it is 0.8 in a brief fine-tuning with Muon."""
     weight_decay: NonNegative = AUTO
     """It is not applied to biases and norms."""
     max_grad_norm: NonNegative = 0.0
@@ -371,10 +371,19 @@ def followers(leader: str) -> set[str]:
 
 def is_given(exp: Settings, name: str) -> bool:
     """Whether the user gave this setting. A preset's base size is only a default, as is all in a `Defaults`."""
-    owner = next(scope for scope in (exp, *type(exp).__mro__) if name in vars(scope))
+    owner = _owner(exp, name)
     is_base_size = name == "input_size" and owner is not exp and owner.__module__ == "detector.exp.presets"
     is_default = owner is Settings or is_base_size or Defaults in getattr(owner, "__bases__", ())
     return not is_default and name not in exp._derived and getattr(exp, name) is not None
+
+
+def is_unset(exp: Settings, name: str) -> bool:
+    """Whether this setting may still be derived: it has no value, or only the default that all experiments share."""
+    return getattr(exp, name) is None or _owner(exp, name) is Settings
+
+
+def _owner(exp: Settings, name: str) -> Any:
+    return next(scope for scope in (exp, *type(exp).__mro__) if name in vars(scope))
 
 
 def override(exp: Settings, name: str, value: Any) -> None:

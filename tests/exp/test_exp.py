@@ -14,7 +14,14 @@ from detector.exp.parse import parse_overrides
 from detector.exp.presets import PRESETS
 from detector.exp.recipes import DataStats, image_bytes, median_box_side
 from detector.exp.reference import as_markdown
-from detector.exp.resolve import changes, check_settings, forget_derived, from_recipe, from_resumed_run
+from detector.exp.resolve import (
+    begin_run,
+    changes,
+    check_settings,
+    forget_derived,
+    from_recipe,
+    from_resumed_run,
+)
 from detector.exp.settings import TYPES, is_given, settings_of
 from detector.models import ARCHITECTURES
 
@@ -287,6 +294,28 @@ def test_only_large_datasets_share_mosaic_partners(images, size, given, window):
     exp = S().update(**given)
     from_recipe(exp, DataStats(images, image_bytes=image_bytes(exp, [index])))
     assert exp.mosaic_window == window
+
+
+@pytest.mark.parametrize(
+    ("pretrained", "given", "saved", "momentum"),
+    [
+        (True, {}, {}, 0.8),
+        (False, {}, {}, 0.9),
+        (True, {"max_epoch": 100}, {}, 0.9),
+        (True, {"optimizer_type": "adamw"}, {}, 0.9),
+        (True, {"recipe": "yolox"}, {}, 0.9),
+        (True, {"momentum": 0.9}, {}, 0.9),
+        (True, {}, {"momentum": 0.9}, 0.9),
+    ],
+)
+def test_only_a_new_and_brief_fine_tuning_lowers_the_momentum(pretrained, given, saved, momentum):
+    exp = Nano().update(**{"max_epoch": 20, **given})
+    if saved:
+        from_resumed_run(exp, saved, same_device=True)
+    from_recipe(exp, DataStats(300, pretrained=pretrained))
+    assert exp.momentum == momentum
+    begin_run(exp)
+    assert exp.momentum == 0.9
 
 
 def test_a_short_run_follows_from_the_data():
