@@ -22,14 +22,14 @@ __all__ = [
 ]
 
 if TYPE_CHECKING:
-    from detector.engine.compare import compare
-    from detector.engine.evaluate import evaluate
-    from detector.engine.export import export
-    from detector.engine.load import load
+    from detector.deploy.export import export
     from detector.engine.train import train
-    from detector.engine.validator import Results
+    from detector.evaluation.compare import compare
     from detector.evaluation.comparison import Comparison
+    from detector.evaluation.evaluate import evaluate
+    from detector.evaluation.validator import Results
     from detector.inference.detector import Detector
+    from detector.inference.load import load
     from detector.reporting.callbacks import Callback, RunInfo
     from detector.reporting.metrics import read_history
     from detector.structures import Detections
@@ -40,12 +40,12 @@ else:
         "Comparison": "evaluation.comparison",
         "Detections": "structures",
         "Detector": "inference.detector",
-        "Results": "engine.validator",
+        "Results": "evaluation.validator",
         "RunInfo": "reporting.callbacks",
-        "compare": "engine.compare",
-        "evaluate": "engine.evaluate",
-        "export": "engine.export",
-        "load": "engine.load",
+        "compare": "evaluation.compare",
+        "evaluate": "evaluation.evaluate",
+        "export": "deploy.export",
+        "load": "inference.load",
         "read_history": "reporting.metrics",
         "train": "engine.train",
     }

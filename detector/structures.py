@@ -5,37 +5,26 @@ from __future__ import annotations
 import json
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Any, Literal, overload
+from os import PathLike
+from typing import TYPE_CHECKING, Any, overload
 
 import numpy as np
+import PIL.Image
 from numpy.typing import ArrayLike, NDArray
 
-if TYPE_CHECKING:
-    from os import PathLike
+from detector.datasets.images.pictures import Picture, to_bgr
+from detector.drawing import class_colour, draw_boxes
+from detector.images import Channels, Image, Size
 
-    import PIL.Image
+if TYPE_CHECKING:
     import supervision
     from torch import Tensor
 
 __all__ = ["Batch", "Detections", "Sample", "Size"]
 
-Size = tuple[int, int]
-"""(height, width) in pixels."""
-
-Image = NDArray[np.uint8]
-"""(height, width, 3), BGR."""
-
-Channels = Literal["rgb", "bgr"]
-"""The order of an array's colours."""
 
 NO_TRACK = -1
 """The track id of a detection that belongs to no track yet."""
-
-MAX_STRIDE = 32
-"""The coarsest feature map's stride: every input size is a multiple of it."""
-
-MIN_SIDE = 2 * MAX_STRIDE
-"""The least height or width of a training input."""
 
 
 @dataclass(frozen=True)
@@ -188,18 +177,19 @@ class Detections:
     @overload
     def draw(self, picture: str | PathLike[str] | PIL.Image.Image) -> PIL.Image.Image: ...
 
-    def draw(
-        self, picture: str | PathLike[str] | PIL.Image.Image | Image, *, channels: Channels | None = None
-    ) -> PIL.Image.Image | Image:
+    def draw(self, picture: Picture, *, channels: Channels | None = None) -> PIL.Image.Image | Image:
         """Return a copy of the image that these were detected in, with their boxes, names and scores on it.
 
         A path or a PIL image gives a PIL image. An array needs `channels`, and gives an array in that order.
         """
-        from detector.inference.pictures import draw  # noqa: PLC0415  It imports OpenCV.
-
-        return draw(self, picture, channels)
-
-
-def snap_to_stride(length: float) -> int:
-    """Round a length in pixels to the nearest that a network can train at."""
-    return max(round(length / MAX_STRIDE) * MAX_STRIDE, MIN_SIDE)
+        captions = [
+            f"{name} {score:.2f}" for name, score in zip(self.names, self.scores.tolist(), strict=True)
+        ]
+        if self.track_ids is not None:
+            for row in np.flatnonzero(self.track_ids != NO_TRACK):
+                captions[row] = f"#{self.track_ids[row]} {captions[row]}"
+        colours = [class_colour(label) for label in self.labels.tolist()]
+        drawn = draw_boxes(to_bgr(picture, channels), self.boxes, colours, captions)
+        if not isinstance(picture, np.ndarray):
+            return PIL.Image.fromarray(drawn[..., ::-1])
+        return drawn if channels == "bgr" else np.ascontiguousarray(drawn[..., ::-1])

@@ -7,12 +7,14 @@ import pytest
 from hypothesis import HealthCheck, settings
 from loguru import logger
 
+import detector
 from detector.cli import main
 from detector.datasets.synthetic import draw_shapes
 from detector.extras import NO_TELEMETRY
+from tests.engine.runs import Run
+from tests.inference.samples import write_checkpoint
+from tests.processes import Command
 
-# Tests run side by side, and tiny models gain nothing from threads.
-os.environ.setdefault("OMP_NUM_THREADS", "1")
 # Some tests import a runtime before the package has turned its telemetry off.
 os.environ.update(NO_TELEMETRY)
 
@@ -86,3 +88,37 @@ def own_imports(monkeypatch):
 def shapes(tmp_path_factory):
     """A small drawn data set in COCO's layout."""
     return draw_shapes(tmp_path_factory.mktemp("data") / "shapes", train=22, val=10, size=64, seed=0)
+
+
+@pytest.fixture
+def run(shapes, tmp_path):
+    return Run(shapes, tmp_path)
+
+
+@pytest.fixture
+def other_run(shapes, tmp_path):
+    return Run(shapes, tmp_path, "other")
+
+
+@pytest.fixture(scope="session")
+def renamed_shapes(tmp_path_factory):
+    """A second data set, in which one class has another name."""
+    folder = draw_shapes(tmp_path_factory.mktemp("data") / "renamed", train=10, val=6, size=96, seed=1)
+    for path in folder.glob("annotations/*.json"):
+        path.write_text(path.read_text().replace('"triangle"', '"<wedge> {0}"'))
+    return folder
+
+
+@pytest.fixture(scope="session")
+def learnt(tmp_path_factory):
+    """A finished run whose AP is well above 0."""
+    root = tmp_path_factory.mktemp("learnt")
+    run = Run(draw_shapes(root / "data", train=128, val=24, size=64), root)
+    settings = "width=0.125 batch_size=8 max_epoch=8 random_size=2,2 mosaic_prob=0 eval_interval=4 keep_checkpoints=9"
+    assert Command(run.words(settings), root / "log").wait() == 0
+    return run
+
+
+@pytest.fixture(scope="session")
+def small(tmp_path_factory):
+    return detector.load(write_checkpoint(tmp_path_factory.mktemp("small") / "small.pth"), device="cpu")

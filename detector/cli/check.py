@@ -10,9 +10,9 @@ from loguru import logger
 
 from detector.cli.outputs import check_json_destination
 from detector.datasets import Dataset, Index, load_dataset
-from detector.datasets.findings import scale_finding, symmetry_findings
+from detector.datasets.analysis.findings import scale_finding, symmetry_findings
+from detector.datasets.analysis.sheets import write_sheets
 from detector.datasets.holdout import DEFAULT_VAL_FRACTION, hold_out
-from detector.datasets.sheets import write_sheets
 from detector.datasets.summary import as_json, audit, describe
 from detector.errors import DataError, SettingError, some_of
 from detector.files import cache_folder, write_json

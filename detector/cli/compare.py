@@ -9,7 +9,7 @@ from detector.cli.console import launched_rank
 from detector.cli.eval import add_split_argument, run_folder
 from detector.cli.experiment import add_experiment_arguments, experiment_from
 from detector.cli.outputs import check_json_destination
-from detector.engine.compare import compare, weights_of
+from detector.evaluation.compare import compare, weights_of
 from detector.exp.settings import TYPES
 from detector.files import write_json
 

@@ -19,8 +19,8 @@ from detector.cli.trained import (
     names_from,
     search_options,
 )
-from detector.engine.evaluate import evaluate
 from detector.errors import SettingError
+from detector.evaluation.evaluate import evaluate
 from detector.evaluation.scores import SPLITS
 from detector.exp import Exp
 from detector.files import write_json

@@ -7,9 +7,9 @@ from typing import cast, get_args
 from loguru import logger
 
 from detector.cli.trained import add_model_arguments, model_from
-from detector.deploy.export import Format, default_name
+from detector.deploy.export import export
 from detector.deploy.onnx import OLDEST_OPSET, OPSET
-from detector.engine.export import export
+from detector.deploy.write import ExportFormat, default_name
 from detector.errors import SettingError
 from detector.exp.parse import parse_overrides
 from detector.inference.metadata import ExportPrecision, Form
@@ -24,7 +24,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="PATH",
         help="the file or the folder (default: beside the checkpoint)",
     )
-    add("--format", choices=get_args(Format), help="pt2 is torch.export's (default: as PATH ends, or onnx)")
+    add(
+        "--format",
+        choices=get_args(ExportFormat),
+        help="pt2 is torch.export's (default: as PATH ends, or onnx)",
+    )
     add("--int8", action="store_true", help="quantize, calibrating on the run's images or those of data_dir")
     add("--no-score", action="store_true", help="do not measure its AP and time on the validation images")
     add(

@@ -20,7 +20,7 @@ from detector.exp import Exp
 from detector.exp.parse import parse_overrides
 from detector.exp.reference import as_help
 from detector.reporting.metrics import METRICS_FILE
-from detector.reporting.trackers import Tracker
+from detector.reporting.trackers import TrackerName
 
 _WANDB_VARIABLES = {
     "project": "WANDB_PROJECT",
@@ -49,7 +49,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="ram|disk|off",
         help="keep decoded images (default: in RAM, if they fit)",
     )
-    parser.add_argument("-l", "--logger", choices=["tensorboard", *get_args(Tracker)], help="sets `trackers`")
+    parser.add_argument(
+        "-l", "--logger", choices=["tensorboard", *get_args(TrackerName)], help="sets `trackers`"
+    )
     yolox = parser.add_argument_group("for YOLOX's command lines")
     yolox.add_argument(
         "-e", "--start_epoch", type=int, metavar="N", help="where --resume continues YOLOX's checkpoint"

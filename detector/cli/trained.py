@@ -9,12 +9,12 @@ from typing import Any
 from detector.cli.experiment import add_experiment_arguments, experiment_from
 from detector.datasets.formats.sidecars import read_class_names
 from detector.datasets.parsing import class_name
-from detector.engine.load import load
 from detector.engine.run_dir import RunDir
 from detector.errors import SettingError
 from detector.exp import Exp
 from detector.exp.parse import parse_overrides
 from detector.inference.detector import CONFIDENCE, OVERLAP, Detector, check_slicing
+from detector.inference.load import load
 
 
 def add_model_arguments(parser: argparse.ArgumentParser, files: str) -> None:

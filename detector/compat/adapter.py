@@ -20,8 +20,8 @@ from detector.datasets.index import Id
 from detector.datasets.index_cache import Checked
 from detector.errors import DataError, SettingError, UsageError
 from detector.exp.loading import run_file
+from detector.images import Image
 from detector.progress import progress
-from detector.structures import Image
 
 _PULLED_TWICE = 24
 

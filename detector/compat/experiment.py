@@ -29,9 +29,9 @@ from detector.exp.experiment import Exp, Scheduler
 from detector.exp.parse import parsed_like
 from detector.exp.resolve import fill, forget_derived
 from detector.exp.settings import override
+from detector.images import Size
 from detector.models import YOLOX
 from detector.pixels import LEGACY_PIXELS, PixelFormat
-from detector.structures import Size
 
 # Showing a loader the settings that were taken from it would apply its arithmetic twice on resume.
 _SEEN_BY_LOADERS = ("input_size", "test_size", "num_classes", "seed")

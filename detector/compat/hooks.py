@@ -15,7 +15,7 @@ from detector.compat.file import YoloxFile, running
 from detector.compat.stock.loaders import DataLoader
 from detector.errors import SettingError
 from detector.exp.experiment import Scheduler
-from detector.structures import Size
+from detector.images import Size
 
 _CAN_FUSE = (torch.optim.SGD, torch.optim.Adam, torch.optim.AdamW)
 

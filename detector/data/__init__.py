@@ -6,15 +6,15 @@ Built-in augmentation is planned in `augment` and drawn in `render`; `transform`
 
 from detector.data.augment import Augmentation
 from detector.data.buckets import AspectRatioBatchSampler, BucketBatchSampler, LengthBatchSampler
-from detector.data.builders import (
-    create_image_text_dataloaders,
-    create_length_grouped_video_text_dataloader,
-    create_mixed_dataloaders,
-)
 from detector.data.crops import Crops
 from detector.data.dataset import TrainDataset, collate
 from detector.data.fetcher import Fetcher
 from detector.data.loader import DataLoader, IterLoader
+from detector.data.loaders.builders import (
+    create_image_text_dataloaders,
+    create_length_grouped_video_text_dataloader,
+    create_mixed_dataloaders,
+)
 from detector.data.mixing import MetaLoader, MetaLoader_rs, RankGroups
 from detector.data.multiscale import random_resize
 from detector.data.prefetcher import DataPrefetcher

@@ -1,30 +1,25 @@
 """Built-in augmentation, part one: planning a sample's random draws and boxes before any pixel is touched.
 
-All geometry ends up in one matrix for each image, so `render` resamples it only once. Coordinates are
-continuous: an image spans [0, width] × [0, height], and pixel centres lie at halves. A sample's tiles are worked
-on together, since a NumPy call costs the same for one box as for a hundred.
+All geometry ends up in one matrix for each image, so `render` resamples it only once. A sample's tiles are
+worked on together, since a NumPy call costs the same for one box as for a hundred.
 """
 
 import math
 from collections.abc import Container, Sequence
 from dataclasses import dataclass
 from itertools import compress
-from typing import TYPE_CHECKING, Literal
+from typing import Literal
 
 import numpy as np
 from numpy.typing import NDArray
 
 from detector.boxes import area, fitted_size, to_centres
+from detector.data.crops import Crops
+from detector.data.geometry import Matrix, Tile, frame, hulls, scaling, translation
 from detector.data.seeding import draw_seed
 from detector.datasets.index import Index
 from detector.datasets.summary import MIN_BOX
-from detector.structures import Size
-
-if TYPE_CHECKING:
-    from detector.data.crops import Crops
-
-Matrix = NDArray[np.float64]
-"""A 3×3 affine map of (x, y, 1)."""
+from detector.images import Size
 
 _BLUR_SIGMA = (0.5, 2.0)
 _NOISE_STD = (2.0, 15.0)
@@ -56,15 +51,6 @@ class Augmentation:
 
 
 @dataclass(frozen=True)
-class Tile:
-    """One image's part in a sample: the `crop` (x1, y1, x2, y2) of image `index`, and its map to the output."""
-
-    index: int
-    crop: NDArray[np.float64]
-    matrix: Matrix
-
-
-@dataclass(frozen=True)
 class Plan:
     """Everything that was drawn at random for one sample. `render` turns it into pixels."""
 
@@ -93,7 +79,7 @@ def plan_sample(
     rng: np.random.Generator,
     damaged: Container[int] = (),
     window: Sequence[int] = (),
-    crops: "Crops | None" = None,
+    crops: Crops | None = None,
 ) -> Plan:
     """Draw the augmentation of one image at `size`, and work out its ground-truth boxes.
 
@@ -143,29 +129,6 @@ def _fitted_tile(index: Index, image: int, size: Size, then: Matrix) -> Tile:
     height, width = index.sizes[image].tolist()
     new_height, new_width = fitted_size((height, width), size)
     return Tile(image, frame((height, width)), then @ scaling(new_width / width, new_height / height))
-
-
-def frame(size: Sequence[int]) -> NDArray[np.float64]:
-    """Return the corner box that covers an image of this (height, width)."""
-    return np.array([0.0, 0.0, size[1], size[0]])
-
-
-def hulls(boxes: NDArray[np.floating], matrix: NDArray[np.floating]) -> NDArray[np.float64]:
-    """Map (..., 4) corner boxes by (..., 3, 3) affine matrices, and return the upright boxes around them."""
-    start, end, linear = boxes[..., :2, None], boxes[..., 2:, None], matrix[..., :2, :2]
-    centre = linear @ ((start + end) / 2) + matrix[..., :2, 2:]
-    half = np.abs(linear) @ ((end - start) / 2)
-    return np.concatenate([centre - half, centre + half], axis=-2)[..., 0]
-
-
-def scaling(x: float, y: float) -> Matrix:
-    """Return the matrix that scales about the origin."""
-    return np.array([[x, 0, 0], [0, y, 0], [0, 0, 1.0]])
-
-
-def translation(x: float, y: float) -> Matrix:
-    """Return the matrix that shifts right and down."""
-    return np.array([[1, 0, x], [0, 1, y], [0, 0, 1.0]])
 
 
 def _mirror(width: float) -> Matrix:

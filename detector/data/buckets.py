@@ -12,7 +12,7 @@ from detector.boxes import fitted_size
 from detector.data.samplers import Item, StreamIndex, resolve_rank
 from detector.data.seeding import keyed_rng
 from detector.errors import SettingError
-from detector.structures import MAX_STRIDE, Size, snap_to_stride
+from detector.images import MAX_STRIDE, Size, snap_to_stride
 
 
 class BucketBatchSampler(Sampler[list[int]]):

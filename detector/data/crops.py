@@ -8,9 +8,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from detector.boxes import letterbox_ratio
-from detector.data.augment import Matrix, Tile, frame, hulls, scaling, translation
+from detector.data.geometry import Matrix, Tile, frame, hulls, scaling, translation
 from detector.datasets.index import Index
-from detector.structures import Size
+from detector.images import Size
 
 _Vector = NDArray[np.float64]
 

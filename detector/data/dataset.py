@@ -21,7 +21,8 @@ from detector.data.transform import Transform, TransformRunner
 from detector.datasets.images.decode import UnreadableImage
 from detector.datasets.images.store import ImageStore
 from detector.errors import DataError
-from detector.structures import Batch, Image, Sample, Size
+from detector.images import Image, Size
+from detector.structures import Batch, Sample
 
 _MOST_REPLACEMENTS_PER_SAMPLE = 20
 

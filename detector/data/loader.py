@@ -13,7 +13,7 @@ from loguru import logger
 from detector.data.dataset import collate
 from detector.data.samplers import Item, YoloBatchSampler
 from detector.errors import DataError, SettingError
-from detector.structures import Size
+from detector.images import Size
 
 
 class DataLoader:

@@ -10,7 +10,7 @@ from detector import distributed
 from detector.data.loader import DataLoader
 from detector.data.seeding import keyed_rng
 from detector.errors import SettingError
-from detector.structures import MAX_STRIDE, MIN_SIDE, Size
+from detector.images import MAX_STRIDE, MIN_SIDE, Size
 
 _FIXED_SIZE_EPOCHS = 9
 """How long YOLOX holds the input size at the end of a run."""

@@ -7,8 +7,9 @@ import cv2
 import numpy as np
 
 from detector.boxes import fitted_size
-from detector.data.augment import Matrix, Plan, Tile, scaling, translation
-from detector.structures import Image, Size
+from detector.data.augment import Plan
+from detector.data.geometry import Matrix, Tile, scaling, translation
+from detector.images import Image, Size
 
 PADDING = 114
 """The grey that fills an input where no image shows."""

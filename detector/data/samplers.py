@@ -13,7 +13,7 @@ from torch.utils.data import Sampler
 from detector import distributed
 from detector.data.seeding import keyed_rng, shared_seed
 from detector.errors import SettingError
-from detector.structures import Size, snap_to_stride
+from detector.images import Size, snap_to_stride
 
 Item = tuple[Size | None, int, bool]
 """What a dataset is asked for: (dim, index, mosaic). A dim of None means the dataset's own size."""

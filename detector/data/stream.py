@@ -15,7 +15,7 @@ from detector.data.mixing import MetaLoader, RankGroups
 from detector.data.samplers import InfiniteSampler, Item, StepPlan, StreamIndex, Window, YoloBatchSampler
 from detector.data.seeding import keyed_seed
 from detector.datasets.index import Index
-from detector.structures import Size
+from detector.images import Size
 
 _BOX_COUNT_BUCKETS = 4
 

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from detector.datasets.images.decode import UnreadableImage, read_image
 from detector.datasets.index import Index
 from detector.errors import DataError
-from detector.structures import Image
+from detector.images import Image
 
 DRAWN_LIST = ".drawn-on"
 """A file that names the pictures in its folder which have detections drawn on them."""

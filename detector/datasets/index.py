@@ -19,7 +19,7 @@ from numpy.typing import ArrayLike, NDArray
 from detector.boxes import area
 from detector.datasets.problems import Problem
 from detector.errors import DataError
-from detector.structures import Image, Size
+from detector.images import Image, Size
 
 Id = int | str
 """An image's or a category's id, as its annotation file writes it."""

@@ -11,13 +11,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from detector.datasets.analysis.near_duplicates import NearDuplicate, find_near_duplicates
 from detector.datasets.checks import repeated_boxes, repeated_images
 from detector.datasets.holdout import DEFAULT_VAL_FRACTION, hold_out
 from detector.datasets.index import Dataset, Index
-from detector.datasets.near_duplicates import NearDuplicate, find_near_duplicates
 from detector.datasets.problems import Kind, Problem
 from detector.errors import DataError, some_of
-from detector.structures import Size
+from detector.images import Size
 from detector.text import printable, table
 
 MIN_BOX = 1

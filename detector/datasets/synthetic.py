@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from detector.datasets.formats import coco
 from detector.datasets.formats.output import OutputSplit
 from detector.datasets.index import Dataset, Index, Record
-from detector.structures import Image
+from detector.images import Image
 
 Outline = NDArray[np.float64]
 """(corners, 2): x and y."""

@@ -1,260 +1,183 @@
-"""Writing a detector as a file or a folder that runs without this package."""
+"""Exporting a detector, with its data: for INT8's calibration, and to tell what the export costs in AP."""
 
-import copy
-import logging
-import warnings
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
+import os
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
-from tempfile import TemporaryDirectory, mkdtemp
-from typing import Any, Literal, get_args
+from statistics import median
 
+import numpy as np
 import torch
 from loguru import logger
 from torch import Tensor
 
-from detector.deploy.graph import Deployed, Job
-from detector.deploy.litert import write_litert
-from detector.deploy.ncnn import write_ncnn
-from detector.deploy.onnx import OnnxOptions, write_onnx
-from detector.deploy.openvino import write_openvino
-from detector.deploy.program import write_program
-from detector.deploy.quantize import plan_int8
-from detector.deploy.verify import check_fits_fp16, verify
-from detector.errors import CheckpointError, RunError, SettingError, some_of
-from detector.extras import import_extra
-from detector.files import PARTIAL_SUFFIX, atomic_write, replace_file, write_json
+from detector import distributed
+from detector.data.render import letterbox
+from detector.datasets import ImageStore
+from detector.datasets.images.decode import UnreadableImage, read_image
+from detector.deploy.quantize import CALIBRATION_IMAGES
+from detector.deploy.write import ExportFormat, ExportRequest, check_request, format_of, size_of, write_export
+from detector.errors import DataError, RunError, UsageError
+from detector.evaluation.compare import compare
+from detector.evaluation.scores import FEWEST_RESAMPLES
+from detector.exp import Exp, resolve
+from detector.exp.data import load_sources
+from detector.images import Image, Size
 from detector.inference.backends import TorchBackend
 from detector.inference.detector import Detector
 from detector.inference.export_backend import ExportBackend
-from detector.inference.metadata import CARRIED_SETTINGS, Description, ExportPrecision, Form
-from detector.inference.runtimes import METADATA_FILE, RUNTIMES
-from detector.models import YOLOX
+from detector.inference.inputs import find_inputs
+from detector.inference.metadata import ExportPrecision, Form
+from detector.runtime.ownership import is_launched_rank
+from detector.text import table
 
-Format = Literal["onnx", "pt2", "openvino", "ncnn", "litert"]
+LARGE_LOSS = 0.01
+"""An export that loses more AP than this gets a warning."""
 
-
-@dataclass(frozen=True)
-class Target:
-    """A format's writer, and what it can write. The format's row in `RUNTIMES` runs the result."""
-
-    write: Callable[[Job, Path], None]
-    """Takes the path of the model's file."""
-    libraries: tuple[str, ...]
-    """Those of the extra that has the format's name."""
-    precisions: tuple[ExportPrecision, ...]
-    forms: tuple[Form, ...] = get_args(Form)
-    takes_batches: bool = True
-    integer_outputs: bool = False
-    """Whether its INT8 convolutions must give integers. Otherwise the activation is fused into them, in fp32."""
-
-
-TARGETS = {
-    "onnx": Target(write_onnx, ("onnx", "onnxruntime"), ("fp32", "fp16", "int8"), integer_outputs=True),
-    "pt2": Target(write_program, (), ("fp32",)),
-    "openvino": Target(write_openvino, ("openvino", "onnx"), ("fp32", "fp16", "int8")),
-    "ncnn": Target(write_ncnn, ("ncnn", "pnnx"), ("fp32", "fp16"), ("raw", "decoded"), takes_batches=False),
-    "litert": Target(write_litert, ("litert_torch",), ("fp32",), ("raw", "decoded"), takes_batches=False),
+_REMEDIES = {
+    "int8": "Calibrate on images like those that it will see, with data_dir, or export in fp16.",
+    "fp16": "Export in fp32.",
+    "fp32": "Try another format or form.",
 }
-"""The target of each format."""
-
-_SCRATCH_COPIES = 5
-"""How many copies of the weights a converter may write."""
+_TIMED_RUNS = 15
 
 
-@dataclass(frozen=True)
-class Request:
-    """What is to be exported, and where to."""
+def export(
+    detector: Detector,
+    output: str | os.PathLike[str],
+    *,
+    form: Form = "raw",
+    batch_size: int | None = 1,
+    opset: int | None = None,
+    input_name: str | None = None,
+    output_name: str | None = None,
+    format: ExportFormat | None = None,
+    precision: ExportPrecision = "fp32",
+    data_dir: str | os.PathLike[str] | None = None,
+    exp: Exp | None = None,
+    score: bool = True,
+) -> Path:
+    """Write a detector for another runtime, file or folder, once that has been run and agrees with PyTorch.
 
-    path: Path
-    format: str
-    form: Form = "raw"
-    precision: ExportPrecision = "fp32"
-    batch_size: int | None = 1
-    onnx_options: dict[str, Any] = field(default_factory=dict)
+    `format` defaults to what `output` ends in. `form` is "raw" as YOLOX's deployments read it, "decoded", or "nms"
+    with the detector's thresholds built in. A `batch_size` of None takes any. ONNX has opset 18 and the names "images"
+    and "output" unless given others.
 
-
-def default_name(stem: str, format: str) -> str:
-    """Name an export so that `format_of` knows it: model.onnx, or model_openvino for a folder."""
-    return f"{stem}_{format}" if RUNTIMES[format].folder else stem + RUNTIMES[format].suffix
-
-
-def format_of(path: Path) -> str:
-    """Return the format that a name ends in, or raise SettingError."""
-    for format, runtime in RUNTIMES.items():
-        if path.name.lower().endswith(format if runtime.folder else runtime.suffix):
-            return format
-    suffixes = " or ".join(runtime.suffix for runtime in RUNTIMES.values() if not runtime.folder)
-    raise SettingError(f"{path} does not end in {suffixes}. Name such a file, or give `format` for a folder.")
-
-
-def check_request(request: Request, detector: Detector) -> None:
-    """Raise a UsageError for all that can be known to fail, before the slow part."""
-    if not isinstance(detector.backend, TorchBackend):
-        raise CheckpointError(f"{detector.path} is an export already. Give the checkpoint that it came from.")
-    format, batch_size = request.format, request.batch_size
-    for name, value, choices in (
-        ("format", format, tuple(TARGETS)),
-        ("form", request.form, get_args(Form)),
-        ("precision", request.precision, get_args(ExportPrecision)),
-    ):
-        if value not in choices:
-            raise SettingError(f"{name} must be one of {', '.join(choices)}, but is {value!r}.")
-    target = TARGETS[format]
-    if request.precision not in target.precisions:
-        others = " or ".join(name for name, other in TARGETS.items() if request.precision in other.precisions)
-        raise SettingError(f"{format} cannot be exported in {request.precision}. Use {others} for that.")
-    if request.form not in target.forms:
-        raise SettingError(f"{format} cannot hold the {request.form} form. Use {' or '.join(target.forms)}.")
-    if batch_size is not None and batch_size < 1:
-        raise SettingError(f"The batch size must be at least 1, but is {batch_size}.")
-    if batch_size != 1 and not target.takes_batches:
-        raise SettingError(f"{format} takes one image at a time. Leave the batch size at 1.")
-    if request.onnx_options and format != "onnx":
-        raise SettingError(
-            f"Only ONNX has an {next(iter(request.onnx_options)).replace('_', ' ')}. Leave it out."
-        )
-    _check_destination(request.path, format, detector.path)
-    for library in target.libraries:
-        import_extra(library, format, f"The format {format}")
-    if format == "onnx":
-        OnnxOptions(**request.onnx_options).check(int8=request.precision == "int8")
-    if not all(weight.isfinite().all() for weight in detector.backend.model.parameters()):
-        raise CheckpointError(
-            f"{detector.path} has weights that are not finite. Export an earlier checkpoint."
-        )
-
-
-def write_export(request: Request, detector: Detector, calibration: Tensor | None = None) -> None:
-    """Write a checked request, once the result has been run and agrees with PyTorch. Until then, older files stay.
-
-    INT8 needs `calibration`: letterboxed (images, 3, height, width) uint8 BGR images.
+    The data is `data_dir`, else that of `exp`, else the run's own. INT8 is calibrated on its training images. With
+    `score`, a table of AP, time and size on its validation images is logged, beside the checkpoint's.
     """
+    path = Path(output)
+    given = {"opset": opset, "input_name": input_name, "output_name": output_name}
+    for_onnx = {name: value for name, value in given.items() if value is not None}
+    request = ExportRequest(path, format or format_of(path), form, precision, batch_size, for_onnx)
+    check_request(request, detector)
+    exp = resolve.fresh_copy(exp or Exp(), data_dir=data_dir and os.fspath(data_dir))
+    resolved = resolve.fresh_copy(exp)
+    resolve.from_trained_model(resolved, detector.settings, detector.size)
+    has_data = resolved.data_dir or resolved.sources or type(exp).find_data is not Exp.find_data
+    if precision == "int8" and not has_data:
+        raise DataError(f"INT8 needs images to calibrate on, and {detector.path} names none. Give data_dir.")
+
+    calibration = _calibration_images(resolved, detector.size) if precision == "int8" else None
+    write_export(request, detector, calibration)
+    if not score:
+        return path
+    if not has_data:
+        logger.info("To see what the export costs in AP, give data_dir.")
+    elif is_launched_rank() or distributed.is_active():
+        # Evaluation would wait for ranks that may never come.
+        logger.info("To see what the export costs in AP, evaluate it outside of this distributed run.")
+    else:
+        try:
+            _log_cost(request, detector, exp, resolved)
+        except (UsageError, RunError) as error:  # A model is often exported where its data is not.
+            logger.warning(f"The export was written, but not scored: {error}")
+    return path
+
+
+def weights_size(detector: Detector) -> int:
+    """Return the bytes of a checkpoint's weights. Its file may also hold an optimizer's state."""
     assert isinstance(detector.backend, TorchBackend)
-    path, precision = request.path, request.precision
-    model = copy.deepcopy(detector.backend.model).cpu().requires_grad_(False)
-    plan = (
-        [] if calibration is None else plan_int8(model, calibration, TARGETS[request.format].integer_outputs)
-    )
-    model.to(memory_format=torch.contiguous_format)
-    if precision == "fp16":
-        check_fits_fp16(model, detector.size)
-    description = Description(
-        request.form,
-        detector.classes,
-        detector.size,
-        model.strides,
-        model.pixels,
-        detector.thresholds,
-        detector.backend.best_confidence,
-        {name: value for name, value in detector.settings.items() if name in CARRIED_SETTINGS},
-    )
-    job = Job(
-        Deployed(model, request.form, detector.size, detector.thresholds).eval(),
-        torch.zeros(request.batch_size or 2, 3, *detector.size),  # Tracing would take 1 for a constant.
-        request.batch_size is None,
-        precision,
-        plan,
-        description.to_metadata(precision),
-        request.onnx_options,
-    )
-    with TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
-
-        def convert(module: Deployed) -> ExportBackend:
-            return _convert(replace(job, module=module), request.format, Path(mkdtemp(dir=scratch)))
-
-        try:
-            with _quietly():
-                draft = convert(job.module)
-                verdict = verify(draft, job.module, convert, precision, calibration)
-        except (SettingError, RunError, OSError, MemoryError):
-            raise
-        except Exception as error:  # A custom or timm model may do what an exporter or the runtime cannot.
-            _check_room(Path(scratch), model)
-            raise RunError(f"The export failed, and {path} was not written. {_root_cause(error)}") from error
-        _put_in_place(draft.path, path)
-    logger.info(f"Wrote {path} ({request.form}, {precision}, {size_of(path) / 1e6:.1f} MB), which {verdict}.")
+    return sum(weight.nbytes for weight in detector.backend.model.state_dict().values())
 
 
-def size_of(path: Path) -> int:
-    """Return the bytes of an export, file or folder."""
-    return sum(file.stat().st_size for file in (path.iterdir() if path.is_dir() else [path]))
+def milliseconds(
+    detectors: list[Detector], images: Tensor, clock: Callable[[], float] = time.perf_counter
+) -> list[float]:
+    """Return each detector's median time for an image of this batch, from pixels to detections. They take turns."""
+    times: list[list[float]] = [[] for _ in detectors]
+    for _ in range(_TIMED_RUNS):
+        for detector, own in zip(detectors, times, strict=True):
+            started = clock()
+            detector.backend.detect(images, detector.thresholds)
+            own.append(1000 * (clock() - started) / len(images))
+    return [median(own) for own in times]
 
 
-def _check_destination(path: Path, format: str, source: Path) -> None:
-    runtime = RUNTIMES[format]
-    if path.exists() and source.exists() and path.samefile(source):
-        raise SettingError(f"{path} is the checkpoint itself. Choose another file.")
-    if not runtime.folder:
-        if path.suffix.lower() != runtime.suffix or path.is_dir():
-            raise SettingError(f"For {format}, `output` must end in {runtime.suffix} and be a file: {path}")
-    elif path.is_file() or path.suffix.lower() in {other.suffix for other in RUNTIMES.values()}:
-        example = default_name(path.stem, format)
-        raise SettingError(
-            f"The format is {format}, so `output` must be a folder, such as {example}, but is {path}."
-        )
-    elif (names := sorted(file.name for file in path.glob("*"))) and names != sorted(runtime.folder):
-        raise SettingError(
-            f"{path} is not an earlier {format} export, and would lose {some_of(names)}. Choose a new folder."
-        )
-    elif path.resolve() == Path.cwd():
-        raise SettingError(
-            f"{path} is the current folder, which an export cannot replace. Choose a new folder."
-        )
+def images_of(exp: Exp, split: str, size: Size, count: int) -> Tensor:
+    """Return up to `count` readable images from all over a split, letterboxed, as (n, 3, height, width) uint8 BGR."""
+    stores = [
+        ImageStore(data.splits[split], size, fitted=True) for data in load_sources(exp, [split]).values()
+    ]
+    return _sample([partial(store.read, i) for store in stores for i in range(len(store.index))], size, count)
 
 
-def _convert(job: Job, format: str, folder: Path) -> ExportBackend:
-    """Write an export into an empty folder, and open it as any user of it would."""
-    runtime = RUNTIMES[format]
-    TARGETS[format].write(job, file := folder / f"model{runtime.suffix}")
-    if not runtime.folder:
-        return ExportBackend(file)
-    write_json(folder / METADATA_FILE, job.metadata)
-    return ExportBackend(folder)
-
-
-def _check_room(scratch: Path, model: YOLOX) -> None:
-    """Raise the system's error if the disk is too full for a conversion, which converters do not tell apart."""
-    with atomic_write(scratch / "weights") as file:
-        for weight in _SCRATCH_COPIES * [*model.parameters()]:
-            file.write(bytes(weight.nbytes))
-
-
-def _put_in_place(draft: Path, path: Path) -> None:
-    """Copy an export to `path`. A folder is swapped whole, so that it never mixes two models."""
-    if draft.is_file():
-        with atomic_write(path) as file:
-            file.write(draft.read_bytes())
-        return
-    path = path.resolve()
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with TemporaryDirectory(PARTIAL_SUFFIX, ".", path.parent, ignore_cleanup_errors=True) as beside:
-        new, old = Path(beside, "new"), Path(beside, "old")
-        for part in draft.iterdir():
-            _put_in_place(part, new / part.name)
-        try:
-            if path.exists():
-                replace_file(path, old)
-            replace_file(new, path)
-        finally:
-            if old.exists() and not path.exists():
-                replace_file(old, path)
-
-
-@contextmanager
-def _quietly() -> Iterator[None]:
-    """The exporters remark on their own internals. What matters is checked by running the result."""
-    before = logging.root.manager.disable
-    logging.disable(logging.WARNING)
+def _calibration_images(exp: Exp, size: Size) -> Tensor:
+    """Calibration needs no labels, so where there is no training split, any images in data_dir will do."""
     try:
-        with warnings.catch_warnings(action="ignore"):
-            yield
-    finally:
-        logging.disable(before)
+        return images_of(exp, "train", size, CALIBRATION_IMAGES)
+    except DataError as error:
+        if not (exp.data_dir and Path(exp.data_dir).is_dir()):
+            raise DataError(f"INT8 needs images to calibrate on, so give data_dir. {error}") from error
+    logger.info(
+        f"{exp.data_dir} has no training split that can be read, so all its images serve for calibration."
+    )
+    files = [found.location for found in find_inputs([exp.data_dir]) if found.kind == "image"]
+    return _sample([partial(read_image, Path(file)) for file in files], size, CALIBRATION_IMAGES)
 
 
-def _root_cause(error: BaseException) -> str:
-    while error.__cause__ is not None:
-        error = error.__cause__
-    return f"{type(error).__name__}: " + str(error).strip().partition("\n")[0]
+def _sample(readers: list[Callable[[], Image]], size: Size, count: int) -> Tensor:
+    images = []
+    for number in np.random.default_rng(0).permutation(len(readers)):
+        try:
+            images.append(letterbox(readers[number](), size, size))
+        except UnreadableImage as error:
+            logger.warning(f"An image is left out: {error}")
+        if len(images) == count:
+            break
+    if not images:
+        raise DataError("There is no image that can be read. Give another data_dir.")
+    return torch.from_numpy(np.stack(images)).permute(0, 3, 1, 2)
+
+
+def _log_cost(request: ExportRequest, detector: Detector, exp: Exp, resolved: Exp) -> None:
+    """Score and time the checkpoint and the export alike, and warn if the export lost much."""
+    assert isinstance(detector.backend, TorchBackend)
+    logger.info("Scoring the checkpoint and the export, which `score=False` skips.")
+    backend, thresholds = ExportBackend(request.path), detector.thresholds
+    original = replace(detector, backend=replace(detector.backend, precision="fp32"))
+    exported = replace(detector, backend=backend, path=request.path)
+    confidence = thresholds.confidence if request.form == "nms" else Exp.test_conf
+    exp.update(test_conf=confidence, device=str(detector.backend.device), **thresholds.settings)
+    # Without workers, a script that only exports needs no `if __name__ == "__main__"`.
+    exp.update(test_size=detector.size, rect_eval=False, precision="fp32", data_num_workers=0)
+    # Only the checkpoint knows its training images, so evaluated alone, the export could be scored on those too.
+    comparison = compare([original, exported], exp.update(bootstrap=FEWEST_RESAMPLES))
+    before, after = (model.ap for model in comparison.models)
+
+    image = images_of(resolved, "val", detector.size, 1)
+    times = milliseconds([original, exported], image.expand(request.batch_size or 1, -1, -1, -1))
+    columns = {
+        "": [detector.path.name, request.path.name],
+        "runtime": [f"PyTorch ({detector.backend.device})", f"{backend.runtime.name} ({backend.device})"],
+        "precision": ["fp32", request.precision],
+        "AP": [f"{ap:.3f}" for ap in (before, after)],
+        "ms/image": [f"{each:.1f}" for each in times],
+        "MB": [f"{size / 1e6:.1f}" for size in (weights_size(detector), size_of(request.path))],
+    }
+    rows = [columns, *zip(*columns.values(), strict=True)]
+    logger.info(f"On {comparison.data}, at confidence {confidence:g}:\n{table(rows)}")
+    if before - after > LARGE_LOSS:
+        logger.warning(f"The export loses {before - after:.3f} AP. {_REMEDIES[request.precision]}")

@@ -9,11 +9,11 @@ from torch import Tensor, nn
 from torchvision.ops import nms
 
 from detector.deploy.quantize import Layer
+from detector.images import Size
 from detector.inference.metadata import ExportPrecision, Form
 from detector.inference.postprocess import Thresholds, candidates, vote
 from detector.models import YOLOX, Grid
 from detector.models.grid import activate
-from detector.structures import Size
 
 
 class Deployed(nn.Module):

@@ -9,7 +9,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from detector.deploy.quantize import Layer, Quantized, Range
+from detector.deploy.quantize import Encoding, Layer, Quantized
 from detector.extras import import_extra
 
 
@@ -109,7 +109,7 @@ class _Writer:
         shape = (1, -1, 1, 1) if is_convolution else (-1,)
         return self._add("Mul", name, self._constant(factors.view(shape).numpy()))
 
-    def _round(self, name: str, way: Range) -> str:
+    def _round(self, name: str, way: Encoding) -> str:
         grid = (
             self._constant(np.array(way.step, np.float32)),
             self._constant(np.array(way.zero_point, np.uint8)),

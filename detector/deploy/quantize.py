@@ -25,14 +25,14 @@ _PROBED_IMAGES = 24
 """So many of the calibration images take part in the second pass."""
 _ERROR_BUDGET = 0.03
 """The squared error in logits and in relative box sizes that may remain, for each anchor that detects something."""
-_MOST_SPARED = 0.08
+_MOST_KEPT_IN_FP32 = 0.08
 """The share of the weights that may stay in fp32, which keeps a file under 40% of its size."""
 _QUANTILE = 0.9
 """A range holds the extremes of this share of the images, so that a few odd ones cannot make it coarse."""
 
 
 @dataclass(frozen=True)
-class Range:
+class Encoding:
     """How a tensor becomes uint8: it is divided by `channel_scales`, if any, and then by `step`."""
 
     step: float
@@ -64,8 +64,8 @@ class Range:
 class Quantized:
     """How one layer runs in INT8."""
 
-    input: Range
-    output: Range | None
+    input: Encoding
+    output: Encoding | None
     """Only for a runtime whose integer kernels give integers."""
     input_means: Tensor
 
@@ -128,8 +128,8 @@ class _Observed:
         rounds_output = integer_outputs and self.weight.ndim == 4
         return [
             Quantized(
-                Range.of(*inputs, balance),
-                Range.of(*outputs, 1 if balance else 0) if rounds_output else None,
+                Encoding.of(*inputs, balance),
+                Encoding.of(*outputs, 1 if balance else 0) if rounds_output else None,
                 torch.stack(self.means).mean(dim=0),
             )
             for balance in (0, 0.5, 1)
@@ -155,10 +155,10 @@ def plan_int8(model: YOLOX, images: Tensor, integer_outputs: bool) -> list[Layer
             advance(4)
     errors /= max(anchors, 1e-12)
     choices = _choose(observed, errors)
-    rescaled, spared = sum(map(bool, choices)), choices.count(None)
+    rescaled, kept_in_fp32 = sum(map(bool, choices)), choices.count(None)
     logger.info(
-        f"Of {len(choices)} layers, {len(choices) - spared} run in INT8 ({rescaled} with rescaled channels), and "
-        f"{spared} sensitive ones stay in fp32. Calibrated on {len(images)} images."
+        f"Of {len(choices)} layers, {len(choices) - kept_in_fp32} run in INT8 ({rescaled} with rescaled channels), and "
+        f"{kept_in_fp32} sensitive ones stay in fp32. Calibrated on {len(images)} images."
     )
     return [
         Layer(tuple(layer.weight.shape), None if choice is None else ways[choice])
@@ -224,7 +224,7 @@ def _rounding_error(call: Call, option: Quantized) -> Tensor:
 
 
 def _choose(observed: Sequence[_Observed], errors: Tensor) -> list[int | None]:
-    """Return each layer's option, or None for fp32. Layers are spared in the order of their error for their cost."""
+    """Return each layer's option, or None for fp32. Layers keep fp32 in the order of their error for their cost."""
     groups: dict[int, list[int]] = defaultdict(list)
     for number, layer in enumerate(observed):
         groups[layer.group].append(number)
@@ -239,11 +239,11 @@ def _choose(observed: Sequence[_Observed], errors: Tensor) -> list[int | None]:
         choice[group], error[group] = best, float(of_options[best])
         weights[group] = sum(observed[number].weight.numel() for number in members) / all_weights
         cost[group] = weights[group] + sum(observed[number].work for number in members) / all_work
-    remaining, spared = sum(error.values()), 0.0
+    remaining, kept_in_fp32 = sum(error.values()), 0.0
     for group in sorted(groups, key=lambda group: -error[group] / cost[group]):
-        if remaining > _ERROR_BUDGET and spared + weights[group] <= _MOST_SPARED:
+        if remaining > _ERROR_BUDGET and kept_in_fp32 + weights[group] <= _MOST_KEPT_IN_FP32:
             choice[group] = None
-            remaining, spared = remaining - error[group], spared + weights[group]
+            remaining, kept_in_fp32 = remaining - error[group], kept_in_fp32 + weights[group]
     return [choice[layer.group] for layer in observed]
 
 

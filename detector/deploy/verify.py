@@ -13,13 +13,13 @@ from detector.data.render import PADDING
 from detector.deploy.graph import Deployed
 from detector.deploy.layers import run_watched
 from detector.errors import RunError, SettingError
+from detector.images import Size
 from detector.inference.backends import TorchBackend
 from detector.inference.export_backend import ExportBackend
 from detector.inference.metadata import ExportPrecision
 from detector.inference.postprocess import Thresholds
 from detector.models import YOLOX
 from detector.models.grid import split
-from detector.structures import Size
 
 TOLERANCE = 1e-3
 """The difference allowed, as a share of each column's largest value, or of 1 if that is more."""

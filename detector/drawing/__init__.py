@@ -13,7 +13,7 @@ from PIL import ImageDraw
 
 from detector.drawing.fonts import font_runs, line_metrics
 from detector.files import atomic_write
-from detector.structures import Image
+from detector.images import Image
 
 Colour = tuple[int, int, int]
 """Blue, green and red, like the pixels."""

@@ -14,12 +14,13 @@ from detector import distributed
 from detector.devices import Precision, autocast
 from detector.errors import SettingError
 from detector.exp import Exp
+from detector.images import MIN_SIDE
 from detector.losses import Objective, YOLOXLoss
 from detector.losses.yolox import ClassWeightedLoss
 from detector.models import YOLOX
 from detector.models.blocks import eval_mode
 from detector.models.yolox import OWN_BACKBONES
-from detector.structures import MIN_SIDE, Batch
+from detector.structures import Batch
 
 # Compiled code builds SimOTA's table of overlaps whole, so more crowded batches run uncompiled.
 _MAX_BOXES_COMPILED = 512

@@ -16,14 +16,15 @@ from detector.datasets import ImageStore
 from detector.drawing import save_sheet
 from detector.engine.run_dir import RunDir
 from detector.engine.state import RunState
-from detector.engine.validator import Results
 from detector.errors import DataError, RunError, some_of
+from detector.evaluation.validator import Results
 from detector.exp.settings import settings_of
+from detector.images import Image
 from detector.progress import progress
 from detector.reporting.callbacks import Callback, RunInfo, listening
 from detector.reporting.metrics import MetricsLog
 from detector.reporting.preview import batch_sheet, prediction_sheet
-from detector.structures import Batch, Detections, Image
+from detector.structures import Batch, Detections
 from detector.text import table
 
 _DATA_WAIT_WORTH_ADVICE = 0.3

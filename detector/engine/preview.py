@@ -9,12 +9,12 @@ from loguru import logger
 from detector.datasets.discovery.folders import make_output_folder
 from detector.devices import claim_device
 from detector.drawing import save_sheet
-from detector.engine.data import load_sources, select_classes
-from detector.engine.model import read_checkpoint, use_machine
 from detector.engine.resume import Start
 from detector.engine.train import assemble
 from detector.errors import SettingError
 from detector.exp import Exp, resolve
+from detector.exp.data import load_sources, select_classes
+from detector.exp.network import read_checkpoint, use_machine
 from detector.losses import simota
 from detector.reporting.preview import batch_sheet
 from detector.runtime.faults import explained_faults

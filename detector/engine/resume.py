@@ -12,11 +12,11 @@ from torch import Tensor
 
 from detector import devices, distributed
 from detector.checkpoint import Checkpoint, load_weights
-from detector.engine.model import PRETRAINED, read_checkpoint
 from detector.engine.run_dir import RunDir
 from detector.engine.state import RunState
 from detector.errors import CheckpointError, SettingError, some_of
 from detector.exp import Exp, resolve
+from detector.exp.network import PRETRAINED, read_checkpoint
 from detector.exp.settings import Scope, in_scope
 
 _START_OVER = (

@@ -16,8 +16,8 @@ from detector.checkpoint import Checkpoint, load_checkpoint, save_checkpoint
 from detector.checkpoint.format import DamagedCheckpoint
 from detector.datasets.discovery.folders import OUTPUT_MARK
 from detector.errors import CheckpointError, UsageError
+from detector.evaluation.report.folder import replace_files
 from detector.files import PARTIAL_SUFFIX, atomic_write, replace_file, write_json, write_text
-from detector.reporting.report.folder import replace_files
 from detector.reporting.trackers.tensorboard import TENSORBOARD_FOLDER
 
 # A killed run's workers hold its lock for a moment longer.

@@ -11,13 +11,13 @@ from torch import Tensor, nn
 
 from detector import devices, distributed
 from detector.checkpoint import Checkpoint, load_weights
-from detector.engine.load import detector_of, torch_backend
 from detector.engine.schedule import Schedule
 from detector.errors import CheckpointError
 from detector.exp import Exp
 from detector.exp.experiment import call_hook
 from detector.exp.settings import Scope, in_scope, settings_of
 from detector.inference.detector import Detector
+from detector.inference.load import detector_of, torch_backend
 from detector.losses import Objective
 from detector.models import YOLOX
 from detector.optim import ModelEMA

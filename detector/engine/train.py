@@ -11,14 +11,9 @@ from loguru import logger
 
 from detector import distributed
 from detector.datasets import Dataset, summarize
-from detector.engine.data import TrainLoader, join_classes, load_sources, resolve_for_data, select_classes
+from detector.engine.loader import TrainLoader
 from detector.engine.logger import Logger
-from detector.engine.model import (
-    build_network,
-    prepare_to_train,
-    use_machine,
-    uses_channels_last,
-)
+from detector.engine.model import prepare_to_train
 from detector.engine.resume import (
     Start,
     check_model_is_known,
@@ -33,10 +28,12 @@ from detector.engine.run_dir import RunDir
 from detector.engine.schedule import Schedule
 from detector.engine.state import RunState
 from detector.engine.trainer import Trainer
-from detector.engine.validator import Validator
 from detector.errors import SettingError
+from detector.evaluation.validator import Validator
 from detector.exp import Exp, resolve
+from detector.exp.data import join_classes, load_sources, resolve_for_data, select_classes
 from detector.exp.experiment import call_hook
+from detector.exp.network import build_network, use_machine, uses_channels_last
 from detector.exp.recipes import training_fit
 from detector.exp.settings import settings_of
 from detector.reporting.callbacks import Callback

@@ -13,16 +13,16 @@ from detector import distributed
 from detector.checkpoint import Checkpoint, load_checkpoint
 from detector.checkpoint.weights import known_classes
 from detector.data.seeding import keyed_seed
-from detector.engine.data import TrainLoader
 from detector.engine.forward import across_ranks
+from detector.engine.loader import TrainLoader
 from detector.engine.logger import Logger
 from detector.engine.resume import Start
 from detector.engine.run_dir import RunDir
 from detector.engine.schedule import TimeBudget
 from detector.engine.state import RunState
-from detector.engine.validator import Results, Validator
 from detector.errors import CheckpointError, Stopped
 from detector.evaluation.evaluator import ValidationLoss
+from detector.evaluation.validator import Results, Validator
 from detector.inference.detector import Detector
 from detector.runtime.signals import Decision, StopRequests
 from detector.runtime.watchdog import Watchdog
@@ -198,11 +198,11 @@ class Trainer:
     ) -> dict[str, list[Detections]]:
         """A signal breaks it off. All was saved before, and a resumed run evaluates again."""
 
-        def go_on(images: int) -> bool:
+        def should_continue(images: int) -> bool:
             self.watchdog.enter(stage)
             return not (can_stop and self.requests.signal)
 
-        detections = self.validator.detect(detector, go_on, loss)
+        detections = self.validator.detect(detector, should_continue, loss)
         if detections is None:
             self._stop_for(self.requests.vote()().signal)
         return detections or {}

@@ -11,7 +11,7 @@ import pycocotools.coco
 import pycocotools.cocoeval
 
 from detector.datasets.index import Index, to_xywh
-from detector.evaluation.results import Floats, Ints, Mask, Results
+from detector.evaluation.results import DetectionTable, Floats, Ints, Mask
 
 Scorer = Literal["hotcoco", "pycocotools"]
 """The library that computes the metrics."""
@@ -57,7 +57,7 @@ class Curves:
         return _mean(self.recall[:, label, _ALL, -1])
 
 
-def accumulate(index: Index, results: Results, scorer: Scorer, max_detections: int) -> Curves:
+def accumulate(index: Index, results: DetectionTable, scorer: Scorer, max_detections: int) -> Curves:
     """Run COCO's evaluation, counting the best `max_detections` of each class in each image.
 
     Ids and names become small positive numbers, the only kind that both libraries get right.

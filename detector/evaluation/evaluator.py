@@ -22,11 +22,12 @@ from detector.data.loader import torch_loader
 from detector.data.prefetcher import DataPrefetcher
 from detector.data.samplers import Item
 from detector.datasets import ImageStore, Index
+from detector.images import Image, Size
 from detector.inference.backends import TorchBackend
 from detector.inference.detector import Detector
 from detector.models import Grid
 from detector.models.blocks import eval_mode
-from detector.structures import Batch, Detections, Image, Size
+from detector.structures import Batch, Detections
 
 T = TypeVar("T")
 
@@ -83,13 +84,13 @@ class Evaluator:
     def detect(
         self,
         detector: Detector,
-        go_on: Callable[[int], bool],
+        should_continue: Callable[[int], bool],
         keep: Callable[[Detections], Detections],
         loss: ValidationLoss | None = None,
     ) -> list[Detections] | None:
         """Return every image's detections on every rank. As for published AP, boxes are not clipped.
 
-        `go_on` hears how many images each batch adds. If it answers False on any rank, all get None.
+        `should_continue` hears how many images each batch adds. If it answers False on any rank, all get None.
         `keep` reduces an image's detections as soon as they are made, so that the rest never pile up.
 
         A detector with tiles or TTA needs more than the loader's letterboxed batches, so it is called as in
@@ -111,7 +112,7 @@ class Evaluator:
 
         is_plain = detector.tile is None and not detector.tta
         loaded = DataPrefetcher(self._loader, device) if is_plain else [None] * len(self._batches)
-        jobs = takewhile(lambda job: go_on(len(job[0])), zip(self._batches, loaded, strict=True))
+        jobs = takewhile(lambda job: should_continue(len(job[0])), zip(self._batches, loaded, strict=True))
         results = _side_by_side(run, jobs) if device.type == "cpu" else starmap(run, jobs)
         found = {image: each for result in results for image, each in result.items()}
         found = {image: each for shard in distributed.gather(found) for image, each in shard.items()}

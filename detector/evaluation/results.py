@@ -32,7 +32,7 @@ _BOX_DECIMALS, _SCORE_DECIMALS = 4, 6
 
 
 @dataclass(frozen=True)
-class Results:
+class DetectionTable:
     """The detections of all images, a row for each."""
 
     images: Ints
@@ -47,13 +47,13 @@ class Results:
     def __len__(self) -> int:
         return len(self.scores)
 
-    def select(self, rows: Ints | Mask) -> "Results":
+    def select(self, rows: Ints | Mask) -> "DetectionTable":
         """Return the given rows, in the given order."""
         columns = self.images[rows], self.boxes[rows], self.scores[rows], self.labels[rows]
-        return Results(*columns, self.not_finite)
+        return DetectionTable(*columns, self.not_finite)
 
 
-def flatten(index: Index, detections: Sequence[Detections]) -> Results:
+def flatten(index: Index, detections: Sequence[Detections]) -> DetectionTable:
     """Join one `Detections` for each image of `index`. Raises ValueError if they do not fit it."""
     if len(detections) != len(index):
         raise ValueError(f"Expected detections for each of {len(index):,} images, found {len(detections):,}.")
@@ -64,7 +64,7 @@ def flatten(index: Index, detections: Sequence[Detections]) -> Results:
     if len(unknown := labels[(labels < 0) | (labels >= len(index.classes))]):
         raise ValueError(f"Expected labels from 0 to {len(index.classes) - 1}, found {unknown[0]}.")
     finite = np.isfinite(boxes).all(axis=1) & np.isfinite(scores)
-    return Results(images, boxes, scores, labels, int((~finite).sum())).select(finite)
+    return DetectionTable(images, boxes, scores, labels, int((~finite).sum())).select(finite)
 
 
 def scorable(found: Detections, max_detections: int, per_class: bool = True) -> Detections:

@@ -8,7 +8,7 @@ import numpy as np
 from detector.boxes import iou
 from detector.datasets.index import Index
 from detector.evaluation.coco import envelope, ignored_boxes
-from detector.evaluation.results import Ints, Results, groups
+from detector.evaluation.results import DetectionTable, Ints, groups
 
 _MIN_IOU = 0.5
 _NO_BOX = -1
@@ -29,7 +29,7 @@ class VocAP:
         return fmean(defined) if defined else None
 
 
-def voc_ap(index: Index, results: Results) -> tuple[VocAP, VocAP]:
+def voc_ap(index: Index, results: DetectionTable) -> tuple[VocAP, VocAP]:
     """Return the 11-point AP of VOC2007, and the all-point AP of VOC2010 onwards."""
     ignored = ignored_boxes(index)
     totals = np.bincount(index.labels[~ignored], minlength=len(index.classes))
@@ -55,7 +55,7 @@ def voc_ap(index: Index, results: Results) -> tuple[VocAP, VocAP]:
     return VocAP(eleven_point), VocAP(all_point)
 
 
-def _best_matches(index: Index, results: Results) -> Ints:
+def _best_matches(index: Index, results: DetectionTable) -> Ints:
     """Return the box of its class that each detection overlaps most, whether it is taken already or not."""
     matches = np.full(len(results), _NO_BOX)
     for image, rows in groups(results.images):

@@ -17,12 +17,12 @@ from detector.datasets import Dataset, load_dataset
 from detector.errors import SettingError, some_of
 from detector.exp import recipes
 from detector.exp.settings import Settings, followers, override
+from detector.images import Size
 from detector.losses import Objective, YOLOXLoss
 from detector.losses.yolox import ClassWeightedLoss
 from detector.models import YOLOX, Architecture, build_model
 from detector.optim import LRSchedule, build_optimizer
 from detector.reporting.callbacks import Callback
-from detector.structures import Size
 
 T = TypeVar("T")
 

@@ -12,7 +12,7 @@ import numpy as np
 from pydantic import AfterValidator, BeforeValidator, Field, PlainValidator, TypeAdapter, ValidationError
 
 from detector.errors import SettingError, did_you_mean
-from detector.structures import MAX_STRIDE, MIN_SIDE, snap_to_stride
+from detector.images import MAX_STRIDE, MIN_SIDE, snap_to_stride
 
 T = TypeVar("T")
 

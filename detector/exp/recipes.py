@@ -11,10 +11,10 @@ from typing import Any
 import numpy as np
 
 from detector.datasets import Index
+from detector.datasets.analysis.scale import box_sides
 from detector.datasets.images.store import decoded_bytes
-from detector.datasets.scale import box_sides
 from detector.exp.settings import Settings, is_given
-from detector.structures import MAX_STRIDE, MIN_SIDE, Size
+from detector.images import MAX_STRIDE, MIN_SIDE, Size
 
 Choices = Iterator[dict[str, Any]]
 

@@ -20,7 +20,7 @@ from detector.checkpoint import Checkpoint
 from detector.checkpoint.weights import has_backbone
 from detector.data.seeding import shared_seed
 from detector.datasets import Index
-from detector.datasets.findings import Finding, scale_finding, symmetry_findings
+from detector.datasets.analysis.findings import Finding, scale_finding, symmetry_findings
 from detector.datasets.images.cache import reclaim_memory, room_in_ram
 from detector.datasets.images.store import decoded_bytes
 from detector.errors import SettingError, some_of
@@ -37,8 +37,8 @@ from detector.exp.settings import (
     normalize,
     settings_of,
 )
+from detector.images import MAX_STRIDE, Size
 from detector.models.yolox import OWN_BACKBONES
-from detector.structures import MAX_STRIDE, Size
 
 _MOST_STEPS = 10**8
 """Every step's size is planned at launch. 300 epochs of COCO at batch 8 are 4.4 million steps."""

@@ -30,11 +30,11 @@ from detector.exp.parse import (
     convert,
     parsed_like,
 )
+from detector.images import MAX_STRIDE
 from detector.models.blocks import Activation
 from detector.optim.optimizers import OptimizerType
 from detector.optim.schedules import ScheduleName
-from detector.reporting.trackers import Tracker
-from detector.structures import MAX_STRIDE
+from detector.reporting.trackers import TrackerName
 
 T = TypeVar("T")
 
@@ -75,7 +75,7 @@ Length = Annotated[T, Scope.LENGTH]
 Sizes = Annotated[T, Scope.SIZES]
 DataPath = Annotated[Text | None, Follows(("data_dir", "sources"))]
 BatchSize = Annotated[Count, Field(le=2**16)]
-Scale = Annotated[Positive, Field(le=100)]
+Factor = Annotated[Positive, Field(le=100)]
 ColourShift = Annotated[NonNegative, Field(le=255)]
 Strides = Annotated[T, Field(le=MAX_SIDE // MAX_STRIDE)]
 
@@ -86,7 +86,7 @@ class Settings:
     # Model
     num_classes: Annotated[Count, Field(le=10**6)] = AUTO
     """Taken from the data, and refused if it disagrees with the data."""
-    depth: Architectural[Scale] = 1.0
+    depth: Architectural[Factor] = 1.0
     """The multiplier of the number of blocks."""
     width: Architectural[Annotated[Positive, Field(ge=1 / 32, le=16)]] = 1.0
     """The multiplier of the number of channels."""
@@ -158,7 +158,7 @@ class Settings:
     # Augmentation
     mosaic_prob: Probability = AUTO
     """The fraction of samples that are mosaics. Only those get the affine transform and mixup."""
-    mosaic_scale: Range[Scale] = AUTO
+    mosaic_scale: Range[Factor] = AUTO
     """The affine transform's least and greatest scale."""
     mosaic_pivot: Choice[Literal["corner", "centre"]] = AUTO
     """The affine transform turns about the mosaic's top-left `corner`, or maps `centre` to centre."""
@@ -177,7 +177,7 @@ class Settings:
     """Blend one more labelled image into a mosaic."""
     mixup_prob: Probability = 1.0
     """How often mixup happens, if it is enabled."""
-    mixup_scale: Range[Scale] = (0.5, 1.5)
+    mixup_scale: Range[Factor] = (0.5, 1.5)
     """The least and greatest scale of the blended image."""
     hsv_prob: Probability = 1.0
     """How often colours are shifted."""
@@ -315,7 +315,7 @@ class Settings:
     """Also keep the weights of every evaluation."""
     report: Machine[bool] = True
     """Write the HTML report after training, and after `detector eval`."""
-    trackers: Several[Choice[Tracker]] = ()
+    trackers: Several[Choice[TrackerName]] = ()
     """`mlflow`, `wandb` or both, beside TensorBoard."""
 
     # The machine

@@ -12,16 +12,17 @@ import torch
 from torch import Tensor
 
 from detector.boxes import area, letterbox_ratio
+from detector.datasets.images.pictures import Picture, to_bgr
 from detector.errors import SettingError, did_you_mean, some_of
+from detector.images import MAX_STRIDE, Channels, Image, Size
 from detector.inference.backends import Backend, TorchBackend
 from detector.inference.frames import Frame, Prediction, batch_frames, read_frames
 from detector.inference.inputs import Input, Location, as_inputs
-from detector.inference.pictures import Picture, to_bgr
 from detector.inference.postprocess import Thresholds, suppress_across_classes
 from detector.inference.tiling import merge, windows
 from detector.inference.tracking import TRACKING_CONFIDENCE, Tracker
 from detector.inference.tta import TTA_CONFIDENCE, Flip, View, fuse, tta_views
-from detector.structures import MAX_STRIDE, Channels, Detections, Image, Size
+from detector.structures import Detections
 
 T = TypeVar("T")
 ClassFilter = str | int | Iterable[str | int]

@@ -7,12 +7,13 @@ from torch import Tensor
 
 from detector.data.render import PADDING
 from detector.errors import CheckpointError, SettingError
+from detector.images import Size
 from detector.inference.metadata import Description
 from detector.inference.postprocess import Thresholds, postprocess
 from detector.inference.runtimes import CPU, METADATA_FILE, find_export
 from detector.models.grid import Grid, split, with_decoded_boxes
 from detector.pixels import PixelFormat
-from detector.structures import Detections, Size
+from detector.structures import Detections
 
 _YOLOX_STRIDES = (8, 16, 32)
 

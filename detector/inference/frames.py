@@ -12,10 +12,11 @@ from loguru import logger
 
 from detector.datasets.images.decode import read_image
 from detector.errors import DataError, SettingError
+from detector.images import Image
 from detector.inference.inputs import Input
 from detector.inference.video import USUAL_RATE, CameraReader, VideoReader, import_av
 from detector.progress import progress
-from detector.structures import Detections, Image
+from detector.structures import Detections
 
 MAX_BATCH_BYTES = 2**27
 """A batch ends once its frames take this much at full size. Sixteen of 1080p fit, and a 48-megapixel photo is alone."""

@@ -7,9 +7,9 @@ from typing import Any, Literal, Self
 from detector import __version__
 from detector.data.render import PADDING
 from detector.errors import some_of
+from detector.images import Size
 from detector.inference.postprocess import Thresholds
 from detector.pixels import PixelFormat
-from detector.structures import Size
 
 Form = Literal["raw", "decoded", "nms"]
 ExportPrecision = Literal["fp32", "fp16", "int8"]

@@ -12,7 +12,7 @@ import numpy as np
 from loguru import logger
 from numpy.typing import NDArray
 
-from detector.datasets.near_duplicates import Signature, are_near_duplicates, signature
+from detector.datasets.analysis.near_duplicates import Signature, are_near_duplicates, signature
 from detector.inference.frames import Prediction
 from detector.inference.inputs import Input
 from detector.structures import Detections

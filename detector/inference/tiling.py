@@ -8,9 +8,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from detector.boxes import area, iou, to_centres
-from detector.structures import Detections, Size
+from detector.images import Size
+from detector.structures import Detections
 
-Window = tuple[int, int, int, int]
+Region = tuple[int, int, int, int]
 """x1, y1, x2, y2 in the image's pixels."""
 
 _Boxes = NDArray[np.floating]
@@ -22,7 +23,7 @@ _BORDER = 0.01
 """A box that ends within this share of a tile's side from its border may go on beyond it."""
 
 
-def windows(size: Size, tile: int | None, overlap: float) -> list[Window]:
+def windows(size: Size, tile: int | None, overlap: float) -> list[Region]:
     """Return the whole image, for objects larger than a tile, and then evenly spaced tiles that cover it."""
     height, width = size
     if tile is None or tile >= max(size):
@@ -37,7 +38,7 @@ def windows(size: Size, tile: int | None, overlap: float) -> list[Window]:
     return [(0, 0, width, height), *((x, y, min(x + tile, width), min(y + tile, height)) for x, y in corners)]
 
 
-def merge(detections: Sequence[Detections], regions: Sequence[Window], agnostic: bool = False) -> Detections:
+def merge(detections: Sequence[Detections], regions: Sequence[Region], agnostic: bool = False) -> Detections:
     """Merge the detections of each window, given in its own pixels, into one for each object, best first.
 
     Two boxes are compared only in the region that both their windows show. That matches a piece with its whole,
@@ -69,7 +70,7 @@ def merge(detections: Sequence[Detections], regions: Sequence[Window], agnostic:
 
 
 def _matches(
-    boxes: _Boxes, labels: NDArray[np.integer], source: _Rows, regions: Sequence[Window]
+    boxes: _Boxes, labels: NDArray[np.integer], source: _Rows, regions: Sequence[Region]
 ) -> dict[int, list[int]]:
     """Return, for each box, those of other windows that may show its object, the most alike first."""
     rows = np.split(np.arange(len(boxes)), np.searchsorted(source, range(1, len(regions))))

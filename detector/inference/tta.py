@@ -12,7 +12,8 @@ from torchvision.ops import nms
 
 from detector.boxes import iou
 from detector.data.render import letterbox
-from detector.structures import Detections, Image, Size, snap_to_stride
+from detector.images import Image, Size, snap_to_stride
+from detector.structures import Detections
 
 Flip = Literal["horizontal", "vertical"]
 

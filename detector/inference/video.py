@@ -15,8 +15,8 @@ import numpy as np
 
 from detector.errors import DataError, RunError
 from detector.extras import import_extra
+from detector.images import Image
 from detector.inference.inputs import Input
-from detector.structures import Image
 
 if TYPE_CHECKING:
     from av import VideoFrame

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from detector.structures import Image
+from detector.images import Image
 
 
 @dataclass(frozen=True)

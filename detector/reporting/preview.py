@@ -10,9 +10,10 @@ from torch import Tensor
 from detector.boxes import fitted_size, to_corners
 from detector.datasets.images.store import ImageStore
 from detector.drawing import class_colour, contact_sheet, draw_labelled
+from detector.images import Image
 from detector.models.grid import Grid
 from detector.pixels import PixelFormat
-from detector.structures import Batch, Detections, Image
+from detector.structures import Batch, Detections
 
 MOST_IN_A_BATCH, PREDICTED_IMAGES = 16, 8
 SHOWN_CONFIDENCE = 0.25

@@ -4,8 +4,8 @@ import textwrap
 
 import torch
 
-from detector.engine.data import load_sources
-from detector.engine.model import build_network
+from detector.exp.data import load_sources
+from detector.exp.network import build_network
 
 HEAD = "from yolox.data import *; from yolox.models import *; from yolox.evaluators import *"
 DRAWN = """

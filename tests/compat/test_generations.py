@@ -12,7 +12,7 @@ import torch
 
 from detector.compat import load_experiment
 from detector.datasets import ImageStore
-from detector.engine.data import load_sources
+from detector.exp.data import load_sources
 from detector.losses import YOLOXLoss
 from tests.compat.conftest import FILES, MACHINE
 from tests.engine.runs import Run

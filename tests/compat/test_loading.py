@@ -6,9 +6,9 @@ import sys
 import pytest
 
 from detector.compat import load_experiment
-from detector.engine.data import load_sources
 from detector.errors import SettingError
 from detector.exp import get_exp
+from detector.exp.data import load_sources
 
 
 def init(*statements):

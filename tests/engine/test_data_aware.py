@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import detector
-from detector.datasets import scale
+from detector.datasets.analysis import scale
 from detector.exp import Exp
 from detector.exp.recipes import class_weights
 from tests.engine.runs import Run, signal_at

@@ -1,7 +1,7 @@
 import cv2
 import numpy as np
 
-from detector.datasets.near_duplicates import signature
+from detector.datasets.analysis.near_duplicates import signature
 from detector.inference.selection import select
 from detector.structures import Detections
 from tests.inference.samples import picture

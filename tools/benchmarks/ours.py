@@ -15,11 +15,12 @@ from workloads import Figures
 import detector
 from detector.data import DataPrefetcher
 from detector.data.prefetcher import map_tensors
-from detector.engine.data import TrainLoader, load_sources, resolve_for_data
-from detector.engine.model import use_machine
+from detector.engine.loader import TrainLoader
 from detector.engine.schedule import Schedule
 from detector.errors import Stopped
 from detector.exp import Exp, get_exp
+from detector.exp.data import load_sources, resolve_for_data
+from detector.exp.network import use_machine
 from detector.exp.parse import parse_overrides
 from detector.exp.resolve import begin_run
 from detector.losses import YOLOXLoss

@@ -22,9 +22,9 @@ from detector.datasets import Index, Record, load_dataset
 from detector.datasets.images.decode import read_image
 from detector.evaluation import score
 from detector.exp import Nano
+from detector.images import Image
 from detector.inference.detector import OVERLAP
 from detector.inference.tiling import merge, windows
-from detector.structures import Image
 
 TILE, ACROSS = 416, 5
 

@@ -27,7 +27,7 @@ from detector.datasets.images.decode import read_image
 from detector.datasets.index import Id, Index
 from detector.datasets.load import read_split
 from detector.errors import DataError
-from detector.structures import Image, Size
+from detector.images import Image, Size
 
 _VOC_NAMES = """aeroplane bicycle bird boat bottle bus car cat chair cow diningtable dog horse motorbike person
 pottedplant sheep sofa train tvmonitor"""

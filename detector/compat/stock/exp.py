@@ -20,9 +20,9 @@ from detector.errors import SettingError
 from detector.exp.loading import blaming, run_file
 from detector.exp.parse import parse_overrides, parsed_like
 from detector.exp.settings import Defaults, Settings
+from detector.images import MAX_STRIDE, Size
 from detector.models import ARCHITECTURES
 from detector.optim.schedules import ScheduleName
-from detector.structures import MAX_STRIDE, Size
 
 
 class YoloxDefaults(Defaults):

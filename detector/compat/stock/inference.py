@@ -16,10 +16,10 @@ from detector.compat.stock.arguments import unknown_argument
 from detector.data.render import letterbox
 from detector.drawing import draw_labelled
 from detector.errors import DataError
+from detector.images import Image
 from detector.models.blocks import ConvUnit, eval_mode
 from detector.models.grid import Grid, decode, split
 from detector.pixels import PixelFormat
-from detector.structures import Image
 
 Floats = NDArray[np.floating[Any]]
 

@@ -11,8 +11,8 @@ import torch.utils.data
 from detector.compat.stock.arguments import stock_arguments, unknown_argument
 from detector.compat.stock.inference import CHANNELS_FIRST, Floats, network_input, normalised_rgb
 from detector.errors import SettingError
+from detector.images import Image, Size
 from detector.pixels import LEGACY_PIXELS, PixelFormat
-from detector.structures import Image, Size
 
 _Range = tuple[float, float]
 _ONLY_RECORDS = (

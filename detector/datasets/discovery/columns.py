@@ -45,7 +45,7 @@ _KIND = re.compile(r"(class|label|category|species|(?<!shape)(?<!file)(?<!image)
 """How the name of a class's column ends, as in `cell_type`."""
 
 
-class Header(NamedTuple):
+class TableHeader(NamedTuple):
     """A table's row of column names."""
 
     line: int
@@ -58,7 +58,7 @@ class Header(NamedTuple):
     """The meanings that make up a box, or nothing if some are missing."""
 
 
-def find_header(text: str) -> Header | None:
+def find_header(text: str) -> TableHeader | None:
     """Return the first row of a table that names most of a box's columns. A title may come before it."""
     for line, row in enumerate(re.split(r"\r\n?|\n", text, maxsplit=_MAX_TITLE_ROWS)[:_MAX_TITLE_ROWS]):
         for separator in ",;\t| ":
@@ -70,7 +70,7 @@ def find_header(text: str) -> Header | None:
                 if separator == " " and "image" not in columns:  # A sentence about boxes.
                     continue
                 if shape or len(columns.keys() & set(CORNERS)) == 3:
-                    return Header(line, separator, names, columns, shape)
+                    return TableHeader(line, separator, names, columns, shape)
     return None
 
 

@@ -19,7 +19,7 @@ from detector.datasets.index import Index
 from detector.datasets.parsing import class_name, is_set
 from detector.datasets.problems import Kind, Problem
 from detector.errors import DataError, some_of
-from detector.structures import Size
+from detector.images import Size
 
 ONLY_CLASS = "object"
 """The class of boxes in a file that names none."""

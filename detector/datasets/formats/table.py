@@ -12,7 +12,7 @@ from typing import cast
 import numpy as np
 
 from detector.datasets.discovery import columns
-from detector.datasets.discovery.columns import Header, find_header
+from detector.datasets.discovery.columns import TableHeader, find_header
 from detector.datasets.discovery.folders import Folder, split_of
 from detector.datasets.discovery.layout import Draft, Request, SplitReader
 from detector.datasets.formats.records import ONLY_CLASS, Collector, RecordReader
@@ -129,7 +129,7 @@ def _find_descriptions(root: Folder) -> Path | None:
     return next((file for file in files if _DESCRIPTIONS.match(peek(file))), None)
 
 
-def _rows(file: Path, needs_image: bool) -> tuple[Header, Iterator[tuple[int, dict[str, str]]]]:
+def _rows(file: Path, needs_image: bool) -> tuple[TableHeader, Iterator[tuple[int, dict[str, str]]]]:
     """Return a table's header, and each row's line number and cells by their meaning."""
     text = read_text(file)
     header = _complete(find_header(text), file, needs_image)
@@ -161,7 +161,7 @@ def _is_comment(cells: list[str]) -> bool:
     return cells[0].startswith("#") and not "".join(cells[1:]).strip()
 
 
-def _complete(header: Header | None, file: Path, needs_image: bool) -> Header:
+def _complete(header: TableHeader | None, file: Path, needs_image: bool) -> TableHeader:
     """Return the header if it names an image and a box. Raises `DataError` with what it lacks."""
     if header is None:
         raise DataError(
@@ -183,7 +183,7 @@ def _complete(header: Header | None, file: Path, needs_image: bool) -> Header:
     return header
 
 
-def _unused(header: Header) -> list[str]:
+def _unused(header: TableHeader) -> list[str]:
     names = (name.strip() for at, name in enumerate(header.names) if at not in header.columns.values())
     return list(filter(None, names))
 

@@ -26,9 +26,9 @@ from numpy.typing import NDArray
 
 from detector.datasets.images.decode import UnreadableImage
 from detector.files import atomic_write, cache_folder
+from detector.images import Image
 from detector.progress import progress
 from detector.resources import room_in_memory, room_in_shared_memory, room_on_disk
-from detector.structures import Image
 
 CacheKind = Literal["ram", "disk"]
 

@@ -21,7 +21,7 @@ from detector.datasets.images import tiff
 from detector.datasets.images.samples import as_bgr
 from detector.datasets.images.tiff import Tiff
 from detector.errors import DataError
-from detector.structures import Image, Size
+from detector.images import Image, Size
 
 IMAGE_SUFFIXES = frozenset(
     {".jpg", ".jpeg", ".jpe", ".jfif", ".mpo", ".png", ".webp", ".avif", ".gif"}

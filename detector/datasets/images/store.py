@@ -13,7 +13,7 @@ from detector.datasets.images.cache import CacheKind, ImageCache, reclaim_memory
 from detector.datasets.images.decode import EncodedImage, UnreadableImage
 from detector.datasets.index import Index
 from detector.errors import SettingError
-from detector.structures import Image, Size
+from detector.images import Image, Size
 
 _SHAPE_TOLERANCE = 0.01
 """How far width / height may stray from the labels', beyond the rounding of a resized copy."""

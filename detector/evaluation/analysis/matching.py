@@ -12,7 +12,7 @@ from hotcoco.primitives import bbox_iou
 from detector.boxes import area
 from detector.datasets.index import Index, to_xywh
 from detector.evaluation.coco import LARGEST_AREA, envelope, ignored_boxes, image_numbers
-from detector.evaluation.results import Floats, Ints, Mask, Results, groups, within_cap
+from detector.evaluation.results import DetectionTable, Floats, Ints, Mask, groups, within_cap
 
 NO_BOX = -1
 """In place of a ground-truth box's row, for a detection that has none."""
@@ -63,7 +63,7 @@ class Matches:
 class Matcher:
     """Finds the overlaps of one split once, to match its detections at any IoU threshold."""
 
-    def __init__(self, index: Index, results: Results, max_detections: int) -> None:
+    def __init__(self, index: Index, results: DetectionTable, max_detections: int) -> None:
         self.index = index
         self.results = _ranked(index, results, max_detections)
         """The detections that the scorer counts, in the order in which it counts them."""
@@ -112,14 +112,14 @@ def ratio(part: Floats | Ints, whole: Floats | Ints) -> Floats:
     return part / np.where(whole > 0, whole, np.nan)
 
 
-def _ranked(index: Index, results: Results, cap: int) -> Results:
+def _ranked(index: Index, results: DetectionTable, cap: int) -> DetectionTable:
     """Sort by falling score, and keep the first `cap` of each class in each image."""
     order = np.lexsort((image_numbers(index)[results.images], -results.scores))
     keys = (results.images * len(index.classes) + results.labels)[order]
     return results.select(within_cap(order, keys, cap))
 
 
-def _overlapping(index: Index, results: Results, ground_truth: Mask) -> Pairs:
+def _overlapping(index: Index, results: DetectionTable, ground_truth: Mask) -> Pairs:
     parts = [(np.empty(0, np.int64), np.empty(0, np.int64), np.empty(0))]
     detected, labelled = to_xywh(results.boxes), to_xywh(index.boxes)
     for image, rows in groups(results.images):

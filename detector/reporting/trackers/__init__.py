@@ -8,12 +8,12 @@ from typing import Any, Literal
 
 from loguru import logger
 
+from detector.images import Image
 from detector.reporting.callbacks import Callback, RunInfo
 from detector.reporting.trackers.services import MLflow, WeightsAndBiases
 from detector.reporting.trackers.tensorboard import TensorBoard
-from detector.structures import Image
 
-Tracker = Literal["mlflow", "wandb"]
+TrackerName = Literal["mlflow", "wandb"]
 
 MOST_WAITING = 2_000
 SECONDS_TO_FINISH, SECONDS_TO_STOP = 60.0, 5.0
@@ -21,7 +21,7 @@ SECONDS_TO_FINISH, SECONDS_TO_STOP = 60.0, 5.0
 _SERVICES = {"mlflow": MLflow, "wandb": WeightsAndBiases}
 
 
-def open_trackers(names: Iterable[Tracker]) -> list[Callback]:
+def open_trackers(names: Iterable[TrackerName]) -> list[Callback]:
     """Return TensorBoard, which only writes to the run's folder, and the named trackers, which may use a network."""
     remote = [ShieldedInBackground(_SERVICES[name]()) for name in dict.fromkeys(names)]
     return [Shielded(TensorBoard()), *remote]

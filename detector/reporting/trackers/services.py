@@ -10,9 +10,9 @@ from typing import Any
 from detector.errors import Stopped
 from detector.extras import import_extra
 from detector.files import write_text
+from detector.images import Image
 from detector.reporting.callbacks import Callback, RunInfo
 from detector.reporting.metrics import scalars
-from detector.structures import Image
 
 _DEFAULT_PROJECT = "detector"
 

@@ -6,9 +6,9 @@ from typing import Any
 
 from torch.utils.tensorboard import SummaryWriter
 
+from detector.images import Image
 from detector.reporting.callbacks import Callback, RunInfo
 from detector.reporting.metrics import scalars
-from detector.structures import Image
 
 TENSORBOARD_FOLDER = "tensorboard"
 

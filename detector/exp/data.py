@@ -1,10 +1,9 @@
 """From an experiment's datasets, under one list of classes, to the loader of its training batches."""
 
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from types import NoneType
 
 import torch
 from loguru import logger
@@ -12,30 +11,19 @@ from loguru import logger
 from detector import distributed
 from detector.checkpoint import Checkpoint
 from detector.checkpoint.weights import has_backbone, known_classes
-from detector.data import Augmentation, Crops, Fetcher, RankGroups, TrainDataset
-from detector.data.dataset import ThreadedBatches
-from detector.data.loader import torch_loader
-from detector.data.repeats import repeat_rare
-from detector.data.samplers import StepPlan
-from detector.data.stream import Bucketing, training_batches
-from detector.datasets import Dataset, ImageStore, Index
+from detector.datasets import Dataset, Index
 from detector.datasets.join import join_datasets
-from detector.engine.model import fit_batch_size, uses_channels_last
 from detector.errors import DataError, SettingError, did_you_mean, some_of
 from detector.exp import Exp, resolve
+from detector.exp.auto_batch import fit_batch_size
 from detector.exp.experiment import call_hook
 from detector.exp.recipes import (
     MIN_BATCH_PER_RANK,
     DataStats,
     boxes_per_class,
     image_bytes,
-    largest_fit,
-    largest_input,
     median_box_side,
 )
-from detector.pixels import PixelFormat
-from detector.runtime.workers import loader_options
-from detector.structures import Batch
 
 
 def load_sources(
@@ -139,68 +127,3 @@ def resolve_for_data(
         logger.warning(
             f"BatchNorm sees only {at_once} images at a time, which can harm accuracy. Raise batch_size."
         )
-
-
-class TrainLoader:
-    """The batches of a run, from any step on, augmented as `Exp.get_augmentation` and `Exp.get_transform` say."""
-
-    def __init__(self, exp: Exp, sources: dict[str, Index], device: torch.device) -> None:
-        if exp.rank_groups:
-            RankGroups(dict.fromkeys(sources, 1))  # It refuses too few ranks.
-        if exp.repeat_threshold:
-            before = sum(map(len, sources.values()))
-            sources = {
-                name: repeat_rare(index, exp.repeat_threshold, exp.seed) for name, index in sources.items()
-            }
-            logger.info(
-                f"Images of rare classes are listed {sum(map(len, sources.values())) - before:,} more times"
-            )
-        self.exp, self.sources, self.device = exp, sources, device
-        stores = [ImageStore(index, largest_fit(exp, index), exp.cache) for index in sources.values()]
-        augmentation = call_hook(exp.get_augmentation, (Augmentation, NoneType))
-        transform = call_hook(exp.get_transform, (Callable, NoneType))
-        crops = Crops(exp.input_size, exp.test_size, exp.test_tile) if exp.train_on_crops else None
-        self.dataset = TrainDataset(stores, exp.input_size, augmentation, transform, crops=crops)
-
-    def batches(self, plan: StepPlan, start: int, pixels: PixelFormat) -> Iterator[Batch]:
-        """Iterate over this rank's share of every batch from step `start` on, ready for the network."""
-        exp = self.exp
-        fetcher = Fetcher(
-            self.host_batches(plan, start),
-            self.device,
-            normalize=pixels.mean is not None,
-            mean=pixels.mean or (),
-            std=pixels.std or (),
-            flip_channels=pixels.channels == "rgb",
-            re_prob=exp.re_prob,
-            re_mode=exp.re_mode,
-            re_count=exp.re_count,
-            channels_last=uses_channels_last(exp, self.device),
-        )
-        return iter(fetcher)
-
-    def host_batches(self, plan: StepPlan, start: int) -> Iterable[Batch]:
-        """Return the loader of the same batches as they are before the device gets them: uint8, in host memory."""
-        exp, (height, width) = self.exp, largest_input(self.exp)
-        batch_size = exp.batch_size // distributed.world_size()
-        batch_sampler = training_batches(
-            self.sources,
-            dict(zip(self.sources, exp.source_weights, strict=True)) if exp.source_weights else None,
-            batch_size=batch_size,
-            seed=exp.seed,
-            plan=plan,
-            bucketing=Bucketing(exp.buckets, exp.input_size, exp.bucket_sizes),
-            rank_groups=exp.rank_groups,
-            window=exp.mosaic_window,
-        )
-        batch_sampler.set_start_iter(start)
-        batch_bytes = batch_size * 3 * height * width
-        options = loader_options(self.device, exp.data_num_workers, exp.worker_start_method, batch_bytes)
-        return torch_loader(self._threaded_if_safe(), batch_sampler, **options)
-
-    def _threaded_if_safe(self) -> TrainDataset | ThreadedBatches:
-        """Images that come from a user's code are never read in threads, which that code may not survive."""
-        from_code = any(index.reader for index in self.sources.values())
-        if self.exp.data_num_workers or self.exp.num_threads == 1 or from_code:
-            return self.dataset
-        return ThreadedBatches(self.dataset, self.exp.num_threads)

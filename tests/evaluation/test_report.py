@@ -14,8 +14,8 @@ from detector.datasets import load_dataset
 from detector.datasets.index import Index, Record
 from detector.errors import SettingError
 from detector.evaluation import read_results, score
-from detector.reporting.report import Evaluated, canvas, plots, write_report
-from detector.reporting.report.folder import replace_files
+from detector.evaluation.report import Evaluated, canvas, plots, write_report
+from detector.evaluation.report.folder import replace_files
 from tests.evaluation.scenes import NOWHERE, A, B, C, found, one_image, random_scene
 
 pytestmark = pytest.mark.filterwarnings("error")

@@ -20,7 +20,7 @@ from detector.data.loader import IterLoader, torch_loader
 from detector.data.prefetcher import map_tensors
 from detector.data.samplers import resolve_rank
 from detector.errors import DataError, SettingError
-from detector.structures import Size
+from detector.images import Size
 
 
 def create_image_text_dataloaders(

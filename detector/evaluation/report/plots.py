@@ -14,10 +14,10 @@ from matplotlib.ticker import EngFormatter, MaxNLocator
 from detector.evaluation.analysis.analyze import NOTHING, THRESHOLDS, Analysis
 from detector.evaluation.analysis.matching import RECALLS
 from detector.evaluation.comparison import Comparison
+from detector.evaluation.report import canvas
+from detector.evaluation.report.canvas import BLUE, GREEN, INK, MUTED, ORANGE, PALETTE, RED, WIDTH, chart
 from detector.evaluation.results import Floats, Ints
 from detector.evaluation.scores import Scores
-from detector.reporting.report import canvas
-from detector.reporting.report.canvas import BLUE, GREEN, INK, MUTED, ORANGE, PALETTE, RED, WIDTH, chart
 
 History = Sequence[Mapping[str, Any]]
 """The rows of `metrics.jsonl`."""

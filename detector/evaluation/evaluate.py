@@ -13,20 +13,20 @@ from loguru import logger
 from detector import distributed
 from detector.checkpoint import load_checkpoint
 from detector.datasets import Dataset
-from detector.engine.data import classes_of, load_sources, read_folder, select_classes
-from detector.engine.load import ModelFile, check_export_fits, detector_of, load_model, open_model
-from detector.engine.model import use_machine
-from detector.engine.provenance import Provenance
-from detector.engine.validator import Results, Validator
 from detector.errors import CheckpointError, DataError, SettingError, UsageError, some_of
 from detector.evaluation import write_results
 from detector.evaluation.analysis.analyze import DEFAULT_THRESHOLD
 from detector.evaluation.analysis.diagnosis import explain_class_order
+from detector.evaluation.provenance import Provenance
 from detector.evaluation.scores import SPLITS
+from detector.evaluation.validator import Results, Validator
 from detector.exp import Exp, resolve
+from detector.exp.data import classes_of, load_sources, read_folder, select_classes
+from detector.exp.network import use_machine
 from detector.exp.settings import is_given
 from detector.inference.backends import TorchBackend
 from detector.inference.detector import OVERLAP, Detector
+from detector.inference.load import ModelFile, check_export_fits, detector_of, load_model, open_model
 from detector.progress import progress
 from detector.runtime.faults import explained_faults
 from detector.runtime.process_group import init_distributed
@@ -260,12 +260,12 @@ def detect(validator: Validator, detector: Detector, watchdog: Watchdog) -> dict
     started = time.perf_counter()
     with watchdog.watching(), progress("Evaluating", len(validator)) as advance:
 
-        def go_on(images: int) -> bool:
+        def should_continue(images: int) -> bool:
             watchdog.enter("evaluating")
             advance(images * distributed.world_size())
             return True
 
-        detections = validator.detect(detector, go_on) or {}
+        detections = validator.detect(detector, should_continue) or {}
     milliseconds = 1000 * (time.perf_counter() - started) / len(validator)
     logger.info(
         f"{len(validator):,} images at {detector.size} on {detector.backend.device}, {milliseconds:.1f} ms each"

@@ -12,8 +12,8 @@ from numpy.typing import NDArray
 
 from detector.datasets.images.decode import EncodedImage, UnreadableImage
 from detector.datasets.index import Index
+from detector.images import Image
 from detector.progress import progress
-from detector.structures import Image
 
 Signature = NDArray[np.float32]
 """An image's coarse structure: a (SIGNATURE_LENGTH,) unit vector, or zeros for an image of one flat tone."""

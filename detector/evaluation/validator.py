@@ -19,11 +19,11 @@ from detector.evaluation import Scores, explain_zero_ap, score, warn_about_cap
 from detector.evaluation.analysis.analyze import Analysis
 from detector.evaluation.analysis.operating_point import OperatingPoint, best_confidence, operating_point
 from detector.evaluation.evaluator import Evaluator, ValidationLoss
+from detector.evaluation.report import Evaluated, History, write_report
 from detector.evaluation.results import scorable
 from detector.evaluation.scores import NEARLY_ZERO, describe_split, folder_names, warn_about_split
 from detector.exp import Exp
 from detector.inference.detector import Detector
-from detector.reporting.report import Evaluated, History, write_report
 from detector.runtime.workers import loader_options
 from detector.structures import Detections
 
@@ -158,12 +158,14 @@ class Validator:
             score(few, found, scorer=self._exp.scorer, voc=name in self._voc)
 
     def detect(
-        self, detector: Detector, go_on: Callable[[int], bool], loss: ValidationLoss | None = None
+        self, detector: Detector, should_continue: Callable[[int], bool], loss: ValidationLoss | None = None
     ) -> dict[str, list[Detections]] | None:
-        """Return each dataset's detections, labelled with its own classes; or None if `go_on` broke it off."""
+        """Return each dataset's detections, labelled with its own classes; or None if that was broken off."""
         detections = {}
         for name, evaluator in self._evaluators.items():
-            if (found := evaluator.detect(detector, go_on, self._keeper(name, detector), loss)) is None:
+            if (
+                found := evaluator.detect(detector, should_continue, self._keeper(name, detector), loss)
+            ) is None:
                 return None
             detections[name] = found
         return detections

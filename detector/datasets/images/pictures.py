@@ -1,4 +1,4 @@
-"""The images that a program hands over: paths, PIL images and arrays. Reading them, and drawing on them."""
+"""The images that a program hands over: paths, PIL images and arrays."""
 
 import os
 from pathlib import Path
@@ -9,9 +9,8 @@ import PIL.Image
 import PIL.ImageOps
 
 from detector.datasets.images.decode import from_pillow, read_image
-from detector.drawing import class_colour, draw_boxes
 from detector.errors import DataError, SettingError
-from detector.structures import NO_TRACK, Channels, Detections, Image
+from detector.images import Channels, Image
 
 Picture: TypeAlias = str | os.PathLike[str] | PIL.Image.Image | Image
 
@@ -34,16 +33,3 @@ def to_bgr(picture: Picture, channels: Channels | None) -> Image:
             'An array does not tell its channel order. Add channels="rgb", or "bgr" if from OpenCV.'
         )
     return np.ascontiguousarray(picture if channels == "bgr" else picture[..., ::-1])
-
-
-def draw(found: Detections, picture: Picture, channels: Channels | None) -> PIL.Image.Image | Image:
-    """Draw detections on a copy of an image, as `Detections.draw` describes."""
-    captions = [f"{name} {score:.2f}" for name, score in zip(found.names, found.scores.tolist(), strict=True)]
-    if found.track_ids is not None:
-        for row in np.flatnonzero(found.track_ids != NO_TRACK):
-            captions[row] = f"#{found.track_ids[row]} {captions[row]}"
-    colours = [class_colour(label) for label in found.labels.tolist()]
-    drawn = draw_boxes(to_bgr(picture, channels), found.boxes, colours, captions)
-    if not isinstance(picture, np.ndarray):
-        return PIL.Image.fromarray(drawn[..., ::-1])
-    return drawn if channels == "bgr" else np.ascontiguousarray(drawn[..., ::-1])

@@ -4,10 +4,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from detector.datasets.analysis.scale import choose_scale
+from detector.datasets.analysis.symmetry import Evidence, measure_symmetry
 from detector.datasets.index import Index
-from detector.datasets.scale import choose_scale
-from detector.datasets.symmetry import Evidence, measure_symmetry
-from detector.structures import Size
+from detector.images import Size
 from detector.text import as_typed, printable
 
 

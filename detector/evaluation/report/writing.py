@@ -12,11 +12,11 @@ from jinja2 import Environment, PackageLoader, StrictUndefined, Template
 from detector import __version__
 from detector.datasets.index import Index
 from detector.evaluation.analysis.analyze import Analysis
+from detector.evaluation.report import gallery, tables
+from detector.evaluation.report.folder import replace_files
+from detector.evaluation.report.plots import History, evaluation_plots, history_plots
 from detector.evaluation.scores import Scores
 from detector.reporting.metrics import flat
-from detector.reporting.report import gallery, tables
-from detector.reporting.report.folder import replace_files
-from detector.reporting.report.plots import History, evaluation_plots, history_plots
 from detector.structures import Detections
 from detector.text import printable
 
@@ -105,7 +105,7 @@ def _slug(name: str) -> str:
 def template(name: str) -> Template:
     """Load a page's template, in which users' text stays text."""
     environment = Environment(
-        loader=PackageLoader("detector.reporting.report", "."),
+        loader=PackageLoader("detector.evaluation.report", "."),
         autoescape=True,
         undefined=StrictUndefined,
         trim_blocks=True,

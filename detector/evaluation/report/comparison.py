@@ -3,10 +3,10 @@
 from pathlib import Path
 
 from detector.evaluation.comparison import Comparison
-from detector.reporting.report.canvas import PALETTE
-from detector.reporting.report.folder import replace_files
-from detector.reporting.report.plots import comparison_plots
-from detector.reporting.report.writing import PAGE, template
+from detector.evaluation.report.canvas import PALETTE
+from detector.evaluation.report.folder import replace_files
+from detector.evaluation.report.plots import comparison_plots
+from detector.evaluation.report.writing import PAGE, template
 
 MOST_MODELS = len(PALETTE)
 """As many as the plots have colours."""

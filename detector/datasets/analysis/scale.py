@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from detector.boxes import area
 from detector.datasets.index import Index
-from detector.structures import MAX_STRIDE, Size
+from detector.images import MAX_STRIDE, Size
 
 SMALL_BOX = 20
 """Pixels: two and a half cells of the finest grid, from which a box is placed well."""

@@ -11,10 +11,10 @@ from typing import Any
 from detector.checkpoint import Checkpoint
 from detector.datasets import Dataset, Index
 from detector.datasets.index import base_name
-from detector.engine.load import ModelFile
 from detector.engine.run_dir import RunDir
 from detector.errors import UsageError
 from detector.exp import Exp, resolve
+from detector.inference.load import ModelFile
 
 
 @dataclass(frozen=True)

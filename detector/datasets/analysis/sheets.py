@@ -14,7 +14,7 @@ from detector.datasets.images.samples import BACKDROP
 from detector.datasets.images.store import ImageStore
 from detector.datasets.index import Dataset, Index, base_name, join_indexes
 from detector.drawing import class_colour, contact_sheet, draw_boxes, draw_labelled, save_sheet, with_title
-from detector.structures import Image
+from detector.images import Image
 
 _IMAGES, _IMAGES_IN_A_ROW, _IMAGE_SIZE = 16, 4, (480, 480)
 _CLASSES_ON_A_SHEET, _CROPS_IN_A_ROW, _CROP_SIDE = 16, 12, 112

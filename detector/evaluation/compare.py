@@ -12,21 +12,21 @@ from loguru import logger
 
 from detector import distributed
 from detector.datasets import Dataset
-from detector.engine.data import classes_of, select_classes
-from detector.engine.evaluate import Candidate, detect, has_boxes, load_images, open_candidate
-from detector.engine.model import use_machine
 from detector.engine.run_dir import RunDir
-from detector.engine.validator import Validator
 from detector.errors import CheckpointError, DataError, SettingError, UsageError
 from detector.evaluation.analysis.bootstrap import paired_difference
 from detector.evaluation.analysis.matching import MATCH_IOU, Matcher, precision_curves
 from detector.evaluation.comparison import ComparedModel, Comparison
+from detector.evaluation.evaluate import Candidate, detect, has_boxes, load_images, open_candidate
+from detector.evaluation.report.comparison import MOST_MODELS, write_comparison
 from detector.evaluation.results import Floats, flatten
+from detector.evaluation.validator import Validator
 from detector.exp import Exp, resolve
+from detector.exp.data import classes_of, select_classes
+from detector.exp.network import use_machine
 from detector.exp.settings import Scope, in_scope
 from detector.inference.detector import Detector
 from detector.reporting.metrics import METRICS_FILE, read_history
-from detector.reporting.report.comparison import MOST_MODELS, write_comparison
 from detector.runtime.faults import explained_faults
 from detector.runtime.process_group import init_distributed
 from detector.runtime.watchdog import Watchdog

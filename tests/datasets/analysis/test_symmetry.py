@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 
 from detector.datasets import Index, Record, load_dataset
-from detector.datasets.findings import symmetry_findings
-from detector.datasets.symmetry import measure_symmetry
+from detector.datasets.analysis.findings import symmetry_findings
+from detector.datasets.analysis.symmetry import measure_symmetry
 
 LETTER_F = np.array([(0, 0), (8, 0), (8, 2), (2, 2), (2, 4), (6, 4), (6, 5), (2, 5), (2, 8), (0, 8)]) / 8
 LETTER_T = np.array([(0, 0), (8, 0), (8, 2), (5, 2), (5, 8), (3, 8), (3, 2), (0, 2)]) / 8

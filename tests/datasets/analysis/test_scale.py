@@ -4,8 +4,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from detector.datasets import Index, Record
-from detector.datasets.findings import scale_finding
-from detector.datasets.scale import SMALL_BOX, choose_scale
+from detector.datasets.analysis.findings import scale_finding
+from detector.datasets.analysis.scale import SMALL_BOX, choose_scale
 
 PRESET = (416, 416)
 

@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 from detector.datasets.images.decode import UnreadableImage
 from detector.datasets.images.store import ImageStore
 from detector.datasets.index import Index
-from detector.structures import Image
+from detector.images import Image
 
 Pair = tuple[str, str]
 _Crops = NDArray[np.uint8]

@@ -13,9 +13,9 @@ from detector import distributed
 from detector.checkpoint import Checkpoint, load_weights
 from detector.checkpoint.coco_classes import COCO_CLASSES
 from detector.devices import Precision, claim_device
-from detector.engine.model import build_network, lay_out, read_checkpoint
 from detector.errors import CheckpointError, SettingError, UsageError, some_of
 from detector.exp import Exp, resolve
+from detector.exp.network import build_network, lay_out, read_checkpoint
 from detector.exp.parse import Probability, convert
 from detector.exp.settings import settings_of
 from detector.inference.backends import Backend, TorchBackend

@@ -7,10 +7,10 @@ import torch
 
 import detector
 from detector.deploy import quantize
-from detector.deploy.export import size_of
+from detector.deploy.export import weights_size
 from detector.deploy.layers import run_watched
 from detector.deploy.quantize import plan_int8
-from detector.engine.export import weights_size
+from detector.deploy.write import size_of
 from detector.exp import Exp, Nano
 from detector.models import build_model
 from detector.models.yolox import Architecture
@@ -33,7 +33,9 @@ def way_of(convolution, model):
 
 @pytest.mark.parametrize("level", [0, 1])
 def test_an_outlying_channel_is_found_wherever_it_lies_and_rescaled(tmp_path, level, monkeypatch):
-    monkeypatch.setattr(quantize, "_MOST_SPARED", 0)  # With random weights, any layer may be worth sparing.
+    monkeypatch.setattr(
+        quantize, "_MOST_KEPT_IN_FP32", 0
+    )  # With random weights, any layer may be worth sparing.
     # With ReLU, a channel can be scaled up and its readers' weights down, and the network stays the same.
     model = model_with("relu", tmp_path)
     writer, reader = (unit.conv for unit in model.head.reg_convs[level])

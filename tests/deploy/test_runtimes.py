@@ -19,7 +19,7 @@ import pytest
 import torch
 
 import detector
-from detector.deploy.export import TARGETS, default_name
+from detector.deploy.write import TARGETS, default_name
 from detector.errors import CheckpointError, SettingError
 from detector.exp import Exp
 from detector.extras import NO_TELEMETRY

@@ -4,8 +4,9 @@ import cv2
 import numpy as np
 import pytest
 
-from detector.datasets import load_dataset, near_duplicates
-from detector.datasets.near_duplicates import are_near_duplicates, signature
+from detector.datasets import load_dataset
+from detector.datasets.analysis import near_duplicates
+from detector.datasets.analysis.near_duplicates import are_near_duplicates, signature
 from detector.datasets.summary import audit
 from tests.datasets.samples import write
 

@@ -1,0 +1,1 @@
+"""Adapters that only other people's training loops use."""

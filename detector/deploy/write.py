@@ -1,0 +1,260 @@
+"""Writing a detector as a file or a folder that runs without this package."""
+
+import copy
+import logging
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from tempfile import TemporaryDirectory, mkdtemp
+from typing import Any, Literal, get_args
+
+import torch
+from loguru import logger
+from torch import Tensor
+
+from detector.deploy.graph import Deployed, Job
+from detector.deploy.litert import write_litert
+from detector.deploy.ncnn import write_ncnn
+from detector.deploy.onnx import OnnxOptions, write_onnx
+from detector.deploy.openvino import write_openvino
+from detector.deploy.program import write_program
+from detector.deploy.quantize import plan_int8
+from detector.deploy.verify import check_fits_fp16, verify
+from detector.errors import CheckpointError, RunError, SettingError, some_of
+from detector.extras import import_extra
+from detector.files import PARTIAL_SUFFIX, atomic_write, replace_file, write_json
+from detector.inference.backends import TorchBackend
+from detector.inference.detector import Detector
+from detector.inference.export_backend import ExportBackend
+from detector.inference.metadata import CARRIED_SETTINGS, Description, ExportPrecision, Form
+from detector.inference.runtimes import METADATA_FILE, RUNTIMES
+from detector.models import YOLOX
+
+ExportFormat = Literal["onnx", "pt2", "openvino", "ncnn", "litert"]
+
+
+@dataclass(frozen=True)
+class Target:
+    """A format's writer, and what it can write. The format's row in `RUNTIMES` runs the result."""
+
+    write: Callable[[Job, Path], None]
+    """Takes the path of the model's file."""
+    libraries: tuple[str, ...]
+    """Those of the extra that has the format's name."""
+    precisions: tuple[ExportPrecision, ...]
+    forms: tuple[Form, ...] = get_args(Form)
+    takes_batches: bool = True
+    integer_outputs: bool = False
+    """Whether its INT8 convolutions must give integers. Otherwise the activation is fused into them, in fp32."""
+
+
+TARGETS = {
+    "onnx": Target(write_onnx, ("onnx", "onnxruntime"), ("fp32", "fp16", "int8"), integer_outputs=True),
+    "pt2": Target(write_program, (), ("fp32",)),
+    "openvino": Target(write_openvino, ("openvino", "onnx"), ("fp32", "fp16", "int8")),
+    "ncnn": Target(write_ncnn, ("ncnn", "pnnx"), ("fp32", "fp16"), ("raw", "decoded"), takes_batches=False),
+    "litert": Target(write_litert, ("litert_torch",), ("fp32",), ("raw", "decoded"), takes_batches=False),
+}
+"""The target of each format."""
+
+_SCRATCH_COPIES = 5
+"""How many copies of the weights a converter may write."""
+
+
+@dataclass(frozen=True)
+class ExportRequest:
+    """What is to be exported, and where to."""
+
+    path: Path
+    format: str
+    form: Form = "raw"
+    precision: ExportPrecision = "fp32"
+    batch_size: int | None = 1
+    onnx_options: dict[str, Any] = field(default_factory=dict)
+
+
+def default_name(stem: str, format: str) -> str:
+    """Name an export so that `format_of` knows it: model.onnx, or model_openvino for a folder."""
+    return f"{stem}_{format}" if RUNTIMES[format].folder else stem + RUNTIMES[format].suffix
+
+
+def format_of(path: Path) -> str:
+    """Return the format that a name ends in, or raise SettingError."""
+    for format, runtime in RUNTIMES.items():
+        if path.name.lower().endswith(format if runtime.folder else runtime.suffix):
+            return format
+    suffixes = " or ".join(runtime.suffix for runtime in RUNTIMES.values() if not runtime.folder)
+    raise SettingError(f"{path} does not end in {suffixes}. Name such a file, or give `format` for a folder.")
+
+
+def check_request(request: ExportRequest, detector: Detector) -> None:
+    """Raise a UsageError for all that can be known to fail, before the slow part."""
+    if not isinstance(detector.backend, TorchBackend):
+        raise CheckpointError(f"{detector.path} is an export already. Give the checkpoint that it came from.")
+    format, batch_size = request.format, request.batch_size
+    for name, value, choices in (
+        ("format", format, tuple(TARGETS)),
+        ("form", request.form, get_args(Form)),
+        ("precision", request.precision, get_args(ExportPrecision)),
+    ):
+        if value not in choices:
+            raise SettingError(f"{name} must be one of {', '.join(choices)}, but is {value!r}.")
+    target = TARGETS[format]
+    if request.precision not in target.precisions:
+        others = " or ".join(name for name, other in TARGETS.items() if request.precision in other.precisions)
+        raise SettingError(f"{format} cannot be exported in {request.precision}. Use {others} for that.")
+    if request.form not in target.forms:
+        raise SettingError(f"{format} cannot hold the {request.form} form. Use {' or '.join(target.forms)}.")
+    if batch_size is not None and batch_size < 1:
+        raise SettingError(f"The batch size must be at least 1, but is {batch_size}.")
+    if batch_size != 1 and not target.takes_batches:
+        raise SettingError(f"{format} takes one image at a time. Leave the batch size at 1.")
+    if request.onnx_options and format != "onnx":
+        raise SettingError(
+            f"Only ONNX has an {next(iter(request.onnx_options)).replace('_', ' ')}. Leave it out."
+        )
+    _check_destination(request.path, format, detector.path)
+    for library in target.libraries:
+        import_extra(library, format, f"The format {format}")
+    if format == "onnx":
+        OnnxOptions(**request.onnx_options).check(int8=request.precision == "int8")
+    if not all(weight.isfinite().all() for weight in detector.backend.model.parameters()):
+        raise CheckpointError(
+            f"{detector.path} has weights that are not finite. Export an earlier checkpoint."
+        )
+
+
+def write_export(request: ExportRequest, detector: Detector, calibration: Tensor | None = None) -> None:
+    """Write a checked request, once the result has been run and agrees with PyTorch. Until then, older files stay.
+
+    INT8 needs `calibration`: letterboxed (images, 3, height, width) uint8 BGR images.
+    """
+    assert isinstance(detector.backend, TorchBackend)
+    path, precision = request.path, request.precision
+    model = copy.deepcopy(detector.backend.model).cpu().requires_grad_(False)
+    plan = (
+        [] if calibration is None else plan_int8(model, calibration, TARGETS[request.format].integer_outputs)
+    )
+    model.to(memory_format=torch.contiguous_format)
+    if precision == "fp16":
+        check_fits_fp16(model, detector.size)
+    description = Description(
+        request.form,
+        detector.classes,
+        detector.size,
+        model.strides,
+        model.pixels,
+        detector.thresholds,
+        detector.backend.best_confidence,
+        {name: value for name, value in detector.settings.items() if name in CARRIED_SETTINGS},
+    )
+    job = Job(
+        Deployed(model, request.form, detector.size, detector.thresholds).eval(),
+        torch.zeros(request.batch_size or 2, 3, *detector.size),  # Tracing would take 1 for a constant.
+        request.batch_size is None,
+        precision,
+        plan,
+        description.to_metadata(precision),
+        request.onnx_options,
+    )
+    with TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
+
+        def convert(module: Deployed) -> ExportBackend:
+            return _convert(replace(job, module=module), request.format, Path(mkdtemp(dir=scratch)))
+
+        try:
+            with _quietly():
+                draft = convert(job.module)
+                verdict = verify(draft, job.module, convert, precision, calibration)
+        except (SettingError, RunError, OSError, MemoryError):
+            raise
+        except Exception as error:  # A custom or timm model may do what an exporter or the runtime cannot.
+            _check_room(Path(scratch), model)
+            raise RunError(f"The export failed, and {path} was not written. {_root_cause(error)}") from error
+        _put_in_place(draft.path, path)
+    logger.info(f"Wrote {path} ({request.form}, {precision}, {size_of(path) / 1e6:.1f} MB), which {verdict}.")
+
+
+def size_of(path: Path) -> int:
+    """Return the bytes of an export, file or folder."""
+    return sum(file.stat().st_size for file in (path.iterdir() if path.is_dir() else [path]))
+
+
+def _check_destination(path: Path, format: str, source: Path) -> None:
+    runtime = RUNTIMES[format]
+    if path.exists() and source.exists() and path.samefile(source):
+        raise SettingError(f"{path} is the checkpoint itself. Choose another file.")
+    if not runtime.folder:
+        if path.suffix.lower() != runtime.suffix or path.is_dir():
+            raise SettingError(f"For {format}, `output` must end in {runtime.suffix} and be a file: {path}")
+    elif path.is_file() or path.suffix.lower() in {other.suffix for other in RUNTIMES.values()}:
+        example = default_name(path.stem, format)
+        raise SettingError(
+            f"The format is {format}, so `output` must be a folder, such as {example}, but is {path}."
+        )
+    elif (names := sorted(file.name for file in path.glob("*"))) and names != sorted(runtime.folder):
+        raise SettingError(
+            f"{path} is not an earlier {format} export, and would lose {some_of(names)}. Choose a new folder."
+        )
+    elif path.resolve() == Path.cwd():
+        raise SettingError(
+            f"{path} is the current folder, which an export cannot replace. Choose a new folder."
+        )
+
+
+def _convert(job: Job, format: str, folder: Path) -> ExportBackend:
+    """Write an export into an empty folder, and open it as any user of it would."""
+    runtime = RUNTIMES[format]
+    TARGETS[format].write(job, file := folder / f"model{runtime.suffix}")
+    if not runtime.folder:
+        return ExportBackend(file)
+    write_json(folder / METADATA_FILE, job.metadata)
+    return ExportBackend(folder)
+
+
+def _check_room(scratch: Path, model: YOLOX) -> None:
+    """Raise the system's error if the disk is too full for a conversion, which converters do not tell apart."""
+    with atomic_write(scratch / "weights") as file:
+        for weight in _SCRATCH_COPIES * [*model.parameters()]:
+            file.write(bytes(weight.nbytes))
+
+
+def _put_in_place(draft: Path, path: Path) -> None:
+    """Copy an export to `path`. A folder is swapped whole, so that it never mixes two models."""
+    if draft.is_file():
+        with atomic_write(path) as file:
+            file.write(draft.read_bytes())
+        return
+    path = path.resolve()
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with TemporaryDirectory(PARTIAL_SUFFIX, ".", path.parent, ignore_cleanup_errors=True) as beside:
+        new, old = Path(beside, "new"), Path(beside, "old")
+        for part in draft.iterdir():
+            _put_in_place(part, new / part.name)
+        try:
+            if path.exists():
+                replace_file(path, old)
+            replace_file(new, path)
+        finally:
+            if old.exists() and not path.exists():
+                replace_file(old, path)
+
+
+@contextmanager
+def _quietly() -> Iterator[None]:
+    """The exporters remark on their own internals. What matters is checked by running the result."""
+    before = logging.root.manager.disable
+    logging.disable(logging.WARNING)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    finally:
+        logging.disable(before)
+
+
+def _root_cause(error: BaseException) -> str:
+    while error.__cause__ is not None:
+        error = error.__cause__
+    return f"{type(error).__name__}: " + str(error).strip().partition("\n")[0]
