@@ -157,8 +157,12 @@ class TimeBudget:
         schedule.seconds, pace = distributed.broadcast(
             (schedule.seconds, self._timed_seconds / self._timed_steps)
         )
-        # A few early steps alone never cut a run to one epoch.
-        least = schedule.epoch + 1 if schedule.step < schedule.steps_per_epoch / 4 else schedule.epoch
+        # A run that ended at this very step would miss its decay and its final phase.
+        least = schedule.step // schedule.steps_per_epoch + 1
+        if (
+            schedule.step < schedule.steps_per_epoch / 4
+        ):  # A few early steps alone never cut a run to one epoch.
+            least += 1
         changed = schedule.fit_into_budget(
             pace, pace * self._validation_batches * _EVALUATION_OVER_TRAINING, least
         )

@@ -1,3 +1,4 @@
+import itertools
 import json
 import shutil
 from types import SimpleNamespace
@@ -147,13 +148,39 @@ def test_a_longer_run_starts_its_patience_anew():
     assert (before.out_of_patience(), extended.out_of_patience()) == (True, False)
 
 
-def test_a_run_under_a_time_budget_ends_its_whole_schedule_early(run, cli):
-    result = cli(*run.words("max_epoch=5000 no_aug_epochs=2600 time_budget=0.1"))
+@pytest.mark.parametrize("slowdown", [1.1, 2, 50])
+@pytest.mark.parametrize("slow_from_epoch", range(1, 13))
+def test_a_run_that_slows_down_still_ends_with_its_decay_and_final_phase(
+    monkeypatch, slowdown, slow_from_epoch
+):
+    steps_per_epoch, budget = 6, 72.3
+    exp = Nano().update(time_budget=budget / 60, seed=0)
+    from_recipe(exp, DataStats(8 * steps_per_epoch))
+    schedule, now = Schedule(exp, steps_per_epoch), 0
+    monkeypatch.setattr(scheduling, "time", SimpleNamespace(monotonic=lambda: now))
+    clock = scheduling.TimeBudget(schedule, validation_batches=0)
+    while not schedule.finished:
+        was_final = schedule.in_final_phase
+        schedule.step += 1
+        now += slowdown if schedule.epoch >= slow_from_epoch else 1
+        rate = schedule.lr()
+        clock.after_step(size=64)
+    assert rate < exp.lr / 100
+    assert was_final
+    # One epoch in which to notice that the time is up, and one in which to close.
+    assert now <= budget + 2 * steps_per_epoch * slowdown
+
+
+def test_a_run_under_a_time_budget_ends_its_whole_schedule_early(run, cli, monkeypatch):
+    # The schedule reads its clock once a step, so each step takes a second and half a minute holds 30.
+    monkeypatch.setattr(scheduling, "time", SimpleNamespace(monotonic=itertools.count().__next__))
+    result = cli(*run.words("max_epoch=5000 no_aug_epochs=2600 time_budget=0.5"))
     assert result.returncode == 0, result.stderr
     last_loss, last_ap = run.rows("loss")[-1], run.rows("ap")[-1]
-    assert (
-        last_ap["step"] == last_loss["step"] == 6 * run.checkpoint()["training"]["timeline"]["epochs"] < 3000
-    )
+    epochs = run.checkpoint()["training"]["timeline"]["epochs"]
+    assert epochs == 4  # A fifth would leave no time for the last evaluation.
+    assert last_ap["step"] == last_loss["step"] == 6 * epochs
+    assert last_loss["l1_loss"] > 0
     assert last_loss["lr"] <= 0.051 * run.settings()["lr"]
     extended = cli(*run.words("--resume max_epoch=6000"))
     assert (extended.returncode, "limited by its time_budget" in extended.stderr) == (2, True)
