@@ -213,27 +213,49 @@ def test_a_damaged_folder_is_explained(exported, tmp_path, format, name, damage)
         detector.load(path)
 
 
-@pytest.mark.parametrize("name", ["raw.onnx", "nms.onnx"])
-def test_exports_of_format_1_detect_what_they_did(tmp_path, name):
-    """The first release made `exports_1.tar.xz`, with what it then detected. It must never be made again."""
-    with tarfile.open(Path(__file__).with_name("exports_1.tar.xz")) as archive:
-        archive.extractall(tmp_path, filter="data")
-    expected = json.loads((tmp_path / "expected.json").read_text())
-    model = detector.load(tmp_path / name)
-    assert (model.classes, model.size, model.thresholds.nms) == (("cat", "süß"), (64, 96), 0.5)
-    assert_same(model(tmp_path / "picture.png"), Detections(*map(np.array, expected.values())))
+def unpack(name, folder):
+    """Return the archive's `expected.json`, which holds what was detected then. None may ever be made again.
+
+    exports_1  ONNX files of the first release
+    folders_1  the first folders that were written, shortly before the second release; the first had none
+    exports_2  ONNX files of the second release, 0d61f1e
+    """
+    with tarfile.open(Path(__file__).with_name(f"{name}.tar.xz")) as archive:
+        archive.extractall(folder, filter="data")
+    return json.loads((folder / "expected.json").read_text())
+
+
+def assert_detects(path, classes, expected):
+    model = detector.load(path)
+    assert model.classes == classes
+    assert model.size == (64, 96)
+    assert model.thresholds.nms == 0.5
+    found = model(path.with_name(expected.get("picture", "picture.png")))
+    assert_same(found, Detections(*(np.array(expected[key]) for key in ("boxes", "scores", "labels"))))
+
+
+@pytest.mark.parametrize(
+    ("archive", "name", "classes"),
+    [
+        ("exports_1", "raw.onnx", ("cat", "süß")),
+        ("exports_1", "nms.onnx", ("cat", "süß")),
+        ("exports_2", "raw.onnx", CLASSES),
+        ("exports_2", "nms.onnx", CLASSES),
+        # test_tile=96 box_voting=true. Without either of them, it detects other boxes.
+        ("exports_2", "tiled_voting.onnx", CLASSES),
+    ],
+)
+def test_stored_exports_detect_what_they_did(tmp_path, archive, name, classes):
+    expected = unpack(archive, tmp_path)
+    # The files of the first archive share one result.
+    assert_detects(tmp_path / name, classes, expected if archive == "exports_1" else expected[name])
 
 
 @pytest.mark.parametrize("format", FOLDERS)
-def test_folders_of_format_1_detect_what_their_checkpoint_did(tmp_path, format):
-    """`folders_1.tar.xz` holds the first folders that were written. It must never be made again."""
+def test_stored_folders_detect_what_their_checkpoint_did(tmp_path, format):
     skip_unless_installed(format)
-    with tarfile.open(Path(__file__).with_name("folders_1.tar.xz")) as archive:
-        archive.extractall(tmp_path, filter="data")
-    expected = json.loads((tmp_path / "expected.json").read_text())
-    model = detector.load(tmp_path / default_name("m", format))
-    assert (model.classes, model.size, model.thresholds.nms) == (CLASSES, (64, 96), 0.5)
-    assert_same(model(tmp_path / "picture.png"), Detections(*map(np.array, expected.values())))
+    expected = unpack("folders_1", tmp_path)
+    assert_detects(tmp_path / f"m_{format}", CLASSES, expected)
 
 
 WITHOUT_TORCH = """
