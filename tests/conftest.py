@@ -11,7 +11,7 @@ import detector
 from detector.cli import main
 from detector.datasets.synthetic import draw_shapes
 from detector.extras import NO_TELEMETRY
-from tests.engine.runs import Run
+from tests.engine.runs import Run, signal_at
 from tests.inference.samples import write_checkpoint
 from tests.processes import Command
 
@@ -49,6 +49,12 @@ def real_data():
 def pytest_runtest_setup(item):
     if item.get_closest_marker("cuda") and not pytest.importorskip("torch").cuda.is_available():
         pytest.skip("needs an NVIDIA GPU")
+
+
+@pytest.fixture(autouse=True)
+def no_progress_lines(monkeypatch):
+    """On a slow machine they would turn up among the lines that a test counts."""
+    monkeypatch.setattr("detector.progress.SECONDS_BETWEEN_LINES", float("inf"))
 
 
 @pytest.fixture
@@ -111,11 +117,18 @@ def renamed_shapes(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def learnt(tmp_path_factory):
-    """A finished run whose AP is well above 0."""
+    """A finished run, evaluated after its first epoch, at an AP near 0, and after its last, at about 0.5.
+
+    Much shorter runs will not do: BatchNorm's statistics have not settled, and their AP is a matter of rounding.
+    """
     root = tmp_path_factory.mktemp("learnt")
-    run = Run(draw_shapes(root / "data", train=128, val=24, size=64), root)
-    settings = "width=0.125 batch_size=8 max_epoch=8 random_size=2,2 mosaic_prob=0 eval_interval=4 keep_checkpoints=9"
-    assert Command(run.words(settings), root / "log").wait() == 0
+    run = Run(draw_shapes(root / "data", train=256, val=32, size=64), root)
+    settings = "width=0.125 batch_size=8 max_epoch=20 random_size=2,2 mosaic_prob=0"
+    settings += " keep_checkpoints=9 checkpoint_epochs=99"
+    first = Command(run.words(f"{settings} eval_interval=1", signal_at(33)), root / "first.log")
+    assert first.wait() == 143, first.output
+    rest = Command(run.words(f"{settings} eval_interval=99 --resume"), root / "rest.log")
+    assert rest.wait(seconds=900) == 0, rest.output
     return run
 
 

@@ -4,6 +4,7 @@ import multiprocessing
 import os
 import socket
 import sys
+import threading
 import time
 from contextlib import suppress
 from datetime import timedelta
@@ -66,8 +67,8 @@ class Command:
         wait_until(lambda: text in self.output or not self.process.is_alive())
         assert text in self.output, self.output
 
-    def wait(self):
-        self.process.join(180)
+    def wait(self, seconds=180):
+        self.process.join(seconds)
         if self.process.is_alive():
             self.process.kill()
             raise TimeoutError(self.output)
@@ -94,6 +95,17 @@ def wait_until(condition, seconds=180):
     while not condition():
         assert time.monotonic() < deadline, "timed out"
         time.sleep(0.02)
+
+
+def hang():
+    """Block this process, and let the watchdog's waits pass in no time."""
+    wait = threading.Event.wait
+
+    def hurried(event, timeout=None):
+        return wait(event, 0 if threading.current_thread().name == "watchdog" else timeout)
+
+    threading.Event.wait = hurried
+    time.sleep(600)
 
 
 def all_gone(processes):

@@ -85,6 +85,11 @@ def signal_at(call, name="SIGTERM"):
     return in_loss(f"calls == {call} and os.kill(os.getpid(), signal.{name})")
 
 
+def stall_at(call):
+    """An experiment that hangs in this step. Only then does the watchdog's clock race, so no slow step trips it."""
+    return in_loss(f"from tests.processes import hang; calls == {call} and hang()")
+
+
 FROZEN = """
         def get_model(self):
             return super().get_model().eval()

@@ -132,7 +132,7 @@ def test_the_whole_loop_on_aquarium(real_data, cli, tmp_path):
         assert result.returncode == 0, result.stderr
         return result
 
-    brief = "eval_interval=99", "report=false", "seed=0", f"output_dir={tmp_path}"
+    brief = "eval_interval=99", "precision=fp32", "report=false", "seed=0", f"output_dir={tmp_path}"
     weights, six = (
         real_data / "weights/yolox_nano.pth",
         "classes=fish,jellyfish,penguin,puffin,starfish,stingray",

@@ -7,7 +7,7 @@ from functools import partial
 import pytest
 import torch
 
-from tests.engine.runs import in_loss
+from tests.engine.runs import in_loss, stall_at
 from tests.processes import Command, all_gone, wait_until
 
 
@@ -85,11 +85,10 @@ def test_a_killed_process_takes_the_others_with_it(run, tmp_path, victim, start)
 
 
 def test_a_stall_times_out_and_names_its_stage(run, tmp_path):
-    command = Command(
-        run.words("stall_minutes=0.05", in_loss("calls == 2 and time.sleep(600)")), tmp_path / "log"
-    )
+    command = Command(run.words("stall_minutes=7", stall_at(2)), tmp_path / "log")
     assert command.wait() == 1
-    assert "stalled for 0.05 minutes while computing step 2" in command.output
+    assert "stalled for 7 minutes" in command.output
+    assert "computing step 2" in command.output
 
 
 @pytest.mark.parametrize(("split", "lost", "status"), [("train", 1, 0), ("train", 3, 2), ("val", 1, 2)])

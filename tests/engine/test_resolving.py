@@ -15,7 +15,7 @@ from detector.errors import UsageError
 from detector.exp import Exp, resolve
 from detector.exp.parse import convert, parse_overrides
 from detector.exp.settings import TYPES
-from tests.engine.runs import TINY, in_loss
+from tests.engine.runs import TINY, stall_at
 from tests.inference.samples import CLASSES, write_checkpoint
 from tests.processes import Command
 
@@ -63,11 +63,11 @@ def test_a_run_gives_torchs_threads_back(run):
 def test_a_resumed_run_keeps_its_stall_limit(run, cli, tmp_path):
     cli(*run.words("max_epoch=1"))
     content = run.checkpoint()
-    content["settings"]["stall_minutes"] = 0.05
+    content["settings"]["stall_minutes"] = 7
     torch.save(content, run.folder / "latest_ckpt.pth")
-    command = Command(run.words("--resume", in_loss("time.sleep(600)")), tmp_path / "log")
+    command = Command(run.words("--resume", stall_at(1)), tmp_path / "log")
     assert command.wait() == 1
-    assert "stalled for 0.05 minutes" in command.output
+    assert "stalled for 7 minutes" in command.output
 
 
 def test_library_errors_name_arguments_and_the_command_names_flags(run, cli):

@@ -248,9 +248,9 @@ def test_the_best_ap_is_always_that_of_the_best_file(learnt, run, cli, tmp_path,
         content = json.loads(labels.read_text())
         labels.write_text(json.dumps(content | {"annotations": content["annotations"][::3]}))
     elif way == "other thresholds":
-        words += ["test_conf=0.1"]
+        words += ["test_conf=0.7"]
     elif way == "an earlier step":
-        words += ["-c", run.folder / "step_64_ckpt.pth", "max_epoch=4"]
+        words += ["-c", run.folder / "step_32_ckpt.pth", "max_epoch=1", "no_aug_epochs=0", "warmup_epochs=0"]
     elif way == "damage":
         (run.folder / "best_ckpt.pth").write_bytes(b"")
     result = cli(
@@ -267,8 +267,15 @@ def test_the_best_ap_is_always_that_of_the_best_file(learnt, run, cli, tmp_path,
     )
     assert result.returncode == 0, result.stderr
     today = Exp().update(data_dir=run.data, test_conf=run.settings()["test_conf"])
-    assert f"The best AP was {evaluate(today, run.folder / 'best_ckpt.pth').ap:.4f}" in result.stderr
-    assert learnt.rows("ap")[-1]["ap"] > max(learnt.rows("ap")[0]["ap"], 0.002)
+    ap = evaluate(today, run.folder / "best_ckpt.pth").ap
+    assert f"best AP was {ap:.4f}" in result.stderr
+    earlier, last = (row["ap"] for row in learnt.rows("ap"))
+    assert earlier < 0.1
+    assert last > 0.25
+    if way in ("corrected labels", "other thresholds"):
+        assert ap < last - 0.05
+    else:
+        assert ap == pytest.approx(last, abs=0.01)
 
 
 @pytest.mark.cuda

@@ -12,7 +12,7 @@ import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from detector.datasets.synthetic import draw_shapes
-from tests.engine.runs import FROZEN, TINY, in_loss
+from tests.engine.runs import FROZEN, TINY
 from tests.processes import Command
 
 ROOT = Path(__file__).parents[2]
@@ -53,23 +53,20 @@ def test_a_run_keeps_its_contract(run, cli):
     assert ([row["step"] for row in run.rows()], (run.folder / "notes.txt").read_text()) == ([6, 6], "mine")
 
 
-def test_it_learns_and_eval_and_score_agree_with_training(run, cli, tmp_path):
-    run.data = draw_shapes(tmp_path / "data", train=256, val=32, size=64)
-    settings = "width=0.125 batch_size=8 max_epoch=20 random_size=2,2 mosaic_prob=0 eval_interval=99"
-    assert cli(*run.words(settings)).returncode == 0
-    [trained] = run.rows("ap")
+def test_it_learns_and_eval_and_score_agree_with_training(learnt, cli, tmp_path):
+    trained = learnt.rows("ap")[-1]
     assert trained["ap50"] > 0.5
 
     files = {name: tmp_path / f"{name}.json" for name in ("eval", "results", "score", "rect")}
-    evaluate = "eval", "-c", run.folder / "best_ckpt.pth"
+    evaluate = "eval", "-c", learnt.folder / "best_ckpt.pth"
     assert "AP50" in cli(*evaluate, "--json", files["eval"], "--results", files["results"]).stdout
-    cli("score", run.data, files["results"], "--json", files["score"], "--scorer", "pycocotools")
+    cli("score", learnt.data, files["results"], "--json", files["score"], "--scorer", "pycocotools")
     cli(*evaluate, "--json", files["rect"], "rect_eval=true", "data_num_workers=1")
     evaluated, _, scored, rectangular = (json.loads(path.read_text()) for path in files.values())
     assert evaluated["stats"][:2] == pytest.approx([trained["ap"], trained["ap50"]], abs=1e-4)
     assert scored["stats"] == pytest.approx(evaluated["stats"], abs=1e-3)
     assert rectangular["stats"][0] == pytest.approx(trained["ap"], abs=0.05)
-    assert list(evaluated["per_class"]) == run.checkpoint()["classes"]
+    assert list(evaluated["per_class"]) == learnt.checkpoint()["classes"]
 
     # Three ranks, started by our launcher, give the same figures to the last digit.
     assert (
@@ -220,9 +217,7 @@ def use_a_terminal():
 
 
 def test_a_terminal_gets_a_progress_bar(run, tmp_path):
-    command = Command(
-        run.words("", in_loss("time.sleep(0.1)")), tmp_path / "log", {"TERM": "xterm"}, use_a_terminal
-    )
+    command = Command(run.words(), tmp_path / "log", {"TERM": "xterm"}, use_a_terminal)
     assert command.wait() == 0
     assert "━" in command.output
     assert "epoch 2/2  loss" in command.output

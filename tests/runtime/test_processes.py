@@ -83,9 +83,9 @@ def test_ranks_on_one_gpu_are_told_so():
 def test_a_stall_is_reported_once_to_a_library_call_under_a_limit_set_later(logs, exits):
     watchdog = Watchdog(30)
     with watchdog.watching():
-        watchdog.minutes = 0.001
         for count, stage in enumerate(["loading", "saving"], 1):
             watchdog.enter(stage)
+            watchdog.minutes = 0.001  # Only now, or the stage before the first could be the one to stall.
             wait_until(lambda count=count: len(logs) >= count, seconds=30)
             time.sleep(0.2)
             assert len(logs) == count
