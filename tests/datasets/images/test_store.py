@@ -15,7 +15,7 @@ from detector.datasets.images.decode import UnreadableImage, read_image
 from detector.datasets.images.store import ImageStore
 from detector.datasets.index import Index, Record
 from detector.errors import SettingError
-from tests.datasets.test_images import encode
+from tests.datasets.images.test_decode import encode
 
 LARGEST = (32, 32)
 IMAGE_BYTES = 40 * 60 * 3
