@@ -6,10 +6,6 @@ from pathlib import Path
 
 import pytest
 
-import detector
-from detector.datasets import load_dataset
-from detector.datasets.discovery.folders import make_output_folder
-from detector.exp import Exp
 from tests.datasets.samples import pictures, write, yolos
 from tests.engine.runs import Run
 from tests.inference.samples import write_checkpoint
@@ -60,17 +56,3 @@ def test_evals_mistaken_paths_are_explained(cli, shapes, tmp_path, monkeypatch, 
     monkeypatch.chdir(tmp_path)
     write_checkpoint(tmp_path / "small.pth", classes=("triangle", "b", "c"))
     assert cli("eval", *words.split(), f"data_dir={shapes}", "report=false").returncode == 2
-
-
-def test_evaluate_takes_paths_as_text_and_leaves_the_experiment_for_the_next_checkpoint(shapes, tmp_path):
-    exp = Exp().update(data_dir=shapes, device="cpu", data_num_workers=0)
-    ckpt, before = write_checkpoint(tmp_path / "small.pth", classes=("triangle", "b", "c")), dict(vars(exp))
-    detector.evaluate(exp, str(ckpt), results_file=str(tmp_path / "found.json"))
-    assert json.loads((tmp_path / "found.json").read_text())
-    assert vars(exp) == before
-
-
-def test_runs_beside_an_archives_lone_folder_do_not_hide_it(shapes, tmp_path):
-    shutil.copytree(shapes, tmp_path / "export")
-    make_output_folder(tmp_path / "runs/first")
-    assert len(load_dataset(tmp_path).splits["train"]) == 22

@@ -1,6 +1,7 @@
 """Every file that looks like labels is read, or named with the reason."""
 
 import cProfile
+import os
 import pstats
 import zipfile
 from io import BytesIO
@@ -318,3 +319,40 @@ def test_the_work_grows_no_faster_than_the_number_of_label_folders(tmp_path, lab
 
     calls(2)  # What is imported or compiled once must not count.
     assert calls(100) < 4.4 * calls(25)
+
+
+ROW = "0 0.5 0.5 0.2 0.2"
+
+
+@pytest.mark.parametrize(
+    ("files", "unread"),
+    [
+        ({"instances_train.json": coco("a"), "instances_more.json": coco("b")}, ["instances_more.json"]),
+        ({"train.xml": cvat("a"), "more.xml": cvat("b")}, ["more.xml"]),
+        (vocs("Annotations", "ab") | {"ImageSets/Main/val.txt": "a"}, ["b.xml"]),
+        (
+            yolos("labels", "a")
+            | yolos("more", "b")
+            | {"labels/2/c.txt": ROW, "data.yaml": f"train: labels/2\n{NAMES}"},
+            ["a.txt", "b.txt"],
+        ),
+    ],
+    ids=["COCO", "CVAT", "VOC", "YOLO"],
+)
+def test_labels_that_no_split_takes_are_named(tmp_path, files, unread):
+    dataset = load_dataset(write(tmp_path, files | pictures("images", "abc")), images=tmp_path / "images")
+    assert [Path(p.file).name for p in dataset.problems if p.kind is Kind.UNREAD_LABELS] == unread
+
+
+def test_a_closed_folder_matters_only_if_it_could_hold_labels(tmp_path, monkeypatch):
+    def scandir(path, real=os.scandir):
+        if str(path).endswith("closed"):
+            raise PermissionError(13, "Permission denied")
+        return real(path)
+
+    write(tmp_path / "coco", {"x.json": coco(), "closed/x": ""} | pictures("photos", "abc"))
+    write(tmp_path / "yolo", yolos("labels", "a") | yolos("labels/closed", "b") | pictures("images", "ab"))
+    monkeypatch.setattr(os, "scandir", scandir)
+    assert contents(load_dataset(tmp_path / "coco").splits["train"]) == BOXES
+    with pytest.raises(DataError, match="closed cannot be listed"):
+        load_dataset(tmp_path / "yolo")

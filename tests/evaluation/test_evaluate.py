@@ -7,6 +7,7 @@ import shutil
 from dataclasses import replace
 
 import numpy as np
+import PIL.Image
 import pytest
 import torch
 
@@ -17,6 +18,7 @@ from detector.datasets.synthetic import draw_shapes
 from detector.errors import DataError, SettingError
 from detector.exp import Exp
 from tests.engine.fitted import fitted_run
+from tests.inference.samples import CLASSES, write_checkpoint
 
 
 def unsplit(folder, images=30, seed=7, **others):
@@ -199,3 +201,32 @@ def test_detections_that_scoring_cannot_use_are_not_kept(best, tmp_path):
     rows = json.loads((tmp_path / "results.json").read_text())
     _, counts = np.unique([(row["image_id"], row["category_id"]) for row in rows], axis=0, return_counts=True)
     assert set(counts) == {11}
+
+
+def test_evaluate_takes_paths_as_text_and_leaves_the_experiment_for_the_next_checkpoint(shapes, tmp_path):
+    exp = Exp().update(data_dir=shapes, device="cpu", data_num_workers=0)
+    ckpt, before = write_checkpoint(tmp_path / "small.pth", classes=("triangle", "b", "c")), dict(vars(exp))
+    detector.evaluate(exp, str(ckpt), results_file=str(tmp_path / "found.json"))
+    assert json.loads((tmp_path / "found.json").read_text())
+    assert vars(exp) == before
+
+
+@pytest.mark.parametrize("suffix", [".jpg", ".png"])
+@pytest.mark.parametrize("cache", [None, "disk"])
+def test_evaluation_and_prediction_see_the_same_pixels_of_a_large_photo(tmp_path, suffix, cache):
+    data, size = tmp_path / "data", (700, 1001)
+    (data / "val").mkdir(parents=True)
+    photo = data / f"val/noise{suffix}"
+    PIL.Image.fromarray(np.random.default_rng(0).integers(0, 256, (*size, 3), np.uint8)).save(photo)
+    labels = {
+        "images": [{"id": 1, "file_name": photo.name, "height": size[0], "width": size[1]}],
+        "annotations": [{"id": 1, "image_id": 1, "category_id": 0, "bbox": [9, 9, 300, 300]}],
+        "categories": [{"id": number, "name": name} for number, name in enumerate(CLASSES)],
+    }
+    (data / "val/_annotations.coco.json").write_text(json.dumps(labels))
+    model, seen = detector.load(write_checkpoint(tmp_path / "model.pth")), []
+    model.backend.model.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0]))
+    model(photo)
+    detector.evaluate(Exp().update(data_dir=data, cache=cache), model)
+    assert len(seen) == 2
+    assert torch.equal(*seen)

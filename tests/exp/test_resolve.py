@@ -3,8 +3,6 @@
 import json
 import shutil
 
-import numpy as np
-import PIL.Image
 import pytest
 import torch
 
@@ -16,7 +14,6 @@ from detector.exp import Exp, resolve
 from detector.exp.parse import convert, parse_overrides
 from detector.exp.settings import TYPES
 from tests.engine.runs import TINY, stall_at
-from tests.inference.samples import CLASSES, write_checkpoint
 from tests.processes import Command
 
 YOLOX_FILE = "from yolox.exp import Exp as Base\nclass Exp(Base):\n    seed = None\n"
@@ -76,27 +73,6 @@ def test_library_errors_name_arguments_and_the_command_names_flags(run, cli):
         detector.train(tiny(run))
     assert " -" not in str(caught.value)
     assert "with --resume, replace it with --overwrite" in cli(*run.words()).stderr
-
-
-@pytest.mark.parametrize("suffix", [".jpg", ".png"])
-@pytest.mark.parametrize("cache", [None, "disk"])
-def test_evaluation_and_prediction_see_the_same_pixels_of_a_large_photo(tmp_path, suffix, cache):
-    data, size = tmp_path / "data", (700, 1001)
-    (data / "val").mkdir(parents=True)
-    photo = data / f"val/noise{suffix}"
-    PIL.Image.fromarray(np.random.default_rng(0).integers(0, 256, (*size, 3), np.uint8)).save(photo)
-    labels = {
-        "images": [{"id": 1, "file_name": photo.name, "height": size[0], "width": size[1]}],
-        "annotations": [{"id": 1, "image_id": 1, "category_id": 0, "bbox": [9, 9, 300, 300]}],
-        "categories": [{"id": number, "name": name} for number, name in enumerate(CLASSES)],
-    }
-    (data / "val/_annotations.coco.json").write_text(json.dumps(labels))
-    model, seen = detector.load(write_checkpoint(tmp_path / "model.pth")), []
-    model.backend.model.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0]))
-    model(photo)
-    detector.evaluate(Exp().update(data_dir=data, cache=cache), model)
-    assert len(seen) == 2
-    assert torch.equal(*seen)
 
 
 def test_a_loaded_detector_scores_as_its_file_does(run, tmp_path):

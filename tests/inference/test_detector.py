@@ -6,12 +6,20 @@ import pytest
 import torch
 
 import detector
+from detector.boxes import iou
 from detector.checkpoint.coco_classes import COCO_CLASSES
 from detector.compat import load_experiment
 from detector.errors import CheckpointError, DataError, SettingError
 from detector.exp import Exp, Nano
 from detector.pixels import PixelFormat
-from tests.inference.samples import CLASSES, SETTINGS, assert_same, picture, write_checkpoint, write_picture
+from tests.inference.samples import (
+    CLASSES,
+    SETTINGS,
+    assert_same,
+    picture,
+    write_checkpoint,
+    write_picture,
+)
 
 HARD_CODED = """
 import yolox.exp
@@ -130,3 +138,30 @@ def test_yoloxs_weights_and_its_onnx_file_agree_and_have_cocos_names(real_data):
     photo = real_data / "coco/val2017/000000000776.jpg"
     assert_same(onnx(photo), found := weights(photo), pixels=0.1)
     assert weights.classes[found.labels[0]] == "teddy bear"
+
+
+@pytest.mark.parametrize("tile", [None, 80])
+def test_a_class_filter_keeps_exactly_those_classes(small, tile):
+    everything = small(picture(), channels="bgr", tile=tile)
+    label = everything.labels[0]
+    assert len(set(everything.labels)) > 1
+    for classes in (CLASSES[label], [label], str(label)):
+        found = small(picture(), channels="bgr", tile=tile, classes=classes)
+        assert_same(found, everything[everything.labels == label])
+    with pytest.raises(SettingError, match="no class 3"):
+        small(picture(), channels="bgr", classes=[3])
+
+
+def test_agnostic_nms_drops_only_boxes_under_a_better_one(small):
+    model = replace(small, thresholds=small.thresholds._replace(nms=0.3))
+    everything, found = (model(picture(), channels="bgr", agnostic=agnostic) for agnostic in (False, True))
+    assert 0 < len(found) < len(everything)
+    assert np.triu(iou(found.boxes[:, None], found.boxes), 1).max() <= 0.3
+    covering = (iou(everything.boxes[:, None], found.boxes) > 0.3) & (
+        everything.scores[:, None] <= found.scores
+    )
+    assert covering.any(axis=1).all()
+    in_tiles = [
+        len(model(picture(), channels="bgr", tile=80, agnostic=agnostic)) for agnostic in (False, True)
+    ]
+    assert in_tiles[0] > in_tiles[1] > 0

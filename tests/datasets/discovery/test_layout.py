@@ -1,8 +1,11 @@
 """Every layout is found from the folder alone, and explicit paths override what would be found."""
 
+import shutil
+
 import pytest
 
 from detector.datasets import load_dataset
+from detector.datasets.discovery.folders import make_output_folder
 from detector.datasets.problems import Kind
 from detector.errors import DataError, SettingError
 from tests.datasets.samples import (
@@ -339,3 +342,9 @@ def test_what_cannot_be_found_or_chosen_is_refused(tmp_path, files, options, mes
 def test_wrong_arguments_are_refused(tmp_path, options, cause):
     with pytest.raises(SettingError, match=cause):
         load_dataset(write(tmp_path, COCO), **options)
+
+
+def test_runs_beside_an_archives_lone_folder_do_not_hide_it(shapes, tmp_path):
+    shutil.copytree(shapes, tmp_path / "export")
+    make_output_folder(tmp_path / "runs/first")
+    assert len(load_dataset(tmp_path).splits["train"]) == 22

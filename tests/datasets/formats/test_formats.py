@@ -25,6 +25,7 @@ from tests.datasets.samples import (
     splitless,
     via,
     voc,
+    vocs,
     write,
     yolo,
 )
@@ -737,3 +738,18 @@ def test_a_gap_among_class_names_is_refused(tmp_path):
     write(tmp_path, {"labels/a.txt": yolo("a"), "classes.txt": "cat\ndog\n\nfox"} | pictures("images", "a"))
     with pytest.raises(DataError, match=r"classes\.txt has a blank line"):
         load_dataset(tmp_path)
+
+
+def test_voc_objects_may_be_wrapped(tmp_path):
+    wrapped = voc("b").replace("<object>", "<objects><object>").replace("</object>", "</object></objects>")
+    write(tmp_path, vocs(".", "ac") | {"b.xml": wrapped} | pictures(".", "abc"))
+    assert contents(load_dataset(tmp_path).splits["train"]) == BOXES
+
+
+@pytest.mark.parametrize("stranger", [-7, -1, 0, 4, 10**6, 2**70])
+def test_a_box_of_an_unlisted_image_joins_no_other(tmp_path, stranger):
+    document = coco()
+    document["annotations"].append(document["annotations"][0] | {"image_id": stranger})
+    dataset = load_dataset(write(tmp_path, {"x.json": document}), need_images=False)
+    assert contents(dataset.splits["train"]) == BOXES
+    assert counts(dataset) == {Kind.ORPHAN_BOX: 1}
