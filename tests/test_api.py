@@ -63,12 +63,14 @@ def test_the_top_level_names():
 
 def test_the_package_and_its_help_do_without_torch():
     result = run_python(LIGHT)
-    assert (result.returncode, "predict" in result.stdout) == (0, True), result.stderr
+    assert result.returncode == 0, result.stderr
+    assert "predict" in result.stdout, result.stderr
 
 
 def test_importing_loading_and_calling_change_no_global_state_and_say_nothing(tmp_path):
     result = run_python(UNOBTRUSIVE, write_checkpoint(tmp_path / "m.pth"), write_picture(tmp_path / "a.jpg"))
-    assert (result.returncode, result.stdout + result.stderr) == (0, "")
+    assert result.returncode == 0
+    assert result.stdout + result.stderr == ""
 
 
 def test_train_evaluate_and_load_fit_together(shapes, tmp_path):
@@ -80,5 +82,6 @@ def test_train_evaluate_and_load_fit_together(shapes, tmp_path):
     exp = Exp()
     loaded = detector.load(best, exp, confidence=0)
     assert vars(exp) == {}
-    assert (loaded.classes, loaded.size) == (tuple(results.to_json()["per_class"]), (64, 64))
+    assert loaded.classes == tuple(results.to_json()["per_class"])
+    assert loaded.size == (64, 64)
     assert len(loaded(write_picture(tmp_path / "a.jpg"))) > 0

@@ -31,7 +31,8 @@ def test_nobody_is_warned_who_chose_the_cpu(monkeypatch, logs):
     pretend.unstarted_cuda(monkeypatch, "13.0")
     assert devices.claim_device("cpu") == CPU
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
-    assert (devices.claim_device(None), logs) == (CPU, [])
+    assert devices.claim_device(None) == CPU
+    assert logs == []
 
 
 def test_a_card_that_the_build_dropped_is_named_with_a_build_that_has_it(monkeypatch, logs):
@@ -78,7 +79,8 @@ def test_a_mac_gets_mps_without_channels_last(monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     monkeypatch.setattr(torch.backends.mps, "is_available", lambda: True)
     device = devices.claim_device(None)
-    assert (device.type, devices.supports_channels_last(device)) == ("mps", False)
+    assert device.type == "mps"
+    assert not devices.supports_channels_last(device)
     assert devices.supports_channels_last(GPU)
 
 

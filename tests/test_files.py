@@ -14,7 +14,8 @@ def test_a_pipe_is_written_to_and_not_replaced(tmp_path):
     os.mkfifo(pipe := tmp_path / "pipe")
     reader = os.open(pipe, os.O_RDONLY | os.O_NONBLOCK)
     write_text(pipe, "scores")
-    assert (os.read(reader, 99), pipe.is_fifo()) == (b"scores", True)
+    assert os.read(reader, 99) == b"scores"
+    assert pipe.is_fifo()
     os.close(reader)
 
 
@@ -45,7 +46,8 @@ def test_a_rename_that_a_virus_scanner_refuses_is_retried(tmp_path, monkeypatch,
     else:
         with pytest.raises(PermissionError):
             write_text(path, "new")
-    assert (path.read_text(), list(tmp_path.iterdir())) == (content, [path])
+    assert path.read_text() == content
+    assert list(tmp_path.iterdir()) == [path]
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="each platform has a folder of its own")

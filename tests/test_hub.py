@@ -283,11 +283,13 @@ def test_mistakes_are_refused_before_any_download(cli, server, tmp_path, monkeyp
     (tmp_path / "BCCD" / "notes.txt").write_text("mine")
     for name, cause in [("cocco", "Did you mean 'coco'?"), ("bccd", "holds other files")]:
         refused = cli("download", name, "yolox-nano", "--dir", tmp_path)
-        assert (refused.returncode, cause in refused.stderr) == (2, True)
+        assert refused.returncode == 2
+        assert cause in refused.stderr
     monkeypatch.setenv("DETECTOR_MIRROR", "127.0.0.1")
     with pytest.raises(SettingError, match="must start with http"):
         fetch_weights("nano")
-    assert (server.ranges, contents(tmp_path)) == ([], {"BCCD/notes.txt": b"mine"})
+    assert server.ranges == []
+    assert contents(tmp_path) == {"BCCD/notes.txt": b"mine"}
 
 
 def as_published(files):

@@ -15,8 +15,10 @@ def test_detections_know_their_names_and_convert(small):
     assert [row["name"] for row in json.loads(found.to_json())] == found.names
     theirs = found.to_supervision()
     assert (theirs.xyxy == found.boxes).all()
-    assert (theirs.class_id.tolist(), theirs["class_name"].tolist()) == (found.labels.tolist(), found.names)
-    assert (len(found[:0].to_supervision()), found[:0].to_json()) == (0, "[]")
+    assert theirs.class_id.tolist() == found.labels.tolist()
+    assert theirs["class_name"].tolist() == found.names
+    assert len(found[:0].to_supervision()) == 0
+    assert found[:0].to_json() == "[]"
     assert Detections(found.boxes, found.scores, found.labels).names == list(map(str, found.labels))
 
 

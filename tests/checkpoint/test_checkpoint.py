@@ -31,11 +31,9 @@ def test_ours_round_trips_and_loads_with_weights_only(tmp_path):
     saved = Checkpoint(small().state_dict(), ("a", "b", "ü"), LEGACY_PIXELS, {"input_size": (64, 96)}, step=7)
     save_checkpoint(saved, tmp_path / "a.pth")
     content = torch.load(tmp_path / "a.pth", weights_only=True)
-    assert (content["format_version"], content["classes"], content["pixels"]["channels"]) == (
-        1,
-        ["a", "b", "ü"],
-        "rgb",
-    )
+    assert content["format_version"] == 1
+    assert content["classes"] == ["a", "b", "ü"]
+    assert content["pixels"]["channels"] == "rgb"
     loaded = load_checkpoint(tmp_path / "a.pth")
     torch.testing.assert_close(loaded.model, dict(saved.model))
     assert replace(loaded, model={}, path=None) == replace(saved, model={})

@@ -42,7 +42,8 @@ def test_its_checkpoints_open_whole_and_detect_the_same(stored, expected, name):
     path = stored / f"run/{name}_ckpt.pth"
     written, read = torch.load(path, weights_only=True), load_checkpoint(path)
     assert written["format_version"] == 1
-    assert (list(read.classes), read.step) == (written["classes"], written["step"])
+    assert list(read.classes) == written["classes"]
+    assert read.step == written["step"]
     torch.testing.assert_close(dict(read.model), written["model"], rtol=0, atol=0)
 
     found = detector.load(path, confidence=0, device="cpu")(

@@ -28,10 +28,14 @@ def untidy(tmp_path):
 def test_the_report_names_every_problem_with_its_file(cli, untidy, tmp_path):
     result = cli("check", untidy, "--json", tmp_path / "report.json")
     report = json.loads((tmp_path / "report.json").read_text())
-    assert (result.returncode, report["classes"]) == (0, ["cat", "dog"])
+    assert result.returncode == 0
+    assert report["classes"] == ["cat", "dog"]
     train = report["splits"]["train"]
-    assert (train["images"], train["boxes"], train["background_images"]) == (3, 5, 1)
-    assert (train["per_class"], train["shorter_side"]["0–4 px"]) == ({"cat": 2, "dog": 3}, 1)
+    assert train["images"] == 3
+    assert train["boxes"] == 5
+    assert train["background_images"] == 1
+    assert train["per_class"] == {"cat": 2, "dog": 3}
+    assert train["shorter_side"]["0–4 px"] == 1
     files = {"empty_box": "train/b.xml", "duplicate_box": "train/b.jpg"}
     files |= {"duplicate_image": "train/copy.jpg", "leaked_image": "val/a.jpg"}
     assert {p["kind"]: p["file"] for p in report["problems"]} == {
@@ -90,14 +94,16 @@ def test_long_lists_are_cut_unless_all_is_asked_for(cli, tmp_path):
 def test_data_that_cannot_be_trained_on_exits_with_2_and_the_remedy(cli, tmp_path):
     write(tmp_path, {"set/result.json": coco()} | pictures("photos", "abc"))
     result = cli("check", tmp_path / "set")
-    assert (result.returncode, result.stderr.count("\n")) == (2, 1)
+    assert result.returncode == 2
+    assert result.stderr.count("\n") == 1
     assert "--images" in result.stderr
     assert cli("check", tmp_path / "set", "--images", tmp_path / "photos").returncode == 0
 
 
 def test_an_archive_is_not_mistaken_for_its_folder(cli, tmp_path):
     result = cli("check", write(tmp_path, splitless("voc") | {"set.zip": b"PK"}) / "set.zip")
-    assert (result.returncode, "unpack it" in result.stderr) == (2, True)
+    assert result.returncode == 2
+    assert "unpack it" in result.stderr
 
 
 @pytest.mark.parametrize("to", [name for name, format in FORMATS.items() if format.write])
@@ -107,7 +113,8 @@ def test_the_report_replaces_no_labels_or_images(cli, tmp_path, to):
     for file, before in {path: path.read_bytes() for path in data.rglob("*.*")}.items():
         if before and file.name != "dataset_meta.json":  # That one is for other tools, and has no labels.
             refused = cli("check", data, "--json", file)
-            assert (refused.returncode, "would overwrite" in refused.stderr) == (2, True), file
+            assert refused.returncode == 2, file
+            assert "would overwrite" in refused.stderr, file
             assert file.read_bytes() == before
 
 
@@ -180,11 +187,9 @@ def test_the_sheets_stay_out_of_the_dataset(cli, untidy, tmp_path, monkeypatch, 
 def test_a_cache_that_cannot_be_written_costs_only_the_sheets(cli, untidy, monkeypatch, tmp_path):
     monkeypatch.setenv("DETECTOR_CACHE", str(write(tmp_path, {"file": ""}) / "file"))
     result = cli("check", untidy)
-    assert (result.returncode, "--output" in result.stderr, "Boxes by class" in result.stdout) == (
-        0,
-        True,
-        True,
-    )
+    assert result.returncode == 0
+    assert "--output" in result.stderr
+    assert "Boxes by class" in result.stdout
 
 
 def test_check_does_not_import_torch(untidy):
@@ -206,7 +211,8 @@ def test_masks_marked_as_crowds_can_be_taken_for_objects_by_every_command(cli, t
         annotation |= {"iscrowd": 1, "segmentation": {"counts": [], "size": [80, 100]}}
     root = write(tmp_path / "set", splitless("coco") | {"result.json": document})
     refusal = cli("check", root)
-    assert (refusal.returncode, "train_on_crowds=true" in refusal.stderr) == (2, True)
+    assert refusal.returncode == 2
+    assert "train_on_crowds=true" in refusal.stderr
     assert "train: 3 images, 4 boxes\n" in cli("check", root, "--train-on-crowds").stdout
     cli("convert", root, tmp_path / "out", "--to", "yolo", "--train-on-crowds")
     assert contents(load_dataset(tmp_path / "out").splits["train"]) == BOXES

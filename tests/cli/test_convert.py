@@ -35,11 +35,9 @@ def test_each_format_is_written_and_the_source_is_untouched(cli, tmp_path, forma
     before = snapshot(write(tmp_path / "in", splitless(format)))
     assert cli("convert", tmp_path / "in", tmp_path / "out", "--to", to).returncode == 0
     dataset = load_dataset(tmp_path / "out")
-    assert (dataset.layout, dataset.problems, contents(dataset.splits["train"])) == (
-        FORMATS[to].name,
-        (),
-        BOXES,
-    )
+    assert dataset.layout == FORMATS[to].name
+    assert dataset.problems == ()
+    assert contents(dataset.splits["train"]) == BOXES
     assert snapshot(tmp_path / "in") == before
 
 
@@ -98,7 +96,8 @@ def test_coco_output_suits_pycocotools_and_keeps_ids_crowds_and_areas(cli, tmp_p
     write(tmp_path / "in", {"val.json": document} | pictures("images", "abc"))
     cli("convert", tmp_path / "in", tmp_path / "out", "--to", "coco")
     written = COCO(tmp_path / "out/annotations/instances_val.json")
-    assert (list(written.imgs), list(written.cats)) == ([7, 8, 9], [7, 8])
+    assert list(written.imgs) == [7, 8, 9]
+    assert list(written.cats) == [7, 8]
     assert written.anns[1] == {"id": 1, "segmentation": [], **document["annotations"][0]}
 
 
@@ -139,7 +138,8 @@ def test_boxes_drawn_on_an_unturned_photo_stay_on_their_pixels(cli, tmp_path, or
 def test_labels_without_images_convert_at_their_stated_sizes(cli, tmp_path, to):
     write(tmp_path, {"in/result.json": coco()} | pictures("photos", "abc"))
     result = cli("convert", tmp_path / "in", tmp_path / "out", "--to", to)
-    assert (result.returncode, "Only the labels" in result.stderr) == (0, True)
+    assert result.returncode == 0
+    assert "Only the labels" in result.stderr
     assert contents(load_dataset(tmp_path / "out", images=tmp_path / "photos").splits["train"]) == BOXES
 
 
@@ -154,7 +154,8 @@ def test_images_can_be_left_where_they_are(cli, tmp_path):
 def test_nothing_is_overwritten(cli, tmp_path, out):
     before = snapshot(write(tmp_path, splitless("coco")))
     result = cli("convert", tmp_path, tmp_path / out, "--to", "coco")
-    assert (result.returncode, "not an empty folder" in result.stderr) == (2, True)
+    assert result.returncode == 2
+    assert "not an empty folder" in result.stderr
     assert snapshot(tmp_path) == before
 
 
@@ -164,7 +165,8 @@ def test_a_failure_leaves_no_half_written_dataset(cli, tmp_path, monkeypatch):
 
     monkeypatch.setattr(shutil, "copyfile", refuse)
     result = cli("convert", write(tmp_path / "in", splitless("voc")), tmp_path / "out", "--to", "yolo")
-    assert (result.returncode, list((tmp_path / "out").iterdir())) == (2, [])
+    assert result.returncode == 2
+    assert list((tmp_path / "out").iterdir()) == []
     assert "Permission denied" in result.stderr
 
 

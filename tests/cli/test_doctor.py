@@ -49,7 +49,9 @@ def test_dockers_default_shared_memory_is_a_problem(cli, monkeypatch, tmp_path):
     monkeypatch.setattr(shutil, "disk_usage", lambda folder: disk)
     monkeypatch.setattr("detector.cli.doctor.SHARED_MEMORY", tmp_path)
     result = cli("doctor", "--device", "cpu")
-    assert (result.returncode, "64 MiB" in result.stdout, "--shm-size" in result.stdout) == (1, True, True)
+    assert result.returncode == 1
+    assert "64 MiB" in result.stdout
+    assert "--shm-size" in result.stdout
 
 
 def test_each_gpu_is_tried_though_the_first_fails(cli, monkeypatch):

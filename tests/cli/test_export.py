@@ -27,7 +27,8 @@ def test_an_export_is_evaluated_and_predicts_like_its_checkpoint(cli, shapes):
     write_checkpoint(Path("small.pth"), classes=classes, settings=SETTINGS | {"test_conf": 0.2})
     flags = "--format onnx --form nms --conf 0.2 --tsize 64 --dynamic --opset 13"
     result = cli("export", "-c", "small.pth", *flags.split())
-    assert (result.returncode, "Wrote small.onnx" in result.stderr) == (0, True), result.stderr
+    assert result.returncode == 0, result.stderr
+    assert "Wrote small.onnx" in result.stderr, result.stderr
     assert onnx.load("small.onnx").opset_import[0].version == 13
 
     results = {}
@@ -81,7 +82,8 @@ def test_mistakes_are_explained_and_write_nothing(cli, checkpoint, words, messag
     write_checkpoint(Path("diverged.pth"), model=weights)
     before = contents(write(Path(), {"notes/todo.txt": "mine", "small.onnx": "older"}))
     result = cli("export", "-c", checkpoint, *words.split())
-    assert (result.returncode, message in result.stderr) == (2, True), result.stderr
+    assert result.returncode == 2, result.stderr
+    assert message in result.stderr, result.stderr
     assert contents(Path()) == before
 
 
@@ -105,7 +107,8 @@ def test_a_folder_carries_the_validated_threshold_and_an_oblong_size(cli, shapes
     assert result.returncode == 0, result.stderr
     assert re.search(r"^small_openvino +OpenVINO \(cpu\) +fp32( +\d+\.\d+){3}$", result.stderr, re.MULTILINE)
     metadata = json.loads(Path("small_openvino/metadata.json").read_bytes())
-    assert (metadata["size"], metadata["thresholds"]["confidence"]) == ([96, 224], 0.3)
+    assert metadata["size"] == [96, 224]
+    assert metadata["thresholds"]["confidence"] == 0.3
 
     photo, scores = write_picture(Path("a.jpg")), []
     for name in ("small.pth", "small_openvino"):

@@ -79,7 +79,8 @@ def test_a_full_disk_is_named_and_older_files_stay_whole(inputs, tmp_path, write
     words = WRITERS[writer].format(out=out, **inputs).split()
     command = Command(words, tmp_path / "log", prepare=partial(fill_the_disk, room, pipe))
     output = pipe.read_text()
-    assert (command.wait(), "Traceback" in output) == (1, False), output
+    assert command.wait() == 1, output
+    assert "Traceback" not in output, output
     assert "error: The disk is full" in output
     assert ".partial" not in output
     assert {name: (out / name).read_text() for name in OLD_FILES} == OLD_FILES
@@ -107,19 +108,22 @@ def data(tmp_path):
 @pytest.mark.parametrize("shell", [">&-", "2>&-", "<&- >&- 2>&-", "2>/dev/full"])
 def test_the_work_is_done_without_a_stream(data, tmp_path, shell):
     result = run("check", data, "--json", tmp_path / "report.json", shell=shell)
-    assert (result.returncode, result.stderr) == (0, "")
+    assert result.returncode == 0
+    assert result.stderr == ""
     assert json.loads((tmp_path / "report.json").read_text())["classes"] == ["cat", "dog"]
 
 
 @pytest.mark.parametrize("shell", ["2>&-", "2>/dev/full"])
 def test_a_mistake_keeps_its_status_when_it_cannot_be_told(tmp_path, shell):
     result = run("check", tmp_path / "nothing", shell=shell)
-    assert (result.returncode, result.stdout) == (2, "")
+    assert result.returncode == 2
+    assert result.stdout == ""
 
 
 def test_results_that_cannot_be_printed_are_a_failure(data):
     result = run("check", data, shell=">/dev/full")
-    assert (result.returncode, result.stderr.count("\n")) == (1, 1)
+    assert result.returncode == 1
+    assert result.stderr.count("\n") == 1
     assert "disk is full (No space left on device), found while writing standard output" in result.stderr
 
 
@@ -129,19 +133,22 @@ def test_a_reader_that_has_left_is_no_fault(data, stream, folder, status):
     os.close(reader)
     result = run("check", data / folder, **{stream: writer})
     os.close(writer)
-    assert (result.returncode, result.stdout or result.stderr or "") == (status, "")
+    assert result.returncode == status
+    assert (result.stdout or result.stderr or "") == ""
 
 
 def test_a_full_device_is_named(cli, data):
     result = cli("check", data, "--json", "/dev/full")
-    assert (result.returncode, "while writing /dev/full" in result.stderr) == (1, True)
+    assert result.returncode == 1
+    assert "while writing /dev/full" in result.stderr
 
 
 @pytest.mark.parametrize("home", [{}, {"HOME": "/dev/null"}], ids=["unknown user", "no folder"])
 def test_a_user_needs_no_home(data, tmp_path, home):
     environment = {"PATH": os.environ["PATH"], "TMPDIR": str(tmp_path)} | home
     result = run("check", data, before="import pwd; pwd.getpwuid = {}.__getitem__", env=environment)
-    assert (result.returncode, "Traceback" in result.stderr) == (0, False), result.stderr
+    assert result.returncode == 0, result.stderr
+    assert "Traceback" not in result.stderr, result.stderr
     assert len(list(tmp_path.glob("detector-home-*/.cache/detector/check/*/labels.jpg"))) == 1
 
 

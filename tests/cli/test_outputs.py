@@ -47,7 +47,8 @@ def test_eval_overwrites_no_input(cli, shapes, tmp_path, flag, name):
     ckpt = write_checkpoint(tmp_path / "small.pth", classes=("triangle", "b", "c"))
     before = (tmp_path / name).read_bytes()
     result = cli("eval", "-c", ckpt, f"data_dir={shapes}", "report=false", flag, tmp_path / name)
-    assert (result.returncode, (tmp_path / name).read_bytes()) == (2, before)
+    assert result.returncode == 2
+    assert (tmp_path / name).read_bytes() == before
     assert f"{flag} would overwrite" in result.stderr
 
 

@@ -144,7 +144,8 @@ def test_mistakes_are_explained_and_lose_nothing(predict, monkeypatch, words, me
     Path("link").symlink_to("in")
     Path("empty").mkdir()
     result = predict(*words.split())
-    assert (result.returncode, message in result.stderr) == (2, True), result.stderr
+    assert result.returncode == 2, result.stderr
+    assert message in result.stderr, result.stderr
     assert {path: path.read_bytes() for path in before} == before
 
 
@@ -171,7 +172,8 @@ def test_a_video_goes_in_and_an_annotated_one_comes_out(predict, checkpoint):
     )
     assert result.returncode == 0, result.stderr
     annotated, rate = read_video(Path("out/ü: [1].mp4").absolute())
-    assert (len(annotated), rate) == (7, 12)
+    assert len(annotated) == 7
+    assert rate == 12
     assert [frame.shape for frame in read_video("out/next.mp4")[0]] == [(48, 64, 3)] * 2
     assert len(files_in("out/labels/ü: [1].frames")) == 7
     for number, found in enumerate(detector.load(checkpoint, confidence=0.3)(frames, channels="bgr")):
@@ -188,7 +190,8 @@ def test_a_cut_off_video_is_used_as_far_as_it_goes_and_named(predict):
     path = write_video(Path("clip.avi"), [picture(seed) for seed in range(20)])
     path.write_bytes(path.read_bytes()[: path.stat().st_size // 2])
     result = predict(path, "--no-save")
-    assert (result.returncode, "of its 20 frames" in result.stderr) == (0, True)
+    assert result.returncode == 0
+    assert "of its 20 frames" in result.stderr
 
 
 class Camera:
@@ -220,7 +223,8 @@ def test_a_camera_streams_in_constant_memory_and_a_signal_leaves_whole_files(pre
         assert predict(3, "--json", "found.json", "--output", "out").returncode == 128 + stop
     assert camera.released
     assert camera.most_alive <= 3
-    assert (camera.rows_so_far[-1]["frame"], rows_of()[-1]["frame"]) == (38, 39)
+    assert camera.rows_so_far[-1]["frame"] == 38
+    assert rows_of()[-1]["frame"] == 39
     assert len(read_video("out/camera3.mp4")[0]) == 40
 
 
@@ -232,13 +236,17 @@ def test_a_window_shows_frames_until_q(predict, monkeypatch):
     monkeypatch.setattr(cv2, "imshow", lambda _, image: shown.append(image))
     monkeypatch.setattr(cv2, "waitKey", lambda _: next(keys))
     result = predict(write_video(Path("clip.avi"), [picture()] * 9), "--show", "--output", "out")
-    assert (result.returncode, len(shown), len(read_video("out/clip.mp4")[0])) == (0, 3, 3)
+    assert result.returncode == 0
+    assert len(shown) == 3
+    assert len(read_video("out/clip.mp4")[0]) == 3
 
 
 @pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs Linux's device that is always full")
 def test_a_full_disk_is_told_without_a_traceback(predict):
     result = predict(write_picture(Path("a.jpg")), "--json", "/dev/full", "--no-save")
-    assert (result.returncode, "is full" in result.stderr, "/dev/full" in result.stderr) == (1, True, True)
+    assert result.returncode == 1
+    assert "is full" in result.stderr
+    assert "/dev/full" in result.stderr
 
 
 @pytest.mark.parametrize("source", ["data/images", "data/images/*.jpg", "data/*/**/*.jpg", "linked"])
@@ -247,7 +255,8 @@ def test_sources_are_found_inside_the_output_and_behind_links(predict, source):
     Path("linked").mkdir()
     Path("linked/day 1").symlink_to("../data/images")
     result = predict(source, "--output", "data", "--txt", "--no-save")
-    assert (result.returncode, Path("data/labels/a.txt").exists()) == (0, True), result.stderr
+    assert result.returncode == 0, result.stderr
+    assert Path("data/labels/a.txt").exists(), result.stderr
 
 
 def test_another_list_of_classes_is_replaced_only_on_request(predict):
@@ -281,7 +290,8 @@ def test_doubtful_names_are_refused(predict, names, message):
     Path("gap.txt").write_text("a\nb\n\nc\n")
     Path("data.yaml").write_text("train: a\nval: b\nnames: [a, b, c]\n")
     result = predict(write_picture(Path("a.jpg")), "--names", names)
-    assert (result.returncode, message in result.stderr) == (2, True), result.stderr
+    assert result.returncode == 2, result.stderr
+    assert message in result.stderr, result.stderr
 
 
 def test_files_that_a_search_skips_are_counted(predict):
@@ -309,7 +319,8 @@ def test_a_stride_keeps_frame_numbers_and_duration_and_overwriting_leaves_no_old
     assert files_in("out/labels/clip.frames") == ["000000.txt", "000003.txt", "000006.txt"]
     assert {row["frame"] for row in rows_of()} == {0, 3, 6}
     frames, rate = read_video("out/clip.mp4")
-    assert (len(frames), rate) == (3, 4)
+    assert len(frames) == 3
+    assert rate == 4
 
 
 @pytest.mark.parametrize(("module", "flags"), [("av", ()), ("trackers", ("--track",))])
@@ -317,7 +328,8 @@ def test_a_missing_extra_is_named_before_anything_is_written(predict, monkeypatc
     sources = write_picture(Path("a.jpg")), write_video(Path("clip.avi"), [picture()])
     monkeypatch.setitem(sys.modules, module, None)
     result = predict(*sources, *flags)
-    assert (result.returncode, f"pip install {module}" in result.stderr) == (2, True)
+    assert result.returncode == 2
+    assert f"pip install {module}" in result.stderr
     assert not Path("runs").exists()
     assert predict("a.jpg").returncode == 0
 
@@ -332,7 +344,8 @@ def test_a_dataset_holds_the_untouched_photos_and_their_detections(predict, chec
     assert result.returncode == 0, result.stderr
     index = load_dataset(Path("out"), splits=["all"]).splits["all"]
     written = {index.path(i).read_bytes(): index.targets(i) for i in range(len(index))}
-    assert (len(written), index.classes) == (2, CLASSES)
+    assert len(written) == 2
+    assert index.classes == CLASSES
     for photo, found in zip(photos, detector.load(checkpoint, confidence=0.3)(photos), strict=True):
         boxes, labels = written[photo.read_bytes()]
         assert labels.tolist() == found.labels.tolist() != []
@@ -365,7 +378,8 @@ def test_annotated_copies_never_become_a_dataset(predict, cli):
         predict("drawn/a.jpg", "--dataset", "out", "--to", "coco"),
         predict("drawn/clip.mp4", "--dataset", "out", "--to", "coco"),
     ):
-        assert (result.returncode, "detections drawn on it" in result.stderr) == (2, True), result.stderr
+        assert result.returncode == 2, result.stderr
+        assert "detections drawn on it" in result.stderr, result.stderr
 
 
 def test_selection_keeps_distinct_photos_and_frames_with_their_usual_labels(predict):

@@ -60,7 +60,8 @@ def test_a_folder_is_scored_on_its_validation_split(score, tmp_path):
     write(tmp_path / "data/annotations/instances_train.json", truth([1, 2]))
     write(tmp_path / "data/annotations/instances_val.json", truth([3]))
     _, scores = score(tmp_path / "data", results([3]), "--voc", "--scorer", "pycocotools")
-    assert (scores["stats"][0], scores["voc_all_point"]["mean"]) == pytest.approx((1, 1))
+    assert scores["stats"][0] == pytest.approx(1)
+    assert scores["voc_all_point"]["mean"] == pytest.approx(1)
 
 
 def test_without_one_it_is_scored_on_what_training_holds_out(score, tmp_path):
@@ -76,7 +77,8 @@ def test_without_one_it_is_scored_on_what_training_holds_out(score, tmp_path):
 def test_results_beyond_the_hold_out_score_the_folder_whole(score, tmp_path):
     write(tmp_path / "data/annotations/instances_train.json", truth(range(40)))
     outcome, scores = score(tmp_path / "data", results(range(20)))
-    assert (scores["stats"][8], "data, whole: 40 images" in outcome.stderr) == (0.5, True)
+    assert scores["stats"][8] == 0.5
+    assert "data, whole: 40 images" in outcome.stderr
 
 
 @pytest.mark.parametrize(
@@ -96,7 +98,8 @@ def test_a_tiny_split_and_a_class_absent_from_it_are_warned_about(score, tmp_pat
     if absent:
         document["categories"].append({"id": 5, "name": "dog"})
     outcome, _ = score(write(tmp_path / "truth.json", document), results(range(images)))
-    assert ("largely chance" in outcome.stderr, "no boxes of dog" in outcome.stderr) == (images < 20, absent)
+    assert ("largely chance" in outcome.stderr) == (images < 20)
+    assert ("no boxes of dog" in outcome.stderr) == absent
 
 
 def test_voc_data_gets_vocs_metrics_and_its_difficult_boxes_are_ignored(score, tmp_path):
@@ -114,7 +117,8 @@ def test_voc_data_gets_vocs_metrics_and_its_difficult_boxes_are_ignored(score, t
         (tmp_path / "data" / name).parent.mkdir(parents=True)
         (tmp_path / "data" / name).write_text(text)
     outcome, scores = score(tmp_path / "data", results([7]))
-    assert (scores["stats"][0], scores["voc_11_point"]["mean"]) == pytest.approx((1, 1))
+    assert scores["stats"][0] == pytest.approx(1)
+    assert scores["voc_11_point"]["mean"] == pytest.approx(1)
     assert "VOC 11-point" in outcome.stdout
 
 
@@ -123,9 +127,11 @@ def test_the_cap_is_warned_about_and_can_be_raised(score, tmp_path):
     crowded["annotations"] = [crowded["annotations"][0] | {"bbox": box} for box in boxes]
     data, perfect = write(tmp_path / "data/truth.json", crowded), [results([1], box=box)[0] for box in boxes]
     outcome, scores = score(data, perfect)
-    assert (scores["stats"][8], "Raise max_detections to 200" in outcome.stderr) == (0.5, True)
+    assert scores["stats"][8] == 0.5
+    assert "Raise max_detections to 200" in outcome.stderr
     outcome, scores = score(data, perfect, "--max-detections", 200)
-    assert (scores["stats"][8], "Raise max_detections to 200" in outcome.stderr) == (1, False)
+    assert scores["stats"][8] == 1
+    assert "Raise max_detections to 200" not in outcome.stderr
 
 
 def test_an_ap_of_zero_comes_with_its_cause(score, tmp_path):
@@ -145,7 +151,8 @@ def test_mistakes_exit_with_two_and_lose_nothing(cli, tmp_path):
         ((data, found, "--json", found), "would overwrite"),
     ]:
         outcome = cli("score", *words)
-        assert (outcome.returncode, cause in outcome.stderr) == (2, True), outcome.stderr
+        assert outcome.returncode == 2, outcome.stderr
+        assert cause in outcome.stderr, outcome.stderr
     assert json.loads(found.read_text()) == results([2])
 
 

@@ -83,13 +83,15 @@ def test_the_webcam_demo_is_shown_with_yoloxs_defaults():
 )
 def test_what_has_no_meaning_is_said(script, line, status, message):
     result = script(line)
-    assert (result.returncode, message in result.stderr) == (status, True), result.stderr
+    assert result.returncode == status, result.stderr
+    assert message in result.stderr, result.stderr
     assert not Path("YOLOX_outputs/mine/vis_res").exists()
 
 
 def test_the_export_has_yoloxs_defaults(script):
     result = script("export_onnx.py -f mine.py --no-onnxsim")
-    assert (result.returncode, "--no-onnxsim changes nothing" in result.stderr) == (0, True), result.stderr
+    assert result.returncode == 0, result.stderr
+    assert "--no-onnxsim changes nothing" in result.stderr, result.stderr
     session = onnxruntime.InferenceSession("yolox.onnx")
     ends = [(end.name, end.shape) for end in (*session.get_inputs(), *session.get_outputs())]
     assert ends == [("images", [1, 3, 64, 96]), ("output", [1, 126, 8])]

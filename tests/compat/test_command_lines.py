@@ -29,7 +29,8 @@ def asked(cli, written, monkeypatch):
 )
 def test_a_bare_cache_flag_leaves_the_settings_after_it(asked, line, cache):
     exp = asked(line).exp
-    assert (exp.cache, exp.max_epoch) == (cache, 7)
+    assert exp.cache == cache
+    assert exp.max_epoch == 7
 
 
 @pytest.mark.parametrize(
@@ -43,4 +44,6 @@ def test_a_bare_cache_flag_leaves_the_settings_after_it(asked, line, cache):
 )
 def test_a_flag_that_is_not_taken_at_its_word_says_so(asked, line, status, told):
     result = asked(line)
-    assert (result.returncode, told in result.stderr, result.exp is None) == (status, True, bool(status))
+    assert result.returncode == status
+    assert told in result.stderr
+    assert (result.exp is None) == bool(status)

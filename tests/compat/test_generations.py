@@ -109,8 +109,11 @@ def test_a_stopped_run_resumes_exactly(name, datadir, shapes, trained, cli, monk
 def test_a_custom_data_set_gives_its_pixels_boxes_and_ids():
     [dataset] = load_sources(load_experiment(FILES / "home_made.py"), ["train", "val"]).values()
     val = dataset.splits["val"].select([3])
-    assert (dataset.classes, len(dataset.splits["train"]), val.image_id(0)) == (("blue", "green"), 12, 103)
-    assert (val.sizes.tolist(), val.boxes.tolist()) == ([[96, 128]], [[6, 16, 54, 80]])
+    assert dataset.classes == ("blue", "green")
+    assert len(dataset.splits["train"]) == 12
+    assert val.image_id(0) == 103
+    assert val.sizes.tolist() == [[96, 128]]
+    assert val.boxes.tolist() == [[6, 16, 54, 80]]
     image = ImageStore(val, (64, 64)).read(0)
     assert np.argwhere(image)[[0, -1]].tolist() == [[8, 3, 1], [39, 26, 1]]
 
@@ -121,7 +124,8 @@ def test_a_custom_data_set_reaches_spawned_workers(trained, evaluated, cli):
     spawned = ("data_num_workers=1", "worker_start_method=spawn")
     assert evaluated(run, "-f", file, *spawned) == evaluated(run, "-f", file)
     without = cli("eval", "-c", run.folder / "latest_ckpt.pth")
-    assert (without.returncode, "give it with -f" in without.stderr) == (2, True)
+    assert without.returncode == 2
+    assert "give it with -f" in without.stderr
 
 
 def test_ranks_run_the_file_though_yolox_is_installed(datadir, tmp_path, monkeypatch):

@@ -30,7 +30,9 @@ def test_our_own_files_never_see_the_stand_ins(tmp_path, installed_yolox):
         "import yolox.exp, detector.exp\nclass Exp(detector.exp.S):\n    base = vars(yolox.exp.Exp)"
     )
     exp = load_experiment(file, max_epoch="7")
-    assert (exp.recipe, exp.max_epoch, "real" in exp.base) == ("auto", 7, True)
+    assert exp.recipe == "auto"
+    assert exp.max_epoch == 7
+    assert "real" in exp.base
     assert __import__("yolox") is installed_yolox
 
 
@@ -67,12 +69,10 @@ def test_the_default_experiments_can_be_bases(tmp_path):
     (tmp_path / "deep/mine.py").write_text("from exps.shared_base import Exp")
     sys.modules.pop("exps", None)
     exp = load_experiment(tmp_path / "deep/mine.py")
-    assert (exp.depthwise, exp.mosaic_prob, exp.random_size, exp.test_size) == (
-        True,
-        0.5,
-        (10, 20),
-        (416, 416),
-    )
+    assert exp.depthwise is True
+    assert exp.mosaic_prob == 0.5
+    assert exp.random_size == (10, 20)
+    assert exp.test_size == (416, 416)
     assert sum(weight.numel() for weight in exp.get_model().parameters()) == 912_159
     assert not exp.has_custom_model()
 
@@ -82,7 +82,8 @@ def test_overrides_arrive_before_any_hook_and_are_parsed_like_the_attribute(writ
     hook = f"def get_model(self): {check}; return super().get_model()"
     file = written(init("self.steps, self.backbone = [1], 'theirs'") + "\n" + hook)
     exp = load_experiment(file, steps="[3, 4]", backbone="mine")
-    assert (exp.steps, exp.backbone) == ([3, 4], "cspdarknet")
+    assert exp.steps == [3, 4]
+    assert exp.backbone == "cspdarknet"
     with pytest.raises(SettingError, match="Did you mean 'steps'"):
         load_experiment(file, stepz="1")
 
@@ -99,7 +100,9 @@ def test_yoloxs_habits_with_attributes(written, datadir, logs):
     file = written(init("self.scale, self.random_size, self.no_aug_epochs = (0.5, 1.5), None, 15"))
     exp = load_experiment(file)
     load_sources(exp, ["train", "val"])
-    assert (exp.mosaic_scale, exp.multiscale_range, exp.no_aug_epochs) == ((0.5, 1.5), 0, 2)
+    assert exp.mosaic_scale == (0.5, 1.5)
+    assert exp.multiscale_range == 0
+    assert exp.no_aug_epochs == 2
     assert [line.partition(": ")[2] for line in logs] == [
         "no_aug_epochs (15) covers the whole run, so there is no mosaic."
     ]
@@ -109,7 +112,8 @@ def test_attributes_that_nothing_reads_are_named(written, logs):
     exp = load_experiment(
         written(init("self.max_epochs, self.lr, self.own = 5, 0.1, 1", "self.shear = self.own"))
     )
-    assert (exp.max_epoch, exp.lr) == (2, None)
+    assert exp.max_epoch == 2
+    assert exp.lr is None
     misspelled, ours = logs
     assert "'max_epochs' is not one" in misspelled
     assert "Did you mean 'max_epoch'" in misspelled

@@ -176,12 +176,10 @@ def test_postprocess_suppresses_within_a_class_unless_agnostic():
 )
 def test_both_generations_of_preproc(values, named, pixel):
     inputs, ratio = preproc(PHOTO, (32, 40), *values, **named)
-    assert (inputs.shape, inputs.dtype, inputs.flags.c_contiguous, ratio) == (
-        (3, 32, 40),
-        np.float32,
-        True,
-        0.5,
-    )
+    assert inputs.shape == (3, 32, 40)
+    assert inputs.dtype == np.float32
+    assert inputs.flags.c_contiguous is True
+    assert ratio == 0.5
     assert inputs[:, 14, 39].tolist() == pytest.approx(pixel, abs=1e-6)
     assert inputs[:, 15, 39].tolist() != pytest.approx(pixel, abs=1e-6)
 
@@ -195,7 +193,8 @@ def test_what_is_no_bgr_image_is_refused(image):
 def test_vis_draws_the_confident_boxes_in_place():
     image, boxes = np.zeros((100, 200, 3), np.uint8), torch.tensor([[5.0, 30, 60, 90], [120, 30, 190, 90]])
     assert vis(image, boxes, torch.tensor([0.9, 0.2]), torch.tensor([1.0, 0]), 0.5, ["cat", "dog"]) is image
-    assert (image[60, 5].any(), image[:, 100:].any()) == (True, False)
+    assert image[60, 5].any()
+    assert not image[:, 100:].any()
     assert not vis(np.zeros_like(image), boxes, [0.1, 0.2], [0, 0]).any()
 
 
@@ -247,12 +246,14 @@ def test_a_stock_dataset_gives_samples_and_its_annotations(datadir):
     dataset, first = COCODataset(img_size=(32, 32)), document["images"][0]
     image, labels, size, image_id = dataset[0]
     ratio = 32 / max(size)
-    assert (size, image_id.tolist()) == ((first["height"], first["width"]), [first["id"]])
+    assert size == (first["height"], first["width"])
+    assert image_id.tolist() == [first["id"]]
     assert image.shape == (int(size[0] * ratio), int(size[1] * ratio), 3)
     np.testing.assert_allclose(
         labels[0, :2], ratio * np.array(dataset.coco.imgToAnns[first["id"]][0]["bbox"][:2])
     )
-    assert (dataset.ids, dataset.class_ids) == (dataset.coco.getImgIds(), dataset.coco.getCatIds())
+    assert dataset.ids == dataset.coco.getImgIds()
+    assert dataset.class_ids == dataset.coco.getCatIds()
     voc = VOCDetection(datadir / "VOCdevkit", [("2007", "val")], (32, 48), ValTransform())
     assert [image.shape for image, *_ in voc] == [(3, 32, 48)] * 6
     with pytest.raises(AttributeError, match="VOCDetection has no 'coco' here"):
@@ -264,7 +265,9 @@ def test_a_trackers_loader_gives_frames_even_without_labels(datadir, tmp_path):
     (tmp_path / "test.json").write_text(json.dumps(document | {"annotations": []}))
     frames = MOTDataset(json_file=tmp_path / "test.json", img_size=(32, 64), preproc=ValTransform(None, None))
     images, _, (_, _, numbers, videos, names), _ = next(iter(torch.utils.data.DataLoader(frames, 2)))
-    assert (images.shape, numbers.tolist(), videos.tolist()) == ((2, 3, 32, 64), [1, 2], [1, 1])
+    assert images.shape == (2, 3, 32, 64)
+    assert numbers.tolist() == [1, 2]
+    assert videos.tolist() == [1, 1]
     assert list(names) == [image["file_name"] for image in document["images"][:2]]
 
 

@@ -27,7 +27,9 @@ def test_overrides_win_over_what_a_file_spells_out(shapes):
         shapes / "train",
         shapes / "val",
     }
-    assert (exp.nmsthre, exp.enable_mixup, pixels_of(exp)) == (0.3, True, PixelFormat())
+    assert exp.nmsthre == 0.3
+    assert exp.enable_mixup is True
+    assert pixels_of(exp) == PixelFormat()
 
 
 def test_a_loader_without_mosaic_and_with_its_own_statistics(written, datadir):
@@ -38,7 +40,9 @@ def test_a_loader_without_mosaic_and_with_its_own_statistics(written, datadir):
     """
     exp = load_experiment(written(body, HEAD))
     data_of(exp)
-    assert (exp.mosaic_prob, exp.data_num_workers, exp.cache) == (0, 3, "ram")
+    assert exp.mosaic_prob == 0
+    assert exp.data_num_workers == 3
+    assert exp.cache == "ram"
     assert pixels_of(exp) == PixelFormat("rgb", (0.5, 0.4, 0.3), (1, 1, 2))
 
 
@@ -103,7 +107,8 @@ def test_a_subclass_can_build_on_a_stock_data_sets_pull_item(written, datadir):
     shifted = data_of(load_experiment(written("def get_dataset(self): return Shifted()", head))).splits[
         "train"
     ]
-    assert (shifted.classes, list(shifted.ids)) == (stock.classes, list(stock.ids))
+    assert shifted.classes == stock.classes
+    assert list(shifted.ids) == list(stock.ids)
     assert shifted.labels.tolist() == ((stock.labels + 1) % 4).tolist()
 
 
@@ -155,7 +160,8 @@ def test_roboflows_parent_is_a_class_if_the_file_counts_it(written, shapes, tmp_
         children = [category | {"supercategory": "shapes"} for category in document["categories"]]
         path.write_text(json.dumps(document | {"categories": [{"id": 0, "name": "shapes"}, *children]}))
     classes = data_of(load_experiment(written(), data_dir=folder, num_classes=num_classes)).classes
-    assert (len(classes), classes[0]) == (num_classes, first)
+    assert len(classes) == num_classes
+    assert classes[0] == first
 
 
 def test_voc_classes_can_be_given_their_numbers(written, datadir):

@@ -48,7 +48,8 @@ sizes = st.sampled_from([(128, 128), (96, 192), (160, 96)])
 @given(augmentations, sizes, st.integers(0, 10**6))
 def test_every_objects_pixels_lie_in_a_box_of_its_class(blocks, augmentation, size, position):
     sample = sample_of(blocks, augmentation, position, size)
-    assert (sample.image.shape, sample.image.dtype) == ((*size, 3), np.uint8)
+    assert sample.image.shape == (*size, 3)
+    assert sample.image.dtype == np.uint8
     boxes = sample.boxes
     assert (boxes > -1e-3).all()
     assert (boxes[:, 2:] < np.array(size[::-1]) + 1e-3).all()
@@ -275,7 +276,8 @@ def test_a_damaged_image_is_replaced_the_same_way_every_time(blocks, tmp_path):
     store = ImageStore(Index.from_records(["a"], records), (128, 160))
     once, again = (sample_of(store, NOTHING, 0) for _ in range(2))
     assert np.array_equal(once.image, again.image)
-    assert (once.files, len(once.targets)) == ((str(blocks.index.path(1)),), 1)
+    assert once.files == (str(blocks.index.path(1)),)
+    assert len(once.targets) == 1
     assert "cut.png" in once.unreadable[0]
     with pytest.raises(DataError, match=r"cut\.png"):
         sample_of(ImageStore(store.index.select([0]), (64, 64)), NOTHING, 0)

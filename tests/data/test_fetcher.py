@@ -48,7 +48,9 @@ def test_clips_and_single_channels_are_normalised_by_shape():
 def test_it_shows_its_loader_and_wraps_a_prefetcher_without_another():
     loader = TorchLoader(TensorDataset(torch.zeros(6, 3, 4, 4), torch.arange(6)), batch_size=2)
     fetcher = Fetcher(DataPrefetcher(loader, "meta"))
-    assert (fetcher.dataset, fetcher.sampler, len(fetcher)) == (loader.dataset, loader.sampler, 3)
+    assert fetcher.dataset == loader.dataset
+    assert fetcher.sampler == loader.sampler
+    assert len(fetcher) == 3
     assert [images.device.type for images, _ in fetcher] == ["meta"] * 3
 
 

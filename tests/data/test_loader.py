@@ -41,7 +41,9 @@ def test_batches_do_not_depend_on_the_workers(blocks, workers):
 
 def test_a_batch_is_uint8_with_padded_and_counted_labels(blocks):
     images, targets = batch = next(iter(loader_of(blocks)))
-    assert (images.shape, images.dtype, targets.dtype) == ((4, 3, 64, 64), torch.uint8, torch.float32)
+    assert images.shape == (4, 3, 64, 64)
+    assert images.dtype == torch.uint8
+    assert targets.dtype == torch.float32
     assert images.is_contiguous(memory_format=torch.channels_last)
     assert targets.shape[1] == batch.counts.max()
     assert torch.equal((targets[..., 3] > 0).sum(1), batch.counts)
@@ -115,7 +117,8 @@ def test_the_prefetcher_is_one_batch_ahead_and_moves_nested_tensors():
 
     source = iter([{"pairs": [Pair(torch.zeros(1), f"batch {i}")]} for i in range(3)])
     [pair] = next(iter(DataPrefetcher(source, "meta")))["pairs"]
-    assert (pair.tensor.device.type, pair.name) == ("meta", "batch 0")
+    assert pair.tensor.device.type == "meta"
+    assert pair.name == "batch 0"
     assert next(source)["pairs"][0].name == "batch 2"
 
 
@@ -160,7 +163,8 @@ def test_a_size_left_on_the_batch_sampler_reaches_the_next_batch(attribute, work
     setattr(sampler, attribute, (96, 64))
     seen = [[part.tolist() for part in next(batches)] for _ in range(2)]
     assert seen == [[[2, 3], [96, 96]], [[4, 5], [96, 96]]]
-    assert (sampler.input_dim, sampler.new_input_dim) == ((96, 64), None)
+    assert sampler.input_dim == (96, 64)
+    assert sampler.new_input_dim is None
 
 
 def test_new_input_dim_waits_for_the_next_batch_of_torchs_loader():
@@ -188,8 +192,10 @@ def test_random_resize_takes_any_object_that_states_its_sizes(input_size, held):
 
 def test_the_loader_tells_its_batch_size_and_workers(blocks):
     plain, buckets = loader_of(blocks, 3, num_workers=2), AspectRatioBatchSampler([(9, 9)], 5, (64, 64))
-    assert (plain.batch_size, plain.num_workers) == (3, 2)
-    assert (DataLoader([], buckets).batch_size, DataLoader([], buckets).num_workers) == (5, 0)
+    assert plain.batch_size == 3
+    assert plain.num_workers == 2
+    assert DataLoader([], buckets).batch_size == 5
+    assert DataLoader([], buckets).num_workers == 0
 
 
 @pytest.mark.parametrize("items", [[{"image": torch.ones(3), "text": "a"}] * 4, [torch.ones(3)] * 4])

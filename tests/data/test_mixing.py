@@ -123,7 +123,8 @@ def test_an_iter_loader_reshuffles_each_epoch_from_the_one_given():
 @given(st.integers(4, 64), st.lists(st.floats(0.001, 100), min_size=1, max_size=4))
 def test_shares_add_up_and_nobody_gets_nothing(total, weights):
     shares = apportion(total, weights)
-    assert (sum(shares), min(shares) >= 1) == (total, True)
+    assert sum(shares) == total
+    assert min(shares) >= 1
     assert all(abs(n - total * w / sum(weights)) < len(weights) for n, w in zip(shares, weights, strict=True))
 
 

@@ -54,7 +54,8 @@ def test_a_far_position_is_reached_without_replaying():
 
 def test_an_index_keeps_its_place_on_the_way_to_a_worker():
     index = pickle.loads(pickle.dumps(first(4, InfiniteSampler(9, seed=3))[-1]))
-    assert (index.seed, index.position) == (3, 3)
+    assert index.seed == 3
+    assert index.position == 3
 
 
 @pytest.mark.parametrize(
@@ -73,7 +74,8 @@ def test_batches_hold_dim_index_and_mosaic(drop_last, expected):
     assert list(batches) == [[((64, 96), index, False) for index in batch] for batch in expected]
     assert len(batches) == len(expected)
     batches.set_start_iter(1)
-    assert [len(list(batches)), len(list(batches))] == [len(expected) - 1, len(expected)]
+    assert len(list(batches)) == len(expected) - 1
+    assert len(list(batches)) == len(expected)
 
 
 def test_a_plan_is_looked_up_by_step():

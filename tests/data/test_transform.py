@@ -99,11 +99,10 @@ def test_a_transform_takes_nothing_from_the_other_draws_and_needs_to_keep_only_p
 
     plain, transformed = (samples_of(blocks, each, 24, Augmentation()) for each in (None, draw_and_rebuild))
     for one, other in zip(plain, transformed, strict=True):
-        assert (one.image.tobytes(), one.targets.tobytes()) == (
-            other.image.tobytes(),
-            other.targets.tobytes(),
-        )
-        assert (one.files, one.seed) == (other.files, other.seed)
+        assert one.image.tobytes() == other.image.tobytes()
+        assert one.targets.tobytes() == other.targets.tobytes()
+        assert one.files == other.files
+        assert one.seed == other.seed
 
 
 def test_threads_never_run_a_transform(blocks):
@@ -134,7 +133,8 @@ def test_boxes_are_clipped_and_slivers_dropped(blocks):
     boxes = [[-10, 20, 30, 200], [130, 0, 150, 50], [5, 5, 6, 50], [10, 10, 20, 30]]
     [sample] = samples_of(blocks, lambda sample, _: sample.replace(boxes=boxes, labels=[2, 0, 0, 1]), 1)
     assert sample.targets.tolist() == [[2, 15, 58, 30, 76], [1, 15, 20, 10, 20]]
-    assert (sample.boxes.tolist(), sample.labels.tolist()) == ([[0, 20, 30, 96], [10, 10, 20, 30]], [2, 1])
+    assert sample.boxes.tolist() == [[0, 20, 30, 96], [10, 10, 20, 30]]
+    assert sample.labels.tolist() == [2, 1]
     assert sample.replace(boxes=[], labels=[]).targets.shape == (0, 5)
     with pytest.raises(ValueError, match="1 boxes but 2 labels"):
         sample.replace(boxes=sample.boxes[:1])

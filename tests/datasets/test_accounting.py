@@ -60,7 +60,9 @@ def by_split(dataset):
 @pytest.mark.parametrize(("first", "second"), list(permutations(LABELS, 2)))
 def test_any_two_formats_in_one_folder_are_both_read(tmp_path, first, second):
     dataset = load_dataset(write(tmp_path, LABELS[first]("ab") | LABELS[second]("c") | pictures(".", "abc")))
-    assert (by_split(dataset), len(dataset.splits["train"]), named(dataset)) == ({"train": BOXES}, 3, {})
+    assert by_split(dataset) == {"train": BOXES}
+    assert len(dataset.splits["train"]) == 3
+    assert named(dataset) == {}
     assert named(dataset, Kind.MERGED_LABELS)
 
 
@@ -82,7 +84,8 @@ def test_any_two_formats_in_one_folder_are_both_read(tmp_path, first, second):
 )
 def test_labels_in_two_places_are_all_read(tmp_path, files):
     dataset = load_dataset(write(tmp_path, files | pictures("images", "abc")))
-    assert (by_split(dataset), len(dataset.splits["train"])) == ({"train": BOXES}, 3)
+    assert by_split(dataset) == {"train": BOXES}
+    assert len(dataset.splits["train"]) == 3
 
 
 def test_each_split_may_have_a_format_of_its_own(tmp_path):
@@ -105,17 +108,16 @@ def test_each_split_may_have_a_format_of_its_own(tmp_path):
 )
 def test_labels_that_repeat_others_are_named_and_add_nothing(tmp_path, files):
     dataset = load_dataset(write(tmp_path, splitless("voc") | files))
-    assert (by_split(dataset), len(dataset.splits["train"])) == ({"train": BOXES}, 3)
+    assert by_split(dataset) == {"train": BOXES}
+    assert len(dataset.splits["train"]) == 3
     assert set(named(dataset)) == {Path(name).name for name in files if not name.endswith(".jpg")}
 
 
 def test_a_file_of_all_splits_never_brings_validation_images_into_train(tmp_path):
     files = {"all.csv": csv(), "train.csv": csv("ab"), "val.csv": csv("c")} | pictures("images", "abc")
     dataset = load_dataset(write(tmp_path, files))
-    assert (by_split(dataset), list(named(dataset))) == (
-        {"train": expected("ab"), "val": expected("c")},
-        ["all.csv"],
-    )
+    assert by_split(dataset) == {"train": expected("ab"), "val": expected("c")}
+    assert list(named(dataset)) == ["all.csv"]
 
 
 @pytest.mark.parametrize(
@@ -147,7 +149,8 @@ def test_a_file_too_damaged_to_recognise_is_named(tmp_path):
     dataset = load_dataset(
         write(tmp_path, splitless("labelme") | {"images/c.json": "", "images/notes.json": "{}"})
     )
-    assert (list(named(dataset)), list(named(dataset, Kind.FALSE_BACKGROUND))) == (["c.json"], ["c.jpg"])
+    assert list(named(dataset)) == ["c.json"]
+    assert list(named(dataset, Kind.FALSE_BACKGROUND)) == ["c.jpg"]
 
 
 @pytest.mark.parametrize("make", [coco, via, createml, labelstudio])
@@ -160,7 +163,8 @@ def test_two_versions_of_one_export_are_refused(tmp_path, make):
 @pytest.mark.parametrize("make", [coco, via, createml, labelstudio])
 def test_a_second_copy_of_an_export_leaves_nothing_to_choose(tmp_path, make):
     dataset = load_dataset(write(tmp_path, {"1.json": make(), "2.json": make()} | pictures("images", "abc")))
-    assert (by_split(dataset), list(named(dataset))) == ({"train": BOXES}, ["2.json"])
+    assert by_split(dataset) == {"train": BOXES}
+    assert list(named(dataset)) == ["2.json"]
 
 
 def test_pre_labels_give_way_to_the_corrections_beside_them(tmp_path):
@@ -204,7 +208,8 @@ def test_a_second_formats_split_without_its_images_is_named(tmp_path):
     dataset = load_dataset(
         write(tmp_path, vocs("train", "ab") | pictures("train", "ab") | {"val.csv": csv("c")})
     )
-    assert (list(dataset.splits), list(named(dataset))) == (["train"], ["val.csv"])
+    assert list(dataset.splits) == ["train"]
+    assert list(named(dataset)) == ["val.csv"]
 
 
 def zipped(name):
@@ -314,7 +319,8 @@ def test_the_work_grows_no_faster_than_the_number_of_label_folders(tmp_path, lab
             write(root, labelmes(f"{labels}/clip{clip}", "b") | pictures(f"{images}/clip{clip}", "bc"))
         profile = cProfile.Profile()
         index = profile.runcall(load_dataset, root).splits["train"]
-        assert (len(index.boxes), len(index)) == (clips, 2 * clips)
+        assert len(index.boxes) == clips
+        assert len(index) == 2 * clips
         return pstats.Stats(profile).total_calls
 
     calls(2)  # What is imported or compiled once must not count.

@@ -33,7 +33,8 @@ def test_unusable_boxes_are_dropped_and_counted_with_their_file(tmp_path, monkey
         patch.setitem(BOXES, "b", [("cat", *box), *BOXES["b"]])
         write(tmp_path, splitless(format))
     dataset = load_dataset(tmp_path)
-    assert (contents(dataset.splits["train"]), counts(dataset)) == (BOXES, {kind: 1})
+    assert contents(dataset.splits["train"]) == BOXES
+    assert counts(dataset) == {kind: 1}
     assert dataset.problems[0].detail.endswith("b.jpg")
 
 
@@ -46,9 +47,12 @@ def test_swapped_corners_are_put_in_order_but_a_negative_size_is_dropped(tmp_pat
     dataset = load_dataset(tmp_path)
     index = dataset.splits["train"]
     if format in ("coco", "yolo"):
-        assert (contents(index), counts(dataset)) == (BOXES | {"b": []}, {Kind.EMPTY_BOX: 1})
+        assert contents(index) == BOXES | {"b": []}
+        assert counts(dataset) == {Kind.EMPTY_BOX: 1}
     else:
-        assert (contents(index), counts(dataset), index.areas[2]) == (BOXES, {Kind.SWAPPED_BOX: 1}, 800)
+        assert contents(index) == BOXES
+        assert counts(dataset) == {Kind.SWAPPED_BOX: 1}
+        assert index.areas[2] == 800
 
 
 def scattered(rewrite):
@@ -100,7 +104,8 @@ def test_a_box_partly_outside_is_clipped_for_training_and_scored_as_written(tmp_
     monkeypatch.setitem(BOXES, "b", [("cat", -10, 60, 20, 100)])
     dataset = load_dataset(write(tmp_path, splitless(format)))
     assert dataset.splits["train"].targets(1)[0].tolist() == [[0, 60, 20, 80]]
-    assert (contents(dataset.splits["train"]), counts(dataset)) == (BOXES, {Kind.CLIPPED_BOX: 1})
+    assert contents(dataset.splits["train"]) == BOXES
+    assert counts(dataset) == {Kind.CLIPPED_BOX: 1}
 
 
 def test_thousands_of_boxes_in_one_image_are_all_kept(tmp_path, monkeypatch):
@@ -181,7 +186,8 @@ def test_a_yolo_label_file_left_without_its_image_is_only_named(tmp_path):
 def test_images_without_a_label_file_are_background(tmp_path, format, need_images):
     write(tmp_path, splitless(format) | pictures("images", "d") | pictures("runs", "e"))
     index = load_dataset(tmp_path, need_images=need_images).splits["train"]
-    assert (contents(index), index.image_id(3)) == (BOXES | {"d": []}, "d")
+    assert contents(index) == BOXES | {"d": []}
+    assert index.image_id(3) == "d"
 
 
 @pytest.mark.parametrize("format", ["coco", "voc", "cvat"])
@@ -189,7 +195,8 @@ def test_stated_sizes_spare_the_images_when_they_are_not_needed(tmp_path, format
     write(tmp_path, splitless(format) | {"images/a.jpg": b"not an image"})
     (tmp_path / "images/b.jpg").unlink()
     dataset = load_dataset(tmp_path, need_images=False)
-    assert (contents(dataset.splits["train"]), dataset.problems) == (BOXES, ())
+    assert contents(dataset.splits["train"]) == BOXES
+    assert dataset.problems == ()
 
 
 @pytest.mark.parametrize(
@@ -208,7 +215,9 @@ def test_pixels_follow_the_labels(tmp_path, orientation, stated, size, turned, k
         write(tmp_path, {"b.xml": voc("b", size=stated), "b.jpg": picture(orientation=orientation)})
     )
     index = dataset.splits["train"]
-    assert (index.sizes[0].tolist(), index.apply_exif[0], set(counts(dataset))) == (size, turned, kinds)
+    assert index.sizes[0].tolist() == size
+    assert index.apply_exif[0] == turned
+    assert set(counts(dataset)) == kinds
     assert contents(index) == samples.expected("b")
 
 
@@ -236,7 +245,8 @@ def test_boxes_overrule_a_stated_size_that_they_do_not_fit(tmp_path, stated, box
         )
     dataset = load_dataset(tmp_path)
     index = dataset.splits["train"]
-    assert (index.apply_exif.tolist(), counts(dataset)) == (turned, kinds)
+    assert index.apply_exif.tolist() == turned
+    assert counts(dataset) == kinds
     assert index.sizes.tolist() == [[100, 80] if each else [80, 100] for each in turned]
 
 
@@ -246,7 +256,8 @@ def test_splits_are_matched_by_class_name_whichever_are_read(tmp_path):
     for splits in (None, ["train"], ["val"]):
         assert load_dataset(tmp_path, splits=splits).classes == ("dog", "ant", "cat", "fox")
     val = load_dataset(tmp_path, splits=["val"]).splits["val"]
-    assert (val.labels.tolist(), val.category_ids) == ([2], (3, 4, 2, 1))
+    assert val.labels.tolist() == [2]
+    assert val.category_ids == (3, 4, 2, 1)
 
 
 def test_reading_val_alone_needs_neither_the_boxes_nor_the_images_of_train(tmp_path):

@@ -66,7 +66,9 @@ def test_all_joins_the_labelled_splits_and_holds_nothing_out(tmp_path):
         write(tmp_path, files | pictures("images", "abcd")), splits=["all"], val_fraction=0.5
     )
     index = dataset.splits["all"]
-    assert (list(dataset.splits), dataset.held_out, contents(index)) == (["all"], False, BOXES)
+    assert list(dataset.splits) == ["all"]
+    assert dataset.held_out is False
+    assert contents(index) == BOXES
     assert [index.image_id(i) for i in range(len(index))] == [1, 2, "1/1"]
 
 
@@ -75,5 +77,7 @@ def test_folders_of_any_format_join_by_class_name(tmp_path):
     write(tmp_path / "two", vocs(".", "bc") | pictures(".", "bc"))
     one, two = (load_dataset(tmp_path / name).splits["train"] for name in ("one", "two"))
     joined = join_indexes([one, two, two], ["cat", "dog"])
-    assert (joined.classes, contents(joined), len(set(joined.ids))) == (("cat", "dog"), BOXES, 5)
+    assert joined.classes == ("cat", "dog")
+    assert contents(joined) == BOXES
+    assert len(set(joined.ids)) == 5
     assert join_indexes([one, two], ["dog"]).labels.tolist() == [0, 0]

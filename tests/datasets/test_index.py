@@ -20,8 +20,10 @@ def index():
 
 def test_targets_are_clipped_and_leave_out_crowds_but_not_difficult_boxes(index):
     boxes, labels = index.targets(0)
-    assert (boxes.tolist(), labels.tolist()) == ([[0, 10, 50, 80]], [0])
-    assert (boxes.dtype, labels.dtype) == (np.float32, np.int64)
+    assert boxes.tolist() == [[0, 10, 50, 80]]
+    assert labels.tolist() == [0]
+    assert boxes.dtype == np.float32
+    assert labels.dtype == np.int64
     assert index.targets(1)[0].shape == (0, 4)
     assert index.targets(2)[1].tolist() == [1]
     assert index.boxes[0].tolist() == [-5, 10, 50, 90]
@@ -39,7 +41,8 @@ def test_selected_images_keep_their_own_boxes(index, indices):
     positions = np.arange(3)[indices]
     assert len(chosen) == len(positions)
     for new, old in enumerate(positions):
-        assert (chosen.path(new), chosen.image_id(new)) == (index.path(old), index.image_id(old))
+        assert chosen.path(new) == index.path(old)
+        assert chosen.image_id(new) == index.image_id(old)
         assert chosen.boxes[chosen.rows(new)].tolist() == index.boxes[index.rows(old)].tolist()
 
 

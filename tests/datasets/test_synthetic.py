@@ -8,7 +8,9 @@ def test_drawn_data_is_clean_varied_and_follows_its_seed(tmp_path):
         for name, seed in [("first", 1), ("again", 1), ("other", 2)]
     )
     train = first.splits["train"]
-    assert (first.problems, len(train), len(first.splits["val"])) == ((), 20, 4)
+    assert first.problems == ()
+    assert len(train) == 20
+    assert len(first.splits["val"]) == 4
     assert set(train.labels) == set(range(len(SHAPES)))
     assert len(set(train.sizes[:, 0])) > 5
     assert again.splits["train"].fingerprint() == train.fingerprint() != other.splits["train"].fingerprint()

@@ -80,7 +80,9 @@ def test_box_voting_reaches_exports(tmp_path, options):
 def test_the_file_describes_itself(raw, small):
     metadata = {entry.key: json.loads(entry.value) for entry in onnx.load(raw).metadata_props}
     assert metadata["classes"] == list(CLASSES)
-    assert (metadata["form"], metadata["size"], metadata["strides"]) == ("raw", [64, 96], [8, 16, 32])
+    assert metadata["form"] == "raw"
+    assert metadata["size"] == [64, 96]
+    assert metadata["strides"] == [8, 16, 32]
     assert metadata["pixels"] == {"channels": "bgr", "mean": None, "std": None}
     assert metadata["letterbox"]["padding"] == 114
     assert_detects_alike(raw, small)
@@ -202,7 +204,8 @@ def test_the_raw_form_of_nano_is_yoloxs_own_file_in_two_runtimes(nano, real_data
     opencv.setInput(images)
     np.testing.assert_allclose(opencv.forward(), expected, atol=1e-3, rtol=0)
     first = onnx.load(nano).graph.node[0]
-    assert (first.op_type, first.input[0]) == ("Conv", "images")
+    assert first.op_type == "Conv"
+    assert first.input[0] == "images"
 
 
 def test_nanos_export_scores_as_its_checkpoint_does(nano, real_data):

@@ -101,7 +101,8 @@ def test_every_format_and_precision_scores_like_the_checkpoint(
     # Random weights give crowds of boxes whose scores all but tie, so INT8 costs them far more than a trained model.
     allowed = {"fp32": 1e-3, "fp16": 0.02, "int8": 0.35}[precision]
     assert ap_of(path, own_labels) == pytest.approx(expected, abs=allowed)
-    assert (detector.load(path).classes, detector.load(path).size) == (CLASSES, small.size)
+    assert detector.load(path).classes == CLASSES
+    assert detector.load(path).size == small.size
 
 
 @pytest.mark.parametrize("format", ["openvino", "ncnn"])
@@ -187,7 +188,8 @@ def test_a_folder_is_replaced_whole_or_not_at_all(small, exported, tmp_path, mon
         patch.setattr(os, "fsync", fill_up_on_the_second_file)
         with pytest.raises(OSError, match="No space left"):
             detector.export(small, path)
-    assert (list(tmp_path.iterdir()), contents(path)) == ([path], before)
+    assert list(tmp_path.iterdir()) == [path]
+    assert contents(path) == before
 
     detector.export(small, path)
     assert list(tmp_path.iterdir()) == [path]

@@ -44,7 +44,9 @@ def test_an_objectives_own_state_is_trained_resumed_and_never_deployed(run, othe
     run.assert_same_as(other_run)
     own = run.checkpoint()["training"]["objective"]
     torch.testing.assert_close(own, other_run.checkpoint()["training"]["objective"], rtol=0, atol=0)
-    assert (set(own), bool(own["scale"]), own["steps"]) == ({"scale", "steps"}, True, 24 if settings else 12)
+    assert set(own) == {"scale", "steps"}
+    assert bool(own["scale"])
+    assert own["steps"] == (24 if settings else 12)
     assert detector.load(
         run.folder / "best_ckpt.pth"
     ).classes  # Without the file, so with no weight to spare.
@@ -118,4 +120,5 @@ def test_a_transform_gives_the_same_run_in_spawned_workers_and_after_a_resume(ru
 )
 def test_a_wrong_return_value_names_its_method(run, cli, method, value):
     result = cli(*run.words("", f"def {method}(self, *arguments):\n    return {value}"))
-    assert (result.returncode, method in result.stderr.splitlines()[-1]) == (2, True), result.stderr
+    assert result.returncode == 2, result.stderr
+    assert method in result.stderr.splitlines()[-1], result.stderr

@@ -89,7 +89,8 @@ def test_class_weights_do_not_make_ddp_look_for_unused_weights(run):
     """
     statuses, output = train_on(2, run, "max_epoch=1 class_loss_weights=1,2,3,4", watch)
     assert statuses == [0, 0], output
-    assert ("searching: False" in output, "searching: True" in output) == (True, False)
+    assert "searching: False" in output
+    assert "searching: True" not in output
 
 
 def test_no_wrapper_outlives_the_process_group(run):
@@ -105,7 +106,8 @@ def test_no_wrapper_outlives_the_process_group(run):
             torch.distributed.destroy_process_group = counting
     """
     statuses, output = train_on(2, run, "max_epoch=1", watch)
-    assert (statuses, output.count("0 wrappers are left")) == ([0, 0], 2), output
+    assert statuses == [0, 0], output
+    assert output.count("0 wrappers are left") == 2, output
 
 
 def test_a_non_finite_step_on_one_rank_is_skipped_on_all(run):
@@ -122,7 +124,8 @@ def test_rank_groups_read_their_own_sources_in_lockstep(run, other_run, shapes, 
     stop = signal_at(3)
     assert train_on(2, run, settings, stop)[0] == [143, 143]
     statuses, output = train_on(4, run, settings)
-    assert (statuses, output.count("only at the same world size")) == ([2] * 4, 1)
+    assert statuses == [2] * 4
+    assert output.count("only at the same world size") == 1
     for each in (run, other_run):
         assert train_on(2, each, settings)[0] == [0, 0]
     assert all(list(row["sources"]) == ["shapes", "renamed"] for row in run.rows())

@@ -36,7 +36,8 @@ def test_non_finite_steps_are_counted_and_a_streak_ends_the_run_untouched(run, c
 
 def test_a_run_in_which_every_step_was_skipped_is_no_success(run, cli):
     result = cli(*run.words("max_epoch=1", in_loss("terms['obj'] = terms['obj'] * float('nan')")))
-    assert (result.returncode, "6 steps in a row" in result.stderr) == (1, True)
+    assert result.returncode == 1
+    assert "6 steps in a row" in result.stderr
 
 
 def test_running_out_of_memory_names_the_remedy(run, cli):
@@ -109,7 +110,8 @@ def test_the_loss_scale_coming_down_is_not_taken_for_divergence_in_a_short_run(r
     result = cli(*run.words("batch_size=22 precision=fp16", exp=overflowing))
     assert result.returncode == 0, result.stderr
     assert run.rows("skipped")[-1]["skipped"] == 2
-    assert ("loss nan" in result.stderr, "not finite" in result.stderr) == (False, False)
+    assert "loss nan" not in result.stderr
+    assert "not finite" not in result.stderr
     assert "finding fp16's loss scale" in result.stderr
 
 
@@ -118,4 +120,5 @@ def test_under_fp16_a_real_fault_is_still_one(run, cli, poison):
     result = cli(
         *run.words("max_epoch=5 max_skipped_steps=3 precision=fp16", in_loss(f'terms["obj"] = {poison}'))
     )
-    assert (result.returncode, "not finite for" in last_line(result.stderr)) == (1, True)
+    assert result.returncode == 1
+    assert "not finite for" in last_line(result.stderr)

@@ -15,7 +15,8 @@ def test_frozen_modules_keep_weights_and_statistics_and_every_control_resumes_ex
     controls = "freeze=backbone.backbone,head.stems.*.bn classes=cross,circle repeat_threshold=0.9"
     cli(*other_run.words(controls), "-c", start)
     stopped = cli(*run.words(f"{controls} --overwrite", signal_at(4)), "-c", start)
-    assert (stopped.returncode, "Frozen, although" in stopped.stderr) == (143, False)
+    assert stopped.returncode == 143
+    assert "Frozen, although" not in stopped.stderr
     assert "more times" in cli(*run.words("--resume")).stderr
     run.assert_same_as(other_run)
 
@@ -61,14 +62,16 @@ def test_freezing_what_was_never_trained_is_warned_about(run, other_run, cli, re
 )
 def test_a_wrong_name_is_refused(run, cli, settings, message):
     result = cli(*run.words(settings))
-    assert (result.returncode, message in result.stderr.splitlines()[-1]) == (2, True)
+    assert result.returncode == 2
+    assert message in result.stderr.splitlines()[-1]
 
 
 def test_a_backbone_that_the_checkpoint_lacks_learns_as_from_scratch(run, other_run, cli):
     pytest.importorskip("timm")
     cli(*other_run.words("max_epoch=1 backbone=mobilenetv3_small_050 pretrained_backbone=false"))
     assert cli(*run.words("max_epoch=1"), "-c", other_run.folder / "best_ckpt.pth").returncode == 0
-    assert (run.settings()["lr"], run.settings()["backbone_lr_scale"]) == (other_run.settings()["lr"], 1)
+    assert run.settings()["lr"] == other_run.settings()["lr"]
+    assert run.settings()["backbone_lr_scale"] == 1
 
 
 def test_new_classes_start_at_the_prior_and_each_part_learns_at_its_own_rate(
@@ -101,7 +104,5 @@ def test_classes_that_leave_a_split_without_boxes_are_refused(run, cli, tmp_path
     others = [each for each in content["annotations"] if each["category_id"] != cross]
     labels.write_text(json.dumps(content | {"annotations": others}))
     result = cli(*run.words("classes=cross"))
-    assert (result.returncode, f"The {split} split of data has no boxes of cross" in result.stderr) == (
-        2,
-        True,
-    )
+    assert result.returncode == 2
+    assert f"The {split} split of data has no boxes of cross" in result.stderr

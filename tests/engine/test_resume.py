@@ -47,7 +47,8 @@ def test_a_signal_saves_at_the_next_step_and_resuming_is_exact(run, other_run, c
     assert cli(*run.words(settings, signal_at(call, name))).returncode == 128 + getattr(signal, name)
     assert run.checkpoint()["step"] == (4 if "accumulate" in settings else call)
     resumed = cli(*run.words(f"{settings} data_num_workers=1"))
-    assert (resumed.returncode, "changed" in resumed.stderr) == (0, False)
+    assert resumed.returncode == 0
+    assert "changed" not in resumed.stderr
     run.assert_same_as(other_run)
 
 
@@ -98,7 +99,9 @@ def test_a_finished_run_can_be_extended_and_changes_are_named(run, cli, tmp_path
     assert "hsv_prob: 1.0 -> 0.0; max_epoch: 2 -> 3" in result.stderr
     assert "flip_prob=0.1" in result.stderr
     assert "data has changed since the checkpoint (data/train" in result.stderr
-    assert (run.rows()[: len(rows)], run.rows("ap")[-1]["step"], run.settings()["seed"]) == (rows, 18, seed)
+    assert run.rows()[: len(rows)] == rows
+    assert run.rows("ap")[-1]["step"] == 18
+    assert run.settings()["seed"] == seed
 
     for change, named in [
         ("width=0.125", "width"),
@@ -106,7 +109,8 @@ def test_a_finished_run_can_be_extended_and_changes_are_named(run, cli, tmp_path
         ("max_epoch=1", "past"),
     ]:
         refused = cli(*run.words(f"--resume max_epoch=4 {change}"))
-        assert (refused.returncode, named in refused.stderr.splitlines()[-1]) == (2, True)
+        assert refused.returncode == 2
+        assert named in refused.stderr.splitlines()[-1]
     assert run.checkpoint()["step"] == 18
 
 
@@ -162,7 +166,8 @@ def test_a_signal_to_every_process_during_evaluation_loses_nothing(run, other_ru
     command = Command(run.words("eval_interval=1 data_num_workers=1", body), tmp_path / "log")
     assert command.wait() == 143, command.output
     assert "Traceback" not in command.output
-    assert (run.checkpoint()["step"], run.rows("ap")) == (6, [])
+    assert run.checkpoint()["step"] == 6
+    assert run.rows("ap") == []
     for each in (run, other_run):
         cli(*each.words("eval_interval=1 --resume"))
     run.assert_same_as(other_run)
@@ -197,7 +202,8 @@ def test_resuming_with_other_trainable_weights_is_refused(run, cli):
     """
     cli(*run.words("max_epoch=1", body))
     result = cli(*run.words("--resume"))
-    assert (result.returncode, "other weights are trained now: head." in result.stderr) == (2, True)
+    assert result.returncode == 2
+    assert "other weights are trained now: head." in result.stderr
 
 
 @pytest.mark.parametrize(
@@ -230,8 +236,10 @@ def test_a_run_follows_its_data_to_another_folder(run, cli, tmp_path):
     assert first.returncode == 0, first.stderr
     run.data = shutil.copytree(run.data, tmp_path / "moved")
     result = cli(*run.words("--resume"))
-    assert (result.returncode, "data has changed" in result.stderr) == (0, False)
-    assert (run.settings()["classes"], run.settings()["train_ann"]) == (["cross"], "instances_val.json")
+    assert result.returncode == 0
+    assert "data has changed" not in result.stderr
+    assert run.settings()["classes"] == ["cross"]
+    assert run.settings()["train_ann"] == "instances_val.json"
 
 
 @pytest.mark.parametrize(

@@ -46,7 +46,9 @@ def test_a_yolox_run_goes_on_in_its_own_folder_and_loses_no_file(run, cli, class
     result = cli(*run.words("max_epoch=3 weight_decay=0", exp=STILL), "--resume")
     assert result.returncode == 0, result.stderr
     assert "after epoch 2, with its momentum" in result.stderr
-    assert (run.settings()["recipe"], run.rows()[0]["epoch"], run.checkpoint()["step"]) == ("yolox", 3, 18)
+    assert run.settings()["recipe"] == "yolox"
+    assert run.rows()[0]["epoch"] == 3
+    assert run.checkpoint()["step"] == 18
 
     updater = run.checkpoint()["training"]["updater"]
     assert updater["ema_updates"] == 18
@@ -111,7 +113,8 @@ def test_an_experiments_own_optimiser_gets_the_state_of_its_kind(
     words = run.words(exp=STILL + hook)
     assert "already holds a run" in cli(*words).stderr
     result = cli(*words, "--resume")
-    assert (result.returncode, run.rows()[0]["epoch"]) == (0, 2), result.stderr
+    assert result.returncode == 0, result.stderr
+    assert run.rows()[0]["epoch"] == 2, result.stderr
     assert ("with its momentum" in result.stderr) == is_restored
     key = "momentum_buffer" if ours == "SGD" else "exp_avg"
     for number, moments in run.checkpoint()["training"]["updater"]["optimizer"].items():

@@ -18,11 +18,14 @@ def test_a_time_budget_shrinks_every_phase_and_never_brings_mosaic_back():
     schedule = Schedule(exp, steps_per_epoch=10)
     schedule.step, schedule.seconds = 20, 60
     assert schedule.fit_into_budget(seconds_per_step=3, seconds_to_finish=0, least_epochs=2)
-    assert (schedule.epochs, schedule.plan.mosaic_steps, schedule.lr()) == (20, 160, exp.lr)
+    assert schedule.epochs == 20
+    assert schedule.plan.mosaic_steps == 160
+    assert schedule.lr() == exp.lr
     schedule.step, schedule.seconds = 170, 200
     assert not schedule.fit_into_budget(1, 0, 17)
     assert schedule.fit_into_budget(100, 0, 17)
-    assert (schedule.finished, schedule.in_final_phase) == (True, True)
+    assert schedule.finished is True
+    assert schedule.in_final_phase is True
 
 
 @pytest.mark.parametrize("epochs", [1.5, 2.5, 5.5, 7.5, 40.5])
@@ -38,7 +41,8 @@ def test_any_time_budget_sees_the_rate_fall_and_the_final_phase(monkeypatch, epo
         schedule.step += 1
         rate = schedule.lr()
         clock.after_step(size=64)
-    assert (schedule.epochs, final_steps > 0) == (int(epochs), epochs >= 2)
+    assert schedule.epochs == int(epochs)
+    assert (final_steps > 0) == (epochs >= 2)
     assert rate < exp.lr / 100
 
 
@@ -66,7 +70,8 @@ def test_a_longer_run_starts_its_patience_anew():
     before, extended = Schedule(exp, 10), Schedule(exp, 10)
     before.step, before.best_step, before.best_ap = 300, 210, 0.5
     extended.load_state_dict(before.state_dict(), same_length=False, same_sizes=False)
-    assert (before.out_of_patience(), extended.out_of_patience()) == (True, False)
+    assert before.out_of_patience()
+    assert not extended.out_of_patience()
 
 
 @pytest.mark.parametrize("slowdown", [1.1, 2, 50])
@@ -104,4 +109,5 @@ def test_a_run_under_a_time_budget_ends_its_whole_schedule_early(run, cli, monke
     assert last_loss["l1_loss"] > 0
     assert last_loss["lr"] <= 0.051 * run.settings()["lr"]
     extended = cli(*run.words("--resume max_epoch=6000"))
-    assert (extended.returncode, "limited by its time_budget" in extended.stderr) == (2, True)
+    assert extended.returncode == 2
+    assert "limited by its time_budget" in extended.stderr

@@ -47,11 +47,13 @@ def test_a_run_keeps_its_contract(run, cli):
     assert (refused := cli(*run.words())).returncode == 2
     assert "--overwrite" in refused.stderr
     assert cli(*run.words("--overwrite num_classes=99")).returncode == 2
-    assert (run.checkpoint()["step"], (run.folder / "train_log.txt").read_text()) == (18, before)
+    assert run.checkpoint()["step"] == 18
+    assert (run.folder / "train_log.txt").read_text() == before
     (run.folder / "notes.txt").write_text("mine")
     assert cli(*run.words("--overwrite max_epoch=1")).returncode == 0
     assert sorted(path.name for path in run.folder.glob("*.pth")) == ["best_ckpt.pth", "latest_ckpt.pth"]
-    assert ([row["step"] for row in run.rows()], (run.folder / "notes.txt").read_text()) == ([6, 6], "mine")
+    assert [row["step"] for row in run.rows()] == [6, 6]
+    assert (run.folder / "notes.txt").read_text() == "mine"
 
 
 def test_it_learns_and_eval_and_score_agree_with_training(learnt, cli, tmp_path):
@@ -114,7 +116,8 @@ def test_accumulating_gives_the_whole_batchs_step(run, other_run, cli):
     torch.testing.assert_close(run.checkpoint()["model"], other_run.checkpoint()["model"])
     assert run.rows("loss")[0]["loss"] == pytest.approx(other_run.rows("loss")[0]["loss"], rel=1e-5)
     needs_file = cli("eval", "-c", run.folder / "best_ckpt.pth")
-    assert (needs_file.returncode, "custom model" in needs_file.stderr) == (2, True)
+    assert needs_file.returncode == 2
+    assert "custom model" in needs_file.stderr
 
 
 def test_fine_tuning_onto_other_classes(run, other_run, cli, renamed_shapes):
@@ -140,7 +143,8 @@ def test_two_sources_are_joined_by_name_and_reported_apart(run, cli, shapes, ren
     assert run.checkpoint()["classes"][-1] == "<wedge> {0}"
     assert {name for row in run.rows("loss") for name in row["sources"]} == {"shapes", "renamed"}
     last = run.rows("ap")[-1]
-    assert (last["step"], list(last["sources"])) == (16, ["shapes", "renamed"])
+    assert last["step"] == 16
+    assert list(last["sources"]) == ["shapes", "renamed"]
     assert "renamed\nPrecision" in cli("eval", "-c", run.folder / "best_ckpt.pth").stdout
 
 
@@ -326,7 +330,8 @@ def test_a_run_and_an_evaluation_each_report_on_the_best_weights(run, cli):
 
     (run.root / "taken").write_text("mine")
     result = cli("eval", "-c", run.folder / "best_ckpt.pth", "--report", run.root / "taken")
-    assert (result.returncode, (run.root / "taken").read_text()) == (0, "mine")
+    assert result.returncode == 0
+    assert (run.root / "taken").read_text() == "mine"
     assert "could not be written" in result.stderr
     assert "AP50" in result.stdout
 

@@ -32,7 +32,8 @@ def test_our_checkpoint_alone_names_the_network_its_sizes_its_data_and_the_next_
         for kept in ("width", "depth", "act", "input_size", "test_size", "data_dir", "train_on_crowds"):
             assert settings[kept] == run.settings()[kept]
     assert cli("train", "-c", run.folder / "latest_ckpt.pth", "--resume", "max_epoch=2").returncode == 0
-    assert (run.checkpoint()["step"], run.settings()["started_from"]) == (12, None)
+    assert run.checkpoint()["step"] == 12
+    assert run.settings()["started_from"] is None
 
     torch.save({"model": run.checkpoint()["model"]}, tmp_path / "bare.pth")
     assert "-n yolox-s" in cli("train", "-c", tmp_path / "bare.pth").stderr
@@ -48,7 +49,8 @@ def test_starting_weights_that_no_epoch_beats_stay_the_best_even_across_a_resume
     assert result.returncode == 0, result.stderr
     best, ap = load_checkpoint(run.folder / "best_ckpt.pth"), learnt.rows("ap")[-1]["ap"]
     torch.testing.assert_close(best.model, load_checkpoint(start).model, rtol=0, atol=0)
-    assert (best.step, run.rows("ap")[-1]["ap"] < ap) == (0, True)
+    assert best.step == 0
+    assert run.rows("ap")[-1]["ap"] < ap
     assert "no epoch beat them" in result.stderr
     assert re.search(rf"\(mean\) +{ap:.4f}", result.stderr)
     assert re.search(rf"\(known classes\) +{ap:.4f} +{ap:.4f} +\+0.0000", result.stderr)
@@ -156,10 +158,8 @@ def test_the_whole_loop_on_aquarium(real_data, cli, tmp_path):
         "predict", "-c", before / "best_ckpt.pth", pool, "--dataset", second, "--to", "yolo", "--select", 112
     )
     photos = [*second.rglob("*.jpg")]
-    assert (len(photos), all(photo.read_bytes() == (pool / photo.name).read_bytes() for photo in photos)) == (
-        112,
-        True,
-    )
+    assert len(photos) == 112
+    assert all(photo.read_bytes() == (pool / photo.name).read_bytes() for photo in photos)
     corrected = tmp_path / "corrected"
     corrected.mkdir()
     for photo in photos:

@@ -44,9 +44,12 @@ def test_a_better_run_is_called_better_in_the_table_the_json_and_the_page(
     assert result.returncode == 0, result.stderr
     document, alone = json.loads((tmp_path / "out.json").read_text()), detector.evaluate(Exp(), best)
     first, second = document["models"]
-    assert (second["ap"], second["per_class"], second["f1"]) == (alone.ap, alone.per_class, alone.f1)
+    assert second["ap"] == alone.ap
+    assert second["per_class"] == alone.per_class
+    assert second["f1"] == alone.f1
     difference = second["difference"]
-    assert (difference["before"], difference["after"]) == pytest.approx((first["ap"], second["ap"]))
+    assert difference["before"] == pytest.approx(first["ap"])
+    assert difference["after"] == pytest.approx(second["ap"])
     assert 0 < difference["interval"][0] < difference["change"] < difference["interval"][1]
     assert document["settings"] == {"lr": {"A": 0.5, "B": 0.01}}
 
@@ -57,7 +60,8 @@ def test_a_better_run_is_called_better_in_the_table_the_json_and_the_page(
         f"{difference['change']:+.4f}",
         "traffic light",
     ):
-        assert (text in result.stdout, text in page) == (True, True), text
+        assert text in result.stdout, text
+        assert text in page, text
     assert {path.stem for path in tmp_path.glob("page/*.png")} == {
         "precision-recall",
         "classes",
@@ -98,12 +102,14 @@ def test_a_class_that_one_model_lacks_is_set_apart_and_names_stay_text(fitted, b
         [best, tmp_path / "more.pth"], Exp().update(data_dir=data), report_dir=tmp_path / "page"
     )
     first, second = comparison.models
-    assert (MARKUP in first.per_class, second.per_class[MARKUP] > 0) == (False, True)
+    assert MARKUP not in first.per_class
+    assert second.per_class[MARKUP] > 0
     assert second.difference.change == pytest.approx(second.per_class[MARKUP] / 3)
     assert second.shared_difference.change == 0
     assert f"B knows {MARKUP}; A does not" in comparison.table()
     page = (tmp_path / "page/index.html").read_text()
-    assert ("<script" in page, "&lt;script" in page) == (False, True)
+    assert "<script" not in page
+    assert "&lt;script" in page
 
 
 def test_all_are_scored_on_the_same_images_and_a_flattered_one_is_named(run, learnt, cli, tmp_path):
@@ -120,7 +126,8 @@ def test_all_are_scored_on_the_same_images_and_a_flattered_one_is_named(run, lea
         assert not comparison.warnings()
     result = cli("compare", best, run.folder, "--split", "all", "test_size=96", "report=false")
     assert f"B was trained on {20 - held_out} of these images" in result.stdout
-    assert ("A was trained" in result.stdout, result.stderr.count("20 images at (96, 96)")) == (False, 2)
+    assert "A was trained" not in result.stdout
+    assert result.stderr.count("20 images at (96, 96)") == 2
 
 
 def test_mistakes_exit_with_two_and_lose_nothing(fitted, best, cli, tmp_path):
@@ -137,5 +144,6 @@ def test_mistakes_exit_with_two_and_lose_nothing(fitted, best, cli, tmp_path):
         ([best, best, "--json", best], "would overwrite"),
     ]:
         result = cli("compare", *words)
-        assert (result.returncode, cause in result.stderr) == (2, True), result.stderr
+        assert result.returncode == 2, result.stderr
+        assert cause in result.stderr, result.stderr
     assert best.read_bytes() == before

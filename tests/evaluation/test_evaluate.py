@@ -100,7 +100,8 @@ def test_an_export_is_held_against_its_checkpoint_on_the_same_hold_out(trained_o
 
 def test_a_runs_folder_is_not_taken_for_a_missing_file(learnt, cli):
     result = cli("eval", "-c", learnt.folder)
-    assert (result.returncode, "is a folder" in result.stderr) == (2, True)
+    assert result.returncode == 2
+    assert "is a folder" in result.stderr
 
 
 def test_weights_that_do_not_state_their_data_are_told_how_to_score_the_hold_out(
@@ -111,7 +112,8 @@ def test_weights_that_do_not_state_their_data_are_told_how_to_score_the_hold_out
     for folder in (tmp_path, run.folder):
         torch.save({"model": run.checkpoint("best")["model"]}, folder / "bare.pth")
     result = cli("eval", "-c", tmp_path / "bare.pth", *words)
-    assert (scored(result), "--split val" in result.stderr) == ("first, whole: 30 images", True)
+    assert scored(result) == "first, whole: 30 images"
+    assert "--split val" in result.stderr
     assert "a hold-out" in scored(cli("eval", "-c", tmp_path / "bare.pth", *words, "--split", "val"))
     assert "a hold-out" in scored(cli("eval", "-c", run.folder / "bare.pth", *words))
 
@@ -121,7 +123,8 @@ def test_each_joined_folder_is_named_for_what_it_is(run, cli, tmp_path):
     files = list(held_out(extra).files)
     expected = f"shapes, its val split: 10 images; extra, a hold-out: {len(files)} images held out from train"
     result = cli(*run.words(f"max_epoch=1 batch_size=16 extra_data={extra}"))
-    assert (scored(result), f"; {len(files)} held out of train" in result.stderr) == (expected, True)
+    assert scored(result) == expected
+    assert f"; {len(files)} held out of train" in result.stderr
     assert (run.folder / "held_out.txt").read_text().splitlines() == files
 
     result = cli("eval", "-c", run.folder / "best_ckpt.pth", f"extra_data={extra},{new}")
@@ -150,7 +153,8 @@ def test_a_wrong_split_is_refused(best, cli):
         detector.evaluate(Exp(), best, split="valid")
     for words, cause in [(["--test", "--split", "val"], "Give one"), (["--split", "test"], "no test split")]:
         result = cli("eval", "-c", best, *words)
-        assert (result.returncode, cause in result.stderr) == (2, True), result.stderr
+        assert result.returncode == 2, result.stderr
+        assert cause in result.stderr, result.stderr
 
 
 def test_the_values_agree_with_each_other_and_with_the_ground_truth(fitted, tmp_path):

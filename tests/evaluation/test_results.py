@@ -60,7 +60,10 @@ def test_no_detections_make_an_empty_list(path):
 def test_other_spellings_give_the_same_detection(path, document, encoding):
     path.write_text(json.dumps(document, ensure_ascii=False), encoding)
     other, found = read_results(path, index_of(1, 42))
-    assert (len(other), found.boxes.tolist(), found.scores, found.labels) == (0, [[10, 20, 40, 60]], 0.5, 1)
+    assert len(other) == 0
+    assert found.boxes.tolist() == [[10, 20, 40, 60]]
+    assert found.scores == 0.5
+    assert found.labels == 1
 
 
 def test_a_number_finds_a_padded_name_unless_two_fit(path):
@@ -133,7 +136,8 @@ def test_any_sound_detection_is_read_whatever_else_it_holds(path, box, confidenc
     path.write_text(json.dumps([GOOD | extra | {"bbox": box, "score": confidence}]))
     (found,) = read_results(path, index_of(42))
     x, y, width, height = box
-    assert (found.boxes.tolist(), found.scores.tolist()) == ([[x, y, x + width, y + height]], [confidence])
+    assert found.boxes.tolist() == [[x, y, x + width, y + height]]
+    assert found.scores.tolist() == [confidence]
 
 
 def test_a_file_for_a_server_keeps_each_images_best_detections_rounded(path):
@@ -142,9 +146,11 @@ def test_a_file_for_a_server_keeps_each_images_best_detections_rounded(path):
     write_results(path, index_of(1, 2, 3), [many, NOTHING, many[:7]], max_per_image=100)
     first, second, third = read_results(path, index_of(1, 2, 3))
     assert sorted((151 * first.scores).round()) == list(range(50, 150))
-    assert (len(second), len(third)) == (0, 7)
+    assert len(second) == 0
+    assert len(third) == 7
     record = json.loads(path.read_text())[0]
-    assert (record["bbox"], record["score"]) == ([0.3333, 2, 9.6667, 18], 0.986755)
+    assert record["bbox"] == [0.3333, 2, 9.6667, 18]
+    assert record["score"] == 0.986755
     with pytest.raises(ValueError, match="max_per_image must be at least 1"):
         write_results(path, index_of(1), [many], max_per_image=0)
 

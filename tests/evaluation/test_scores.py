@@ -43,7 +43,9 @@ def test_a_loose_box_counts_at_the_thresholds_that_it_passes(scorer):
 @both_scorers
 def test_no_detections_score_zero_in_silence(scorer, capfd):
     scores = score(one_image([A]), [ranked()], scorer=scorer, voc=True)
-    assert (scores.ap, scores.ap50, scores.voc_all_point.mean) == (0, 0, 0)
+    assert scores.ap == 0
+    assert scores.ap50 == 0
+    assert scores.voc_all_point.mean == 0
     assert capfd.readouterr() == ("", "")
 
 
@@ -67,7 +69,9 @@ def test_perfect_detections_score_one_whatever_the_ids(scorer, ids):
 @pytest.mark.parametrize("found", [[A], [B, A]], ids=["missed", "found"])
 def test_a_difficult_box_is_ignored(scorer, found):
     scores = score(one_image([A, B], difficult=[False, True]), [ranked(*found)], scorer=scorer, voc=True)
-    assert [scores.ap, scores.voc_11_point.mean, scores.voc_all_point.mean] == pytest.approx([1, 1, 1])
+    assert scores.ap == pytest.approx(1)
+    assert scores.voc_11_point.mean == pytest.approx(1)
+    assert scores.voc_all_point.mean == pytest.approx(1)
 
 
 @both_scorers
@@ -80,7 +84,8 @@ def test_only_inside_a_crowd_is_a_stray_detection_ignored(scorer, flag, ap):
 def test_voc_counts_a_second_claim_on_a_box_as_false():
     # The second detection also overlaps the free box enough, which COCO accepts and VOC does not.
     scores = score(one_image([A, [0, 10, 50, 60]]), [ranked(A, [0, 1, 50, 51])], voc=True)
-    assert (scores.ap50, scores.voc_all_point.mean) == pytest.approx((1, 0.5))
+    assert scores.ap50 == pytest.approx(1)
+    assert scores.voc_all_point.mean == pytest.approx(0.5)
 
 
 def test_voc_reaches_a_recall_level_exactly_and_counts_pixels_inclusively():

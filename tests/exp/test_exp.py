@@ -65,10 +65,12 @@ def test_saved_settings_fill_the_gaps_unless_what_they_follow_has_changed():
     from_recipe(before, COCO)
     exp = Nano().update(basic_lr_per_img=0.01)
     from_resumed_run(exp, settings_of(before), same_device=True)
-    assert (exp.input_size, exp.flip_prob) == ((128, 128), 0.1)
+    assert exp.input_size == (128, 128)
+    assert exp.flip_prob == 0.1
     from_recipe(exp, DataStats(5))
     assert list(changes(exp, settings_of(before))) == ["lr", "basic_lr_per_img"]
-    assert (exp.lr, exp.device) == (0.08, None)
+    assert exp.lr == 0.08
+    assert exp.device is None
 
 
 def test_the_reference_page_and_the_help_describe_every_setting(cli):
@@ -87,7 +89,8 @@ def test_what_is_derived_is_readable_but_never_given():
     exp = Mine().update(degrees="auto", max_epoch=20)
     before = settings_of(exp)
     from_recipe(exp, DataStats(448))
-    assert (exp.degrees, is_given(exp, "lr")) == (0, False)
+    assert exp.degrees == 0
+    assert not is_given(exp, "lr")
     exp.batch_size = exp.batch_size  # The user now means it.
     forget_derived(exp)
     assert settings_of(exp) == before | {"batch_size": 8, "output_dir": exp.output_dir}

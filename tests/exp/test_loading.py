@@ -21,13 +21,11 @@ def test_class_attributes_init_and_invented_attributes_all_work(tmp_path, logs):
         self.input_size = tuple(numpy.array([64, 96]))
         self.max_epoch, self.lr, self.here = sibling.EPOCHS, numpy.float32(0.5), __file__"""
     exp = get_exp(write(tmp_path, body, "json.py")).update(flavour="2")
-    assert (exp.max_epoch, exp.test_size, exp.flavour, exp.exp_name, exp.width) == (
-        7,
-        (320, 320),
-        2.0,
-        "json",
-        0.25,
-    )
+    assert exp.max_epoch == 7
+    assert exp.test_size == (320, 320)
+    assert exp.flavour == 2.0
+    assert exp.exp_name == "json"
+    assert exp.width == 0.25
     assert list(map(type, (exp.lr, *exp.input_size))) == [float, int, int]
     assert len(logs) == 1
     assert "'max_epochs' is not a setting" in logs[0]

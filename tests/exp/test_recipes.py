@@ -32,9 +32,16 @@ def test_the_yolox_recipe_is_the_published_one(name, own):
     exp = get_exp(name=name).update(recipe="yolox")
     from_recipe(exp, COCO)
     assert (exp.test_size, exp.random_size, exp.mosaic_scale, exp.mosaic_prob, exp.enable_mixup) == own
-    assert (exp.warmup_epochs, exp.no_aug_epochs, exp.fixed_size_epochs, exp.batch_size) == (5, 15, 10, 64)
-    assert (exp.optimizer_type, exp.lr, exp.weight_decay, exp.mosaic_pivot) == ("sgd", 0.01, 5e-4, "corner")
-    assert (1 - 64 / exp.ema_images, exp.ema_ramp) == pytest.approx((0.9998, 2000))
+    assert exp.warmup_epochs == 5
+    assert exp.no_aug_epochs == 15
+    assert exp.fixed_size_epochs == 10
+    assert exp.batch_size == 64
+    assert exp.optimizer_type == "sgd"
+    assert exp.lr == 0.01
+    assert exp.weight_decay == 5e-4
+    assert exp.mosaic_pivot == "corner"
+    assert 1 - 64 / exp.ema_images == pytest.approx(0.9998)
+    assert exp.ema_ramp == pytest.approx(2000)
     assert exp.get_lr_scheduler(exp.lr, 1849).update_lr(100_000) == pytest.approx(9.29771973e-3)
 
 
@@ -66,14 +73,18 @@ def test_a_set_setting_wins_over_the_recipe():
 def test_at_cocos_scale_auto_is_the_adamw_recipe():
     exp = S()
     from_recipe(exp, DataStats(118_287, world_size=8, box_side=60))
-    assert (exp.optimizer_type, exp.lr, exp.weight_decay, exp.batch_size) == ("adamw", 0.004, 0.05, 256)
-    assert (exp.multiscale_interval, exp.no_aug_epochs, exp.mosaic_pivot, exp.multi_label) == (
-        1,
-        20,
-        "centre",
-        True,
-    )
-    assert (exp.random_size, exp.enable_mixup, exp.buckets, exp.box_prior) == ((15, 25), True, "none", 0)
+    assert exp.optimizer_type == "adamw"
+    assert exp.lr == 0.004
+    assert exp.weight_decay == 0.05
+    assert exp.batch_size == 256
+    assert exp.multiscale_interval == 1
+    assert exp.no_aug_epochs == 20
+    assert exp.mosaic_pivot == "centre"
+    assert exp.multi_label is True
+    assert exp.random_size == (15, 25)
+    assert exp.enable_mixup is True
+    assert exp.buckets == "none"
+    assert exp.box_prior == 0
 
 
 @pytest.mark.parametrize(
@@ -83,7 +94,8 @@ def test_at_cocos_scale_auto_is_the_adamw_recipe():
 def test_few_steps_get_a_longer_final_phase_and_a_higher_rate(images, epochs, final_epochs, rate):
     exp = Nano().update(max_epoch=epochs)
     from_recipe(exp, DataStats(images, pretrained=True))
-    assert (exp.no_aug_epochs, exp.lr) == (final_epochs, pytest.approx(rate))
+    assert exp.no_aug_epochs == final_epochs
+    assert exp.lr == pytest.approx(rate)
 
 
 @pytest.mark.parametrize(
@@ -150,9 +162,13 @@ def test_a_short_run_follows_from_the_data():
     scratch, tuned = Nano().update(max_epoch=20), Nano().update(max_epoch=20)
     for exp in (scratch, tuned):
         from_recipe(exp, DataStats(300, 1, exp is tuned, median_box_side(exp, [index])))
-    assert (tuned.optimizer_type, tuned.batch_size, tuned.box_prior) == ("muon", 8, 30)
+    assert tuned.optimizer_type == "muon"
+    assert tuned.batch_size == 8
+    assert tuned.box_prior == 30
     assert tuned.lr < scratch.lr
-    assert (scratch.backbone_lr_scale, scratch.class_lr_scale, scratch.class_prior) == (1, 1, 0)
+    assert scratch.backbone_lr_scale == 1
+    assert scratch.class_lr_scale == 1
+    assert scratch.class_prior == 0
     assert tuned.ema_images < 300 * 20 / 10
 
 

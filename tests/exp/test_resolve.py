@@ -33,7 +33,8 @@ def test_an_exp_that_is_trained_changed_and_trained_again_is_as_a_new_one(
     used, new = (tiny(each, load_experiment(path) if kind == "yolox" else None) for each in (run, other_run))
     changes = {"data_dir": renamed_shapes, "input_size": 96, "batch_size": 5, "basic_lr_per_img": 0.001}
     detector.train(used.update(classes="cross", multiscale_range=0, batch_size=22))
-    assert (used.num_classes, used.lr) == (1, run.settings()["lr"])
+    assert used.num_classes == 1
+    assert used.lr == run.settings()["lr"]
     for exp in (used, new):
         detector.train(exp.update(classes=(), multiscale_range=0, **changes), overwrite=True)
     assert run.settings() == other_run.settings() | {"exp_name": "run"}

@@ -47,7 +47,8 @@ def test_only_close_boxes_of_its_class_vote_on_a_box_by_score_and_iou():
     expected = plain.boxes.copy()
     expected[0, 3] = (2 * 100 + 90) / 3
     np.testing.assert_allclose(voted.boxes, expected, atol=1e-4)
-    assert (voted.scores.tolist(), voted.labels.tolist()) == (plain.scores.tolist(), [0, 1, 0, 0])
+    assert voted.scores.tolist() == plain.scores.tolist()
+    assert voted.labels.tolist() == [0, 1, 0, 0]
     assert postprocess(output, Thresholds(1, 0.65, box_voting=True)).boxes.shape == (0, 4)
 
 

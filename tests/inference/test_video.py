@@ -38,7 +38,9 @@ def test_any_rate_and_size_is_written_as_h264_that_browsers_play(tmp_path, rate)
             writer.write(image, number)
     with av.open(str(path)) as container:
         stream = container.streams.video[0]
-        assert (stream.codec_context.name, stream.pix_fmt, stream.average_rate) == ("h264", "yuv420p", rate)
+        assert stream.codec_context.name == "h264"
+        assert stream.pix_fmt == "yuv420p"
+        assert stream.average_rate == rate
     assert path.read_bytes().index(b"moov") < path.read_bytes().index(b"mdat")
     frames = read(path)
     assert [(frame.number, frame.rate) for frame in frames] == [(number, rate) for number in range(5)]
@@ -75,7 +77,8 @@ def test_bad_frames_are_counted_and_the_rest_keep_their_numbers(tmp_path, logs, 
 def test_a_cut_off_file_gives_only_whole_frames_and_a_warning(tmp_path, logs, share):
     path = write_video(tmp_path / "a.avi", [picture(seed) for seed in range(40)])
     whole = read(path)
-    assert (len(whole), logs) == (40, [])
+    assert len(whole) == 40
+    assert logs == []
     path.write_bytes(path.read_bytes()[: int(share * path.stat().st_size)])
     frames = read(path)
     assert all((frame.image == whole[frame.number].image).all() for frame in frames)

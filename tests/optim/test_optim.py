@@ -108,7 +108,8 @@ def test_a_non_finite_step_leaves_no_trace_even_as_the_first(kind, fault, device
         assert step(*faulty, seed) and step(*clean, seed)  # noqa: PT018
     tolerance = 0 if device == "cpu" else 1e-5
     torch.testing.assert_close(everything(*faulty), everything(*clean), rtol=tolerance, atol=tolerance)
-    assert (faulty[1].skipped, faulty[1].streak) == (3, 0)
+    assert faulty[1].skipped == 3
+    assert faulty[1].streak == 0
     assert not torch.equal(clean[0][0].weight.cpu(), network()[0].weight)
 
 

@@ -67,7 +67,9 @@ class Recorder(Callback):
 def test_a_callback_hears_of_everything_and_again_after_a_resume(run):
     first, second = Recorder(), Recorder()
     train(experiment(run, "max_epoch=1"), callbacks=[first])
-    assert (first.run.folder, first.run.step, first.run.history) == (run.folder, 0, ())
+    assert first.run.folder == run.folder
+    assert first.run.step == 0
+    assert first.run.history == ()
     assert first.run.settings["batch_size"] == 4
     assert list(first.run.classes) == run.checkpoint()["classes"]
     assert first.rows == run.rows()
@@ -106,7 +108,8 @@ def test_mlflow_follows_a_run_through_a_stop(run, cli, mlflow_client):
 
     assert "WARNING MLflow" not in stopped.stderr + cli(*run.words(exp="pass"), "--resume").stderr
     [tracked] = mlflow_client.search_runs(experiments)
-    assert (tracked.info.status, tracked.data.params["batch_size"]) == ("FINISHED", "4")
+    assert tracked.info.status == "FINISHED"
+    assert tracked.data.params["batch_size"] == "4"
     for key, column in {"train/loss": "loss", "val/ap": "ap", "val/loss": "val_loss"}.items():
         logged = [
             (each.step, each.value) for each in mlflow_client.get_metric_history(tracked.info.run_id, key)
@@ -165,7 +168,8 @@ def test_a_hanging_tracker_neither_holds_up_a_run_nor_fills_its_memory(run, logs
     [thread] = [each for each in threading.enumerate() if each.name == "Hanging"]
     back.set()
     thread.join()
-    assert (len(tracker.rows) + len(tracker.images), tracker.ends) == (3, [None])
+    assert len(tracker.rows) + len(tracker.images) == 3
+    assert tracker.ends == [None]
 
 
 def test_a_missing_tracker_is_named_before_anything_is_written(run, cli, monkeypatch):

@@ -52,7 +52,8 @@ def test_images_are_batched_at_the_size_nearest_in_shape_for_ever(workers, told)
     assert dataset.reads == (0 if told else 12)
     first, second = one_epoch(loader), one_epoch(loader)
     assert sorted(ids(first)) == sorted(ids(second)) == list(range(12))
-    assert (ids(first) != ids(second), loader.epoch) == (True, 1)
+    assert ids(first) != ids(second)
+    assert loader.epoch == 1
     for batch in first:
         for number, picture, text in zip(batch["id"].tolist(), batch["picture"], batch["text"], strict=True):
             assert torch.equal(picture, torch.full((3, *SIZES[number % 6 // 2]), number))
@@ -63,7 +64,8 @@ def test_images_are_batched_at_the_size_nearest_in_shape_for_ever(workers, told)
 def test_without_aspect_ratios_or_distribution_a_rank_gets_every_item_as_it_is():
     loader = create_image_text_dataloaders(Items([(3, 5, 7)] * 6), 2, 0, False, 0, SIZES, False, 2, 1)
     batches = one_epoch(loader)
-    assert (sorted(ids(batches)), batches[0]["picture"].shape) == (list(range(6)), (2, 3, 5, 7))
+    assert sorted(ids(batches)) == list(range(6))
+    assert batches[0]["picture"].shape == (2, 3, 5, 7)
 
 
 @pytest.mark.parametrize(
@@ -119,7 +121,8 @@ def test_in_a_process_group_ranks_take_shares_of_one_shape_at_each_step():
     for shares in (by_aspect, by_length):
         assert {number for numbers, _ in shares for number in numbers} == set(range(12))
         assert all(len(numbers) < 6 and shapes == shares[0][1] for numbers, shapes in shares)
-    assert (sorted(mixed[0][0] + mixed[1][0]), sorted(mixed[2][0])) == (list(range(12)), list(range(4)))
+    assert sorted(mixed[0][0] + mixed[1][0]) == list(range(12))
+    assert sorted(mixed[2][0]) == list(range(4))
 
 
 @pytest.mark.parametrize(

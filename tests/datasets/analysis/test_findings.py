@@ -51,7 +51,8 @@ def test_the_choices_are_logged_and_reach_the_checkpoint_the_next_run_and_the_ex
     best = run.folder / "best_ckpt.pth"
     export = detector.export(detector.load(best), tmp_path / "model.onnx")
     for model in (detector.load(best), detector.load(export)):
-        assert (model.size, model.tile) == ((320, 640), None)
+        assert model.size == (320, 640)
+        assert model.tile is None
         assert not any(view.flip for view in model.with_options(None, 0.2, tta=True).views)
 
     assert cli("train", "-c", best, "max_epoch=1", "report=false", f"output_dir={tmp_path}").returncode == 0
@@ -72,11 +73,9 @@ def test_the_choices_are_logged_and_reach_the_checkpoint_the_next_run_and_the_ex
 def test_what_is_given_wins(run, cli, settings, test_size, crops, flip_prob):
     assert cli(*run.words(f"max_epoch=1 {settings}")).returncode == 0
     chosen = run.settings()
-    assert (chosen["test_size"], chosen["train_on_crops"], chosen["flip_prob"]) == (
-        test_size,
-        crops,
-        flip_prob,
-    )
+    assert chosen["test_size"] == test_size
+    assert chosen["train_on_crops"] == crops
+    assert chosen["flip_prob"] == flip_prob
 
 
 def test_a_run_on_crops_resumes_exactly_with_the_settings_that_it_began_with(run, cli, monkeypatch):
@@ -103,7 +102,8 @@ def test_large_frames_are_tiled_in_validation_evaluation_prediction_and_exports(
     for file in (best, export):
         model = detector.load(file, confidence=1e-6)
         found, asked = (model(run.data / "val/0.jpg", tile=tile) for tile in (None, 192))
-        assert (model.tile, len(found) > 0) == (192, True)
+        assert model.tile == 192
+        assert len(found) > 0
         np.testing.assert_array_equal(found.boxes, asked.boxes)
         assert detector.load(file, Exp().update(test_tile=0)).tile is None
     assert "tiles of 192" in cli("eval", "-c", best, "report=false").stderr
@@ -112,7 +112,9 @@ def test_large_frames_are_tiled_in_validation_evaluation_prediction_and_exports(
 def test_rare_classes_weigh_more_within_bounds_unless_weights_are_given(run, cli):
     assert class_weights([400, 400]) == (1, 1)
     common, rare, stray, absent = class_weights([900, 100, 1, 0])
-    assert (rare / common, stray, absent) == pytest.approx((3, 4, 4), rel=0.02)
+    assert rare / common == pytest.approx(3, rel=0.02)
+    assert stray == pytest.approx(4, rel=0.02)
+    assert absent == pytest.approx(4, rel=0.02)
 
     losses = []
     for given, chosen in (("", [1, 1]), ("class_loss_weights=1", [1]), ("class_loss_weights=1,3", [1, 3])):

@@ -18,8 +18,10 @@ def index_of(size, sides, labels=None, images=30):
 
 def test_small_objects_in_wide_frames_get_the_frames_own_size_and_shape():
     scale = choose_scale([index_of((720, 1280), [12, 30])], PRESET)
-    assert (scale.test_size, scale.tile) == ((736, 1280), None)
-    assert (scale.zoom, scale.cost) == pytest.approx((1280 / 416, 736 * 1280 / 416**2))
+    assert scale.test_size == (736, 1280)
+    assert scale.tile is None
+    assert scale.zoom == pytest.approx(1280 / 416)
+    assert scale.cost == pytest.approx(736 * 1280 / 416**2)
 
 
 @pytest.mark.parametrize(

@@ -59,7 +59,9 @@ def test_only_the_flips_and_turns_that_the_objects_survive_are_used(tmp_path, ou
 def test_two_classes_that_mirror_each_other_are_found_though_the_whole_is_symmetric(tmp_path):
     index = drawn(tmp_path, lambda label, _: mirrored(LETTER_F) if label else LETTER_F, ("one", "other"))
     flip = measure_symmetry([index]).flip
-    assert (flip.preference < 0.6, flip.pair, flip.harmful) == (True, ("one", "other"), True)
+    assert flip.preference < 0.6
+    assert flip.pair == ("one", "other")
+    assert flip.harmful is True
 
 
 @pytest.mark.parametrize(
@@ -112,5 +114,6 @@ def test_check_shows_the_findings_and_their_settings(cli, real_data, tmp_path):
     findings = json.loads((tmp_path / "report.json").read_text())["findings"]
     assert all(finding["fact"] in result.stdout for finding in findings)
     [settings] = [finding["settings"] for finding in findings if finding["settings"]]
-    assert (settings["train_on_crops"], max(settings["test_size"])) == (True, 1280)
+    assert settings["train_on_crops"] is True
+    assert max(settings["test_size"]) == 1280
     assert "decline with train_on_crops=false" in result.stdout

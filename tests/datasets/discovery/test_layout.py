@@ -292,7 +292,8 @@ def test_a_split_that_is_named_but_absent_is_reported(tmp_path):
     dataset = load_dataset(
         write(tmp_path, FLAT_YOLO | {"data.yaml": f"train: images\nval: ../valid/images\n{NAMES}"})
     )
-    assert (list(dataset.splits), counts(dataset)) == (["train"], {Kind.UNREAD_SPLIT: 1})
+    assert list(dataset.splits) == ["train"]
+    assert counts(dataset) == {Kind.UNREAD_SPLIT: 1}
 
 
 def test_a_broken_test_split_stops_only_those_who_ask_for_it(tmp_path):

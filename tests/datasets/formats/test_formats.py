@@ -153,15 +153,19 @@ def test_coco_ids_of_any_kind_keep_their_boxes_and_come_back_as_written(load, id
 def test_coco_values_may_be_spelled_loosely(load, document):
     dataset = load("result.json", document)
     index = dataset.splits["train"]
-    assert (contents(index), dataset.problems) == (BOXES, ())
-    assert (index.areas[0], index.crowd.any(), index.sizes[0].tolist()) == (1600, False, [80, 100])
+    assert contents(index) == BOXES
+    assert dataset.problems == ()
+    assert index.areas[0] == 1600
+    assert not index.crowd.any()
+    assert index.sizes[0].tolist() == [80, 100]
 
 
 def test_coco_classes_are_ranked_by_id(load):
     document = coco()
     document["categories"] = [{"id": "10", "name": "ant"}, *reversed(document["categories"])]
     dataset = load("result.json", document)
-    assert (dataset.classes, dataset.splits["train"].category_ids) == (("cat", "dog", "ant"), (1, 2, "10"))
+    assert dataset.classes == ("cat", "dog", "ant")
+    assert dataset.splits["train"].category_ids == (1, 2, "10")
 
 
 @pytest.mark.parametrize("parent", ["pets", "dog"])
@@ -170,7 +174,8 @@ def test_an_unused_parent_category_is_no_class(load, parent):
     children = [category | {"supercategory": parent} for category in document["categories"]]
     document["categories"] = [{"id": 0, "name": parent, "supercategory": "none"}, *children]
     dataset = load("result.json", document)
-    assert (dataset.classes, dataset.splits["train"].category_ids) == (("cat", "dog"), (1, 2))
+    assert dataset.classes == ("cat", "dog")
+    assert dataset.splits["train"].category_ids == (1, 2)
     document["annotations"][0]["category_id"] = 0
     assert boxes(load("result.json", document))["a"][0][0] == parent
 
@@ -190,12 +195,14 @@ def test_an_unused_category_0_that_is_nobodys_parent_stays(load):
 )
 def test_incomplete_coco_annotations_are_counted(load, changes, kind, kept):
     dataset = load("result.json", edited("annotations", **changes))
-    assert (boxes(dataset)["a"], counts(dataset)) == (kept, {kind: 1})
+    assert boxes(dataset)["a"] == kept
+    assert counts(dataset) == {kind: 1}
 
 
 def test_classes_with_one_name_are_merged(load):
     dataset = load("result.json", edited("categories", 1, name="cat"))
-    assert (dataset.classes, counts(dataset)) == (("cat",), {Kind.MERGED_CLASS: 1})
+    assert dataset.classes == ("cat",)
+    assert counts(dataset) == {Kind.MERGED_CLASS: 1}
     assert dataset.splits["train"].labels.tolist() == [0] * 4
 
 
@@ -232,7 +239,8 @@ PART = (
 )
 def test_other_spellings_give_the_same_boxes(load, name, text):
     dataset = load(name, text)
-    assert (boxes(dataset), dataset.problems) == (BOXES, ())
+    assert boxes(dataset) == BOXES
+    assert dataset.problems == ()
 
 
 @pytest.mark.parametrize("name", ["result.json", "Annotations/a.xml", "data.yaml", "annotations.xml"])
@@ -269,7 +277,8 @@ def test_poses_after_a_yolo_box_are_passed_over(tmp_path):
 
 def test_yolo_classes_without_names_are_numbered(tmp_path):
     dataset = load_dataset(write(tmp_path, {"labels/a.txt": yolo("a")} | pictures("images", "a")))
-    assert (dataset.classes, counts(dataset)) == (("0", "1"), {Kind.UNNAMED_CLASSES: 2})
+    assert dataset.classes == ("0", "1")
+    assert counts(dataset) == {Kind.UNNAMED_CLASSES: 2}
 
 
 def test_cvat_shapes_become_their_upright_box_or_are_counted(load):
@@ -282,7 +291,8 @@ def test_cvat_shapes_become_their_upright_box_or_are_counted(load):
         <box label="" xtl="1" ytl="1" xbr="9" ybr="9"/>"""
     dataset = load("annotations.xml", cvat("a", shapes=shapes))
     right = [("cat", 10, 20, 50, 60), ("cat", 40, 20, 60, 60), ("dog", 30, 30, 70, 50), ("dog", 1, 2, 4, 6)]
-    assert (boxes(dataset), counts(dataset)) == ({"a": right}, {Kind.NOT_A_BOX: 3, Kind.UNNAMED_BOX: 1})
+    assert boxes(dataset) == {"a": right}
+    assert counts(dataset) == {Kind.NOT_A_BOX: 3, Kind.UNNAMED_BOX: 1}
 
 
 def tags(**values):
@@ -305,12 +315,14 @@ UPRIGHT = tags(bndbox=tags(xmin=10, ymin=30, xmax=50, ymax=50))
 )
 def test_other_voc_shapes_become_their_upright_box_and_are_counted(load, shape):
     dataset = load("Annotations/a.xml", tags(annotation=tags(object=tags(name="cat") + shape)))
-    assert (boxes(dataset)["a"], counts(dataset)) == ([("cat", 20, 20, 40, 60)], {Kind.BOX_FROM_POLYGON: 1})
+    assert boxes(dataset)["a"] == [("cat", 20, 20, 40, 60)]
+    assert counts(dataset) == {Kind.BOX_FROM_POLYGON: 1}
 
 
 def test_a_box_that_cvat_rotated_in_coco_becomes_its_upright_box(load):
     dataset = load("result.json", edited("annotations", bbox=[10, 30, 40, 20], attributes={"rotation": 90.0}))
-    assert (boxes(dataset)["a"][0], counts(dataset)) == (("cat", 20, 20, 40, 60), {Kind.BOX_FROM_POLYGON: 1})
+    assert boxes(dataset)["a"][0] == ("cat", 20, 20, 40, 60)
+    assert counts(dataset) == {Kind.BOX_FROM_POLYGON: 1}
 
 
 def first_shape(**changes):
@@ -333,7 +345,8 @@ def first_shape(**changes):
 def test_a_box_to_ignore_is_never_trained_on(load, tmp_path, name, content):
     assert counts(load(name, content)) == {Kind.IGNORED_BOX: 1}
     index = load_dataset(tmp_path, train_on_crowds=True).splits["train"]
-    assert (index.crowd.tolist(), index.targets(0)[1].tolist()) == ([True, False, False, False], [1])
+    assert index.crowd.tolist() == [True, False, False, False]
+    assert index.targets(0)[1].tolist() == [1]
 
 
 MASK = {"iscrowd": 1, "segmentation": {"size": [80, 100], "counts": [8000]}}
@@ -353,12 +366,11 @@ def test_masks_marked_as_crowds_are_named_and_can_be_trained_on(load, tmp_path, 
     for row in rows:
         document["annotations"][row] |= fields
     dataset = load("result.json", document)
-    assert (counts(dataset).get(Kind.MASK_CROWD, 0), dataset.splits["train"].crowd.sum()) == (
-        suspected,
-        len(rows),
-    )
+    assert counts(dataset).get(Kind.MASK_CROWD, 0) == suspected
+    assert dataset.splits["train"].crowd.sum() == len(rows)
     dataset = load_dataset(tmp_path, train_on_crowds=True)
-    assert (dataset.problems, dataset.splits["train"].crowd.sum()) == ((), 0)
+    assert dataset.problems == ()
+    assert dataset.splits["train"].crowd.sum() == 0
 
 
 @pytest.mark.parametrize(
@@ -367,7 +379,8 @@ def test_masks_marked_as_crowds_are_named_and_can_be_trained_on(load, tmp_path, 
 def test_keypoints_without_kpt_shape_never_become_a_hull(tmp_path, points):
     write(tmp_path, {"classes.txt": "cat", "c.txt": f"{yolo('c').strip()} {points}"} | pictures(".", "c"))
     dataset = load_dataset(tmp_path)
-    assert (boxes(dataset), counts(dataset)) == ({"c": BOXES["c"]}, {Kind.POSE_ROWS: 1})
+    assert boxes(dataset) == {"c": BOXES["c"]}
+    assert counts(dataset) == {Kind.POSE_ROWS: 1}
 
 
 @pytest.mark.parametrize("seed", range(20))
@@ -464,7 +477,8 @@ def test_csv_columns_are_found_by_their_names(load, name):
 )
 def test_a_table_may_take_other_forms(tmp_path, files):
     dataset = load_dataset(write(tmp_path, files | pictures("images", "abc")))
-    assert (boxes(dataset), set(counts(dataset)) - {Kind.RENAMED_IMAGE}) == (BOXES, set())
+    assert boxes(dataset) == BOXES
+    assert set(counts(dataset)) - {Kind.RENAMED_IMAGE} == set()
 
 
 def test_labelme_polygons_of_one_group_are_one_object(load):
@@ -472,7 +486,8 @@ def test_labelme_polygons_of_one_group_are_one_object(load):
     parts = [("cat", 1, left), ("cat", 1, right), ("dog", 1, left), ("dog", None, right), ("dog", None, left)]
     shapes = [{"label": name, "group_id": group, "points": points} for name, group, points in parts]
     found = boxes(load("images/a.json", labelme("a", shapes)))["a"]
-    assert (found[0], [name for name, *_ in found[1:]]) == (("cat", 10, 20, 50, 60), ["dog"] * 3)
+    assert found[0] == ("cat", 10, 20, 50, 60)
+    assert [name for name, *_ in found[1:]] == ["dog"] * 3
 
 
 def test_label_studio_finds_the_originals_of_its_uploads(tmp_path):
@@ -507,10 +522,8 @@ def test_csv_rows_without_a_box_are_background_and_those_without_a_class_have_on
         tmp_path, {"train.csv": "image,x1,y1,x2,y2\nb.jpg,5,4,25,44\nc.jpg,,,,\n"} | pictures("images", "abc")
     )
     dataset = load_dataset(tmp_path)
-    assert (boxes(dataset), counts(dataset)) == (
-        {"b": [("object", 5, 4, 25, 44)], "c": []},
-        {Kind.ONE_CLASS: 1},
-    )
+    assert boxes(dataset) == {"b": [("object", 5, 4, 25, 44)], "c": []}
+    assert counts(dataset) == {Kind.ONE_CLASS: 1}
 
 
 def test_label_studio_regions_become_their_upright_box_or_are_counted(load):
@@ -601,7 +614,8 @@ def test_class_numbers_that_begin_at_1_are_not_shifted_in_silence(tmp_path):
 @pytest.mark.parametrize(("name", "shape"), [("images/a.json", "rectangle"), ("via.json", "rect")])
 def test_a_shapes_name_may_have_any_letter_case(load, name, shape):
     dataset = load(name, misspelled(splitless(FILES[name])[name], shape, f"{shape.title()} "))
-    assert (boxes(dataset), dataset.problems) == (BOXES, ())
+    assert boxes(dataset) == BOXES
+    assert dataset.problems == ()
 
 
 @pytest.mark.parametrize(("other", "is_alike"), [("Cat", True), ("\uff43at", True), ("cats", False)])
@@ -628,7 +642,8 @@ def with_attributes(make):
 )
 def test_vias_versions_and_kinds_of_attribute_give_the_same_boxes(load, document):
     dataset = load("via.json", document)
-    assert (boxes(dataset), dataset.problems) == (BOXES, ())
+    assert boxes(dataset) == BOXES
+    assert dataset.problems == ()
 
 
 def test_via_shapes_become_their_upright_box_or_are_counted(load):

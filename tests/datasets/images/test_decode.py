@@ -61,7 +61,9 @@ def saved(tmp_path_factory):
 
 
 def assert_looks_like(image, expected, within=6):
-    assert (image.dtype, image.shape, image.flags.c_contiguous) == (np.uint8, expected.shape, True)
+    assert image.dtype == np.uint8
+    assert image.shape == expected.shape
+    assert image.flags.c_contiguous is True
     assert np.abs(image - expected.astype(float)).mean() <= within
 
 
@@ -253,7 +255,8 @@ def test_what_cannot_be_read_is_named(saved, read, data, cause):
 def test_avif_and_gif_files_are_images_of_a_dataset(tmp_path, format):
     files = {f"a.{format.lower()}": encode(QUADRANTS, format), "a.txt": "0 .5 .5 .2 .2", "classes.txt": "cat"}
     index = load_dataset(write(tmp_path, files)).splits["train"]
-    assert (index.sizes.tolist(), len(index.boxes)) == ([[64, 96]], 1)
+    assert index.sizes.tolist() == [[64, 96]]
+    assert len(index.boxes) == 1
 
 
 @pytest.mark.parametrize("format", ["JPEG", "PNG"])
@@ -327,7 +330,8 @@ def test_any_damage_gives_an_image_or_our_own_error(saved, format):
         except UnreadableImage as error:
             refusals.append(str(error).startswith(str(path)))
         else:
-            assert (image.dtype, image.shape) == (np.uint8, (*read_header(path).turned_size, 3))
+            assert image.dtype == np.uint8
+            assert image.shape == (*read_header(path).turned_size, 3)
             shapes.append(image.shape)
 
     check()

@@ -189,7 +189,8 @@ def test_a_disk_cache_cut_short_or_overgrown_is_mended(index, caches, name, size
     ImageStore(index, LARGEST, "disk")
     os.truncate(caches()[0].with_name(name), size)
     store = ImageStore(index, LARGEST, "disk")
-    assert (len(cached(store)), caches()[0].stat().st_size) == (6, 6 * IMAGE_BYTES)
+    assert len(cached(store)) == 6
+    assert caches()[0].stat().st_size == 6 * IMAGE_BYTES
     np.testing.assert_array_equal(read_all(store), read_all(ImageStore(index, LARGEST)))
 
 
@@ -222,7 +223,8 @@ def test_a_worker_reads_its_parents_cache_and_leaves_it_in_place(index, caches, 
     worker.join()
     image_cache.reclaim_memory()
     np.testing.assert_array_equal(pixels, expected)
-    assert (len(from_cache), len(caches())) == (6, 1)
+    assert len(from_cache) == 6
+    assert len(caches()) == 1
 
 
 def rank(index, shared_memory, barrier, results):

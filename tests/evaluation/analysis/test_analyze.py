@@ -91,7 +91,8 @@ def test_the_suggested_threshold_lies_in_the_middle_of_the_best_f1():
     assert sweep.f1[[90, 70, 42, 41, 30, 20, 0]] == pytest.approx(
         [2 / 4, 4 / 5, 4 / 5, 4 / 6, 4 / 7, 6 / 8, 6 / 8]
     )
-    assert (sweep.precision[56], sweep.recall[56]) == pytest.approx((1, 2 / 3))
+    assert sweep.precision[56] == pytest.approx(1)
+    assert sweep.recall[56] == pytest.approx(2 / 3)
     assert analysis.confusion() == {(CAT, CAT): 2, (CAT, NOTHING): 1}
 
 

@@ -77,7 +77,8 @@ def test_the_threshold_and_a_short_run_are_blamed(index):
 )  # fmt: skip
 def test_advice_fits_the_run(index, steps, pretrained, longer, released):
     advice = " ".join(explain_zero_ap(index, detect(index, keep=0), steps=steps, pretrained=pretrained))
-    assert ("Train for longer" in advice, "released weights" in advice) == (longer, released)
+    assert ("Train for longer" in advice) == longer
+    assert ("released weights" in advice) == released
     assert ("first_batch.jpg" in advice) != longer
 
 

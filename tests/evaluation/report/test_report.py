@@ -99,8 +99,12 @@ def test_the_tables_hold_what_was_worked_out_on_paper(paper):
     }
     assert {key: float(summary[key]) for key in expected} == pytest.approx(expected, abs=1e-6)
     cat, dog = table(folder / "classes.csv")
-    assert (float(cat["ap50"]), float(cat["precision"])) == pytest.approx((ap, 0.5), abs=1e-6)
-    assert (dog["boxes"], dog["ap"], dog["recall"], dog["false"]) == ("0", "", "", "1")
+    assert float(cat["ap50"]) == pytest.approx(ap, abs=1e-6)
+    assert float(cat["precision"]) == pytest.approx(0.5, abs=1e-6)
+    assert dog["boxes"] == "0"
+    assert dog["ap"] == ""
+    assert dog["recall"] == ""
+    assert dog["false"] == "1"
     lost = {
         row["error"]: float(row["ap50_lost"]) for row in table(folder / "errors.csv") if row["count"] != "0"
     }
@@ -138,7 +142,10 @@ def test_boxes_lie_over_their_objects(paper):
     _, close_up = page.photos()
     rows, columns = np.nonzero(close_up[..., 0] > 128)
     assert close_up.shape == (90, 90, 3)
-    assert [rows.min(), rows.max(), columns.min(), columns.max()] == pytest.approx([20, 69, 20, 69], abs=1)
+    assert rows.min() == pytest.approx(20, abs=1)
+    assert rows.max() == pytest.approx(69, abs=1)
+    assert columns.min() == pytest.approx(20, abs=1)
+    assert columns.max() == pytest.approx(69, abs=1)
 
 
 def test_history_is_summed_up_and_tabled(paper):
@@ -150,7 +157,8 @@ def test_history_is_summed_up_and_tabled(paper):
 def test_the_training_loss_is_plotted_without_l1_like_the_validation_loss(monkeypatch):
     monkeypatch.setattr(canvas, "png", lambda axes: [line.get_xydata().tolist() for line in axes.lines])
     training, validation, *_ = plots.history_plots(HISTORY)["loss"]
-    assert (training, validation) == ([[10, 9], [20, 6]], [[10, 7]])
+    assert training == [[10, 9], [20, 6]]
+    assert validation == [[10, 7]]
     assert plots.history_plots(HISTORY[2:3]) == {}
 
 
@@ -226,7 +234,8 @@ def test_an_unreadable_image_keeps_its_boxes_and_gives_the_reason(tmp_path):
     (tmp_path / "a.jpg").write_bytes(b"not a picture")
     page = report(tmp_path / "report", one_image([A], path=tmp_path / "a.jpg"), [found()])
     assert "This image cannot be shown: it is damaged" in page.text
-    assert (len(page.photos()), len(page.boxes())) == (0, 1)
+    assert len(page.photos()) == 0
+    assert len(page.boxes()) == 1
 
 
 def test_a_new_report_replaces_the_last_and_nothing_else(tmp_path):
@@ -254,7 +263,8 @@ def test_the_list_of_files_reaches_nothing_outside_the_folder(tmp_path):
     replace_files(tmp_path / "report", {"ap.png": b""})
     (tmp_path / "report" / ".report-files").write_text(f"../outside\n{tmp_path / 'outside'}\nap.png\n")
     replace_files(tmp_path / "report", {})
-    assert (names(tmp_path), names(tmp_path / "report")) == ({"outside", "report"}, set())
+    assert names(tmp_path) == {"outside", "report"}
+    assert names(tmp_path / "report") == set()
 
 
 def test_cocos_example_results_give_the_published_figures(real_data, tmp_path):
