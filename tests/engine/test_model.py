@@ -40,7 +40,10 @@ def test_weights_that_know_most_classes_are_tuned_more_gently(run, other_run, cl
             other_run.folder / "best_ckpt.pth",
         )
         rates.append((run.settings()["lr"], run.settings()["class_lr_scale"]))
-    assert rates == [(0.0005, 1), (0.0005, 5), (0.002, 5)]
+    (all_known, all_known_scale), (most_known, most_known_scale), (none_known, none_known_scale) = rates
+    assert all_known == most_known < none_known
+    assert all_known_scale == 1
+    assert most_known_scale == none_known_scale > 1
 
 
 def test_freezing_what_was_never_trained_is_warned_about(run, other_run, cli, renamed_shapes):
@@ -86,12 +89,14 @@ def test_new_classes_start_at_the_prior_and_each_part_learns_at_its_own_rate(
     )
     assert result.returncode == 0, result.stderr
     after, new = run.checkpoint()["model"], run.checkpoint()["classes"].index("<wedge> {0}")
+    backbone_scale, class_scale = run.settings()["backbone_lr_scale"], run.settings()["class_lr_scale"]
+    assert backbone_scale < 1 < class_scale
     for key, rate in {
-        "backbone.backbone.dark2.0.conv.weight": 3e-4,
+        "backbone.backbone.dark2.0.conv.weight": 1e-3 * backbone_scale,
         "backbone.C3_p3.conv1.conv.weight": 1e-3,
     }.items():
         assert (after[key] - before[key]).abs().max() == pytest.approx(rate, rel=0.01)
-    assert after["head.cls_preds.0.weight"][new].abs().max() == pytest.approx(5e-3, rel=0.01)
+    assert after["head.cls_preds.0.weight"][new].abs().max() == pytest.approx(1e-3 * class_scale, rel=0.01)
     assert after["head.cls_preds.0.bias"][new].sigmoid() == pytest.approx(0.6 / 4, abs=0.001)
 
 

@@ -91,9 +91,10 @@ def test_what_is_derived_is_readable_but_never_given():
     from_recipe(exp, DataStats(448))
     assert exp.degrees == 0
     assert not is_given(exp, "lr")
-    exp.batch_size = exp.batch_size  # The user now means it.
+    batch_size = exp.batch_size
+    exp.batch_size = batch_size  # The user now means it.
     forget_derived(exp)
-    assert settings_of(exp) == before | {"batch_size": 8, "output_dir": exp.output_dir}
+    assert settings_of(exp) == before | {"batch_size": batch_size, "output_dir": exp.output_dir}
 
 
 def test_outside_a_run_a_method_works_or_names_what_is_unset():

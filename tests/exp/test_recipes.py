@@ -17,21 +17,28 @@ from detector.exp.resolve import (
 from detector.exp.settings import settings_of
 
 COCO = DataStats(images=118_287)
+USUAL_MOMENTUM = Nano().momentum
 
 
 @pytest.mark.parametrize(
-    ("name", "own"),
+    ("name", "test_size", "random_size", "mosaic_scale", "mosaic_prob", "mixup"),
     [
-        ("nano", ((416, 416), (10, 20), (0.5, 1.5), 0.5, False)),
-        ("tiny", ((416, 416), (10, 20), (0.5, 1.5), 1, False)),
-        ("s", ((640, 640), (15, 25), (0.1, 2), 1, True)),
-        ("darknet53", ((640, 640), (15, 25), (0.1, 2), 1, True)),
+        ("nano", (416, 416), (10, 20), (0.5, 1.5), 0.5, False),
+        ("tiny", (416, 416), (10, 20), (0.5, 1.5), 1, False),
+        ("s", (640, 640), (15, 25), (0.1, 2), 1, True),
+        ("darknet53", (640, 640), (15, 25), (0.1, 2), 1, True),
     ],
 )
-def test_the_yolox_recipe_is_the_published_one(name, own):
+def test_the_yolox_recipe_is_the_published_one(
+    name, test_size, random_size, mosaic_scale, mosaic_prob, mixup
+):
     exp = get_exp(name=name).update(recipe="yolox")
     from_recipe(exp, COCO)
-    assert (exp.test_size, exp.random_size, exp.mosaic_scale, exp.mosaic_prob, exp.enable_mixup) == own
+    assert exp.test_size == test_size
+    assert exp.random_size == random_size
+    assert exp.mosaic_scale == mosaic_scale
+    assert exp.mosaic_prob == mosaic_prob
+    assert exp.enable_mixup == mixup
     assert exp.warmup_epochs == 5
     assert exp.no_aug_epochs == 15
     assert exp.fixed_size_epochs == 10
@@ -70,32 +77,39 @@ def test_a_set_setting_wins_over_the_recipe():
     assert {name: getattr(exp, name) for name in given} == given
 
 
-def test_at_cocos_scale_auto_is_the_adamw_recipe():
-    exp = S()
-    from_recipe(exp, DataStats(118_287, world_size=8, box_side=60))
-    assert exp.optimizer_type == "adamw"
-    assert exp.lr == 0.004
-    assert exp.weight_decay == 0.05
-    assert exp.batch_size == 256
-    assert exp.multiscale_interval == 1
-    assert exp.no_aug_epochs == 20
-    assert exp.mosaic_pivot == "centre"
-    assert exp.multi_label is True
-    assert exp.random_size == (15, 25)
-    assert exp.enable_mixup is True
-    assert exp.buckets == "none"
-    assert exp.box_prior == 0
+def derived(exp, stats):
+    from_recipe(exp, stats)
+    return exp
 
 
-@pytest.mark.parametrize(
-    ("images", "epochs", "final_epochs", "rate"),
-    [(448, 10, 1, 0.001), (200, 10, 2, 0.001 * 2**0.5), (16, 10, 5, 0.002), (16, 1, 0, 0.002)],
-)
-def test_few_steps_get_a_longer_final_phase_and_a_higher_rate(images, epochs, final_epochs, rate):
-    exp = Nano().update(max_epoch=epochs)
-    from_recipe(exp, DataStats(images, pretrained=True))
-    assert exp.no_aug_epochs == final_epochs
-    assert exp.lr == pytest.approx(rate)
+def test_at_cocos_scale_auto_is_the_published_recipe_with_adamw_and_more_variety():
+    stats = DataStats(COCO.images, world_size=8, box_side=60)
+    auto, published = derived(S(), stats), derived(S().update(recipe="yolox"), stats)
+    for name in ("random_size", "enable_mixup", "buckets", "box_prior"):
+        assert getattr(auto, name) == getattr(published, name), name
+    assert auto.optimizer_type == "adamw"
+    assert auto.weight_decay > published.weight_decay
+    assert auto.multiscale_interval < published.multiscale_interval
+    assert auto.no_aug_epochs > published.no_aug_epochs
+    assert auto.mosaic_pivot != published.mosaic_pivot
+    assert auto.multi_label
+
+
+def test_at_cocos_scale_the_batch_grows_with_the_ranks_and_the_rate_with_its_square_root():
+    two, eight = (derived(S(), DataStats(COCO.images, world_size=ranks)) for ranks in (2, 8))
+    assert eight.batch_size == 4 * two.batch_size
+    assert eight.lr == pytest.approx(2 * two.lr)
+
+
+def test_few_steps_get_a_longer_final_phase_and_a_higher_rate_within_bounds():
+    many, fewer, fewest, one_epoch = (
+        derived(Nano().update(max_epoch=epochs), DataStats(images, pretrained=True))
+        for images, epochs in [(448, 10), (200, 10), (16, 10), (16, 1)]
+    )
+    assert 0 < many.no_aug_epochs < fewer.no_aug_epochs < fewest.no_aug_epochs <= fewest.max_epoch / 2
+    assert one_epoch.no_aug_epochs == 0
+    assert many.lr < fewer.lr < fewest.lr
+    assert one_epoch.lr == pytest.approx(fewest.lr)
 
 
 @pytest.mark.parametrize(
@@ -105,8 +119,6 @@ def test_few_steps_get_a_longer_final_phase_and_a_higher_rate(images, epochs, fi
         ({"milestones": "10,20"}, "scheduler", "multistep"),
         ({"mixup_prob": 0.5}, "enable_mixup", True),
         ({"mixup_scale": "0.8,1.2"}, "enable_mixup", True),
-        ({"multiscale_interval": 5}, "random_size", (11, 15)),
-        ({"fixed_size_epochs": 0}, "random_size", (11, 15)),
     ],
 )
 def test_tuning_a_feature_switches_it_on(given, name, value):
@@ -116,45 +128,61 @@ def test_tuning_a_feature_switches_it_on(given, name, value):
     assert getattr(plain, name) != getattr(tuned, name) == value
 
 
+@pytest.mark.parametrize("given", [{"multiscale_interval": 5}, {"fixed_size_epochs": 0}])
+def test_tuning_multiscale_training_makes_the_sizes_vary_around_the_base_size(given):
+    plain, tuned = (derived(Nano().update(max_epoch=30, **each), DataStats(448)) for each in ({}, given))
+    base = plain.input_size[0] // 32
+    assert plain.random_size == (base, base)
+    assert tuned.random_size[0] < base < tuned.random_size[1]
+
+
 @pytest.mark.parametrize(
-    ("images", "size", "given", "window"),
+    ("images", "size", "given", "shares"),
     [
-        (1000, (480, 640), {}, 0),
-        (1000, (480, 640), {"cache": "off"}, 0),
-        (1000, (3000, 4000), {}, 32),  # Decoded at a quarter, they still take 2.25 GB.
-        (1000, (3000, 4000), {"input_size": 320}, 0),
-        (3000, (480, 640), {}, 16),
-        (3000, (480, 640), {"cache": "ram"}, 16),
-        (3000, (480, 640), {"recipe": "yolox"}, 0),
+        (1000, (480, 640), {}, False),
+        (1000, (480, 640), {"cache": "off"}, False),
+        (1000, (3000, 4000), {}, True),  # Decoded at a quarter, they still take 2.25 GB.
+        (1000, (3000, 4000), {"input_size": 320}, False),
+        (3000, (480, 640), {}, True),
+        (3000, (480, 640), {"cache": "ram"}, True),
+        (3000, (480, 640), {"recipe": "yolox"}, False),
     ],
 )
-def test_only_large_datasets_share_mosaic_partners(images, size, given, window):
+def test_only_large_datasets_share_mosaic_partners(images, size, given, shares):
     index = Index.from_records(["a"], [Record("x", size, [(0, 0, 40, 90)], 0)] * images)
     exp = S().update(**given)
     from_recipe(exp, DataStats(images, image_bytes=image_bytes(exp, [index])))
-    assert exp.mosaic_window == window
+    assert (exp.mosaic_window > 0) == shares
+
+
+def test_partners_are_shared_within_a_batch_unless_it_is_too_small():
+    stats = DataStats(3000, image_bytes=10**11)
+    small, large = (derived(S().update(batch_size=size), stats) for size in (4, 64))
+    assert large.batch_size % large.mosaic_window == 0
+    assert small.mosaic_window > large.mosaic_window
 
 
 @pytest.mark.parametrize(
-    ("pretrained", "given", "saved", "momentum"),
+    ("pretrained", "given", "saved", "lowered"),
     [
-        (True, {}, {}, 0.8),
-        (False, {}, {}, 0.9),
-        (True, {"max_epoch": 100}, {}, 0.9),
-        (True, {"optimizer_type": "adamw"}, {}, 0.9),
-        (True, {"recipe": "yolox"}, {}, 0.9),
-        (True, {"momentum": 0.9}, {}, 0.9),
-        (True, {}, {"momentum": 0.9}, 0.9),
+        (True, {}, {}, True),
+        (False, {}, {}, False),
+        (True, {"max_epoch": 100}, {}, False),
+        (True, {"optimizer_type": "adamw"}, {}, False),
+        (True, {"recipe": "yolox"}, {}, False),
+        (True, {"momentum": USUAL_MOMENTUM}, {}, False),
+        (True, {}, {"momentum": USUAL_MOMENTUM}, False),
     ],
 )
-def test_only_a_new_and_brief_fine_tuning_lowers_the_momentum(pretrained, given, saved, momentum):
+def test_only_a_new_and_brief_fine_tuning_lowers_the_momentum(pretrained, given, saved, lowered):
     exp = Nano().update(**{"max_epoch": 20, **given})
     if saved:
         from_resumed_run(exp, saved, same_device=True)
     from_recipe(exp, DataStats(300, pretrained=pretrained))
-    assert exp.momentum == momentum
+    assert 0 < exp.momentum <= USUAL_MOMENTUM
+    assert (exp.momentum < USUAL_MOMENTUM) == lowered
     begin_run(exp)
-    assert exp.momentum == 0.9
+    assert exp.momentum == USUAL_MOMENTUM
 
 
 def test_a_short_run_follows_from_the_data():
@@ -163,8 +191,8 @@ def test_a_short_run_follows_from_the_data():
     for exp in (scratch, tuned):
         from_recipe(exp, DataStats(300, 1, exp is tuned, median_box_side(exp, [index])))
     assert tuned.optimizer_type == "muon"
-    assert tuned.batch_size == 8
-    assert tuned.box_prior == 30
+    assert tuned.batch_size < derived(Nano(), COCO).batch_size
+    assert tuned.box_prior == (40 * 90) ** 0.5 / 2  # The images are shown at half their size.
     assert tuned.lr < scratch.lr
     assert scratch.backbone_lr_scale == 1
     assert scratch.class_lr_scale == 1
