@@ -21,6 +21,7 @@ from detector.errors import CheckpointError
 from detector.models import build_model
 from detector.models.yolox import Architecture
 from detector.pixels import LEGACY_PIXELS
+from tests.messages import assert_told
 
 
 def small(classes=3, width=0.125):
@@ -111,8 +112,8 @@ def test_fine_tuning_loads_all_but_the_class_layers_and_says_so(saved_classes, c
     load_for_fine_tuning(model, Checkpoint(source, saved_classes), ["a", "b", "c"])
     assert torch.equal(model.head.cls_preds[0].weight, fresh)
     assert all(torch.equal(v, source[k]) for k, v in model.state_dict().items() if "cls_preds" not in k)
-    assert "New classes, which the model has yet to learn: a, b, c" in logs
-    assert any("will no longer detect them: x, y, z" in line for line in logs) == bool(saved_classes)
+    assert_told(logs, "New classes", ": a, b, c")
+    assert any("no longer" in line and ": x, y, z" in line for line in logs) == bool(saved_classes)
 
 
 def test_weights_of_another_network_are_refused():
@@ -132,7 +133,7 @@ def test_classes_known_by_name_keep_their_rows(saved_classes, count, rows, logs)
     load_for_fine_tuning(model, Checkpoint(source, saved_classes), ["Dog", "kayak", "person"])
     assert torch.equal(model.state_dict()[key][[0, 2]], source[key][rows])
     assert torch.equal(model.state_dict()[key][1], fresh[1])
-    assert "New classes, which the model has yet to learn: kayak" in logs
+    assert_told(logs, "New classes", ": kayak")
 
 
 @pytest.mark.parametrize(

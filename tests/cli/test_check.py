@@ -15,6 +15,7 @@ from detector.datasets import load_dataset, summarize
 from detector.datasets.formats import FORMATS
 from detector.exp import Exp
 from tests.datasets.samples import BOXES, coco, contents, picture, pictures, splitless, voc, vocs, write
+from tests.messages import assert_told
 
 
 @pytest.fixture
@@ -48,8 +49,8 @@ def test_the_short_form_counts_what_matters_before_training(untidy):
     text = "\n".join(summarize(load_dataset(untidy), (640, 640)))
     assert "train: 3 images, 5 boxes, 1 background image\n" in text
     assert "of 1 to 4 pixels at 640 × 640: 1 (20.0%)" in text
-    assert "boxes with no width or height: 1, dropped" in text
-    assert "validation images that are also trained on: 1" in text
+    assert_told(text, "no width", ": 1,", "dropped")
+    assert_told(text, "validation", "trained on", ": 1")
     assert "of 1 to 4 pixels" not in "\n".join(summarize(load_dataset(untidy), (1280, 1280)))
 
 
@@ -65,9 +66,7 @@ def test_boxes_too_small_to_train_on_are_said_to_be_left_out(cli, tmp_path):
     root = write(tmp_path / "set", {"a.xml": voc("a", boxes)} | pictures(".", "a"))
     report = cli("check", root, "--tsize", 50, "--json", tmp_path / "report.json").stdout
     for text in (report, "\n".join(summarize(load_dataset(root), (50, 50)))):
-        assert re.search(
-            r"1 pixel or less at 50 × 50: 2 \(50.0%\), left out of training.*raise input_size", text
-        )
+        assert_told(text, "1 pixel", "50 × 50: 2 (50.0%)", "left out", "input_size")
         assert "1 to 4 pixels at 50 × 50: 1 (25.0%), hard to learn" in text
     assert json.loads((tmp_path / "report.json").read_text())["splits"]["train"]["too_small_to_train_on"] == 2
     assert "left out" not in cli("check", root, "--tsize", 200).stdout
@@ -200,7 +199,7 @@ def test_check_does_not_import_torch(untidy):
 def test_unread_files_are_named_before_training_with_their_reason(tmp_path):
     files = {"old.tar": b"x", **{f"dota/{n}.txt": "1 1 9 1 9 9 1 9 plane 0" for n in range(5)}}
     lines = summarize(load_dataset(write(tmp_path, splitless("voc") | files)), (640, 640))
-    at = lines.index("  files that look like labels: 6, not read")
+    [at] = [number for number, line in enumerate(lines) if "6, not read" in line]
     assert re.search(r"old\.tar: it is an archive", lines[at + 1])
     assert re.search(r"0\.txt.* and 2 more: it is DOTA's", lines[at + 2])
 

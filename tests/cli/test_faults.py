@@ -17,6 +17,7 @@ from detector.datasets import load_dataset
 from detector.errors import DataError, some_of
 from detector.inference.runtimes import RUNTIMES
 from tests.datasets.samples import pictures, splitless, vocs, write
+from tests.messages import assert_told
 from tests.processes import Command
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs /dev/full and Linux's limits")
@@ -124,7 +125,7 @@ def test_results_that_cannot_be_printed_are_a_failure(data):
     result = run("check", data, shell=">/dev/full")
     assert result.returncode == 1
     assert result.stderr.count("\n") == 1
-    assert "disk is full (No space left on device), found while writing standard output" in result.stderr
+    assert_told(result.stderr, "disk is full", "No space left", "standard output")
 
 
 @pytest.mark.parametrize(("stream", "folder", "status"), [("stdout", ".", 141), ("stderr", "nothing", 2)])

@@ -9,6 +9,7 @@ from detector.compat import load_experiment
 from detector.errors import SettingError
 from detector.exp import get_exp
 from detector.exp.data import load_sources
+from tests.messages import assert_told
 
 
 def init(*statements):
@@ -103,9 +104,8 @@ def test_yoloxs_habits_with_attributes(written, datadir, logs):
     assert exp.mosaic_scale == (0.5, 1.5)
     assert exp.multiscale_range == 0
     assert exp.no_aug_epochs == 2
-    assert [line.partition(": ")[2] for line in logs] == [
-        "no_aug_epochs (15) covers the whole run, so there is no mosaic."
-    ]
+    assert len(logs) == 1
+    assert_told(logs, "no_aug_epochs (15)", "no mosaic")
 
 
 def test_attributes_that_nothing_reads_are_named(written, logs):

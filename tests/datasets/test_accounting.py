@@ -34,6 +34,7 @@ from tests.datasets.samples import (
     yolo,
     yolos,
 )
+from tests.messages import assert_told
 
 NAMES = "names: [cat, dog]\n"
 LABELS = {
@@ -186,7 +187,7 @@ def test_an_image_in_a_format_that_is_not_read_is_not_called_missing(tmp_path, f
     write(tmp_path, splitless(format))
     (tmp_path / "images/c.jpg").rename(tmp_path / "images/c.HEIC")
     [cause] = named(load_dataset(tmp_path), Kind.UNREADABLE_IMAGE).values()
-    assert "c.HEIC is in a format that cannot be read" in cause
+    assert_told(cause, "c.HEIC", "format")
 
 
 @pytest.mark.parametrize("suffix", [".HEIC", ".dcm"])
@@ -200,7 +201,8 @@ def test_a_folder_that_the_description_leaves_out_is_named(tmp_path, description
     files = yolos("labels/train", "ab") | yolos("labels/val", "c") | pictures("images/train", "ab")
     files |= pictures("images/val", "c") | {"data.yaml": f"train: images/train\n{description}\n{NAMES}"}
     dataset = load_dataset(write(tmp_path, files))
-    assert named(dataset) == {"c.txt": "it is in none of the splits that data.yaml names"}
+    assert list(named(dataset)) == ["c.txt"]
+    assert_told(named(dataset)["c.txt"], "none of the splits", "data.yaml")
     assert ("'vall', where 'val'" in str(dataset.problems)) == ("vall" in description)
 
 

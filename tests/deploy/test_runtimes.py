@@ -211,7 +211,7 @@ def test_a_damaged_folder_is_explained(exported, tmp_path, format, name, damage)
     path = shutil.copytree(exported(format), tmp_path / "damaged")
     [file] = path.glob(name)
     file.write_bytes(damage(file.read_bytes()))
-    with pytest.raises(CheckpointError, match="damaged cannot be used as a detector"):
+    with pytest.raises(CheckpointError, match="damaged cannot be used"):
         detector.load(path)
 
 

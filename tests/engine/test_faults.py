@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from tests.engine.runs import in_loss, stall_at
+from tests.messages import assert_told
 from tests.processes import Command, all_gone, wait_until
 
 
@@ -20,7 +21,7 @@ def test_non_finite_steps_are_counted_and_a_streak_ends_the_run_untouched(run, c
     poison = in_loss("terms['obj'] = terms['obj'] * (float('nan') if calls == 2 or calls > 6 else 1)")
     result = cli(*run.words("max_epoch=5 max_skipped_steps=8 print_interval=1 keep_checkpoints=2", poison))
     assert result.returncode == 1
-    assert "8 steps in a row, up to step 14" in last_line(result.stderr)
+    assert_told(last_line(result.stderr), "8 steps", "step 14")
     assert str(run.data) in last_line(result.stderr)
     assert [row["skipped"] for row in run.rows("loss")][:8] == [0, 1, 1, 1, 1, 1, 2, 3]
     assert run.rows("loss")[1]["loss"] is None

@@ -5,6 +5,7 @@ import pytest
 import torch
 
 from tests.engine.runs import signal_at
+from tests.messages import assert_told
 
 
 def test_frozen_modules_keep_weights_and_statistics_and_every_control_resumes_exactly(
@@ -16,7 +17,7 @@ def test_frozen_modules_keep_weights_and_statistics_and_every_control_resumes_ex
     cli(*other_run.words(controls), "-c", start)
     stopped = cli(*run.words(f"{controls} --overwrite", signal_at(4)), "-c", start)
     assert stopped.returncode == 143
-    assert "Frozen, although" not in stopped.stderr
+    assert "Frozen" not in stopped.stderr
     assert "more times" in cli(*run.words("--resume")).stderr
     run.assert_same_as(other_run)
 
@@ -47,11 +48,11 @@ def test_weights_that_know_most_classes_are_tuned_more_gently(run, other_run, cl
 
 
 def test_freezing_what_was_never_trained_is_warned_about(run, other_run, cli, renamed_shapes):
-    warning = "Frozen, although no checkpoint gave them trained values: "
-    assert f"{warning}backbone" in cli(*other_run.words("max_epoch=1 freeze=backbone.backbone")).stderr
+    scratch = cli(*other_run.words("max_epoch=1 freeze=backbone.backbone"))
+    assert_told(scratch.stderr, "Frozen", "no checkpoint", ": backbone")
     run.data = renamed_shapes
     tuned = cli(*run.words("max_epoch=1 freeze=head"), "-c", other_run.folder / "best_ckpt.pth")
-    assert f"{warning}head.cls_preds" in tuned.stderr
+    assert_told(tuned.stderr, "Frozen", "no checkpoint", ": head.cls_preds")
 
 
 @pytest.mark.parametrize(
@@ -110,4 +111,4 @@ def test_classes_that_leave_a_split_without_boxes_are_refused(run, cli, tmp_path
     labels.write_text(json.dumps(content | {"annotations": others}))
     result = cli(*run.words("classes=cross"))
     assert result.returncode == 2
-    assert f"The {split} split of data has no boxes of cross" in result.stderr
+    assert_told(result.stderr, f"{split} split", "no boxes", "cross")

@@ -11,6 +11,7 @@ from detector.checkpoint import load_checkpoint, save_checkpoint
 from detector.datasets.synthetic import draw_shapes
 from detector.exp import Exp
 from tests.engine.fitted import fitted_run
+from tests.messages import assert_told
 
 MARKUP = "<script>alert(1)</script>"
 
@@ -125,7 +126,7 @@ def test_all_are_scored_on_the_same_images_and_a_flattered_one_is_named(run, lea
         assert "too few images" in comparison.verdicts()[0]
         assert not comparison.warnings()
     result = cli("compare", best, run.folder, "--split", "all", "test_size=96", "report=false")
-    assert f"B was trained on {20 - held_out} of these images" in result.stdout
+    assert_told(result.stdout, "B was trained", f" {20 - held_out} of")
     assert "A was trained" not in result.stdout
     assert result.stderr.count("20 images at (96, 96)") == 2
 

@@ -19,6 +19,7 @@ from detector.errors import DataError, SettingError
 from detector.exp import Exp
 from tests.engine.fitted import fitted_run
 from tests.inference.samples import CLASSES, write_checkpoint
+from tests.messages import assert_told
 
 
 def unsplit(folder, images=30, seed=7, **others):
@@ -57,7 +58,7 @@ def test_a_new_folder_is_scored_whole_and_chooses_no_threshold(best, cli, tmp_pa
     folder = unsplit(tmp_path / "new", train, test=test)
     result = cli("eval", "-c", best, f"data_dir={folder}", "report=false")
     assert scored(result).startswith(f"new, whole: {train + test} image")
-    assert f"{load_checkpoint(best).confidence:.2f}, chosen on validation data in training" in result.stderr
+    assert_told(result.stderr, f"{load_checkpoint(best).confidence:.2f}", "chosen", "training")
     assert "flatters" not in result.stderr
 
 

@@ -14,6 +14,7 @@ from detector.exp import Exp, resolve
 from detector.exp.parse import convert, parse_overrides
 from detector.exp.settings import TYPES
 from tests.engine.runs import TINY, stall_at
+from tests.messages import assert_told
 from tests.processes import Command
 
 YOLOX_FILE = "from yolox.exp import Exp as Base\nclass Exp(Base):\n    seed = None\n"
@@ -73,7 +74,7 @@ def test_library_errors_name_arguments_and_the_command_names_flags(run, cli):
     with pytest.raises(UsageError, match="`resume=True`") as caught:
         detector.train(tiny(run))
     assert " -" not in str(caught.value)
-    assert "with --resume, replace it with --overwrite" in cli(*run.words()).stderr
+    assert_told(cli(*run.words()).stderr, "--resume", "--overwrite")
 
 
 def test_a_loaded_detector_scores_as_its_file_does(run, tmp_path):

@@ -12,6 +12,7 @@ from detector.inference.frames import read_frames
 from detector.inference.inputs import find_inputs
 from detector.inference.video import VideoWriter
 from tests.inference.samples import picture, read_video, write_video
+from tests.messages import assert_told
 
 
 def read(path, stride=1):
@@ -69,7 +70,8 @@ def test_bad_frames_are_counted_and_the_rest_keep_their_numbers(tmp_path, logs, 
             lost.add(round(packet.pts * packet.time_base * 25))
     path.write_bytes(content)
     assert [frame.number for frame in read(path)] == sorted(set(range(36)) - lost)
-    assert logs == [f"{path}: read 34 of its 36 frames, and skipped 2 bad ones."]
+    assert len(logs) == 1
+    assert_told(logs, path, "read 34", "36 frames", "skipped 2")
     assert [frame.number for frame in read(path, 4)] == sorted(set(range(0, 36, 4)) - lost)
 
 

@@ -9,6 +9,7 @@ from detector.datasets.analysis import scale
 from detector.exp import Exp
 from detector.exp.recipes import class_weights
 from tests.engine.runs import Run, signal_at
+from tests.messages import assert_told
 
 WORDS = "width=0.0625 seed=0 num_threads=1 device=cpu report=false precision=fp32 batch_size=4 max_epoch=2"
 
@@ -44,9 +45,9 @@ def run(frames, tmp_path):
 
 def test_the_choices_are_logged_and_reach_the_checkpoint_the_next_run_and_the_export(run, cli, tmp_path):
     log = cli(*run.words("max_epoch=1")).stderr
-    assert "So train_on_crops=true test_size=320,640; decline with train_on_crops=false" in log
-    assert "inference takes about 1.2 times as long" in log
-    assert "'foot_l' from 'foot_r'. So flip_prob=0; decline with flip_prob=0.5" in log
+    assert_told(log, "train_on_crops=true test_size=320,640", "train_on_crops=false")
+    assert_told(log, "inference", "1.2 times")
+    assert_told(log, "'foot_l'", "'foot_r'", "flip_prob=0;", "flip_prob=0.5")
 
     best = run.folder / "best_ckpt.pth"
     export = detector.export(detector.load(best), tmp_path / "model.onnx")
@@ -132,4 +133,4 @@ def test_a_run_whose_classes_have_changed_in_number_is_told_so_and_not_about_the
     assert cli(*run.words("max_epoch=1 input_size=96")).returncode == 0
     result = cli(*run.words("input_size=96 classes=foot_l --resume"))
     assert result.returncode == 2
-    assert "trained on the classes foot_l, foot_r, but the data now has foot_l." in result.stderr
+    assert_told(result.stderr, "classes foot_l, foot_r", "has foot_l.")

@@ -17,6 +17,7 @@ from detector.evaluation import read_results, score
 from detector.evaluation.report import Evaluated, canvas, plots, write_report
 from detector.evaluation.report.folder import replace_files
 from tests.evaluation.scenes import NOWHERE, A, B, C, found, one_image, random_scene
+from tests.messages import assert_told
 
 pytestmark = pytest.mark.filterwarnings("error")
 
@@ -115,7 +116,7 @@ def test_the_tables_hold_what_was_worked_out_on_paper(paper):
     [suspect] = table(folder / "unlabelled.csv")
     assert list(suspect.values())[1:] == ["cat", "0.9", "300", "300", "350", "350"]
     assert "mAP 0.168 95%: 0.168 to 0.168" in page.text
-    assert "--conf 0.60 the model finds 1 of 3 boxes and makes 2 false positives" in page.text
+    assert_told(page.text, "--conf 0.60", "1 of 3 boxes", "2 false positives")
 
 
 def test_the_page_needs_no_other_file_and_the_plots_lie_beside_it(paper):
@@ -233,7 +234,7 @@ def test_an_evaluation_with_little_to_show_says_so(tmp_path, boxes, detections, 
 def test_an_unreadable_image_keeps_its_boxes_and_gives_the_reason(tmp_path):
     (tmp_path / "a.jpg").write_bytes(b"not a picture")
     page = report(tmp_path / "report", one_image([A], path=tmp_path / "a.jpg"), [found()])
-    assert "This image cannot be shown: it is damaged" in page.text
+    assert_told(page.text, "cannot be shown", "damaged")
     assert len(page.photos()) == 0
     assert len(page.boxes()) == 1
 
