@@ -168,7 +168,7 @@ def test_the_whole_loop_on_aquarium(real_data, cli, tmp_path):
     (corrected / "classes.txt").write_text("\n".join(load_dataset(first).classes))
 
     result = succeeds(
-        "train", "-c", before / "best_ckpt.pth", f"extra_data={corrected}", "max_epoch=5", *brief
+        "train", "-c", before / "best_ckpt.pth", f"extra_data={corrected}", "max_epoch=12", *brief
     )
     assert "yet to learn: shark" in result.stderr
     assert float(re.search(r"\(known classes\).* (\S+)\n", result.stderr)[1]) >= -0.01
