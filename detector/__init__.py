@@ -3,7 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-__version__ = "0.1.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "Callback",
@@ -27,7 +27,7 @@ if TYPE_CHECKING:
     from detector.evaluation.compare import compare
     from detector.evaluation.comparison import Comparison
     from detector.evaluation.evaluate import evaluate
-    from detector.evaluation.validator import Results
+    from detector.evaluation.outcome import Results
     from detector.inference.detector import Detector
     from detector.inference.load import load
     from detector.reporting.callbacks import Callback, RunInfo
@@ -40,7 +40,7 @@ else:
         "Comparison": "evaluation.comparison",
         "Detections": "structures",
         "Detector": "inference.detector",
-        "Results": "evaluation.validator",
+        "Results": "evaluation.outcome",
         "RunInfo": "reporting.callbacks",
         "compare": "evaluation.compare",
         "evaluate": "evaluation.evaluate",

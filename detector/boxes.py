@@ -6,7 +6,6 @@ Importing this module does not import torch, so the data commands can use it too
 from __future__ import annotations
 
 import sys
-from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
@@ -45,15 +44,17 @@ def iou(first: Boxes, second: Boxes) -> Boxes:
     return overlap / ((ax2 - ax1) * (ay2 - ay1) + 1e-16 + (bx2 - bx1) * (by2 - by1) - overlap)
 
 
-def letterbox_ratio(image_size: Sequence[int], input_size: Sequence[int]) -> float:
-    """Return the factor that fits an image into a network's input. Both sizes are (height, width)."""
-    return min(input_size[0] / image_size[0], input_size[1] / image_size[1])
+def hulls(boxes: NDArray[np.floating], matrix: NDArray[np.floating]) -> NDArray[np.float64]:
+    """Map (..., 4) corner boxes by (..., 3, 3) affine matrices, and return the upright boxes around them."""
+    start, end, linear = boxes[..., :2, None], boxes[..., 2:, None], matrix[..., :2, :2]
+    centre = linear @ ((start + end) / 2) + matrix[..., :2, 2:]
+    half = np.abs(linear) @ ((end - start) / 2)
+    return np.concatenate([centre - half, centre + half], axis=-2)[..., 0]
 
 
-def fitted_size(image_size: Sequence[int], input_size: Sequence[int]) -> tuple[int, int]:
-    """Return the (height, width) of an image once it is fitted into a network's input, truncated as YOLOX does."""
-    ratio = letterbox_ratio(image_size, input_size)
-    return max(int(image_size[0] * ratio), 1), max(int(image_size[1] * ratio), 1)
+def clip(boxes: NDArray[np.floating], bounds: NDArray[Any]) -> NDArray[np.float64]:
+    """Clip (..., 4) corner boxes to others."""
+    return np.minimum(np.maximum(boxes, bounds[..., [0, 1, 0, 1]]), bounds[..., [2, 3, 2, 3]])
 
 
 def _coordinates(boxes: Any) -> Any:

@@ -5,9 +5,7 @@ from importlib import import_module
 from types import ModuleType
 
 from detector.errors import SettingError
-
-NO_TELEMETRY = {"ORT_DISABLE_TELEMETRY": "1", "OPENVINO_TELEMETRY_OPTOUT": "1"}
-"""Without these, ONNX Runtime and OpenVINO report to their makers from their import on."""
+from detector.standalone import NO_TELEMETRY
 
 
 def import_extra(module: str, extra: str, feature: str) -> ModuleType:

@@ -9,10 +9,13 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import cache
+from itertools import takewhile
 from pathlib import Path
 from typing import BinaryIO
 
 import platformdirs
+
+from detector.errors import RunError
 
 PARTIAL_SUFFIX = ".partial"
 
@@ -71,16 +74,26 @@ def write_json(path: Path, value: object, indent: int | None = 2) -> None:
     write_text(path, json.dumps(value, indent=indent, ensure_ascii=False, allow_nan=False) + "\n")
 
 
-def full_disk_cause(error: BaseException | None) -> OSError | None:
-    """Return the system's error of a full disk, quota or file size limit that led to `error`, if one did.
+def full_disk_error(
+    error: BaseException | None, stage: str = "", remedy: str = "run the command again"
+) -> RunError | None:
+    """Return what to tell the user if a full disk, a quota or a file size limit led to `error`.
 
-    Libraries such as torch raise errors of their own in its place.
+    Libraries such as torch raise errors of their own in its place. `stage` completes "found while ...".
     """
     while error is not None:
         if isinstance(error, OSError) and (error.errno in _NO_ROOM or "No usable temporary" in str(error)):
-            return error
+            stage = stage or (f"writing {file_of(error)}" if error.filename else "")
+            where = f", found while {stage}" if stage else ""
+            return RunError(f"The disk is full ({error.strerror}){where}. Make room, and {remedy}.")
         error = error.__cause__ or error.__context__
     return None
+
+
+def file_of(error: OSError) -> Path:
+    """Return the path that an error is about, without the hidden folder in which a result was being put together."""
+    parts = Path(str(error.filename2 or error.filename)).parts
+    return Path(*takewhile(lambda part: not part.endswith(PARTIAL_SUFFIX), parts))
 
 
 def cache_folder() -> Path:

@@ -4,7 +4,6 @@ The transfer is our own because the archives reach 18 GB and must resume after a
 later run. pooch and torchvision start again from the first byte, and huggingface_hub serves only its own hub.
 """
 
-import errno
 import hashlib
 import os
 import shutil
@@ -24,7 +23,7 @@ from loguru import logger
 
 from detector import __version__
 from detector.errors import DataError, RunError, SettingError, did_you_mean, some_of
-from detector.files import PARTIAL_SUFFIX, cache_folder, replace_file
+from detector.files import PARTIAL_SUFFIX, cache_folder, full_disk_error, replace_file
 from detector.progress import progress
 
 _TIMEOUT_SECONDS = 30.0
@@ -167,8 +166,10 @@ def _download(url: str, path: Path, md5: str | None) -> None:
                 raise HTTPException(f"what arrived does not have the MD5 checksum {md5}")
             break
         except (OSError, HTTPException) as error:
-            if isinstance(error, OSError) and error.errno == errno.ENOSPC:
-                raise RunError(f"{path.parent}: the disk is full. Make room, then resume.") from None
+            if full := full_disk_error(
+                error, f"downloading into {path.parent}", "run the command again to resume"
+            ):
+                raise full from None
             if _size(partial) <= furthest:
                 raise RunError(
                     f"Could not download {url}: {error}.\nRun the command again to resume, "

@@ -15,6 +15,7 @@ from numpy.typing import ArrayLike, NDArray
 from detector.datasets.images.pictures import Picture, to_bgr
 from detector.drawing import class_colour, draw_boxes
 from detector.images import Channels, Image, Size
+from detector.objects import Objects, PerObject, split_targets
 
 if TYPE_CHECKING:
     import supervision
@@ -45,15 +46,14 @@ class Sample:
     """The key for augmentation that is drawn after rendering: a custom transform, and random erasing."""
 
     @property
-    def boxes(self) -> NDArray[np.float32]:
+    def boxes(self) -> NDArray[np.floating]:
         """(n, 4): a copy of the boxes as x1, y1, x2, y2. Change them with `replace`."""
-        centres, sides = self.targets[:, 1:3], self.targets[:, 3:]
-        return np.hstack([centres - sides / 2, centres + sides / 2])
+        return Objects.from_targets(self.targets).boxes
 
     @property
     def labels(self) -> NDArray[np.int64]:
         """(n,): a copy of the class indices."""
-        return self.targets[:, 0].astype(np.int64)
+        return Objects.from_targets(self.targets).labels
 
     def replace(
         self,
@@ -66,8 +66,9 @@ class Sample:
 
         Each may be an array, a CPU tensor or a list. To add or drop boxes, give both `boxes` and `labels`.
         """
-        classes = self.targets[:, 0] if labels is None else np.asarray(labels)
-        geometry = self.targets[:, 1:]
+        classes, geometry = split_targets(self.targets)
+        if labels is not None:
+            classes = np.asarray(labels)
         if boxes is not None:
             corners = np.asarray(boxes, np.float32).reshape(len(np.asarray(boxes)), 4)
             geometry = np.hstack([(corners[:, :2] + corners[:, 2:]) / 2, corners[:, 2:] - corners[:, :2]])
@@ -114,7 +115,7 @@ class Batch:
 
 
 @dataclass(frozen=True)
-class Detections:
+class Detections(PerObject):
     """The boxes that a model predicts in one image, with their confidence scores and classes."""
 
     boxes: NDArray[np.floating]
@@ -127,16 +128,6 @@ class Detections:
     """The names of all the model's classes, which `labels` index. Calling a `Detector` fills them in."""
     track_ids: NDArray[np.integer] | None = None
     """(n,), with tracking: each object's id, from 1, or -1 for one that has none yet."""
-
-    def __len__(self) -> int:
-        return len(self.scores)
-
-    def __getitem__(self, which: slice | NDArray[np.bool_] | NDArray[np.integer]) -> Detections:
-        """Select some of the detections, as in `detections[detections.scores > 0.5]`."""
-        if isinstance(which, int | np.integer):  # Python would iterate with these, and get rows of no length.
-            raise TypeError("Select with a mask, a slice or an array. To loop, zip boxes, scores and labels.")
-        track_ids = None if self.track_ids is None else self.track_ids[which]
-        return Detections(self.boxes[which], self.scores[which], self.labels[which], self.classes, track_ids)
 
     @property
     def names(self) -> list[str]:

@@ -5,7 +5,7 @@ import pickle
 import re
 import zipfile
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -14,15 +14,17 @@ import torch
 from torch import Tensor
 
 from detector import __version__
+from detector.checkpoint.info import Lineage, restore_model, store_model
+from detector.checkpoint.upgrade import FORMAT_VERSION, upgrade
 from detector.data.prefetcher import map_tensors
 from detector.errors import CheckpointError
 from detector.files import atomic_write
-from detector.models import YOLOX
 from detector.pixels import PixelFormat
 
-FORMAT_VERSION = 1
+BEST, LATEST = "best_ckpt.pth", "latest_ckpt.pth"
+"""The names of a run's checkpoints: the weights with the best validation AP, and the one to resume."""
 
-_STORED_AS_THEY_ARE = ("settings", "custom_model", "step", "training", "confidence", "fingerprints")
+_STORED_AS_THEY_ARE = ("custom_model", "step", "training", "confidence", "fingerprints")
 
 _WRAPPERS = re.compile(r"^(module\.|_orig_mod\.)+|(?<=\.)_orig_mod\.")
 """What DistributedDataParallel and torch.compile add to a state dict's keys."""
@@ -73,13 +75,15 @@ class Checkpoint:
     """The confidence threshold with the best F1 on the validation data, if these weights were validated."""
     fingerprints: Mapping[str, str] = field(default_factory=dict)
     """`Index.fingerprint` of the data that it was trained with, under keys such as "pets/train" and "pets/val"."""
+    lineage: Lineage | None = field(default_factory=Lineage)
+    """The images that it has met. None if the file does not record them."""
 
     @property
     def num_classes(self) -> int | None:
-        """How many classes its head scores, if that can be told."""
+        """How many classes it scores. For a YOLOX checkpoint, which names none, its head tells."""
         if self.classes is not None:
             return len(self.classes)
-        bias = self.model.get(f"{YOLOX.CLASS_LAYERS}.0.bias")
+        bias = self.model.get("head.cls_preds.0.bias")
         return None if bias is None else len(bias)
 
 
@@ -89,9 +93,7 @@ def save_checkpoint(checkpoint: Checkpoint, path: Path) -> None:
         "format_version": FORMAT_VERSION,
         "detector_version": __version__,
         "model": {key: tensor.cpu().contiguous() for key, tensor in checkpoint.model.items()},
-        "classes": checkpoint.classes and list(checkpoint.classes),
-        "pixels": checkpoint.pixels and asdict(checkpoint.pixels),
-        "settings": dict(checkpoint.settings),
+        **store_model(checkpoint.classes, checkpoint.pixels, checkpoint.settings, checkpoint.lineage),
         "custom_model": checkpoint.custom_model,
         "step": checkpoint.step,
         "confidence": checkpoint.confidence,
@@ -105,9 +107,16 @@ def save_checkpoint(checkpoint: Checkpoint, path: Path) -> None:
         file.write(buffer.getbuffer())
 
 
+def checkpoint_in(path: Path, name: str = BEST) -> Path:
+    """Return the checkpoint of this name if `path` is a run's folder, and any other path as it is."""
+    if path.is_dir() and not (path / name).is_file():
+        raise CheckpointError(f"{path} is a folder that has no {name}. Give a checkpoint file.")
+    return path / name if path.is_dir() else path
+
+
 def load_checkpoint(path: str | Path) -> Checkpoint:
-    """Read a checkpoint of ours, one of YOLOX's, or a bare state dict. No code in it runs."""
-    path = Path(path)
+    """Read a checkpoint of ours, the best of a run's folder, one of YOLOX's, or a state dict. No code in it runs."""
+    path = checkpoint_in(Path(path))
     content = _read(path)
     if maker := _other_framework(content):
         raise _not_yolox(path, maker)
@@ -127,14 +136,13 @@ def load_checkpoint(path: str | Path) -> Checkpoint:
             f"{path} has format {content['format_version']}, but this version of detector reads formats up to "
             f"{FORMAT_VERSION}. Upgrade detector."
         )
-    classes, pixels = content.get("classes"), content.get("pixels")
-    return Checkpoint(
-        weights,
-        classes=tuple(classes) if classes else None,
-        pixels=PixelFormat(**pixels) if pixels else None,
-        path=path,
-        **{key: content[key] for key in _STORED_AS_THEY_ARE if key in content},
-    )
+    try:
+        content = upgrade(content)
+        return Checkpoint(
+            weights, path=path, **restore_model(content), **{key: content[key] for key in _STORED_AS_THEY_ARE}
+        )
+    except KeyError as error:
+        raise DamagedCheckpoint(f"{path} is not a whole checkpoint: it has no {error}.") from None
 
 
 def _other_framework(content: Any) -> str | None:
@@ -156,8 +164,6 @@ def _not_yolox(path: Path, maker: str) -> CheckpointError:
 
 
 def _read(path: Path) -> Any:
-    if path.is_dir():
-        raise CheckpointError(f"{path} is a folder. Give a checkpoint file, such as a run's best_ckpt.pth.")
     if not path.is_file():
         raise CheckpointError(f"There is no checkpoint file {path}.")
     with path.open("rb") as file:

@@ -8,7 +8,9 @@ from torch import Tensor, nn
 from detector.checkpoint.coco_classes import COCO_CLASSES
 from detector.checkpoint.format import Checkpoint
 from detector.errors import CheckpointError, some_of
-from detector.models.yolox import OWN_BACKBONES, YOLOX
+from detector.models.base import DetectionModel, is_within
+from detector.models.yolox import OWN_BACKBONES
+from detector.pixels import PixelFormat
 
 _LEAST_SHARE_TO_FINE_TUNE = 0.25
 
@@ -21,11 +23,11 @@ def load_weights(model: nn.Module, checkpoint: Checkpoint) -> None:
     model.load_state_dict(checkpoint.model, strict=False)
 
 
-def load_for_fine_tuning(model: nn.Module, checkpoint: Checkpoint, classes: Sequence[str]) -> list[str]:
+def load_for_fine_tuning(model: DetectionModel, checkpoint: Checkpoint, classes: Sequence[str]) -> list[str]:
     """Copy the weights that fit, and the rows of the classes known by name. Return the keys that are not whole."""
     state, misfits = model.state_dict(), _misfits(model, checkpoint)
     class_keys = (
-        [] if _same_classes(checkpoint, classes) else [k for k in state if k.startswith(YOLOX.CLASS_LAYERS)]
+        [] if _same_classes(checkpoint, classes) else [k for k in state if is_within(k, model.roles.classes)]
     )
     fitting = {
         key: checkpoint.model[key] for key in state.keys() & checkpoint.model.keys() - {*misfits, *class_keys}
@@ -54,6 +56,19 @@ def load_for_fine_tuning(model: nn.Module, checkpoint: Checkpoint, classes: Sequ
             f"Classes that are dropped, so the model will no longer detect them: {some_of(dropped, 10)}"
         )
     return [*misfits, *class_keys] if new else list(misfits)
+
+
+def warn_about_pixels(weights: Checkpoint, pixels: PixelFormat) -> None:
+    """A YOLOX checkpoint does not state its pixels, but its first BatchNorm has seen their scale."""
+    variance = weights.model.get("backbone.backbone.stem.conv.bn.running_var")
+    kernel = weights.model.get("backbone.backbone.stem.conv.conv.weight")
+    if variance is None or kernel is None or variance.min() == variance.max():
+        return
+    input_variance = (variance.float() / kernel.float().square().sum((1, 2, 3))).median()
+    if input_variance < 20 and pixels.mean is None:
+        logger.warning(f"{weights.path} seems to have been trained on normalised pixels. Try legacy=true.")
+    elif input_variance > 200 and pixels.mean is not None:
+        logger.warning(f"{weights.path} seems to have been trained on 0–255 pixels. Try without legacy.")
 
 
 def has_backbone(checkpoint: Checkpoint | None, backbone: str) -> bool:
@@ -86,9 +101,11 @@ def _saved_rows(checkpoint: Checkpoint, classes: Sequence[str]) -> dict[int, int
     }
 
 
-def _carry_over_classes(model: nn.Module, checkpoint: Checkpoint, classes: Sequence[str]) -> list[str]:
+def _carry_over_classes(model: DetectionModel, checkpoint: Checkpoint, classes: Sequence[str]) -> list[str]:
     rows = _saved_rows(checkpoint, classes)
-    layers = {key: tensor for key, tensor in model.state_dict().items() if key.startswith(YOLOX.CLASS_LAYERS)}
+    layers = {
+        key: tensor for key, tensor in model.state_dict().items() if is_within(key, model.roles.classes)
+    }
     if any(
         key not in checkpoint.model or checkpoint.model[key].shape[1:] != t.shape[1:]
         for key, t in layers.items()

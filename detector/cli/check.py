@@ -16,6 +16,7 @@ from detector.datasets.holdout import DEFAULT_VAL_FRACTION, hold_out
 from detector.datasets.summary import as_json, audit, describe
 from detector.errors import DataError, SettingError, some_of
 from detector.files import cache_folder, write_json
+from detector.outputs import check_outputs
 
 _EXAMPLES = 10
 
@@ -54,11 +55,7 @@ def run(args: argparse.Namespace) -> None:
     check_json_destination("--json", args.json, [args.data])
     dataset = load_dataset(args.data, images=args.images, train_on_crowds=args.train_on_crowds)
     input_size = args.tsize, args.tsize
-    if args.output and _is_among_images(args.output, dataset):
-        raise SettingError(
-            f"--output {args.output} is among the dataset's images, and the sheets would pass for some. "
-            "Choose another folder."
-        )
+    check_outputs("--output", filter(None, [args.output]), outside=_image_folders(dataset))
     report = audit(dataset)
     train = [dataset.splits["train"]] if "train" in dataset.splits else []
     findings = [scale_finding(train, input_size), *symmetry_findings(train)] if train else []
@@ -102,13 +99,10 @@ def _default_folder(dataset: Dataset) -> Path:
     folder = (
         cache_folder() / "check" / f"{root.name[:40]}-{hashlib.sha256(os.fsencode(root)).hexdigest()[:8]}"
     )
-    if folder.resolve().is_relative_to(root) or _is_among_images(folder, dataset):
+    if any(folder.resolve().is_relative_to(each.resolve()) for each in (root, *_image_folders(dataset))):
         return Path(tempfile.mkdtemp(prefix="detector-check-"))
     return folder
 
 
-def _is_among_images(folder: Path, dataset: Dataset) -> bool:
-    """Tell whether `folder` is, or lies in, a folder that holds images of the dataset."""
-    holders = {Path(file).parent for index in dataset.splits.values() for file in index.files}
-    folder = folder.resolve()
-    return any(folder.is_relative_to(holder.resolve()) for holder in holders)
+def _image_folders(dataset: Dataset) -> set[Path]:
+    return {Path(file).parent for index in dataset.splits.values() for file in index.files}

@@ -9,7 +9,8 @@ from detector.cli.console import launched_rank
 from detector.cli.eval import add_split_argument, run_folder
 from detector.cli.experiment import add_experiment_arguments, experiment_from
 from detector.cli.outputs import check_json_destination
-from detector.evaluation.compare import compare, weights_of
+from detector.cli.trained import add_search_arguments, search_options
+from detector.evaluation.compare import compare
 from detector.exp.settings import TYPES
 from detector.files import write_json
 
@@ -19,6 +20,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("models", nargs="+", metavar="MODEL", help="two or more runs' folders, checkpoints or exports")
     add_experiment_arguments(parser)
+    add_search_arguments(parser)
     add_split_argument(parser, "the last model's validation images")
     add("--json", type=Path, metavar="FILE", help="write the comparison here")
     add(
@@ -39,13 +41,14 @@ def run(args: argparse.Namespace) -> None:
     args.settings = words[len(models) :]
     exp = experiment_from(args, required=False, bootstrap=args.bootstrap)
     check_json_destination("--json", args.json, [*models, args.exp_file])
-    last = Path(str(weights_of(models[-1]))) if models else Path()
+    last = Path(*models[-1:])
     comparison = compare(
         models,
         exp,
         split=args.split or "val",
         hold_out=args.split == "val",
         report_dir=args.report or run_folder(last, exp) / "compare",
+        **search_options(args),
     )
     if launched_rank() == 0:
         print(comparison.table())

@@ -31,7 +31,9 @@ _FLAGS = {
     "`results_file`": "--results",
     "`resume=True`": "--resume",
     "`score=False`": "--no-score",
+    '`split="all"`': "--split all",
     "`start_epoch`": "-e",
+    "`tile`": "--tile",
 }
 
 

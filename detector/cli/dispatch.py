@@ -7,7 +7,6 @@ import signal
 import sys
 from collections.abc import Sequence
 from importlib import import_module
-from itertools import takewhile
 from pathlib import Path
 from types import ModuleType
 from typing import NoReturn
@@ -15,7 +14,7 @@ from typing import NoReturn
 from detector import __version__
 from detector.cli.console import guarded_streams, print_error, set_up_console
 from detector.errors import DetectorError, RunError, Stopped, UsageError, did_you_mean
-from detector.files import PARTIAL_SUFFIX, full_disk_cause, temporary_home
+from detector.files import file_of, full_disk_error, temporary_home
 from detector.runtime.ownership import as_command
 
 # Each is a module of this package with `add_arguments(parser)` and `run(args)`. Only the chosen one is
@@ -61,23 +60,16 @@ def _explained(error: BaseException) -> DetectorError | None:
         return Stopped(_SIGPIPE)
     if isinstance(error, RunError | Stopped):
         return error
-    if cause := full_disk_cause(error):
-        where = f", found while writing {_file_of(cause)}" if cause.filename else ""
-        return RunError(f"The disk is full ({cause.strerror}){where}. Make room, and run the command again.")
+    if full := full_disk_error(error):
+        return full
     if isinstance(error, DetectorError):
         return error
     if isinstance(error, MemoryError):
         return RunError("Out of memory. Close other programs, or give the command less at a time.")
     if isinstance(error, OSError) and error.filename is not None:
         kind = UsageError if error.errno in _PATH_MISTAKES | _FORBIDDEN else RunError
-        return kind(f"{_file_of(error)}: {error.strerror}.")
+        return kind(f"{file_of(error)}: {error.strerror}.")
     return None
-
-
-def _file_of(error: OSError) -> Path:
-    """Return the path that an error is about, without the hidden folder in which a result was being put together."""
-    parts = Path(str(error.filename2 or error.filename)).parts
-    return Path(*takewhile(lambda part: not part.endswith(PARTIAL_SUFFIX), parts))
 
 
 def _run(argv: list[str]) -> None:

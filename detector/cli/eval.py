@@ -37,7 +37,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "-c",
         "--ckpt",
-        help="a checkpoint, an export, or `pretrained` (default: the best of the experiment's run)",
+        help="a checkpoint, an export, a run's folder, or `pretrained` (default: the best of the experiment's run)",
     )
     parser.add_argument("-expn", "--experiment-name", metavar="NAME", help="the run's folder in output_dir")
     add_experiment_arguments(parser)
@@ -101,7 +101,6 @@ def run(args: argparse.Namespace) -> None:
         check_json_destination(flag, path, [ckpt, args.exp_file])
     if args.json and args.results and args.json.resolve() == args.results.resolve():
         raise SettingError(f"--json and --results need a file each, but both name {args.json}.")
-    options = search_options(args)
     if ran_as_ranks(args, exp, shares_batches=False):
         return
     for flag, reason in _WITHOUT_EFFECT.items():
@@ -116,7 +115,7 @@ def run(args: argparse.Namespace) -> None:
         report_dir=report_dir,
         hold_out=args.split == "val",
         names=names_from(args.names),
-        **options,
+        **search_options(args),
     )
     if results is not None and launched_rank() == 0:
         print(results.table())
@@ -126,6 +125,5 @@ def run(args: argparse.Namespace) -> None:
 
 def run_folder(ckpt: Path, exp: Exp) -> Path:
     """Return the folder for reports on these weights. Outside a run they may lie among anything, so not beside them."""
-    if (ckpt.parent / METRICS_FILE).is_file():
-        return ckpt.parent
-    return Path(exp.output_dir, exp.exp_name or ckpt.stem)
+    runs = [folder for folder in (ckpt, ckpt.parent) if (folder / METRICS_FILE).is_file()]
+    return runs[0] if runs else Path(exp.output_dir, exp.exp_name or ckpt.stem)

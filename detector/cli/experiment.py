@@ -10,8 +10,8 @@ from detector import devices
 from detector.compat import load_experiment
 from detector.errors import SettingError
 from detector.exp import Exp, get_exp
+from detector.exp.checks import check_settings
 from detector.exp.parse import parse_overrides
-from detector.exp.resolve import check_settings
 from detector.runtime.ownership import is_launched_rank
 
 

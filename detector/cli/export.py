@@ -8,11 +8,11 @@ from loguru import logger
 
 from detector.cli.trained import add_model_arguments, model_from
 from detector.deploy.export import export
+from detector.deploy.graph import ExportPrecision, Form
 from detector.deploy.onnx import OLDEST_OPSET, OPSET
 from detector.deploy.write import ExportFormat, default_name
 from detector.errors import SettingError
 from detector.exp.parse import parse_overrides
-from detector.inference.metadata import ExportPrecision, Form
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -34,8 +34,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "--form",
         choices=get_args(Form),
-        default="raw",
-        help="how much post-processing it holds (default: raw)",
+        help="how much post-processing it holds (default: raw, or decoded for a model with a decode of its own)",
     )
     add("-b", "--batch-size", type=int, metavar="N", help="a fixed batch size (default: 1)")
     add("--dynamic", action="store_true", help="let it take any number of images")

@@ -6,7 +6,6 @@ import time
 from collections.abc import Sequence
 from itertools import count, islice
 from pathlib import Path
-from typing import Any
 
 import torch
 from loguru import logger
@@ -26,7 +25,7 @@ from detector.exp import Exp
 from detector.exp.settings import TYPES
 from detector.inference.detector import Detector
 from detector.inference.inputs import Input, find_inputs
-from detector.inference.predict import check_destinations, write_predictions
+from detector.inference.predict import write_predictions
 from detector.inference.prelabels import DatasetWriter
 from detector.inference.selection import SELECTION_CONFIDENCE, select_inputs
 from detector.inference.video import import_av
@@ -38,6 +37,7 @@ from detector.inference.writers import (
     Writer,
     YoloWriter,
 )
+from detector.outputs import check_outputs
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -70,28 +70,25 @@ def run(args: argparse.Namespace) -> None:
     """Predict on the sources. Mistakes are refused before anything is written."""
     words, args.settings = _sources_and_settings([*args.sources, *args.settings])
     _check_flags(args)
-    search = search_options(args)
     sources = find_inputs(words, args.output)
     _check_sources(args, sources)
     detector, exp = model_from(args, eval_batch_size=args.batch_size)
-    detector = detector.with_options(**search)
+    detector = detector.with_options(
+        classes=_classes(args.classes, detector), agnostic=args.agnostic or None, **search_options(args)
+    )
     if detector.options_summary:
         logger.info(f"Using {detector.options_summary}")
     if exp.num_threads:
         torch.set_num_threads(exp.num_threads)
 
-    options: dict[str, Any] = {
-        "stride": args.stride,
-        "classes": _classes(args.classes, detector),
-        "agnostic": args.agnostic,
-    }
     folder = (args.output or _new_folder(exp)) if _uses_folder(args) else None
     writers = _writers(args, detector, sources, folder)
     if args.select:
         sources = select_inputs(
-            detector.down_to(SELECTION_CONFIDENCE).stream(sources, **options), args.select
+            detector.with_confidence_at_most(SELECTION_CONFIDENCE).stream(sources, stride=args.stride),
+            args.select,
         )
-    predictions = detector.stream(sources, track=args.track, **options)
+    predictions = detector.stream(sources, track=args.track, stride=args.stride)
     if places := [str(place) for place in (args.dataset, folder, args.json) if place]:
         logger.info(f"Writing to {' and '.join(places)}")
     write_predictions(predictions, writers)
@@ -137,13 +134,15 @@ def _writers(
         writers.append(TrackWriter(folder / "tracks"))
     if folder and not args.no_save:
         writers.append(PictureWriter(folder))
-    check_destinations(sources, writers, args.overwrite)
+    check_outputs(
+        "The results",
+        (path for source in sources for writer in writers if (path := writer.path_for(source))),
+        lambda path: None if args.overwrite else "exists",
+        inputs=(source.location for source in sources),
+        remedy="Choose another --output, or add --overwrite.",
+    )
     if args.dataset:
-        for place in (folder, args.json):
-            if place and place.resolve().is_relative_to(args.dataset.resolve()):
-                raise SettingError(
-                    f"{place} is within --dataset, which holds nothing else. Put it elsewhere."
-                )
+        check_outputs("The command", filter(None, (folder, args.json)), outside=[args.dataset])
         writers.append(DatasetWriter(args.dataset, args.to, detector.classes, sources))
     if args.show:
         writers.append(WindowWriter())

@@ -1,10 +1,26 @@
 """Draw augmented batches as the model will see them. It takes the same experiment and settings as `train`."""
 
 import argparse
+from itertools import islice
 from pathlib import Path
 
+import torch
+from loguru import logger
+
 from detector.cli.experiment import add_experiment_arguments, experiment_from
-from detector.engine.preview import preview
+from detector.datasets.discovery.folders import make_output_folder
+from detector.drawing import save_sheet
+from detector.engine.train import assemble
+from detector.errors import SettingError
+from detector.exp.derived import as_given
+from detector.exp.network import read_checkpoint
+from detector.exp.resolve import resolve
+from detector.exp.start import Start
+from detector.losses import simota
+from detector.models import YOLOX
+from detector.reporting.preview import batch_sheet
+from detector.runtime.session import session
+from detector.runtime.watchdog import Watchdog
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -24,6 +40,34 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    exp = experiment_from(args, required=True, batch_size=args.batch_size)
-    folder = args.output or Path(exp.output_dir, exp.exp_name, "preview")
-    preview(exp, args.ckpt, folder, epoch=args.epoch, batches=args.batches, anchors=args.anchors)
+    """Draw the first batches of an epoch. With the same seed, they are the run's own."""
+    # Starting workers or filling a cache would take longer than a few batches do.
+    exp = as_given(
+        experiment_from(args, required=True, batch_size=args.batch_size), data_num_workers=0, cache="off"
+    )
+    folder, epoch, batches = (
+        args.output or Path(exp.output_dir, exp.exp_name, "preview"),
+        args.epoch,
+        args.batches,
+    )
+    if not 1 <= epoch <= exp.max_epoch or batches < 1:
+        raise SettingError(f"--epoch must be from 1 to {exp.max_epoch}, and --batches at least 1.")
+    with session(exp.device, exp.dist_backend, Watchdog(exp.stall_minutes)) as place:
+        start = Start(weights=read_checkpoint(args.ckpt, exp) if args.ckpt else None)
+        state, loader = assemble(resolve(exp, start, place.device), start, place.device)
+        if args.anchors and not isinstance(state.model, YOLOX):
+            raise SettingError("--anchors shows SimOTA's choice, which is for YOLOX's head. Leave it out.")
+        make_output_folder(folder)
+        model, schedule = state.model, state.schedule
+        first = (epoch - 1) * schedule.steps_per_epoch
+        stream = islice(
+            loader.batches(schedule.plan, first, model.pixels), min(batches, schedule.total_steps - first)
+        )
+        for step, batch in enumerate(stream, first + 1):
+            grid, path = model.grid(batch.images), folder / f"step_{step}.jpg"
+            assigned = None
+            if args.anchors:
+                with torch.no_grad():
+                    assigned = simota(model(batch.images), batch.targets, batch.counts, grid), grid
+            save_sheet(batch_sheet(batch, model.pixels, state.classes, assigned), path)
+            logger.info(f"Wrote {path} (seed={state.exp.seed})")

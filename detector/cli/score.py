@@ -1,6 +1,7 @@
 """Score a COCO results file against a split of a dataset, or against one annotation file."""
 
 import argparse
+from contextlib import suppress
 from pathlib import Path
 
 from loguru import logger
@@ -17,6 +18,7 @@ from detector.evaluation.scores import (
     describe_split,
     warn_about_split,
 )
+from detector.evaluation.splits import images_to_score
 from detector.files import write_json
 from detector.structures import Detections
 
@@ -103,23 +105,16 @@ def _load(args: argparse.Namespace) -> tuple[Dataset, list[Detections]]:
             need_sizes=False,
         )
 
-    def with_detections(dataset: Dataset) -> tuple[Dataset, list[Detections]]:
-        return dataset, read_results(args.results, *dataset.splits.values())
+    def holds_all_detections(dataset: Dataset) -> bool:
+        with suppress(DataError):
+            return bool(read_results(args.results, dataset.splits["val"]))
+        return False
 
-    if _is_lone_file(args.data):  # It is one split, whatever it is called.
-        return with_detections(read("val"))
-    if args.split:
-        return with_detections(read(args.split))
-    try:
-        dataset = read("val")
-    except DataError:  # There may be only a test split, or too few images to hold any out.
-        return with_detections(read("all"))
-    try:
-        return with_detections(dataset)
-    except DataError:
-        if not dataset.held_out:
-            raise
-    return with_detections(read("all"))  # Some lie outside the hold-out.
+    split = (
+        "val" if _is_lone_file(args.data) else args.split
+    )  # A lone file is one split, whatever it is called.
+    dataset = images_to_score(read, split, holds_all_detections)
+    return dataset, read_results(args.results, *dataset.splits.values())
 
 
 def _is_lone_file(path: Path) -> bool:

@@ -8,6 +8,7 @@ from typing import get_args
 from loguru import logger
 
 from detector.checkpoint import load_checkpoint
+from detector.checkpoint.format import BEST, LATEST, checkpoint_in
 from detector.cli.experiment import (
     add_experiment_arguments,
     add_rank_arguments,
@@ -88,7 +89,7 @@ def run(args: argparse.Namespace) -> None:
 
 def _folder_to_continue_in(ckpt: Path, exp: Exp, resume: bool) -> dict[str, Path | str]:
     """Name a run that only -c describes. Resuming goes on in place, and a new run after `pets` is `pets_2`."""
-    checkpoint = load_checkpoint(ckpt)
+    checkpoint = load_checkpoint(ckpt := checkpoint_in(ckpt, LATEST if resume else BEST))
     if not checkpoint.settings:
         raise SettingError(f"{ckpt} does not say which model it is. Name it, as in -n yolox-s.")
     if exp.exp_name is not None:

@@ -6,26 +6,31 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from detector.checkpoint.format import BEST
 from detector.cli.experiment import add_experiment_arguments, experiment_from
 from detector.datasets.formats.sidecars import read_class_names
 from detector.datasets.parsing import class_name
-from detector.engine.run_dir import RunDir
 from detector.errors import SettingError
 from detector.exp import Exp
 from detector.exp.parse import parse_overrides
-from detector.inference.detector import CONFIDENCE, OVERLAP, Detector, check_slicing
+from detector.inference.detector import Detector
 from detector.inference.load import load
+from detector.standalone import InferenceOptions
 
 
 def add_model_arguments(parser: argparse.ArgumentParser, files: str) -> None:
     add = parser.add_argument
-    add("-c", "--ckpt", help=f"{files}, or `pretrained` (default: the best of the experiment's run)")
+    add(
+        "-c",
+        "--ckpt",
+        help=f"{files}, a run's folder, or `pretrained` (default: the best of the experiment's run)",
+    )
     add_experiment_arguments(parser)
     add("-expn", "--experiment-name", metavar="NAME", help="the run's folder in output_dir")
     add(
         "--conf",
         metavar="X|best",
-        help=f"the confidence threshold; best has the best validation F1 (default: {CONFIDENCE})",
+        help="the confidence threshold; best has the best validation F1 (default: 0.25, or an export's own)",
     )
     add("--nms", metavar="X", help="the IoU threshold of NMS")
     add("--tsize", metavar="N", help="the input size, as 640 or HEIGHTxWIDTH")
@@ -35,18 +40,24 @@ def add_model_arguments(parser: argparse.ArgumentParser, files: str) -> None:
 def add_search_arguments(parser: argparse.ArgumentParser) -> None:
     """Declare the flags that spend more time on each image: tiles, and test-time augmentation."""
     add = parser.add_argument
-    add("--tile", type=int, metavar="N", help="also search tiles of this side, for small objects")
-    add("--overlap", type=float, metavar="X", help=f"the fraction by which tiles overlap ({OVERLAP})")
-    add("--tta", action="store_true", help="test-time augmentation: fuse up to three scaled, flipped views")
+    add("--tile", type=int, metavar="N", help="also search tiles of this side, for small objects; 0 for none")
+    add(
+        "--overlap",
+        type=float,
+        metavar="X",
+        help=f"the fraction by which tiles overlap ({InferenceOptions.overlap})",
+    )
+    add(
+        "--tta",
+        action="store_const",
+        const=True,
+        help="test-time augmentation: fuse up to three scaled, flipped views",
+    )
 
 
 def search_options(args: argparse.Namespace) -> dict[str, Any]:
-    """Check those flags, and return them as the arguments `tile`, `overlap` and `tta`."""
-    if args.overlap is not None and args.tile is None:
-        raise SettingError("--overlap is between tiles. Give their side with --tile.")
-    overlap = OVERLAP if args.overlap is None else args.overlap
-    check_slicing(args.tile, overlap)
-    return {"tile": args.tile, "overlap": overlap, "tta": args.tta}
+    """Return those flags as the arguments `tile`, `overlap` and `tta`."""
+    return {"tile": args.tile, "overlap": args.overlap, "tta": args.tta}
 
 
 def model_from(args: argparse.Namespace, **flags: Any) -> tuple[Detector, Exp]:
@@ -54,18 +65,17 @@ def model_from(args: argparse.Namespace, **flags: Any) -> tuple[Detector, Exp]:
 
     An experiment file's `test_conf` is meant for evaluation, so only one that is typed counts here.
     """
-    confidence = args.conf or parse_overrides(args.settings).get("test_conf", CONFIDENCE)
-    is_best = args.conf == "best"
-    flags |= {"test_conf": None if is_best else confidence, "nmsthre": args.nms, "test_size": args.tsize}
+    typed = args.conf or parse_overrides(args.settings).get("test_conf")
+    flags |= {"test_conf": None if typed == "best" else typed, "nmsthre": args.nms, "test_size": args.tsize}
     exp = experiment_from(args, required=False, exp_name=args.experiment_name, **flags)
-    ckpt = args.ckpt or best_of_run(exp)
-    return load(ckpt, exp, confidence="best" if is_best else exp.test_conf, names=names_from(args.names)), exp
+    confidence: Any = typed if typed in (None, "best") else exp.test_conf
+    return load(args.ckpt or best_of_run(exp), exp, confidence=confidence, names=names_from(args.names)), exp
 
 
 def best_of_run(exp: Exp) -> Path:
     if exp.exp_name is None:
         raise SettingError("Give a checkpoint with -c, or the name of a run with -expn.")
-    if not (best := RunDir(Path(exp.output_dir, exp.exp_name)).best).is_file():
+    if not (best := Path(exp.output_dir, exp.exp_name, BEST)).is_file():
         raise SettingError(f"No -c was given, and there is no {best}. Give a checkpoint with -c.")
     return best
 

@@ -12,7 +12,7 @@ from detector.compat import aliases
 from detector.compat.file import running
 from detector.datasets import Index, Record
 from detector.datasets.checks import check
-from detector.datasets.discovery.layout import Draft
+from detector.datasets.discovery.draft import Draft
 from detector.datasets.discovery.pairing import with_distinct_ids
 from detector.datasets.images.decode import UnreadableImage
 from detector.datasets.images.store import same_shape

@@ -79,8 +79,7 @@ def _complete(module: ModuleType, checkout: Checkout) -> None:
     """Let the user's own package supply what has no stand-in, such as a fork's tracker, and its class names."""
     module.__path__ = [str(checkout.path_of(module.__name__))]
     if module.__name__ == "yolox":
-        if warning := checkout.edited_base():
-            logger.warning(warning)
+        logger.warning(checkout.base_is_not_run())
         return
     vars(module)["__getattr__"] = partial(_from_checkout, checkout, module.__name__)
     for constant in vars(module).keys() & {"COCO_CLASSES", "VOC_CLASSES"}:

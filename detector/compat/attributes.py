@@ -1,6 +1,5 @@
 """Which of a YOLOX file's attributes are settings, and what becomes of the others."""
 
-from collections.abc import Collection
 from typing import Any, get_args
 
 from detector.compat.file import YoloxFile
@@ -58,12 +57,6 @@ def warn_about_the_unused(file: YoloxFile) -> None:
             f"{name!r} is not one of YOLOX's settings, and none of the experiment's methods reads it."
             + (hint or did_you_mean(name, SHARED, cutoff=0.8))
         )
-
-
-def warn_about_the_base(file: YoloxFile, given: Collection[str]) -> None:
-    """Warn if the file's own repository gives it another base experiment than the stock one."""
-    if file.checkout and (warning := file.checkout.edited_base({*file.stated(), *given})):
-        file.warn(warning)
 
 
 def warn_about_its_age(file: YoloxFile) -> None:

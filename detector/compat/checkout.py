@@ -1,21 +1,14 @@
-"""The user's own copy of the `yolox` package, which the stand-ins hide: where it is, and what was changed in it."""
+"""The user's own copy of the `yolox` package, which the stand-ins hide: where it is, and what it defines."""
 
 import ast
 import re
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Self
-
-from detector.compat.stock import exp as stock
-from detector.errors import some_of
+from typing import Self
 
 _BASE = "exp/yolox_base.py"
-_IMAGE_FOLDERS = {"train2017", "val2017", "test2017"}
-_NAMES_IN_THE_STOCK_BASE = """CacheDataset COCODataset COCOEvaluator DataLoader InfiniteSampler LRScheduler
-MosaicDetection Trainer TrainTransform ValTransform YOLOPAFPN YOLOX YOLOXHead YoloBatchSampler get_local_rank
-get_yolox_datadir wait_for_the_master worker_init_reset_seed"""
-_VALUES = (ast.Constant, ast.Tuple, ast.List, ast.BinOp, ast.UnaryOp, ast.operator, ast.unaryop, ast.Load)
 
 
 @dataclass(frozen=True)
@@ -35,32 +28,21 @@ class Checkout:
         """Return the package of the repository that holds this file, or else that of the current folder."""
         return cls.find([*file.resolve().parents, Path()])
 
-    def edited_base(self, stated: Collection[str] = ()) -> str | None:
-        """Return a warning if its base experiment differs from the stock one, in other than the `stated` attributes."""
-        nodes = self._nodes(_BASE)
-        defaults = {name: getattr(stock.Exp, name) for name in dir(stock.Exp)} | {"random_size": None}
-        edits = [
-            f"{name}={value!r}"
-            for name, value in _attributes(nodes).items()
-            if name not in stated and value != defaults.get(name, value)
-        ]
-        edits += _edits_of_methods(nodes)
-        if not edits:
-            return None
-        return (
-            f"{self.package / _BASE} is not run, and differs from YOLOX's stock file in {some_of(edits, 10)}. "
-            "State in the experiment what it should keep."
-        )
+    def base_is_not_run(self) -> str:
+        """Return the notice that edits to its base experiment do not apply."""
+        return f"{self.package / _BASE} is not run. If you edited it, state in the experiment what it should keep."
 
     def normalises_pixels(self) -> bool:
         """Return whether its base experiment gives the transforms a mean, as it did until August 2021."""
-        return any(isinstance(node, ast.keyword) and node.arg == "rgb_means" for node in self._nodes(_BASE))
+        return b"rgb_means" in self._source(_BASE)
 
     def class_names(self, constant: str) -> tuple[str, ...] | None:
         """Return its COCO_CLASSES or VOC_CLASSES, which users replace with the names of their own data."""
-        for target, value in _assignments(self._nodes(f"data/datasets/{constant.lower()}.py")):
-            if target == constant and isinstance(value, tuple):
-                return value
+        with suppress(SyntaxError, ValueError):
+            for node in ast.parse(self._source(f"data/datasets/{constant.lower()}.py")).body:
+                if isinstance(node, ast.Assign) and ast.unparse(node.targets[0]) == constant:
+                    names = ast.literal_eval(node.value)
+                    return tuple(names) if isinstance(names, tuple | list) else None
         return None
 
     def path_of(self, module: str) -> Path:
@@ -76,38 +58,5 @@ class Checkout:
                 return ".".join(file.relative_to(self.package.parent).with_suffix("").parts)
         return None
 
-    def _nodes(self, file: str) -> list[ast.AST]:
-        try:
-            return list(ast.walk(ast.parse((self.package / file).read_bytes())))
-        except (OSError, SyntaxError):  # YOLOX could not have run it either.
-            return []
-
-
-def _attributes(nodes: Iterable[ast.AST]) -> dict[str, Any]:
-    """Return the plain values that `__init__` gives to attributes."""
-    methods = (node for node in nodes if isinstance(node, ast.FunctionDef) and node.name == "__init__")
-    assigned = _assignments(statement for method in methods for statement in method.body)
-    return {target.removeprefix("self."): value for target, value in assigned if target.startswith("self.")}
-
-
-def _assignments(nodes: Iterable[ast.AST]) -> Iterator[tuple[str, Any]]:
-    """Yield the target and the value of each assignment of literals, or of arithmetic on them. Lists become tuples."""
-    for node in nodes:
-        if isinstance(node, ast.Assign) and all(isinstance(part, _VALUES) for part in ast.walk(node.value)):
-            value = eval(ast.unparse(node.value))  # It holds no name and no call.
-            for target in node.targets:
-                yield ast.unparse(target), tuple(value) if isinstance(value, list) else value
-
-
-def _edits_of_methods(nodes: Iterable[ast.AST]) -> Iterator[str]:
-    """Yield the usual edits of the base's methods: other classes, and other image folders."""
-    for node in nodes:
-        if isinstance(node, ast.ImportFrom) and (node.module or "").startswith("yolox."):
-            names = (each.name for each in node.names)
-            yield from (
-                f"its use of {name}" for name in names if name not in _NAMES_IN_THE_STOCK_BASE.split()
-            )
-        elif isinstance(node, ast.keyword) and node.arg == "name":
-            texts = (part.value for part in ast.walk(node) if isinstance(part, ast.Constant))
-            folders = (text for text in texts if isinstance(text, str) and text not in _IMAGE_FOLDERS)
-            yield from (f"the image folder {folder!r}" for folder in folders)
+    def _source(self, file: str) -> bytes:
+        return path.read_bytes() if (path := self.package / file).is_file() else b""

@@ -13,6 +13,7 @@ from detector.compat.stock.datasets import VOC_CLASSES, COCODataset, StockDatase
 from detector.datasets import DEFAULT_VAL_FRACTION, Dataset, Index
 from detector.datasets.discovery.folders import SPLITS
 from detector.datasets.holdout import hold_out
+from detector.datasets.index import join_classes, order_classes
 from detector.datasets.index_cache import Checked
 from detector.datasets.load import read_split
 from detector.datasets.problems import Kind
@@ -161,12 +162,12 @@ def _read(file: YoloxFile, dataset: Any, split: str) -> Checked:
 def _voc_classes(indexes: Mapping[str, Index], num_classes: int) -> tuple[str, ...]:
     """A split may lack a class, and the others must keep their numbers."""
     first, *_ = (index.classes for index in indexes.values())
-    seen = tuple(dict.fromkeys(name for index in indexes.values() for name in index.classes))
-    if first != tuple(sorted(first)):  # The order was declared.
+    seen = join_classes(index.classes for index in indexes.values())
+    if list(first) != order_classes((), first):  # The order was declared.
         return seen
     if num_classes == len(VOC_CLASSES) and {*seen} <= {*VOC_CLASSES}:
         return VOC_CLASSES
-    return tuple(sorted(seen))
+    return tuple(order_classes((), seen))
 
 
 def _warn_about_class_order(file: YoloxFile, dataset: VOCDetection, classes: tuple[str, ...]) -> None:
@@ -199,5 +200,5 @@ def _under_one_naming(file: YoloxFile, indexes: dict[str, Index]) -> dict[str, I
             f"and take their names ({some_of(val.classes)})."
         )
         return indexes | {"train": replace(train, classes=val.classes)}
-    classes = tuple(dict.fromkeys(name for index in indexes.values() for name in index.classes))
+    classes = join_classes(index.classes for index in indexes.values())
     return {split: index.with_classes(classes) for split, index in indexes.items()}

@@ -16,7 +16,6 @@ from detector.compat.attributes import (
     is_its_own,
     settings_in,
     warn_about_its_age,
-    warn_about_the_base,
     warn_about_the_unused,
 )
 from detector.compat.file import YoloxFile, running
@@ -25,12 +24,12 @@ from detector.compat.stock import exp as stock
 from detector.datasets import Dataset
 from detector.datasets.discovery.folders import SPLITS
 from detector.errors import UsageError
+from detector.exp.derived import fill, forget_derived
 from detector.exp.experiment import Exp, Scheduler
 from detector.exp.parse import parsed_like
-from detector.exp.resolve import fill, forget_derived
 from detector.exp.settings import override
 from detector.images import Size
-from detector.models import YOLOX
+from detector.models import DetectionModel
 from detector.pixels import LEGACY_PIXELS, PixelFormat
 
 # Showing a loader the settings that were taken from it would apply its arithmetic twice on resume.
@@ -40,7 +39,7 @@ _SEEN_BY_LOADERS = ("input_size", "test_size", "num_classes", "seed")
 class TranslatedExp(stock.YoloxDefaults, Exp):
     """A setting comes from an override, else the file's hooks, else its attributes, else YOLOX's defaults."""
 
-    def __init__(self, file: YoloxFile, given: Collection[str] = ()) -> None:
+    def __init__(self, file: YoloxFile) -> None:
         self._file = file
         self._given: dict[str, Any] = {}
         self._taken: dict[str, Any] = {}
@@ -50,7 +49,8 @@ class TranslatedExp(stock.YoloxDefaults, Exp):
         self._custom_model = False
         self._copy_inventions()
         warn_about_the_unused(file)
-        warn_about_the_base(file, given)
+        if file.checkout:
+            file.warn(file.checkout.base_is_not_run())
 
     def update(self, **settings: Any) -> Self:
         forget_derived(self)
@@ -91,15 +91,16 @@ class TranslatedExp(stock.YoloxDefaults, Exp):
             dataset = super().get_data(folder, splits)
         return data.with_parent_class(dataset, self.num_classes)
 
-    def get_model(self) -> YOLOX:
+    def get_model(self) -> DetectionModel:
         if not self._pipelines and not self.legacy and "legacy" not in self._given:
             self._find_pixels_without_data()
         if self.legacy is None:
             warn_about_its_age(self._file)
         if self._file.overrides("get_model") or self._file.stated_at_first("model"):
             with self._running():
-                model = network.model_of(self._file)
-            self._custom_model = not network.follows_from(self, model)
+                built = network.model_of(self._file)
+            model: DetectionModel = built
+            self._custom_model = not network.follows_from(self, built)
         else:
             model = super().get_model()
         if self._pixels not in (None, LEGACY_PIXELS) and "legacy" not in self._given:
@@ -195,7 +196,7 @@ class TranslatedExp(stock.YoloxDefaults, Exp):
                 with self._running(_SEEN_BY_LOADERS):
                     pipeline = data.redirected(read_pipeline(self._file, split), split, self._given)
                 assigned = {n: v for n, v in settings_in(self._file).items() if v is not before.get(n)}
-                self._pipelines[split] = pipeline
+                self._pipelines = self._pipelines | {split: pipeline}
                 self._take({n: v for n, v in assigned.items() if n in self._shared} | pipeline.settings)
         self._pixels = pixels_of(self._file, self._pipelines)
         if self._pixels is not None:

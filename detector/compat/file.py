@@ -1,13 +1,12 @@
 """The experiment object of a YOLOX file: what it states, and running its code."""
 
 import copy
-import dis
+import re
+import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import cached_property
-from inspect import unwrap
 from pathlib import Path
-from types import CodeType
 from typing import Any, Self
 
 from loguru import logger
@@ -18,6 +17,7 @@ from detector.errors import SettingError
 from detector.exp.loading import blaming
 
 _KEPT_BY_HOOKS = ("model", "optimizer", "dataset")
+_READ = re.compile(rb"""[.'"](\w+)\b(?! *=[^=])""")
 _STOCK = stock.Exp.__mro__
 
 
@@ -69,10 +69,12 @@ class YoloxFile:
 
     @cached_property
     def names_read(self) -> set[str]:
-        """The attributes that its own methods may read."""
-        members = (m for kind in type(self.exp).__mro__ if kind not in _STOCK for m in vars(kind).values())
-        functions = (unwrap(getattr(member, "fget", member)) for member in members)
-        return {name for each in functions if hasattr(each, "__code__") for name in _reads(each.__code__)}
+        """The names that its classes' files use as attributes or as strings, other than to assign them."""
+        modules = (sys.modules.get(kind.__module__) for kind in type(self.exp).__mro__ if kind not in _STOCK)
+        files = {Path(file) for module in modules if (file := getattr(module, "__file__", None))}
+        return {
+            name.decode() for file in files if file.is_file() for name in _READ.findall(file.read_bytes())
+        }
 
     def assign(self, name: str, value: Any) -> None:
         """Set an attribute of the file's experiment."""
@@ -121,12 +123,3 @@ def additions(thing: object, kind: type) -> list[str]:
 
 def _is_ours(kind: type) -> bool:
     return kind.__module__.startswith("detector.")
-
-
-def _reads(code: CodeType) -> Iterator[str]:
-    yield from (op.argval for op in dis.get_instructions(code) if op.opname in ("LOAD_ATTR", "LOAD_METHOD"))
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from _reads(constant)
-        elif isinstance(constant, str):  # As in `getattr(self, "name")`.
-            yield constant

@@ -1,6 +1,5 @@
 """A file's own optimiser, schedule and sizes, fitted to our step loop. Call these while the file is running."""
 
-import random
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -13,6 +12,7 @@ from torch import nn
 
 from detector.compat.file import YoloxFile, running
 from detector.compat.stock.loaders import DataLoader
+from detector.data.transform import seeded_global_generators
 from detector.errors import SettingError
 from detector.exp.experiment import Scheduler
 from detector.images import Size
@@ -58,24 +58,9 @@ class _Blamed:
 def size_from(file: YoloxFile, epoch: int, rng: np.random.Generator) -> Size:
     """We broadcast the sizes ourselves, so the hook is asked as the only rank."""
     loader: Any = DataLoader.__new__(DataLoader)
-    with _seeded(int(rng.integers(2**32))), _on_the_host():
+    with seeded_global_generators(int(rng.integers(2**32))), _on_the_host():
         size = file.exp.random_resize(loader, epoch, 0, False)
     return loader.input_dim if size is None else size
-
-
-@contextmanager
-def _seeded(seed: int) -> Iterator[None]:
-    """The hook draws from the global generators, and its sizes must follow from the run's seed."""
-    python, numpy, torchs = random.getstate(), np.random.get_state(), torch.get_rng_state()  # noqa: NPY002
-    random.seed(seed)
-    np.random.seed(seed)  # noqa: NPY002
-    torch.default_generator.manual_seed(seed)
-    try:
-        yield
-    finally:
-        random.setstate(python)
-        np.random.set_state(numpy)  # noqa: NPY002
-        torch.set_rng_state(torchs)
 
 
 @contextmanager

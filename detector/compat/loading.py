@@ -42,7 +42,7 @@ def load_experiment(path: str | Path, /, **settings: Any) -> Exp:
                 raise SettingError("YOLOX's experiment files must call their class `Exp`.")
             theirs = found() if isinstance(found, type) and issubclass(found, stock.Exp) else None
         if theirs is not None:
-            exp = TranslatedExp(YoloxFile(path, theirs), settings).update(**settings)
+            exp = TranslatedExp(YoloxFile(path, theirs)).update(**settings)
             unless_yolox.pop_all()
             return exp
         saw_stand_ins = aliases.were_imported()

@@ -13,13 +13,15 @@ from typing import Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from detector.boxes import area, fitted_size, to_centres
+from detector.boxes import area, clip, hulls
 from detector.data.crops import Crops
-from detector.data.geometry import Matrix, Tile, frame, hulls, scaling, translation
+from detector.data.geometry import Matrix, Tile, frame, scaling, translation
 from detector.data.seeding import draw_seed
 from detector.datasets.index import Index
 from detector.datasets.summary import MIN_BOX
 from detector.images import Size
+from detector.objects import Objects
+from detector.standalone import fitted_size
 
 _BLUR_SIGMA = (0.5, 2.0)
 _NOISE_STD = (2.0, 15.0)
@@ -61,8 +63,8 @@ class Plan:
     """Mixup: a second image, averaged with the first."""
     hsv: Sequence[int]
     """The shifts of hue, saturation and value."""
-    targets: NDArray[np.float32]
-    """(n, 5), as in `Sample`."""
+    objects: Objects
+    """The ground truth, in the sample's pixels."""
     blur_sigma: float
     """Of Gaussian blur, in pixels; 0 for none."""
     noise_std: float
@@ -120,8 +122,8 @@ def plan_sample(
     else:
         tiles = [alone(image, orient)]
     tiles = _visible(tiles, size)
-    targets = _targets(index, [*tiles, *blended], size, aug.min_visibility)
-    return Plan(size, tiles, blended, hsv.astype(int).tolist(), targets, sigma, std, draw_seed(noise))
+    objects = _objects(index, [*tiles, *blended], size, aug.min_visibility)
+    return Plan(size, tiles, blended, hsv.astype(int).tolist(), objects, sigma, std, draw_seed(noise))
 
 
 def _fitted_tile(index: Index, image: int, size: Size, then: Matrix) -> Tile:
@@ -161,7 +163,7 @@ def _mosaic(
         height, width = fitted_size(index.sizes[image].tolist(), size)
         wholes.append(_fitted_tile(index, image, size, translation(x - left * width, y - above * height)))
     crops, matrices = _stacked(wholes)
-    crops = _clip(crops, hulls(2 * frame(size), np.linalg.inv(matrices)))
+    crops = clip(crops, hulls(2 * frame(size), np.linalg.inv(matrices)))
     return list(map(Tile, images, crops, affine @ matrices))
 
 
@@ -221,31 +223,26 @@ def _next_readable(image: int, index: Index, damaged: Container[int]) -> int:
 def _visible(tiles: Sequence[Tile], size: Size) -> list[Tile]:
     """Return the tiles that meet the output: two rectangles do unless an axis of either separates them."""
     (crops, matrices), output = _stacked(tiles), frame(size)
-    in_output = area(_clip(hulls(crops, matrices), output)) > 0
-    in_image = area(_clip(hulls(output, np.linalg.inv(matrices)), crops)) > 0
+    in_output = area(clip(hulls(crops, matrices), output)) > 0
+    in_image = area(clip(hulls(output, np.linalg.inv(matrices)), crops)) > 0
     return list(compress(tiles, in_output & in_image))
 
 
-def _targets(index: Index, tiles: Sequence[Tile], size: Size, min_visibility: float) -> NDArray[np.float32]:
-    """Return the tiles' (n, 5) targets, clipped to the output. Boxes of a pixel or less are dropped."""
+def _objects(index: Index, tiles: Sequence[Tile], size: Size, min_visibility: float) -> Objects:
+    """Return the tiles' objects, clipped to the output. Boxes of a pixel or less are dropped."""
     if not tiles:
-        return np.empty((0, 5), np.float32)
-    boxes_of, labels_of = zip(*(index.targets(tile.index) for tile in tiles), strict=True)
-    boxes, counts = np.concatenate(boxes_of), list(map(len, boxes_of))
-    crops, matrices = (part.repeat(counts, axis=0) for part in _stacked(tiles))
-    cropped = _clip(boxes, crops)
-    moved = _clip(hulls(cropped, matrices), frame(size))
-    targets = np.column_stack([np.concatenate(labels_of), to_centres(moved)])
-    keep = (targets[:, 3:].min(axis=1) > MIN_BOX) & (area(cropped) > 0)
+        return index.objects(0)[:0]
+    each = [index.objects(tile.index) for tile in tiles]
+    crops, matrices = (part.repeat(list(map(len, each)), axis=0) for part in _stacked(tiles))
+    whole = Objects.join(each)
+    cropped = whole.clipped(crops)
+    moved = cropped.moved(matrices).clipped(frame(size))
+    keep = ((moved.boxes[:, 2:] - moved.boxes[:, :2]).min(axis=1) > MIN_BOX) & (area(cropped.boxes) > 0)
     if min_visibility:
-        keep &= area(moved) >= min_visibility * area(hulls(boxes, matrices))
-    return targets[keep].astype(np.float32)
+        keep &= area(moved.boxes) >= min_visibility * area(whole.moved(matrices).boxes)
+    return moved[keep]
 
 
 def _stacked(tiles: Sequence[Tile]) -> tuple[NDArray[np.float64], Matrix]:
     """Return the (n, 4) crops and the (n, 3, 3) matrices."""
     return np.array([tile.crop for tile in tiles]), np.array([tile.matrix for tile in tiles])
-
-
-def _clip(boxes: NDArray[np.floating], bounds: NDArray[np.float64]) -> NDArray[np.float64]:
-    return np.minimum(np.maximum(boxes, bounds[..., [0, 1, 0, 1]]), bounds[..., [2, 3, 2, 3]])

@@ -8,11 +8,11 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 from torch.utils.data import Sampler
 
-from detector.boxes import fitted_size
 from detector.data.samplers import Item, StreamIndex, resolve_rank
 from detector.data.seeding import keyed_rng
 from detector.errors import SettingError
 from detector.images import MAX_STRIDE, Size, snap_to_stride
+from detector.standalone import fitted_size
 
 
 class BucketBatchSampler(Sampler[list[int]]):

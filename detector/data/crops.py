@@ -7,10 +7,11 @@ from functools import lru_cache
 import numpy as np
 from numpy.typing import NDArray
 
-from detector.boxes import letterbox_ratio
-from detector.data.geometry import Matrix, Tile, frame, hulls, scaling, translation
+from detector.boxes import hulls
+from detector.data.geometry import Matrix, Tile, frame, scaling, translation
 from detector.datasets.index import Index
 from detector.images import Size
+from detector.standalone import letterbox_ratio
 
 _Vector = NDArray[np.float64]
 
@@ -51,12 +52,12 @@ def _place(index: Index, image: int, extent: _Vector, rng: np.random.Generator) 
 
     Most crops hold one chosen box, anywhere in them. The rarer its class, the likelier a box is chosen.
     """
-    boxes, labels = index.targets(image)
+    objects = index.objects(image)
     spare = index.sizes[image, ::-1] - extent
     first, last = np.minimum(spare, 0), np.maximum(spare, 0)
-    if rng.random() >= _ANYWHERE and len(boxes):
-        weights = _rarity(index)[labels]
-        box = boxes[rng.choice(len(boxes), p=weights / weights.sum())]
+    if rng.random() >= _ANYWHERE and len(objects):
+        weights = _rarity(index)[objects.labels]
+        box = objects.boxes[rng.choice(len(objects), p=weights / weights.sum())]
         first, last = np.sort([box[2:] - extent, box[:2]], axis=0).clip(first, last)
     return first + rng.random(2) * (last - first)
 

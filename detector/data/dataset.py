@@ -14,7 +14,7 @@ from torch.utils.data import Dataset, default_collate
 
 from detector.data.augment import Augmentation, plan_sample
 from detector.data.crops import Crops
-from detector.data.render import letterbox, render
+from detector.data.render import render
 from detector.data.samplers import Item, StreamIndex, Window
 from detector.data.seeding import draw_seed, keyed_rng
 from detector.data.transform import Transform, TransformRunner
@@ -22,6 +22,8 @@ from detector.datasets.images.decode import UnreadableImage
 from detector.datasets.images.store import ImageStore
 from detector.errors import DataError
 from detector.images import Image, Size
+from detector.objects import pad_targets
+from detector.standalone import letterbox
 from detector.structures import Batch, Sample
 
 _MOST_REPLACEMENTS_PER_SAMPLE = 20
@@ -104,7 +106,10 @@ class TrainDataset(Dataset[Sample]):
             )
             files = tuple(store.index.files[tile.index] for tile in (*plan.tiles, *plan.blended))
             with suppress(UnreadableImage):
-                return Sample(render(plan, read), plan.targets, files, tuple(damaged.values()), source, seed)
+                pixels, targets = render(plan, read), plan.objects.to_targets()
+                return Sample(
+                    pixels, targets, files, unreadable=tuple(damaged.values()), source=source, seed=seed
+                )
         raise DataError(f"{len(damaged)} images in a row cannot be read. The last: {damaged.popitem()[1]}")
 
     def _shared_images(self, source: int, window: Window | None) -> dict[int, Image]:
@@ -149,15 +154,11 @@ def collate(samples: Sequence[Any]) -> Any:
     """Stack `Sample`s into a `Batch`, padding their targets with zeros. Anything else is collated as torch does."""
     if not isinstance(samples[0], Sample):
         return default_collate(list(samples))
-    counts = [len(sample.targets) for sample in samples]
-    targets = np.zeros((len(samples), max(*counts, 1), 5), np.float32)
-    for row, sample in zip(targets, samples, strict=True):
-        row[: len(sample.targets)] = sample.targets
     return Batch(
         # In a worker, torch stacks straight into shared memory.
         images=default_collate([sample.image for sample in samples]).permute(0, 3, 1, 2),
-        targets=torch.from_numpy(targets),
-        counts=torch.tensor(counts),
+        targets=torch.from_numpy(pad_targets([sample.targets for sample in samples])),
+        counts=torch.tensor([len(sample.targets) for sample in samples]),
         files=tuple(file for sample in samples for file in sample.files),
         unreadable=tuple(problem for sample in samples for problem in sample.unreadable),
         source=samples[0].source,

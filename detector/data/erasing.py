@@ -11,9 +11,10 @@ from torch import Tensor
 
 from detector.boxes import area, to_corners
 from detector.data.prefetcher import to_device
-from detector.data.render import PADDING
 from detector.data.seeding import keyed_rng
 from detector.errors import SettingError
+from detector.objects import split_targets
+from detector.standalone import PADDING
 
 EraseMode = Literal["const", "rand", "pixel"]
 """What fills an erased rectangle: grey, one random colour, or noise."""
@@ -97,7 +98,7 @@ def _first_harmless(tries: Tensor, targets: Tensor | None) -> Sequence[Tensor]:
     """
     if targets is None:
         return tries[:, :, 0].unbind(1)
-    boxes = to_corners(targets[:, None, :, 1:].float())
+    boxes = to_corners(split_targets(targets[:, None])[1].float())
     allowance = _MAX_BOX_COVERAGE * area(boxes)
     chosen = []
     for options in tries[..., None, :].unbind(1):

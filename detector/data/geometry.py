@@ -27,14 +27,6 @@ def frame(size: Sequence[int]) -> NDArray[np.float64]:
     return np.array([0.0, 0.0, size[1], size[0]])
 
 
-def hulls(boxes: NDArray[np.floating], matrix: NDArray[np.floating]) -> NDArray[np.float64]:
-    """Map (..., 4) corner boxes by (..., 3, 3) affine matrices, and return the upright boxes around them."""
-    start, end, linear = boxes[..., :2, None], boxes[..., 2:, None], matrix[..., :2, :2]
-    centre = linear @ ((start + end) / 2) + matrix[..., :2, 2:]
-    half = np.abs(linear) @ ((end - start) / 2)
-    return np.concatenate([centre - half, centre + half], axis=-2)[..., 0]
-
-
 def scaling(x: float, y: float) -> Matrix:
     """Return the matrix that scales about the origin."""
     return np.array([[x, 0, 0], [0, y, 0], [0, 0, 1.0]])

@@ -12,7 +12,7 @@ from loguru import logger
 
 from detector.data.dataset import collate
 from detector.data.samplers import Item, YoloBatchSampler
-from detector.errors import DataError, SettingError
+from detector.errors import DataError
 from detector.images import Size
 
 
@@ -147,20 +147,15 @@ class IterLoader(Iterator[Any]):
     """An endless iterator that starts a loader again when it runs out, after calling its sampler's `set_epoch`.
 
     `epoch` is that of the last batch. With `use_distributed`, a sampler that cannot reshuffle is warned about.
-    `dataloader` is another name for `loader`.
     """
 
-    def __init__(
-        self, loader: Any = None, use_distributed: bool = False, epoch: int = 0, *, dataloader: Any = None
-    ) -> None:
-        if (loader is None) == (dataloader is None):
-            raise SettingError("Give IterLoader one loader, as either `loader` or `dataloader`.")
-        self.loader = loader = dataloader if loader is None else loader
+    def __init__(self, dataloader: Any, use_distributed: bool = False, epoch: int = 0) -> None:
+        self.loader = dataloader
         self.epoch = self._first_epoch = epoch
-        self._endless = find_part(loader, "endless") is not None
+        self._endless = find_part(dataloader, "endless") is not None
         self._batches: Iterator[Any] | None = None
         self._handed_out = 0
-        if use_distributed and not self._endless and find_part(loader, "set_epoch") is None:
+        if use_distributed and not self._endless and find_part(dataloader, "set_epoch") is None:
             logger.warning("The loader's sampler has no set_epoch, so ranks cannot agree on new shuffles.")
 
     def __len__(self) -> int:

@@ -6,13 +6,10 @@ from collections.abc import Callable, Sequence
 import cv2
 import numpy as np
 
-from detector.boxes import fitted_size
 from detector.data.augment import Plan
 from detector.data.geometry import Matrix, Tile, scaling, translation
 from detector.images import Image, Size
-
-PADDING = 114
-"""The grey that fills an input where no image shows."""
+from detector.standalone import PADDING
 
 Reader = Callable[[int], tuple[Image, Sequence[int]]]
 """Gives an image's pixels, perhaps decoded at a reduced size, and the (height, width) that its labels refer to."""
@@ -31,17 +28,6 @@ def render(plan: Plan, read: Reader) -> Image:
         noise = np.random.default_rng(plan.noise_seed).standard_normal(image.shape, np.float32)
         cv2.addWeighted(image, 1, noise, plan.noise_std, 0, dst=image, dtype=cv2.CV_8U)
     return image
-
-
-def letterbox(image: Image, fit: Size, canvas: Size, image_size: Sequence[int] | None = None) -> Image:
-    """Scale an image into `fit`, keeping its shape, and put it at the top-left of a padded `canvas`.
-
-    This is what a network sees outside training. If the image was decoded reduced, `image_size` is its full size.
-    """
-    height, width = fitted_size(image_size or image.shape[:2], fit)
-    output = _blank(canvas)
-    cv2.resize(image, (width, height), dst=output[:height, :width], interpolation=cv2.INTER_LINEAR)
-    return output
 
 
 def _blank(size: Size) -> Image:

@@ -12,6 +12,7 @@ import torch
 from detector.data.seeding import keyed_rng, keyed_seed
 from detector.datasets.summary import MIN_BOX
 from detector.errors import SettingError
+from detector.objects import split_targets
 from detector.structures import Sample
 
 Transform = Callable[[Sample, np.random.Generator], Sample]
@@ -31,14 +32,15 @@ class TransformRunner:
         Raises `SettingError` if the function returns anything that cannot be trained on.
         """
         shape = sample.image.shape
-        with _seeded_global_generators(keyed_seed(sample.seed, "global generators") % 2**32):
+        with seeded_global_generators(keyed_seed(sample.seed, "global generators") % 2**32):
             result = self.function(sample, keyed_rng(sample.seed, "transform"))
         if fault := _find_fault(result, shape, self.num_classes):
             raise SettingError(f"The function from get_transform returned {fault}")
         clipped = result.boxes.clip(0, (shape[1], shape[0]) * 2)
         if not np.allclose(clipped, result.boxes, atol=0.01):  # Rounding is no reason to change a box's bits.
             result = result.replace(boxes=clipped)
-        targets = result.targets[result.targets[:, 3:].min(axis=1) > MIN_BOX].astype(np.float32)
+        sides = split_targets(result.targets)[1][:, 2:]
+        targets = result.targets[sides.min(axis=1) > MIN_BOX].astype(np.float32)
         # The image is copied, since it may be a reversed view or a buffer that the function uses again.
         return replace(sample, image=result.image.copy(), targets=targets)
 
@@ -51,7 +53,7 @@ class TransformRunner:
 
 
 @contextmanager
-def _seeded_global_generators(seed: int) -> Iterator[None]:
+def seeded_global_generators(seed: int) -> Iterator[None]:
     """Seed the global generators of Python, NumPy and torch's CPU for a while: torchvision draws from the last."""
     python_state, numpy_state = random.getstate(), np.random.get_state()  # noqa: NPY002
     try:
@@ -78,11 +80,12 @@ def _find_fault(result: object, shape: tuple[int, ...], num_classes: int) -> str
         )
     if not isinstance(targets, np.ndarray) or targets.dtype.kind not in "fiu" or targets.shape[1:] != (5,):
         return f"targets that are {_describe(targets)}, not an (n, 5) array. Use `sample.replace(boxes=...)`."
-    if not np.isfinite(targets[:, 1:]).all():
+    labels, boxes = split_targets(targets)
+    if not np.isfinite(boxes).all():
         return "a box with a NaN or an infinite coordinate. Drop such boxes, with their labels."
-    if (targets[:, 3:] < 0).any():
+    if (boxes[:, 2:] < 0).any():
         return "a box of negative width or height. Corners are x1, y1, x2, y2: swap them after a flip."
-    if unknown := set(targets[:, 0].tolist()) - set(range(num_classes)):
+    if unknown := set(labels.tolist()) - set(range(num_classes)):
         return f"the class {min(unknown):g}, but the dataset's classes are numbered 0 to {num_classes - 1}."
     return None
 

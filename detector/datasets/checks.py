@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from detector.boxes import to_centres
-from detector.datasets.discovery.layout import Draft
+from detector.datasets.discovery.draft import Draft
 from detector.datasets.index import Index, base_name, box_areas
 from detector.datasets.problems import Kind, Problem
 from detector.errors import DataError

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import hashlib
 import json
+import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import count, pairwise
@@ -20,6 +21,7 @@ from detector.boxes import area
 from detector.datasets.problems import Problem
 from detector.errors import DataError
 from detector.images import Image, Size
+from detector.objects import Objects
 
 Id = int | str
 """An image's or a category's id, as its annotation file writes it."""
@@ -195,16 +197,18 @@ class Index:
         """Return the image of every box, as (boxes,) positions."""
         return np.repeat(np.arange(len(self)), np.diff(self.offsets))
 
-    def targets(self, i: int) -> tuple[NDArray[np.float32], NDArray[np.int64]]:
-        """Return the ground truth that image `i` is trained on: (n, 4) corners and (n,) labels.
-
-        Boxes are clipped to the image, and crowds are left out.
-        """
+    def objects(self, i: int) -> Objects:
+        """Return the ground truth that image `i` is trained on: clipped to the image, and without crowds."""
         rows = self.rows(i)
         single = ~self.crowd[rows]
         height, width = self.sizes[i]
         boxes = self.boxes[rows][single].clip(0, (width, height, width, height))
-        return boxes.astype(np.float32), self.labels[rows][single].astype(np.int64)
+        return Objects(boxes.astype(np.float32), self.labels[rows][single].astype(np.int64))
+
+    def targets(self, i: int) -> tuple[NDArray[np.floating], NDArray[np.int64]]:
+        """Return the (n, 4) corners and the (n,) labels of `objects`."""
+        objects = self.objects(i)
+        return objects.boxes, objects.labels
 
     def select(self, indices: ArrayLike) -> Index:
         """Return an index of the images at `indices` (positions or a mask), in that order."""
@@ -261,7 +265,7 @@ class Dataset:
     """Those of train, val and test that were asked for, or "all". Each has the dataset's classes."""
     problems: tuple[Problem, ...] = ()
     held_out: bool = False
-    """Whether val, or some of it, was taken out of train."""
+    """Whether val, or some of it, was taken out of train; or in "all", whether training images were left out."""
     parts: tuple[Dataset, ...] = ()
     """The folders that it was joined from, as they were read."""
 
@@ -275,14 +279,26 @@ class Dataset:
         return [file for folder in folders if folder.held_out for file in folder.splits["val"].files]
 
 
-def join_indexes(indexes: Sequence[Index], classes: Sequence[str]) -> Index:
+def order_classes(declared: Sequence[str], found: Iterable[str]) -> list[str]:
+    """Return the declared classes, then the others alphabetically, with numbers first and 2 before 10."""
+    rest = sorted(set(found), key=lambda name: (len(name) if name.isdecimal() else math.inf, name))
+    return list(dict.fromkeys([*declared, *rest]))
+
+
+def join_classes(lists: Iterable[Sequence[str]]) -> tuple[str, ...]:
+    """Return the classes of several splits or datasets, matched by name, in order of appearance."""
+    return tuple(dict.fromkeys(name for names in lists for name in names))
+
+
+def join_indexes(indexes: Sequence[Index]) -> Index:
     """Join indexes of any folders and formats into one, in the order given.
 
-    Classes are matched by name, and boxes of classes outside `classes` are left out. The category ids are the
-    first index's. An image keeps its id unless an earlier one has it: then id 7 of `indexes[2]` becomes "2/7".
+    Classes are matched by name. The category ids are the first index's. An image keeps its id unless an earlier one
+    has it: then id 7 of `indexes[2]` becomes "2/7".
     """
     if len({index.reader for index in indexes}) > 1:
         raise DataError("Images that come from code cannot be joined with others. Mix them as sources.")
+    classes = join_classes(index.classes for index in indexes)
     parts = [index.with_classes(classes) for index in indexes]
     ids: dict[str, bool] = {}
     for position, part in enumerate(parts):

@@ -17,7 +17,7 @@ from filelock import FileLock
 from loguru import logger
 from numpy.typing import NDArray
 
-from detector.datasets.discovery.layout import Draft
+from detector.datasets.discovery.draft import Draft
 from detector.datasets.index import Index, Strings
 from detector.datasets.problems import Kind, Problem
 from detector.files import atomic_write, cache_folder

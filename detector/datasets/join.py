@@ -7,7 +7,7 @@ import numpy as np
 from loguru import logger
 
 from detector.boxes import area
-from detector.datasets.index import Dataset, Index, join_indexes
+from detector.datasets.index import Dataset, Index, join_classes, join_indexes
 from detector.errors import some_of
 
 
@@ -17,7 +17,7 @@ def join_datasets(datasets: Sequence[Dataset], splits: Collection[str] | None = 
     Each keeps its own validation images, held out or not, so adding a folder moves no image of another. A folder
     that does not label a class may still show it, so detections of that class in its images are not scored.
     """
-    classes = tuple(dict.fromkeys(name for dataset in datasets for name in dataset.classes))
+    classes = join_classes(dataset.classes for dataset in datasets)
     parts: dict[str, list[Index]] = {split: [] for split in splits or datasets[0].splits}
     for dataset in datasets:
         sizes = ", ".join(f"{len(index):,} images in {split}" for split, index in dataset.splits.items())
@@ -36,7 +36,7 @@ def join_datasets(datasets: Sequence[Dataset], splits: Collection[str] | None = 
         datasets[0],
         layout=" and ".join(dict.fromkeys(dataset.layout for dataset in datasets)),
         classes=classes,
-        splits={split: join_indexes(indexes, classes) for split, indexes in parts.items()},
+        splits={split: join_indexes(indexes) for split, indexes in parts.items()},
         problems=tuple(problem for dataset in datasets for problem in dataset.problems),
         held_out=any(dataset.held_out for dataset in datasets),
         parts=tuple(datasets),

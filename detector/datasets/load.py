@@ -7,20 +7,21 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from detector.datasets.accounting import false_backgrounds, find_layout, unread_summary
 from detector.datasets.checks import check
+from detector.datasets.discovery.draft import Draft, SplitReader
 from detector.datasets.discovery.finder import Finder
 from detector.datasets.discovery.folders import LABEL_FOLDERS, SPLITS, Folder, has_meaning
-from detector.datasets.discovery.layout import Draft, Layout, Request, SplitReader, Supplement
+from detector.datasets.discovery.inventory import Inventory
+from detector.datasets.discovery.layout import Layout, Request, Supplement
 from detector.datasets.discovery.pairing import pair, with_distinct_ids
 from detector.datasets.discovery.signatures import refuse_unread_format
-from detector.datasets.drawn import refuse_marked, refuse_outlined
+from detector.datasets.drawn import refuse_marked
 from detector.datasets.formats import ANNOTATION_SUFFIXES
-from detector.datasets.formats.yolo import YoloReader
 from detector.datasets.holdout import hold_out
 from detector.datasets.images.decode import IMAGE_SUFFIXES
-from detector.datasets.index import Dataset, Index, join_indexes
+from detector.datasets.index import Dataset, Index, join_classes, join_indexes
 from detector.datasets.index_cache import Checked, cached
+from detector.datasets.layouts.plan import false_backgrounds, find_layout, unread_summary
 from detector.datasets.merging import merge
 from detector.datasets.problems import Kind, Problem
 from detector.errors import DataError, SettingError, did_you_mean, some_of
@@ -93,11 +94,11 @@ def load_dataset(
         indexes["train"], indexes["val"] = hold_out(indexes["train"], val_fraction)
     chosen = {split: indexes[split] for split in SPLITS if split in wanted and split in indexes}
     if whole:
-        chosen = {"all": _joined(chosen, classes, layout)}
+        chosen = {"all": _joined(chosen, layout)}
     return Dataset(layout.name, layout.root, classes, chosen, tuple(problems), held_out)
 
 
-def _joined(splits: Mapping[str, Index], classes: tuple[str, ...], layout: Layout) -> Index:
+def _joined(splits: Mapping[str, Index], layout: Layout) -> Index:
     """Join the splits that have boxes. An image that is in several counts once."""
     parts, seen = [], set[str]()
     for index in splits.values():
@@ -106,13 +107,13 @@ def _joined(splits: Mapping[str, Index], classes: tuple[str, ...], layout: Layou
             seen.update(index.files)
     if not parts:
         raise DataError(f"No boxes found in {layout.root}. Check that its labels are there.")
-    return join_indexes(parts, classes)
+    return join_indexes(parts)
 
 
 def _without_unreadable(layout: Layout, read: Callable[..., Checked]) -> Layout:
-    """Name as unread the tentative splits that cannot be read."""
+    """Name as unread the optional splits that cannot be read."""
     readers, problems = dict(layout.readers), list(layout.problems)
-    for split in sorted(layout.tentative):
+    for split in sorted(layout.optional):
         supplements = layout.supplements.get(split, ())
         try:
             read(readers[split], split, supplements=supplements)
@@ -126,22 +127,22 @@ def _read_splits(
     layout: Layout, needed: Collection[str], read: Callable[..., Checked], optional_test: bool
 ) -> tuple[dict[str, Index], tuple[str, ...], list[Problem]]:
     """Read the needed splits. The classes are train's, then any that only val has, then test's."""
-    indexes, names, problems = {}, list[str](), []
+    indexes, names, problems = {}, [], []
     for split in sorted(layout.readers, key=SPLITS.index):
         reader, supplements = layout.readers[split], layout.supplements.get(split, ())
         if split not in needed:
             if split != "test":
-                names += _read_classes(reader, split, supplements, read)
+                names.append(_read_classes(reader, split, supplements, read))
             continue
         try:
             indexes[split], found = read(reader, split, supplements=supplements)
-            names += indexes[split].classes
+            names.append(indexes[split].classes)
         except DataError as error:
             if split != "test" or not optional_test or not indexes:
                 raise
             found = [Problem(Kind.UNREAD_SPLIT, reader.location, str(error))]
         problems += [problem._replace(split=split) for problem in found]
-    return indexes, tuple(dict.fromkeys(names)), problems
+    return indexes, join_classes(names), problems
 
 
 def read_split(
@@ -172,8 +173,6 @@ def read_split(
         draft = check(draft)
         if need_images:
             draft.watched += refuse_marked(draft.index)
-            if isinstance(own, YoloReader):  # The only labels that `predict` left beside its pictures.
-                refuse_outlined(draft.index)
         return replace(draft, index=with_distinct_ids(draft.index))
 
     def build() -> Draft:
@@ -267,7 +266,7 @@ def _request(
     label_paths = [*(folder.path for folder in label_places if folder), Path()]
     image_paths = [*(folder.path for folder in image_places if folder), Path()]
     return Request(
-        root,
+        Inventory(root),
         file,
         image_root,
         {split: _find(name, f"The {split} annotations", label_paths) for split, name in annotations.items()},

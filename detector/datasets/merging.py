@@ -5,8 +5,9 @@ from dataclasses import replace
 
 import numpy as np
 
+from detector.datasets.discovery.draft import Draft, SplitReader
 from detector.datasets.discovery.finder import stem
-from detector.datasets.discovery.layout import Draft, SplitReader, Supplement
+from detector.datasets.discovery.layout import Supplement
 from detector.datasets.discovery.pairing import MissingImages
 from detector.datasets.index import Index, join_indexes
 from detector.datasets.problems import Kind, Problem
@@ -30,7 +31,7 @@ def merge(
         try:
             merged.offer(read(supplement.reader), supplement)
         except DataError as error:
-            if supplement.is_rival:
+            if supplement.is_peer:
                 raise
             reason = str(error)
             if isinstance(error, MissingImages):
@@ -57,11 +58,11 @@ class _Merged:
         """Take what a supplement's draft may add, and name the rest."""
         self.watched += draft.watched
         index, files = draft.index, list(draft.index.files)
-        fills, new, repeats, conflicts = self._compare(index, files, supplement.is_rival)
+        fills, new, repeats, conflicts = self._compare(index, files, supplement.is_peer)
         # Pre-labels give way to their corrections, and a second copy of all the labels leaves nothing to choose.
-        gives_way = _is_predicted(draft) and not (supplement.is_rival and _is_predicted(self._drafts[0]))
+        gives_way = _is_predicted(draft) and not (supplement.is_peer and _is_predicted(self._drafts[0]))
         is_copy = not (fills or new or conflicts) and len(repeats) == self._labelled()
-        if supplement.is_rival and (shared := conflicts or repeats) and not (gives_way or is_copy):
+        if supplement.is_peer and (shared := conflicts or repeats) and not (gives_way or is_copy):
             part, i = self._by_file[files[shared[0]]]
             raise DataError(
                 f"There are several annotation files for {self._split}: {self._drafts[part].origins[i]} and "
@@ -75,19 +76,19 @@ class _Merged:
             part, i = self._by_file[files[conflicts[0]]]
             reason = f"{self._drafts[part].origins[i]} gives {files[conflicts[0]]} other boxes, and was read instead"
         if reason:
-            self._name_unread(draft, [*fills, *new, *repeats, *conflicts], reason)
+            self._list_unread(draft, [*fills, *new, *repeats, *conflicts], reason)
             for i in fills:
                 self.problems.append(
                     Problem(Kind.FALSE_BACKGROUND, files[i], f"labelled in {draft.origins[i]}")
                 )
             return
-        self._name_unread(draft, repeats, "it repeats boxes that were read from another file")
+        self._list_unread(draft, repeats, "it repeats boxes that were read from another file")
         taken = fills
         if supplement.may_add and not repeats:
             taken = fills + [i for i, file in enumerate(files) if file not in self._by_file]
         else:
-            self._name_unread(draft, new, f"it labels images that are not among those of {self._split}")
-        if not (supplement.is_rival and draft.named_by_labels):  # That is just the next folder of its kind.
+            self._list_unread(draft, new, f"it labels images that are not among those of {self._split}")
+        if not (supplement.is_peer and draft.named_by_labels):  # That is just the next folder of its kind.
             origins = dict.fromkeys(draft.origins[i] for i in taken)
             self.problems += [Problem(Kind.MERGED_LABELS, origin) for origin in origins]
         if taken or not len(index.boxes):
@@ -100,8 +101,7 @@ class _Merged:
     def draft(self) -> Draft:
         """Return the images that were taken, with the main draft's classes first."""
         drafts = list(zip(self._drafts, self._kept, strict=True))
-        classes = list(dict.fromkeys(name for draft in self._drafts for name in draft.index.classes))
-        index = join_indexes([draft.index.select(kept) for draft, kept in drafts], classes)
+        index = join_indexes([draft.index.select(kept) for draft, kept in drafts])
         origins = [draft.origins[i] for draft, kept in drafts for i in np.flatnonzero(kept)]
         return replace(
             self._drafts[0], index=index, origins=origins, watched=self.watched, problems=self.problems
@@ -113,7 +113,7 @@ class _Merged:
         return sum(int(np.count_nonzero(np.diff(draft.index.offsets)[kept])) for draft, kept in parts)
 
     def _compare(
-        self, index: Index, files: Sequence[str], is_rival: bool
+        self, index: Index, files: Sequence[str], is_peer: bool
     ) -> tuple[list[int], list[int], list[int], list[int]]:
         """Sort the labelled images by what the split has: no boxes, no such image, the same boxes, or others."""
         fills, new, repeats, conflicts = [], [], [], []
@@ -128,7 +128,7 @@ class _Merged:
                     conflicts.append(i)
                 continue
             # A converted copy of the dataset has images of its own, under the same names.
-            namesake = None if is_rival else self._by_stem.get(stem(files[i]))
+            namesake = None if is_peer else self._by_stem.get(stem(files[i]))
             if namesake and _same_boxes(index, i, self._drafts[namesake[0]].index, namesake[1]):
                 repeats.append(i)
             else:
@@ -145,7 +145,7 @@ class _Merged:
             kept[i] = True
             self._by_file[files[i]] = self._by_stem[stem(files[i])] = len(self._drafts) - 1, i
 
-    def _name_unread(self, draft: Draft, images: Sequence[int], reason: str) -> None:
+    def _list_unread(self, draft: Draft, images: Sequence[int], reason: str) -> None:
         origins = dict.fromkeys(draft.origins[i] for i in sorted(images))
         self.problems += [Problem(Kind.UNREAD_LABELS, origin, reason) for origin in origins]
 

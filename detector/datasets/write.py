@@ -22,6 +22,7 @@ from detector.datasets.index import Dataset, Index
 from detector.datasets.parsing import NOT_TEXT
 from detector.errors import DataError
 from detector.files import PARTIAL_SUFFIX, replace_file
+from detector.outputs import check_outputs
 
 _LOCK = ".lock"
 _MAX_STEM_BYTES = 200
@@ -60,7 +61,7 @@ def write_dataset(
 
 
 def prepare_destination(out: Path) -> None:
-    """Clear away what a killed `write_dataset` left in `out`, and raise `DataError` if anything else is there."""
+    """Clear away what a killed `write_dataset` left in `out`, and refuse it if anything else is there."""
     for leftover in out.glob(f".*{PARTIAL_SUFFIX}/"):
         try:
             with FileLock(leftover / _LOCK, timeout=0):
@@ -70,8 +71,11 @@ def prepare_destination(out: Path) -> None:
                 f"Another process is writing a dataset to {out}. Choose another folder."
             ) from None
         shutil.rmtree(leftover)
-    if out.exists() and (not out.is_dir() or any(out.iterdir())):
-        raise DataError(f"{out} is not an empty folder, and nothing is ever overwritten. Choose a new one.")
+    check_outputs(
+        "The dataset",
+        [out],
+        lambda _: None if out.is_dir() and not any(out.iterdir()) else "is not an empty folder",
+    )
 
 
 @contextmanager

@@ -7,6 +7,7 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from statistics import median
+from typing import Any
 
 import numpy as np
 import torch
@@ -14,23 +15,27 @@ from loguru import logger
 from torch import Tensor
 
 from detector import distributed
-from detector.data.render import letterbox
 from detector.datasets import ImageStore
 from detector.datasets.images.decode import UnreadableImage, read_image
+from detector.deploy.graph import ExportPrecision, Form, has_raw_form
 from detector.deploy.quantize import CALIBRATION_IMAGES
 from detector.deploy.write import ExportFormat, ExportRequest, check_request, format_of, size_of, write_export
-from detector.errors import DataError, RunError, UsageError
+from detector.errors import CheckpointError, DataError, RunError, UsageError
+from detector.evaluation.candidate import with_origins
 from detector.evaluation.compare import compare
 from detector.evaluation.scores import FEWEST_RESAMPLES
-from detector.exp import Exp, resolve
+from detector.exp import Exp
 from detector.exp.data import load_sources
+from detector.exp.derived import as_given
+from detector.exp.resolve import resolve_for_model
+from detector.exp.settings import SPLIT_PATHS, is_given
 from detector.images import Image, Size
-from detector.inference.backends import TorchBackend
+from detector.inference.backends import ExportBackend, TorchBackend
 from detector.inference.detector import Detector
-from detector.inference.export_backend import ExportBackend
 from detector.inference.inputs import find_inputs
-from detector.inference.metadata import ExportPrecision, Form
+from detector.inference.load import OPTION_OF_SETTING
 from detector.runtime.ownership import is_launched_rank
+from detector.standalone import letterbox
 from detector.text import table
 
 LARGE_LOSS = 0.01
@@ -48,7 +53,7 @@ def export(
     detector: Detector,
     output: str | os.PathLike[str],
     *,
-    form: Form = "raw",
+    form: Form | None = None,
     batch_size: int | None = 1,
     opset: int | None = None,
     input_name: str | None = None,
@@ -62,26 +67,38 @@ def export(
     """Write a detector for another runtime, file or folder, once that has been run and agrees with PyTorch.
 
     `format` defaults to what `output` ends in. `form` is "raw" as YOLOX's deployments read it, "decoded", or "nms"
-    with the detector's thresholds built in. A `batch_size` of None takes any. ONNX has opset 18 and the names "images"
-    and "output" unless given others.
+    with the detector's thresholds built in: by default "raw", unless the model has a `decode` of its own. A
+    `batch_size` of None takes any. ONNX has opset 18 and the names "images" and "output" unless given others.
 
     The data is `data_dir`, else that of `exp`, else the run's own. INT8 is calibrated on its training images. With
     `score`, a table of AP, time and size on its validation images is logged, beside the checkpoint's.
     """
-    path = Path(output)
+    if not isinstance(detector.backend, TorchBackend):
+        raise CheckpointError(f"{detector.path} is an export already. Give the checkpoint that it came from.")
+    path, form = Path(output), form or ("raw" if has_raw_form(detector.backend.model) else "decoded")
     given = {"opset": opset, "input_name": input_name, "output_name": output_name}
     for_onnx = {name: value for name, value in given.items() if value is not None}
-    request = ExportRequest(path, format or format_of(path), form, precision, batch_size, for_onnx)
+    request = ExportRequest(
+        path,
+        format or format_of(path),
+        form=form,
+        precision=precision,
+        batch_size=batch_size,
+        onnx_options=for_onnx,
+    )
     check_request(request, detector)
-    exp = resolve.fresh_copy(exp or Exp(), data_dir=data_dir and os.fspath(data_dir))
-    resolved = resolve.fresh_copy(exp)
-    resolve.from_trained_model(resolved, detector.settings, detector.size)
+    exp = as_given(exp or Exp())
+    if data_dir:
+        exp.update(data_dir=data_dir)
+    detector = replace(detector, info=with_origins(detector))
+    resolved = resolve_for_model(exp, detector.info.settings, detector.backend.device)
     has_data = resolved.data_dir or resolved.sources or type(exp).find_data is not Exp.find_data
     if precision == "int8" and not has_data:
         raise DataError(f"INT8 needs images to calibrate on, and {detector.path} names none. Give data_dir.")
 
     calibration = _calibration_images(resolved, detector.size) if precision == "int8" else None
-    write_export(request, detector, calibration)
+    portable = replace(detector.info, settings=_portable_settings(detector, exp))
+    write_export(request, replace(detector, info=portable), calibration)
     if not score:
         return path
     if not has_data:
@@ -95,6 +112,22 @@ def export(
         except (UsageError, RunError) as error:  # A model is often exported where its data is not.
             logger.warning(f"The export was written, but not scored: {error}")
     return path
+
+
+def _portable_settings(detector: Detector, exp: Exp) -> dict[str, Any]:
+    """Return the settings that an export carries: the model's and those given, without this machine's paths."""
+    given = {
+        name: getattr(exp, name) for name in ("max_detections", "clip_boxes", "recipe") if is_given(exp, name)
+    }
+    settings = {"flip_prob": exp.flip_prob, "vflip_prob": exp.vflip_prob, **detector.info.settings, **given}
+    folder = settings.get("data_dir") or ""
+    for name in SPLIT_PATHS:
+        if (path := Path(settings.get(name) or "")).is_absolute():
+            settings[name] = path.relative_to(folder).as_posix() if path.is_relative_to(folder) else None
+    left_out = "data_dir", "extra_data", "sources", "rect_eval"
+    return {name: value for name, value in settings.items() if name not in left_out and value is not None} | {
+        "test_tile": detector.options.tile
+    }
 
 
 def weights_size(detector: Detector) -> int:
@@ -111,7 +144,7 @@ def milliseconds(
     for _ in range(_TIMED_RUNS):
         for detector, own in zip(detectors, times, strict=True):
             started = clock()
-            detector.backend.detect(images, detector.thresholds)
+            detector.backend.detect(images, detector.options)
             own.append(1000 * (clock() - started) / len(images))
     return [median(own) for own in times]
 
@@ -156,15 +189,21 @@ def _log_cost(request: ExportRequest, detector: Detector, exp: Exp, resolved: Ex
     """Score and time the checkpoint and the export alike, and warn if the export lost much."""
     assert isinstance(detector.backend, TorchBackend)
     logger.info("Scoring the checkpoint and the export, which `score=False` skips.")
-    backend, thresholds = ExportBackend(request.path), detector.thresholds
+    backend = ExportBackend(request.path)
     original = replace(detector, backend=replace(detector.backend, precision="fp32"))
     exported = replace(detector, backend=backend, path=request.path)
-    confidence = thresholds.confidence if request.form == "nms" else Exp.test_conf
-    exp.update(test_conf=confidence, device=str(detector.backend.device), **thresholds.settings)
+    confidence = backend.least_confidence or Exp.test_conf
+    settings = {name: getattr(detector.options, option) for name, option in OPTION_OF_SETTING.items()}
+    settings |= {
+        "test_conf": confidence,
+        "device": str(detector.backend.device),
+        "rect_eval": False,
+        "precision": "fp32",
+    }
     # Without workers, a script that only exports needs no `if __name__ == "__main__"`.
-    exp.update(test_size=detector.size, rect_eval=False, precision="fp32", data_num_workers=0)
-    # Only the checkpoint knows its training images, so evaluated alone, the export could be scored on those too.
-    comparison = compare([original, exported], exp.update(bootstrap=FEWEST_RESAMPLES))
+    comparison = compare(
+        [original, exported], as_given(exp, data_num_workers=0, bootstrap=FEWEST_RESAMPLES, **settings)
+    )
     before, after = (model.ap for model in comparison.models)
 
     image = images_of(resolved, "val", detector.size, 1)

@@ -2,18 +2,27 @@
 
 import copy
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 import torch
 from torch import Tensor, nn
 from torchvision.ops import nms
 
 from detector.deploy.quantize import Layer
-from detector.images import Size
-from detector.inference.metadata import ExportPrecision, Form
-from detector.inference.postprocess import Thresholds, candidates, vote
-from detector.models import YOLOX, Grid
+from detector.inference.postprocess import candidates, vote
+from detector.models import YOLOX, DetectionModel, Grid
 from detector.models.grid import activate
+from detector.standalone import InferenceOptions
+
+Form = Literal["raw", "decoded", "nms"]
+ExportPrecision = Literal["fp32", "fp16", "int8"]
+
+
+def has_raw_form(model: DetectionModel) -> bool:
+    """Whether its output is decoded as YOLOX's is, which is all that a reader of the `raw` form knows."""
+    return all(
+        getattr(getattr(model, name), "__func__", None) is getattr(YOLOX, name) for name in ("decode", "grid")
+    )
 
 
 class Deployed(nn.Module):
@@ -22,10 +31,10 @@ class Deployed(nn.Module):
     anchors: Tensor
     decoys: Tensor
 
-    def __init__(self, model: YOLOX, form: Form, size: Size, thresholds: Thresholds) -> None:
+    def __init__(self, model: DetectionModel, form: Form, options: InferenceOptions) -> None:
         super().__init__()
-        self.model, self.form, self.thresholds, self.side = model, form, thresholds, float(max(size))
-        grid, far = Grid.of(size, model.strides, torch.device("cpu")), -2 * self.side
+        self.model, self.form, self.options, self.side = model, form, options, float(max(options.size))
+        grid, far = model.grid(torch.empty(0, 3, *options.size)), -2 * self.side
         self.levels, self.dtype = grid.levels, torch.float32
         self.register_buffer("anchors", grid.anchors)
         self.register_buffer("decoys", torch.tensor([[x, far, x + 1, far + 1, 2] for x in (0, 2)]))
@@ -46,17 +55,15 @@ class Deployed(nn.Module):
 
     def _suppress(self, decoded: Tensor) -> Tensor:
         """Run NMS over a whole batch in one call, since a graph cannot loop over images."""
-        image, boxes, scores, label = candidates(decoded, self.thresholds)
+        image, boxes, scores, label = candidates(decoded, self.options)
         # Classes move apart sideways and images downwards, which keeps the shifts small enough for fp32.
         shift = torch.stack([label, image, label, image], dim=1).float() * (3 * self.side)
         apart = boxes.clamp(-self.side, 2 * self.side) + shift
         # Traced, torchvision's NMS asserts that it keeps two boxes or more. Two decoys lead, and are dropped.
         all_boxes, all_scores = torch.cat([self.decoys[:, :4], apart]), torch.cat([self.decoys[:, 4], scores])
-        kept = nms(all_boxes, all_scores, self.thresholds.nms)[2:] - 2
-        if self.thresholds.box_voting:
-            final = vote(kept, boxes, scores, image * decoded.shape[2] + label)
-        else:
-            final = boxes[kept]
+        kept = nms(all_boxes, all_scores, self.options.nms)[2:] - 2
+        groups = image * decoded.shape[2] + label
+        final = vote(kept, boxes, scores, groups) if self.options.box_voting else boxes[kept]
         columns = image[kept][:, None].float(), final, scores[kept][:, None], label[kept][:, None].float()
         return torch.cat(columns, dim=1)
 

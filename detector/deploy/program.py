@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from detector.deploy.graph import Job
-from detector.inference.runtimes import METADATA_FILE
+from detector.standalone import METADATA_FILE
 
 
 def write_program(job: Job, path: Path) -> None:

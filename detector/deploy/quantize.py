@@ -15,8 +15,8 @@ from loguru import logger
 from torch import Tensor
 
 from detector.deploy.layers import Call, run_watched
-from detector.models import YOLOX
-from detector.models.grid import split
+from detector.models import DetectionModel
+from detector.models.grid import pack_decoded, split
 from detector.progress import progress
 
 CALIBRATION_IMAGES = 64
@@ -27,6 +27,8 @@ _ERROR_BUDGET = 0.03
 """The squared error in logits and in relative box sizes that may remain, for each anchor that detects something."""
 _MOST_KEPT_IN_FP32 = 0.08
 """The share of the weights that may stay in fp32, which keeps a file under 40% of its size."""
+_LEAST_SIDE = 4.0
+"""In pixels. A smaller box would make its errors count without bound."""
 _QUANTILE = 0.9
 """A range holds the extremes of this share of the images, so that a few odd ones cannot make it coarse."""
 
@@ -136,7 +138,7 @@ class _Observed:
         ]
 
 
-def plan_int8(model: YOLOX, images: Tensor, integer_outputs: bool) -> list[Layer]:
+def plan_int8(model: DetectionModel, images: Tensor, integer_outputs: bool) -> list[Layer]:
     """Decide how each layer runs, from (images, 3, height, width) uint8 BGR calibration images.
 
     With `integer_outputs`, convolutions give uint8 too, as ONNX Runtime's kernels must.
@@ -167,7 +169,7 @@ def plan_int8(model: YOLOX, images: Tensor, integer_outputs: bool) -> list[Layer
 
 
 @torch.no_grad()
-def _observe(model: YOLOX, image: Tensor, observed: list[_Observed]) -> None:
+def _observe(model: DetectionModel, image: Tensor, observed: list[_Observed]) -> None:
     _, calls = run_watched(model, model.pixels.convert(image))
     if not observed:
         readers: dict[int, int] = {}
@@ -180,7 +182,7 @@ def _observe(model: YOLOX, image: Tensor, observed: list[_Observed]) -> None:
 
 @torch.enable_grad()
 def _probe(
-    model: YOLOX, image: Tensor, options: Sequence[Sequence[Quantized]], generator: torch.Generator
+    model: DetectionModel, image: Tensor, options: Sequence[Sequence[Quantized]], generator: torch.Generator
 ) -> tuple[Tensor, float]:
     """Estimate the squared change in the detections from each option of each layer, as (layers, options).
 
@@ -188,12 +190,13 @@ def _probe(
     squared changes. Also return how many anchors detect something, counting each by its score.
     """
     raw, calls = run_watched(model, model.pixels.convert(image).requires_grad_())
-    importance, detecting = _importance(raw.detach())
-    signs = 2 * torch.randint(2, raw.shape, generator=generator) - 1
+    decoded = model.decode(raw, model.grid(image))
+    importance, detecting = _importance(decoded.detach())
+    signs = 2 * torch.randint(2, decoded.shape, generator=generator) - 1
     errors = torch.zeros(len(calls), len(options[0]))
     live = [number for number, call in enumerate(calls) if call.output.requires_grad]
     outputs = [calls[number].output for number in live]
-    gradients = torch.autograd.grad(raw, outputs, importance * signs, materialize_grads=True)
+    gradients = torch.autograd.grad(decoded, outputs, importance * signs, materialize_grads=True)
     with torch.no_grad():
         for number, gradient in zip(live, gradients, strict=True):
             for column, option in enumerate(options[number]):
@@ -201,15 +204,17 @@ def _probe(
     return errors, detecting
 
 
-def _importance(raw: Tensor) -> tuple[Tensor, float]:
-    """Weigh each raw output by what a change in it does to a detection. The background's boxes do not count."""
-    boxes, objectness, classes = split(raw)
-    objectness, classes = objectness.sigmoid(), classes.sigmoid()
+def _importance(decoded: Tensor) -> tuple[Tensor, float]:
+    """Weigh each decoded output by what a change in it does to a detection. The background's boxes do not count.
+
+    Boxes change relative to their sides, and probabilities relative to themselves.
+    """
+    boxes, objectness, classes = split(decoded)
     score = objectness * classes.amax(dim=2, keepdim=True)
-    sides = boxes[..., 2:].exp().clamp(min=0.5)  # In strides, as the offsets are.
-    of_boxes = 4 * score.sqrt() * torch.cat([1 / sides, torch.ones_like(sides)], dim=2)
-    of_scores = [score.sqrt() * (1 - objectness), (objectness * classes).sqrt() * (1 - classes)]
-    return torch.cat([of_boxes, *of_scores], dim=2), float(score.sum())
+    sides = boxes[..., 2:].clamp(min=_LEAST_SIDE)
+    of_objectness = score.sqrt() / objectness.clamp(min=1e-12)
+    of_classes = (objectness / classes.clamp(min=1e-12)).sqrt()
+    return pack_decoded(4 * score.sqrt() / sides.tile(2), of_classes, of_objectness), float(score.sum())
 
 
 def _rounding_error(call: Call, option: Quantized) -> Tensor:

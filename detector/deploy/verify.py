@@ -1,6 +1,7 @@
 """Checking an export by running it beside PyTorch."""
 
 from collections.abc import Callable
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -9,17 +10,14 @@ from torch import Tensor
 from torch.nn.functional import interpolate
 
 from detector.boxes import iou
-from detector.data.render import PADDING
-from detector.deploy.graph import Deployed
+from detector.deploy.graph import Deployed, ExportPrecision
 from detector.deploy.layers import run_watched
 from detector.errors import RunError, SettingError
 from detector.images import Size
-from detector.inference.backends import TorchBackend
-from detector.inference.export_backend import ExportBackend
-from detector.inference.metadata import ExportPrecision
-from detector.inference.postprocess import Thresholds
-from detector.models import YOLOX
+from detector.inference.backends import ExportBackend, TorchBackend
+from detector.models import DetectionModel
 from detector.models.grid import split
+from detector.standalone import PADDING
 
 TOLERANCE = 1e-3
 """The difference allowed, as a share of each column's largest value, or of 1 if that is more."""
@@ -47,11 +45,11 @@ def verify(
     traced. A trained model seldom detects anything in noise, so NMS is then checked on a second export with a lower
     threshold, which `convert` makes.
     """
-    size, pixels = export.description.size, reference.model.pixels
+    size, pixels = export.options.size, reference.model.pixels
     images = _noise(export.batch_size or 3, size) if calibration is None else calibration[:_CHECKED_IMAGES]
     pairs = [(export, reference)]
     if not len(reference(pixels.convert(images))):
-        lenient = _with_lower_threshold(reference, size, pixels.convert(images))
+        lenient = _with_lower_threshold(reference, pixels.convert(images))
         if lenient is not None:
             pairs.append((convert(lenient), lenient))
     if precision != "fp32":
@@ -63,7 +61,7 @@ def verify(
 
 
 @torch.no_grad()
-def check_fits_fp16(model: YOLOX, size: Size) -> None:
+def check_fits_fp16(model: DetectionModel, size: Size) -> None:
     """Refuse a model whose weights or activations overflow fp16. A CPU would hide that, as it computes in fp32."""
     _, calls = run_watched(model, model.pixels.convert(_noise(1, size)))
     largest = max(
@@ -80,9 +78,9 @@ def _noise(count: int, size: Size) -> Tensor:
     return (255 * interpolate(coarse, size, mode="bilinear")).to(torch.uint8)
 
 
-def _with_lower_threshold(reference: Deployed, size: Size, pixels: Tensor) -> Deployed | None:
+def _with_lower_threshold(reference: Deployed, pixels: Tensor) -> Deployed | None:
     """Return the same graph with a confidence threshold that a few dozen anchors pass on these pixels."""
-    decoded = Deployed(reference.model, "decoded", size, reference.thresholds).eval()(pixels)
+    decoded = Deployed(reference.model, "decoded", reference.options).eval()(pixels)
     _, objectness, classes = split(decoded)
     best = (objectness * classes).amax(dim=2).flatten().sort(descending=True).values
     scores = best[_FEWEST_CANDIDATES - 1 : _MOST_CANDIDATES]
@@ -91,17 +89,19 @@ def _with_lower_threshold(reference: Deployed, size: Size, pixels: Tensor) -> De
     if not gap > 1 + TOLERANCE:
         logger.warning("The model scores all boxes alike, so NMS was only checked on empty outputs.")
         return None
-    thresholds = reference.thresholds._replace(confidence=float(scores[rank] + scores[rank + 1]) / 2)
-    return Deployed(reference.model, "nms", size, thresholds).eval()
+    options = replace(reference.options, confidence=float(scores[rank] + scores[rank + 1]) / 2)
+    return Deployed(reference.model, "nms", options).eval()
 
 
 def _compare_scores(export: ExportBackend, reference: Deployed, images: Tensor) -> float:
     """Return by what share the scores of the best detections change. One that is lost changes by all of its score."""
-    thresholds = reference.thresholds if reference.form == "nms" else Thresholds(0, reference.thresholds.nms)
+    options = reference.options
+    if reference.form != "nms":
+        options = replace(options, confidence=0, multi_label=False, box_voting=False)
     change = total = 0.0
-    originals = TorchBackend(reference.model).detect(images, thresholds)
-    for found, original in zip(export.detect(images, thresholds), originals, strict=True):
-        best = original[:_BEST_DETECTIONS]
+    originals = TorchBackend(reference.model).detect(images, options)
+    for found, original in zip(export.detect(images, options), originals, strict=True):
+        best = original.select(slice(_BEST_DETECTIONS))
         same = iou(best.boxes[:, None], found.boxes) > _SAME_OBJECT_IOU
         gaps = np.where(same, abs(best.scores[:, None] - found.scores), np.inf).min(axis=1, initial=np.inf)
         change, total = change + np.minimum(gaps, best.scores).sum(), total + best.scores.sum()
@@ -116,7 +116,7 @@ def _compare_scores(export: ExportBackend, reference: Deployed, images: Tensor) 
 
 def _compare(export: ExportBackend, reference: Deployed, pixels: Tensor) -> float:
     measure = _difference_in_detections if reference.form == "nms" else _difference
-    difference = measure(export.run(pixels), reference(pixels))
+    difference = measure(torch.from_numpy(export.run(pixels.numpy())), reference(pixels))
     if not difference <= TOLERANCE:  # NaN fails too.
         raise RunError(
             f"The export differs from PyTorch by {difference:.2g}, where {TOLERANCE} is allowed, so it was not "

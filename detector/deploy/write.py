@@ -14,8 +14,9 @@ import torch
 from loguru import logger
 from torch import Tensor
 
-from detector.deploy.graph import Deployed, Job
+from detector.deploy.graph import Deployed, ExportPrecision, Form, Job, has_raw_form
 from detector.deploy.litert import write_litert
+from detector.deploy.metadata import metadata_of
 from detector.deploy.ncnn import write_ncnn
 from detector.deploy.onnx import OnnxOptions, write_onnx
 from detector.deploy.openvino import write_openvino
@@ -25,12 +26,11 @@ from detector.deploy.verify import check_fits_fp16, verify
 from detector.errors import CheckpointError, RunError, SettingError, some_of
 from detector.extras import import_extra
 from detector.files import PARTIAL_SUFFIX, atomic_write, replace_file, write_json
-from detector.inference.backends import TorchBackend
+from detector.inference.backends import ExportBackend, TorchBackend
 from detector.inference.detector import Detector
-from detector.inference.export_backend import ExportBackend
-from detector.inference.metadata import CARRIED_SETTINGS, Description, ExportPrecision, Form
-from detector.inference.runtimes import METADATA_FILE, RUNTIMES
-from detector.models import YOLOX
+from detector.models import DetectionModel
+from detector.outputs import check_outputs
+from detector.standalone import METADATA_FILE, RUNTIMES
 
 ExportFormat = Literal["onnx", "pt2", "openvino", "ncnn", "litert"]
 
@@ -91,8 +91,7 @@ def format_of(path: Path) -> str:
 
 def check_request(request: ExportRequest, detector: Detector) -> None:
     """Raise a UsageError for all that can be known to fail, before the slow part."""
-    if not isinstance(detector.backend, TorchBackend):
-        raise CheckpointError(f"{detector.path} is an export already. Give the checkpoint that it came from.")
+    assert isinstance(detector.backend, TorchBackend)
     format, batch_size = request.format, request.batch_size
     for name, value, choices in (
         ("format", format, tuple(TARGETS)),
@@ -107,6 +106,10 @@ def check_request(request: ExportRequest, detector: Detector) -> None:
         raise SettingError(f"{format} cannot be exported in {request.precision}. Use {others} for that.")
     if request.form not in target.forms:
         raise SettingError(f"{format} cannot hold the {request.form} form. Use {' or '.join(target.forms)}.")
+    if request.form == "raw" and not has_raw_form(detector.backend.model):
+        raise SettingError(
+            f"The raw form is YOLOX's, and {detector.path} has a decode of its own. Use decoded or nms."
+        )
     if batch_size is not None and batch_size < 1:
         raise SettingError(f"The batch size must be at least 1, but is {batch_size}.")
     if batch_size != 1 and not target.takes_batches:
@@ -140,24 +143,18 @@ def write_export(request: ExportRequest, detector: Detector, calibration: Tensor
     model.to(memory_format=torch.contiguous_format)
     if precision == "fp16":
         check_fits_fp16(model, detector.size)
-    description = Description(
-        request.form,
-        detector.classes,
-        detector.size,
-        model.strides,
-        model.pixels,
-        detector.thresholds,
-        detector.backend.best_confidence,
-        {name: value for name, value in detector.settings.items() if name in CARRIED_SETTINGS},
-    )
     job = Job(
-        Deployed(model, request.form, detector.size, detector.thresholds).eval(),
-        torch.zeros(request.batch_size or 2, 3, *detector.size),  # Tracing would take 1 for a constant.
-        request.batch_size is None,
-        precision,
-        plan,
-        description.to_metadata(precision),
-        request.onnx_options,
+        module=Deployed(model, request.form, detector.options).eval(),
+        example=torch.zeros(
+            request.batch_size or 2, 3, *detector.size
+        ),  # Tracing would take 1 for a constant.
+        dynamic=request.batch_size is None,
+        precision=precision,
+        int8_plan=plan,
+        metadata=metadata_of(
+            replace(detector.info, options=detector.options), model.strides, request.form, precision
+        ),
+        onnx_options=request.onnx_options,
     )
     with TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
 
@@ -184,24 +181,23 @@ def size_of(path: Path) -> int:
 
 def _check_destination(path: Path, format: str, source: Path) -> None:
     runtime = RUNTIMES[format]
-    if path.exists() and source.exists() and path.samefile(source):
-        raise SettingError(f"{path} is the checkpoint itself. Choose another file.")
-    if not runtime.folder:
-        if path.suffix.lower() != runtime.suffix or path.is_dir():
-            raise SettingError(f"For {format}, `output` must end in {runtime.suffix} and be a file: {path}")
-    elif path.is_file() or path.suffix.lower() in {other.suffix for other in RUNTIMES.values()}:
+
+    def other_files(folder: Path) -> str | None:
+        names = sorted(file.name for file in folder.glob("*"))
+        if names and names != sorted(runtime.folder):
+            return f"is not an earlier {format} export, and would lose {some_of(names)}"
+        return "is the current folder" if folder.resolve() == Path.cwd() else None
+
+    if not runtime.folder and (path.suffix.lower() != runtime.suffix or path.is_dir()):
+        raise SettingError(f"For {format}, `output` must end in {runtime.suffix} and be a file: {path}")
+    if runtime.folder and (
+        path.is_file() or path.suffix.lower() in {each.suffix for each in RUNTIMES.values()}
+    ):
         example = default_name(path.stem, format)
         raise SettingError(
             f"The format is {format}, so `output` must be a folder, such as {example}, but is {path}."
         )
-    elif (names := sorted(file.name for file in path.glob("*"))) and names != sorted(runtime.folder):
-        raise SettingError(
-            f"{path} is not an earlier {format} export, and would lose {some_of(names)}. Choose a new folder."
-        )
-    elif path.resolve() == Path.cwd():
-        raise SettingError(
-            f"{path} is the current folder, which an export cannot replace. Choose a new folder."
-        )
+    check_outputs("The export", [path], other_files, inputs=[source])
 
 
 def _convert(job: Job, format: str, folder: Path) -> ExportBackend:
@@ -214,7 +210,7 @@ def _convert(job: Job, format: str, folder: Path) -> ExportBackend:
     return ExportBackend(folder)
 
 
-def _check_room(scratch: Path, model: YOLOX) -> None:
+def _check_room(scratch: Path, model: DetectionModel) -> None:
     """Raise the system's error if the disk is too full for a conversion, which converters do not tell apart."""
     with atomic_write(scratch / "weights") as file:
         for weight in _SCRATCH_COPIES * [*model.parameters()]:

@@ -1,4 +1,4 @@
-"""Running an experiment: training it, and evaluating or loading its checkpoints.
+"""Training, and nothing else.
 
-The engine reads settings and never assigns one: `exp/resolve.py` does. Start reading at `train.py`.
+The engine reads settings that `exp/resolve.py` has frozen. Start reading at `train.py`.
 """

@@ -17,7 +17,7 @@ from detector.exp import Exp
 from detector.images import MIN_SIDE
 from detector.losses import Objective, YOLOXLoss
 from detector.losses.yolox import ClassWeightedLoss
-from detector.models import YOLOX
+from detector.models import DetectionModel
 from detector.models.blocks import eval_mode
 from detector.models.yolox import OWN_BACKBONES
 from detector.structures import Batch
@@ -30,7 +30,7 @@ class Forward(nn.Module):
     """Map a `Batch` to its loss terms. It holds the model too, in case the objective only refers to it."""
 
     def __init__(
-        self, model: YOLOX, objective: nn.Module, precision: Precision, compiled: bool = False
+        self, model: DetectionModel, objective: nn.Module, precision: Precision, compiled: bool = False
     ) -> None:
         super().__init__()
         self.model, self.objective, self.precision = model, objective, precision
@@ -54,7 +54,7 @@ class Forward(nn.Module):
             return self.objective(batch)
 
 
-def across_ranks(exp: Exp, model: YOLOX, objective: nn.Module) -> nn.Module:
+def across_ranks(exp: Exp, model: DetectionModel, objective: nn.Module) -> nn.Module:
     """Return the run's `Forward`, with its gradients averaged over the ranks."""
     forward = Forward(model, objective, exp.precision, exp.compile)
     if distributed.world_size() == 1:

@@ -17,7 +17,7 @@ from detector.drawing import save_sheet
 from detector.engine.run_dir import RunDir
 from detector.engine.state import RunState
 from detector.errors import DataError, RunError, some_of
-from detector.evaluation.validator import Results
+from detector.evaluation.outcome import Results
 from detector.exp.settings import settings_of
 from detector.images import Image
 from detector.progress import progress

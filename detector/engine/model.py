@@ -10,18 +10,16 @@ from detector.checkpoint import Checkpoint
 from detector.checkpoint.weights import load_for_fine_tuning
 from detector.errors import SettingError, did_you_mean, some_of
 from detector.exp import Exp
-from detector.models import YOLOX
+from detector.models import DetectionModel
+from detector.models.base import is_within
 from detector.models.timm_backbone import synchronize_batchnorm
 
 
 def prepare_to_train(
-    model: YOLOX, exp: Exp, weights: Checkpoint | None, classes: Sequence[str], resuming: bool
+    model: DetectionModel, exp: Exp, weights: Checkpoint | None, classes: Sequence[str], resuming: bool
 ) -> None:
     """Give the network its starting weights, and decide what learns."""
-    if exp.box_prior:
-        model.head.initialize_boxes(exp.box_prior)
-    if exp.class_prior:
-        model.head.initialize_classes(exp.class_prior)
+    model.initialize(exp.box_prior, exp.class_prior)
     fresh = list(model.state_dict()) if weights is None else load_for_fine_tuning(model, weights, classes)
     if exp.sync_bn and distributed.world_size() > 1:
         if next(model.parameters()).device.type != "cuda":
@@ -29,14 +27,14 @@ def prepare_to_train(
         synchronize_batchnorm(model)
     _freeze(model, exp.freeze)
     untrained = {
-        key for key in fresh if not (exp.pretrained_backbone and key.startswith(f"{YOLOX.BACKBONE}."))
+        key for key in fresh if not (exp.pretrained_backbone and is_within(key, model.roles.backbone))
     }
     stuck = [key for key, weight in model.named_parameters() if key in untrained and not weight.requires_grad]
     if stuck and not resuming:
         logger.warning(f"Frozen, although no checkpoint gave them trained values: {some_of(stuck)}")
 
 
-def _freeze(model: YOLOX, patterns: Sequence[str]) -> None:
+def _freeze(model: DetectionModel, patterns: Sequence[str]) -> None:
     """Freeze these modules' weights, and their BatchNorm statistics by putting them in evaluation mode."""
     modules = dict(model.named_modules())
     for pattern in patterns:

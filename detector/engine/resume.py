@@ -1,7 +1,6 @@
 """Where a run starts: from nothing, from weights, from a checkpoint of ours, or from a run that YOLOX began."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -10,46 +9,24 @@ import torch
 from loguru import logger
 from torch import Tensor
 
-from detector import devices, distributed
+from detector import distributed
 from detector.checkpoint import Checkpoint, load_weights
+from detector.checkpoint.format import BEST, LATEST, checkpoint_in
 from detector.engine.run_dir import RunDir
 from detector.engine.state import RunState
-from detector.errors import CheckpointError, SettingError, some_of
-from detector.exp import Exp, resolve
+from detector.errors import CheckpointError, SettingError
+from detector.exp import Exp
 from detector.exp.network import PRETRAINED, read_checkpoint
-from detector.exp.settings import Scope, in_scope
-
-_START_OVER = (
-    "To start a new run from its weights, give it as `ckpt`, with another exp_name and without `resume=True`."
-)
-
-
-@dataclass(frozen=True)
-class Start:
-    """One of our checkpoints to resume, or else weights to start from, or neither."""
-
-    resumed: Checkpoint | None = None
-    weights: Checkpoint | None = None
-    continues_yolox: bool = False
-    """The weights are YOLOX's, and their run is to go on if it can."""
-    in_run_dir: bool = False
-    """That run is the one in this run's folder."""
-    epoch: int | None = None
-    """Its next epoch, according to the user."""
-
-    def saved(self, key: str, default: Any) -> Any:
-        """Return a part of the resumed run's training state."""
-        return self.resumed.training[key] if self.resumed and self.resumed.training else default
-
-    def began_on(self, device: torch.device) -> bool:
-        """Whether the resumed run was on this kind of device, or on one like it that had only fp32."""
-        return self.saved("device", None) in (devices.kind(device), f"{device.type} fp32")
+from detector.exp.settings import Scope, in_scope, settings_of
+from detector.exp.start import START_OVER, Start
 
 
 def starting_point(
     exp: Exp, run_dir: RunDir, ckpt: str | Path | None, resume: bool, restarted: bool, epoch: int | None
 ) -> Start:
     """Find what the run starts from. `restarted` means that torchrun has started its ranks again."""
+    if ckpt is not None and ckpt != PRETRAINED:
+        ckpt = checkpoint_in(Path(ckpt), LATEST if resume else BEST)
     # Naming one of the run's own checkpoints goes back to it. Any other only serves until the run has its own.
     goes_back = resume and not restarted and ckpt is not None and Path(ckpt).resolve().parent == run_dir.path
     found = run_dir.find_resumable() if (resume or restarted) and not goes_back else None
@@ -60,7 +37,7 @@ def starting_point(
         if not found.settings:
             return Start(weights=found, continues_yolox=True, in_run_dir=in_run_dir, epoch=epoch)
         if in_run_dir and not found.training:
-            raise CheckpointError(f"{found.path} holds weights only, so it cannot be resumed. {_START_OVER}")
+            raise CheckpointError(f"{found.path} holds weights only, so it cannot be resumed. {START_OVER}")
         if found.training:
             logger.info(f"Resuming {found.path} after step {found.step}")
             if epoch is not None:
@@ -78,41 +55,20 @@ def starting_point(
     return Start(weights=found)
 
 
-def check_model_is_known(exp: Exp, checkpoint: Checkpoint | None) -> None:
-    """Refuse a custom model's checkpoint if there is no experiment to build that model."""
-    if checkpoint is not None and checkpoint.custom_model and not resolve.names_a_model(exp):
-        raise CheckpointError(
-            f"{checkpoint.path} is of a custom model. Give the experiment that builds it, with `exp`."
-        )
-
-
-def warn_about_left_out_data(exp: Exp, weights: Checkpoint) -> None:
-    """Warn if a run that adds folders drops one that the weights had learnt from, which is easily overlooked."""
-    left_out = [folder for folder in weights.settings.get("extra_data", ()) if folder not in exp.extra_data]
-    if left_out and exp.data_dir == weights.settings["data_dir"]:
-        logger.warning(
-            f"The weights were also trained on {some_of(left_out)}. To keep that, list it in extra_data."
-        )
-
-
-def check_same_classes(checkpoint: Checkpoint, classes: tuple[str, ...]) -> None:
-    """Refuse to resume on other classes. Call it before the settings that go by class are checked."""
-    if classes != checkpoint.classes:
-        raise CheckpointError(
-            f"{checkpoint.path} was trained on the classes {some_of(checkpoint.classes or (), 10)}, but the data "
-            f"now has {some_of(classes, 10)}. {_START_OVER}"
-        )
-
-
 def check_same_run(exp: Exp, checkpoint: Checkpoint, data: Mapping[str, str]) -> list[str]:
     """Refuse what cannot change, and name what has. Return the names of the changed settings."""
     training = checkpoint.training
     assert training is not None
-    changed = resolve.changes(exp, checkpoint.settings)
+    saved = checkpoint.settings
+    changed = {
+        name: f"{name}: {saved[name]!r} -> {value!r}"
+        for name, value in settings_of(exp).items()
+        if name in saved.keys() - in_scope(Scope.MACHINE) and value != saved[name]
+    }
     if fixed := [change for name, change in changed.items() if name in in_scope(Scope.FIXED)]:
         advice = " accumulate saves memory without changing the batch." if "batch_size" in changed else ""
         raise SettingError(
-            f"{checkpoint.path} cannot be resumed with {'; '.join(fixed)}.{advice} {_START_OVER}"
+            f"{checkpoint.path} cannot be resumed with {'; '.join(fixed)}.{advice} {START_OVER}"
         )
     if "max_epoch" in changed:
         _check_new_length(exp, checkpoint, training["timeline"])
@@ -124,7 +80,7 @@ def check_same_run(exp: Exp, checkpoint: Checkpoint, data: Mapping[str, str]) ->
     if changed:
         logger.warning("Settings changed since the checkpoint: " + "; ".join(changed.values()))
     if moved := [
-        split for split, fingerprint in data.items() if fingerprint not in training["data"].values()
+        split for split, fingerprint in data.items() if fingerprint not in checkpoint.fingerprints.values()
     ]:
         logger.warning(
             f"The data has changed since the checkpoint ({', '.join(moved)}: other images or labels). "
@@ -146,26 +102,6 @@ def _check_new_length(exp: Exp, checkpoint: Checkpoint, schedule: Mapping[str, A
         f"Settings that were derived for the first length are kept, such as lr={exp.lr:g} and "
         f"no_aug_epochs={exp.no_aug_epochs}. Give any that should change."
     )
-
-
-def yolox_epochs_done(start: Start, exp: Exp) -> int | None:
-    """Return how far YOLOX's run got, or None if its checkpoint only provides the weights for a new one."""
-    checkpoint = start.weights
-    if checkpoint is None or not start.continues_yolox:
-        return None
-    done = checkpoint.yolox_run.get("start_epoch") if start.epoch is None else start.epoch - 1
-    if checkpoint.num_classes != exp.num_classes:
-        obstacle = f"it has {checkpoint.num_classes} classes, and the data has {exp.num_classes}"
-    elif done is None:
-        obstacle = "it does not state its epoch (give the next one as `start_epoch`)"
-    elif done >= exp.max_epoch:
-        obstacle = f"it has done {done} epochs, and max_epoch is {exp.max_epoch}"
-    else:
-        return int(done)
-    if start.in_run_dir or start.epoch is not None:
-        raise CheckpointError(f"{checkpoint.path} cannot be resumed: {obstacle}.")
-    logger.info(f"Starting from the beginning with the weights of {checkpoint.path}, since {obstacle}.")
-    return None
 
 
 def resume_yolox(state: RunState, checkpoint: Checkpoint, epochs: int) -> None:

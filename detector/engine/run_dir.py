@@ -13,11 +13,12 @@ from filelock import FileLock, Timeout
 from loguru import logger
 
 from detector.checkpoint import Checkpoint, load_checkpoint, save_checkpoint
-from detector.checkpoint.format import DamagedCheckpoint
+from detector.checkpoint.format import BEST, LATEST, DamagedCheckpoint
 from detector.datasets.discovery.folders import OUTPUT_MARK
 from detector.errors import CheckpointError, UsageError
 from detector.evaluation.report.folder import replace_files
 from detector.files import PARTIAL_SUFFIX, atomic_write, replace_file, write_json, write_text
+from detector.outputs import check_outputs
 from detector.reporting.trackers.tensorboard import TENSORBOARD_FOLDER
 
 # A killed run's workers hold its lock for a moment longer.
@@ -29,7 +30,7 @@ class RunDir:
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        self.latest, self.best = path / "latest_ckpt.pth", path / "best_ckpt.pth"
+        self.latest, self.best = path / LATEST, path / BEST
         self._latest_of_2021 = path / "latest_ckpt.pth.tar"  # Early YOLOX's name for it, and the trackers'.
         self.report, self.first_batch = path / "report", path / "first_batch.jpg"
         self.held_out = path / "held_out.txt"
@@ -64,11 +65,15 @@ class RunDir:
 
     def check_unused(self) -> None:
         """Refuse a folder that holds a checkpoint."""
-        if self._checkpoints():
-            raise UsageError(
-                f"{self.path} already holds a run. Continue it with `resume=True`, replace it with `overwrite=True`, "
-                "or choose another exp_name."
-            )
+        remedy = (
+            "Continue it with `resume=True`, replace it with `overwrite=True`, or choose another exp_name."
+        )
+        check_outputs(
+            "Training",
+            [self.path],
+            lambda _: "already holds a run" if self._checkpoints() else None,
+            remedy=remedy,
+        )
 
     def find_resumable(self) -> Checkpoint | None:
         """Read the newest whole checkpoint. Return None if none has been written yet."""

@@ -10,8 +10,9 @@ from loguru import logger
 from detector import distributed
 from detector.data.multiscale import plan_sizes
 from detector.data.samplers import StepPlan
-from detector.exp import Exp, Scheduler, resolve
+from detector.exp import Exp, Scheduler
 from detector.exp.experiment import call_hook
+from detector.exp.resolve import rescheduled
 
 _EARLY_ESTIMATES_AFTER_STEPS = frozenset(10 * 2**doublings for doublings in range(12))
 _EVALUATION_OVER_TRAINING = 0.5
@@ -122,7 +123,7 @@ class Schedule:
 
     def _replan(self, epochs: int, shrink: float) -> None:
         """Plan a run of this length, with its phases `shrink` times as long as they were set."""
-        exp = resolve.rescheduled(self._exp, epochs, shrink)
+        exp = rescheduled(self._exp, epochs, shrink)
         self.epochs, self._shrink, self._final_epochs = epochs, shrink, exp.no_aug_epochs
         self.total_steps = epochs * self.steps_per_epoch
         self._scheduler = call_hook(exp.get_lr_scheduler, Scheduler, exp.lr, self.steps_per_epoch)

@@ -1,9 +1,8 @@
 """Everything that changes as a run trains, and its way into and out of a checkpoint."""
 
 import copy
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -11,33 +10,28 @@ from torch import Tensor, nn
 
 from detector import devices, distributed
 from detector.checkpoint import Checkpoint, load_weights
+from detector.checkpoint.info import Lineage
 from detector.engine.schedule import Schedule
 from detector.errors import CheckpointError
-from detector.exp import Exp
 from detector.exp.experiment import call_hook
+from detector.exp.resolve import Run
 from detector.exp.settings import Scope, in_scope, settings_of
 from detector.inference.detector import Detector
-from detector.inference.load import detector_of, torch_backend
+from detector.inference.load import detector_of
 from detector.losses import Objective
-from detector.models import YOLOX
+from detector.models import DetectionModel
 from detector.optim import ModelEMA
 from detector.optim.updater import Updater
 
 
 class RunState:
-    """It is the same on every rank after every step. `fingerprints` identify each split of each of the `sources`."""
+    """It is the same on every rank after every step."""
 
-    def __init__(
-        self,
-        exp: Exp,
-        model: YOLOX,
-        schedule: Schedule,
-        classes: tuple[str, ...],
-        sources: Collection[str],
-        fingerprints: Mapping[str, str],
-    ) -> None:
-        self.exp, self.model, self.schedule = exp, model, schedule
-        self.classes, self.fingerprints = classes, fingerprints
+    def __init__(self, run: Run, model: DetectionModel, schedule: Schedule) -> None:
+        exp = run.exp
+        self.exp, self.model, self.schedule, self.classes = exp, model, schedule, run.classes
+        self.fingerprints = fingerprints_of(run)
+        self.lineage = Lineage()
         self.device: torch.device = next(model.parameters()).device
         self.ema = (
             ModelEMA(model, max(1 - exp.batch_size / exp.ema_images, 0), exp.ema_ramp) if exp.ema else None
@@ -60,10 +54,10 @@ class RunState:
         )
         self.baseline: dict[str, float | None] = {}
         """The AP of the starting weights on each class that they know."""
-        self.meter = LossMeter(sources, self.device)
+        self.meter = LossMeter(run.sources, self.device)
 
     @property
-    def deployed_model(self) -> YOLOX:
+    def deployed_model(self) -> DetectionModel:
         """The model that is evaluated and deployed: the moving average, if there is one."""
         return self.ema.model if self.ema else self.model
 
@@ -72,18 +66,19 @@ class RunState:
         model = self.deployed_model
         if weights is not None:
             load_weights(model := copy.deepcopy(model), weights)
-        return detector_of(torch_backend(model, self.exp, "fp32"), self.exp, self.classes, Path())
+        return detector_of(model, self.exp, self.classes, "fp32").with_options(confidence=self.exp.test_conf)
 
     def for_deployment(self, confidence: float | None = None) -> Checkpoint:
         """Return a checkpoint of the deployed weights alone, with the confidence threshold that suits them."""
         model, exp = self.deployed_model, self.exp
         return Checkpoint(
             model.state_dict(),
-            self.classes,
-            model.pixels,
-            settings_of(exp),
-            exp.has_custom_model(),
-            self.schedule.step,
+            classes=self.classes,
+            pixels=model.pixels,
+            settings=settings_of(exp),
+            custom_model=exp.has_custom_model(),
+            step=self.schedule.step,
+            lineage=self.lineage,
             confidence=confidence,
             fingerprints=self.fingerprints,
         )
@@ -98,7 +93,6 @@ class RunState:
             "meter": self.meter.state_dict(),
             "history": history,
             "baseline": self.baseline,
-            "data": dict(self.fingerprints),
             "device": devices.kind(self.device),
             "world_size": distributed.world_size(),
         }
@@ -112,15 +106,17 @@ class RunState:
         if self.ema:
             load_weights(self.ema.model, checkpoint)
         try:
-            self.objective.load_state_dict(training.get("objective", {}), strict=False)
+            self.objective.load_state_dict(training["objective"], strict=False)
         except RuntimeError as error:
             raise CheckpointError(
                 f"{checkpoint.path} was trained with another loss or objective. {error}"
             ) from None
         self.updater.load_state_dict(training["updater"])
         self.meter.load_state_dict(training["meter"])
-        if [*training["data"].values()] == [*self.fingerprints.values()]:  # Else it is no longer comparable.
-            self.baseline = training.get("baseline", {})
+        if [*checkpoint.fingerprints.values()] == [
+            *self.fingerprints.values()
+        ]:  # Else it is no longer comparable.
+            self.baseline = training["baseline"]
         same_length, same_sizes = (
             in_scope(scope).isdisjoint(changed) for scope in (Scope.LENGTH, Scope.SIZES)
         )
@@ -134,6 +130,12 @@ class RunState:
             if id(value) not in of_the_model
         }
         return {key: value for key, value in self.objective.state_dict().items() if key in own}
+
+
+def fingerprints_of(run: Run) -> dict[str, str]:
+    """Return a hash of each split of each source, by which a resumed run notices other images or labels."""
+    splits = ((name, split) for name in run.sources for split in ("train", "val"))
+    return {f"{name}/{split}": run.sources[name].splits[split].fingerprint() for name, split in splits}
 
 
 class LossMeter:

@@ -4,42 +4,39 @@ import math
 import textwrap
 from collections.abc import Iterable
 from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 
 import torch
 from loguru import logger
 
 from detector import distributed
+from detector.checkpoint import Checkpoint
+from detector.checkpoint.info import Lineage
 from detector.datasets import Dataset, summarize
 from detector.engine.loader import TrainLoader
 from detector.engine.logger import Logger
 from detector.engine.model import prepare_to_train
-from detector.engine.resume import (
-    Start,
-    check_model_is_known,
-    check_same_classes,
-    check_same_run,
-    resume_yolox,
-    starting_point,
-    warn_about_left_out_data,
-    yolox_epochs_done,
-)
+from detector.engine.resume import check_same_run, resume_yolox, starting_point
 from detector.engine.run_dir import RunDir
 from detector.engine.schedule import Schedule
-from detector.engine.state import RunState
+from detector.engine.state import RunState, fingerprints_of
 from detector.engine.trainer import Trainer
 from detector.errors import SettingError
 from detector.evaluation.validator import Validator
-from detector.exp import Exp, resolve
-from detector.exp.data import join_classes, load_sources, resolve_for_data, select_classes
+from detector.exp import Exp
+from detector.exp.data import lineage_of, recover_lineage
+from detector.exp.derived import as_given, publish
 from detector.exp.experiment import call_hook
-from detector.exp.network import build_network, use_machine, uses_channels_last
-from detector.exp.recipes import training_fit
+from detector.exp.network import build_network, uses_channels_last
+from detector.exp.recipes import MIN_BATCH_PER_RANK, training_fit
+from detector.exp.resolve import Run, resolve, run_folder
 from detector.exp.settings import settings_of
+from detector.exp.start import Start
 from detector.reporting.callbacks import Callback
 from detector.reporting.trackers import open_trackers
-from detector.runtime.faults import explained_faults
-from detector.runtime.process_group import Place, init_distributed
+from detector.runtime.process_group import Place
+from detector.runtime.session import session
 from detector.runtime.trial import check_device
 from detector.runtime.watchdog import Watchdog
 from detector.runtime.workers import shared_heap
@@ -61,104 +58,93 @@ def train(
     goes on with the epoch that it states, or with `start_epoch`, counted from 1. Afterwards `exp` shows the values
     that were derived for its unset settings. They do not carry over: the next call derives them anew.
     """
-    resolve.begin_run(exp)
+    given = as_given(exp)
     if resume and overwrite:
         raise SettingError(
             "`resume=True` continues a run and `overwrite=True` replaces it. Give one of them."
         )
     if start_epoch is not None and start_epoch < 1:
         raise SettingError(f"`start_epoch` counts epochs from 1, but is {start_epoch}.")
-    watchdog = Watchdog(exp.stall_minutes)
-    with (
-        ExitStack() as stack,
-        explained_faults(watchdog),
-        init_distributed(exp.device, exp.dist_backend, watchdog) as place,
-    ):
-        run_dir = RunDir(Path(exp.output_dir, exp.exp_name).resolve())
+    watchdog, run_dir = Watchdog(given.stall_minutes), RunDir(run_folder(given))
+    with ExitStack() as stack, session(given.device, given.dist_backend, watchdog) as place:
         distributed.on_main(lambda: stack.enter_context(run_dir.claimed()))
         restarted = distributed.on_main(lambda: run_dir.was_started_by(place.launch_id))
         if not (resume or restarted or overwrite):
             distributed.on_main(run_dir.check_unused)
-        watchdog.enter("reading the checkpoint")
+        watchdog.enter("reading the checkpoint and the data")
         start = distributed.on_main(
-            lambda: starting_point(exp, run_dir, ckpt, resume, restarted, start_epoch)
+            lambda: starting_point(given, run_dir, ckpt, resume, restarted, start_epoch)
         )
-        if start.resumed is not None:
-            resolve.from_resumed_run(exp, start.resumed.settings, start.began_on(place.device))
-            watchdog.minutes = exp.stall_minutes
-        elif start.weights is not None:
-            resolve.from_starting_weights(exp, start.weights)
-            warn_about_left_out_data(exp, start.weights)
-        check_model_is_known(exp, start.resumed or start.weights)
-        with use_machine(exp, place.device):
-            _run(exp, start, run_dir, place, watchdog, callbacks)
+        run = resolve(given, start, place.device)
+        stack.callback(publish, run.exp, exp)
+        watchdog.minutes = run.exp.stall_minutes
+        _train(run, start, run_dir, place, watchdog, callbacks)
         return run_dir.path
 
 
-def assemble(
-    exp: Exp, device: torch.device, sources: dict[str, Dataset], start: Start
-) -> tuple[RunState, TrainLoader]:
-    """Resolve the remaining settings, and build the run's state and loader. Nothing is written."""
-    resumed, weights, classes = start.resumed, start.weights, join_classes(sources)
-    if resumed is not None:
-        distributed.on_main(lambda: check_same_classes(resumed, classes))
-    distributed.main_first(lambda: resolve.from_classes(exp, classes))
-    indexes = {name: dataset.splits["train"].with_classes(classes) for name, dataset in sources.items()}
-    yolox_epochs = distributed.on_main(lambda: yolox_epochs_done(start, exp))
-    resolve.from_starting_point(exp, weights, resumed, continues_yolox=yolox_epochs is not None)
-    val = [dataset.splits["val"] for dataset in sources.values()]
-    resolve_for_data(exp, device, [*indexes.values()], val, weights, resuming=resumed is not None)
+def assemble(run: Run, start: Start, device: torch.device) -> tuple[RunState, TrainLoader]:
+    """Build the run's state and its loader. Nothing is written."""
+    exp, resumed, weights = run.exp, start.resumed, start.weights
+    changed = distributed.on_main(
+        lambda: check_same_run(exp, resumed, fingerprints_of(run)) if resumed else []
+    )
+    for name, dataset in run.sources.items():
+        logger.info(f"{name}: " + "\n".join(summarize(dataset, training_fit(exp, run.train[name]))))
+    at_once = exp.batch_size // (exp.accumulate * (1 if exp.sync_bn else distributed.world_size()))
+    if at_once < min(MIN_BATCH_PER_RANK, exp.batch_size):
+        logger.warning(
+            f"BatchNorm sees only {at_once} images at a time, which can harm accuracy. Raise batch_size."
+        )
 
-    fingerprints = {
-        f"{name}/{split}": dataset.splits[split].fingerprint()
-        for name, dataset in sources.items()
-        for split in ("train", "val")
-    }
-    changed = distributed.on_main(lambda: check_same_run(exp, resumed, fingerprints) if resumed else [])
-    for name, dataset in sources.items():
-        logger.info(f"{name}: " + "\n".join(summarize(dataset, training_fit(exp, indexes[name]))))
-
+    torch.set_num_threads(exp.num_threads)
     torch.manual_seed(exp.seed)
     model = build_network(exp, device, resumed or weights)
     distributed.main_first(
-        lambda: prepare_to_train(model, exp, weights, classes, resuming=resumed is not None)
+        lambda: prepare_to_train(model, exp, weights, run.classes, resuming=resumed is not None)
     )
-    steps_per_epoch = start.saved("timeline", {}).get("steps_per_epoch") or math.ceil(
-        sum(map(len, indexes.values())) / exp.batch_size
-    )
-    state = RunState(exp, model, Schedule(exp, steps_per_epoch), classes, sources, fingerprints)
+    images = sum(map(len, run.train.values()))
+    steps_per_epoch = start.saved("timeline", {}).get("steps_per_epoch") or math.ceil(images / exp.batch_size)
+    state = RunState(run, model, Schedule(exp, steps_per_epoch))
     if resumed is not None:
         state.restore(resumed, changed)
-    elif weights is not None and yolox_epochs is not None:
-        resume_yolox(state, weights, yolox_epochs)
-    return state, TrainLoader(exp, indexes, device)
+    elif weights is not None and run.yolox_epochs is not None:
+        resume_yolox(state, weights, run.yolox_epochs)
+    return state, TrainLoader(exp, run.train, device)
 
 
-def _run(
-    exp: Exp, start: Start, run_dir: RunDir, place: Place, watchdog: Watchdog, callbacks: Iterable[Callback]
+def _train(
+    run: Run, start: Start, run_dir: RunDir, place: Place, watchdog: Watchdog, callbacks: Iterable[Callback]
 ) -> None:
     """Whatever refers to the process group is built here, so that it is gone before the ranks part."""
+    exp = run.exp
     trackers = open_trackers(exp.trackers)
     watchdog.enter("trying out the device")
     check_device(
         place.device, exp.precision, channels_last=uses_channels_last(exp, place.device), compiled=exp.compile
     )
 
-    watchdog.enter("reading the data")
-    sources = select_classes(load_sources(exp, ["train", "val"]), exp.classes)
-    state, loader = assemble(exp, place.device, sources, start)
-    validator = Validator(exp, sources, place.device)
+    watchdog.enter("reading the images")
+    state, loader = assemble(run, start, place.device)
+    state.lineage = distributed.on_main(lambda: _lineage(run, start.resumed or start.weights))
+    validator = Validator(exp, run.sources, state.detector())
     listeners = [*trackers, *_callbacks_of(exp), *callbacks]
     run_logger = Logger(state, run_dir, len(loader.dataset), listeners)
     trainer = Trainer(state, loader, validator, run_dir, run_logger, watchdog)
     watchdog.enter("trying out the evaluation")
     validator.sanity_check(state.detector())
 
-    distributed.on_main(lambda: _begin(run_dir, place.launch_id, start, state, sources))
+    distributed.on_main(lambda: _begin(run_dir, place.launch_id, start, state, run.sources))
     with run_logger.open(start.saved("history", "")), watchdog.watching():
         with shared_heap():
             trainer.fit(start)
         trainer.sum_up()
+
+
+def _lineage(run: Run, parent: Checkpoint | None) -> Lineage:
+    """Return the run's own images, and those that the weights it starts from were trained on."""
+    own = lineage_of(run.sources)
+    inherited = parent and (parent.lineage or recover_lineage(parent.settings))
+    return replace(own, trained=own.trained | inherited.trained) if inherited else own
 
 
 def _callbacks_of(exp: Exp) -> list[Callback]:

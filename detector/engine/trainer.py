@@ -16,13 +16,14 @@ from detector.data.seeding import keyed_seed
 from detector.engine.forward import across_ranks
 from detector.engine.loader import TrainLoader
 from detector.engine.logger import Logger
-from detector.engine.resume import Start
 from detector.engine.run_dir import RunDir
 from detector.engine.schedule import TimeBudget
 from detector.engine.state import RunState
 from detector.errors import CheckpointError, Stopped
 from detector.evaluation.evaluator import ValidationLoss
-from detector.evaluation.validator import Results, Validator
+from detector.evaluation.outcome import Results
+from detector.evaluation.validator import Validator
+from detector.exp.start import Start
 from detector.inference.detector import Detector
 from detector.runtime.signals import Decision, StopRequests
 from detector.runtime.watchdog import Watchdog
@@ -61,11 +62,11 @@ class Trainer:
                 if self.schedule.evaluation_due():  # The run was stopped between a step and its validation.
                     self._validate()
                 while not self.schedule.finished:
-                    decision = self.requests.vote(save=self.run_dir.is_overdue(self.exp.checkpoint_minutes))
+                    vote = self.requests.start_vote(save=self.run_dir.is_overdue(self.exp.checkpoint_minutes))
                     batch = self._next_batch()
                     self._train_on(batch)
                     self.logger.log_step(batch)
-                    self._after_step(batch, decision())
+                    self._after_step(batch, vote.result())
             finally:
                 self._batches = None
 
@@ -204,7 +205,7 @@ class Trainer:
 
         detections = self.validator.detect(detector, should_continue, loss)
         if detections is None:
-            self._stop_for(self.requests.vote()().signal)
+            self._stop_for(self.requests.start_vote().result().signal)
         return detections or {}
 
     def _save_latest(self) -> None:

@@ -12,12 +12,11 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.nn.utils.rnn import pad_sequence
 
 from detector import distributed
-from detector.boxes import letterbox_ratio, to_centres
 from detector.data.buckets import evaluation_batches
 from detector.data.dataset import EvalDataset
+from detector.data.geometry import scaling
 from detector.data.loader import torch_loader
 from detector.data.prefetcher import DataPrefetcher
 from detector.data.samplers import Item
@@ -27,6 +26,8 @@ from detector.inference.backends import TorchBackend
 from detector.inference.detector import Detector
 from detector.models import Grid
 from detector.models.blocks import eval_mode
+from detector.objects import pad_targets
+from detector.standalone import letterbox_ratio
 from detector.structures import Batch, Detections
 
 T = TypeVar("T")
@@ -47,9 +48,12 @@ class ValidationLoss:
 
     def add(self, index: Index, images: Sequence[int], raw: Tensor, grid: Grid) -> None:
         """Add the loss of `raw`, the model's output for these images of `index`."""
-        rows = [self._targets(index, image) for image in images]
-        targets = pad_sequence([*rows, torch.zeros(1, 5)], batch_first=True)[:-1]  # At least one row each.
-        counts = torch.tensor([len(each) for each in rows])
+        ratios = (letterbox_ratio(index.sizes[image].tolist(), self._size) for image in images)
+        rows = [
+            index.objects(image).moved(scaling(r, r)).to_targets()
+            for image, r in zip(images, ratios, strict=True)
+        ]
+        targets, counts = torch.from_numpy(pad_targets(rows)), torch.tensor([len(each) for each in rows])
         with self._one_at_a_time, eval_mode(self._loss):
             terms = self._loss(raw, targets.to(raw.device), counts.to(raw.device), grid, False)
             self._batches.append((torch.stack([*terms.values()]).sum(), int(counts.sum())))
@@ -62,11 +66,6 @@ class ValidationLoss:
         mine = [(float(loss), max(boxes, 1)) for loss, boxes in self._batches]
         batches = sorted(batch for shard in distributed.gather(mine) for batch in shard)
         return fmean(*zip(*batches, strict=True)) if batches else None
-
-    def _targets(self, index: Index, image: int) -> Tensor:
-        boxes, labels = index.targets(image)
-        ratio = letterbox_ratio(index.sizes[image].tolist(), self._size)
-        return torch.from_numpy(np.column_stack([labels, ratio * to_centres(boxes)])).float()
 
 
 class Evaluator:
@@ -88,13 +87,13 @@ class Evaluator:
         keep: Callable[[Detections], Detections],
         loss: ValidationLoss | None = None,
     ) -> list[Detections] | None:
-        """Return every image's detections on every rank. As for published AP, boxes are not clipped.
+        """Return every image's detections on every rank.
 
         `should_continue` hears how many images each batch adds. If it answers False on any rank, all get None.
         `keep` reduces an image's detections as soon as they are made, so that the rest never pile up.
 
         A detector with tiles or TTA needs more than the loader's letterboxed batches, so it is called as in
-        prediction. That clips its boxes, and adds nothing to `loss`.
+        prediction. That adds nothing to `loss`.
         """
         index, device = self.store.index, detector.backend.device
         ground_truth = index.with_classes(detector.classes)
@@ -107,11 +106,12 @@ class Evaluator:
                 if loss is not None and isinstance(backend, TorchBackend):
                     backend = replace(backend, on_output=partial(loss.add, ground_truth, images))
                 sizes = index.sizes[images].tolist()
-                found = replace(detector, backend=backend).detect_batch(batch.images, sizes)
+                found = replace(detector, backend=backend).detect_letterboxed(batch.images, sizes)
             return dict(zip(images, map(keep, found), strict=True))
 
-        is_plain = detector.tile is None and not detector.tta
-        loaded = DataPrefetcher(self._loader, device) if is_plain else [None] * len(self._batches)
+        is_plain = not (detector.options.tile or detector.options.tta)
+        fed_on = device if isinstance(detector.backend, TorchBackend) else torch.device("cpu")
+        loaded = DataPrefetcher(self._loader, fed_on) if is_plain else [None] * len(self._batches)
         jobs = takewhile(lambda job: should_continue(len(job[0])), zip(self._batches, loaded, strict=True))
         results = _side_by_side(run, jobs) if device.type == "cpu" else starmap(run, jobs)
         found = {image: each for result in results for image, each in result.items()}

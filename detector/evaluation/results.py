@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 from detector.datasets.index import Index, to_xywh
 from detector.errors import DataError, some_of
 from detector.files import atomic_write
+from detector.objects import PerObject
 from detector.structures import Detections
 
 Floats = NDArray[np.float64]
@@ -32,7 +33,7 @@ _BOX_DECIMALS, _SCORE_DECIMALS = 4, 6
 
 
 @dataclass(frozen=True)
-class DetectionTable:
+class DetectionTable(PerObject):
     """The detections of all images, a row for each."""
 
     images: Ints
@@ -43,14 +44,6 @@ class DetectionTable:
     labels: Ints
     not_finite: int
     """How many detections were left out because a coordinate or the score is NaN or infinite."""
-
-    def __len__(self) -> int:
-        return len(self.scores)
-
-    def select(self, rows: Ints | Mask) -> "DetectionTable":
-        """Return the given rows, in the given order."""
-        columns = self.images[rows], self.boxes[rows], self.scores[rows], self.labels[rows]
-        return DetectionTable(*columns, self.not_finite)
 
 
 def flatten(index: Index, detections: Sequence[Detections]) -> DetectionTable:
@@ -64,7 +57,7 @@ def flatten(index: Index, detections: Sequence[Detections]) -> DetectionTable:
     if len(unknown := labels[(labels < 0) | (labels >= len(index.classes))]):
         raise ValueError(f"Expected labels from 0 to {len(index.classes) - 1}, found {unknown[0]}.")
     finite = np.isfinite(boxes).all(axis=1) & np.isfinite(scores)
-    return DetectionTable(images, boxes, scores, labels, int((~finite).sum())).select(finite)
+    return DetectionTable(images, boxes, scores, labels, int((~finite).sum()))[finite]
 
 
 def scorable(found: Detections, max_detections: int, per_class: bool = True) -> Detections:

@@ -166,7 +166,11 @@ def describe_split(name: str, dataset: Dataset, split: str) -> str:
     count = len(dataset.splits[split])
     images = f"{count:,} image" if count == 1 else f"{count:,} images"
     if split == "all":
-        return f"{name}, whole: {images}"
+        return (
+            f"{name}, without what was trained on: {images}"
+            if dataset.held_out
+            else f"{name}, whole: {images}"
+        )
     if dataset.held_out and split == "val":
         return f"{name}, a hold-out: {images} held out from train"
     if dataset.held_out and split == "train":

@@ -7,10 +7,10 @@ from torch.autograd.graph import saved_tensors_hooks
 
 from detector import devices, distributed
 from detector.errors import RunError
-from detector.exp import Exp
+from detector.exp.experiment import Exp
 from detector.exp.network import build_network
 from detector.exp.recipes import MIN_BATCH_PER_RANK, DataStats, largest_input
-from detector.models import YOLOX
+from detector.models import DetectionModel
 
 # Room for gradients of activations, the loss, workspaces and the allocator's slack under multiscale.
 _PEAK_OVER_SAVED = 1.6
@@ -45,7 +45,7 @@ def fit_batch_size(exp: Exp, stats: DataStats, device: torch.device) -> int:
     return parts * (at_once if at_once < 8 else at_once - at_once % 8)
 
 
-def _saved_for_backward(model: YOLOX, exp: Exp, device: torch.device, side: int) -> int:
+def _saved_for_backward(model: DetectionModel, exp: Exp, device: torch.device, side: int) -> int:
     """Count the bytes that a forward pass over two images keeps. That works on any device."""
     storages: dict[int, int] = {}
     kept = []

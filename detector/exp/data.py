@@ -1,29 +1,21 @@
-"""From an experiment's datasets, under one list of classes, to the loader of its training batches."""
+"""Reading an experiment's datasets, and telling which images a model has met."""
 
-from collections.abc import Callable, Collection, Sequence
+import os
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-
-import torch
-from loguru import logger
+from typing import Any
 
 from detector import distributed
-from detector.checkpoint import Checkpoint
-from detector.checkpoint.weights import has_backbone, known_classes
-from detector.datasets import Dataset, Index
+from detector.checkpoint.info import Lineage
+from detector.datasets import Dataset
+from detector.datasets.images.digests import image_digests
+from detector.datasets.index import join_classes
 from detector.datasets.join import join_datasets
-from detector.errors import DataError, SettingError, did_you_mean, some_of
-from detector.exp import Exp, resolve
-from detector.exp.auto_batch import fit_batch_size
-from detector.exp.experiment import call_hook
-from detector.exp.recipes import (
-    MIN_BATCH_PER_RANK,
-    DataStats,
-    boxes_per_class,
-    image_bytes,
-    median_box_side,
-)
+from detector.errors import DataError, SettingError, UsageError, did_you_mean, some_of
+from detector.exp.derived import inherit
+from detector.exp.experiment import Exp, call_hook
 
 
 def load_sources(
@@ -35,12 +27,19 @@ def load_sources(
     """
     read = read or partial(read_folder, exp, splits=splits)
     sources: dict[str, Dataset] = {}
-    for number, folder in enumerate(resolve.data_folders(exp, splits), 1):
+    for number, folder in enumerate(data_folders(exp, splits), 1):
         dataset = read(folder)
         if exp.extra_data and "test" not in splits:
             dataset = join_datasets([dataset, *(read(Path(extra)) for extra in exp.extra_data)], splits)
         sources[f"{folder.name}-{number}" if folder.name in sources else folder.name] = dataset
     return sources
+
+
+def data_folders(exp: Exp, splits: Collection[str]) -> list[Path]:
+    """Return the folder of each dataset, asking the experiment if neither `data_dir` nor `sources` says."""
+    if named := [Path(folder) for folder in exp.sources or [exp.data_dir] if folder]:
+        return named
+    return [Path(distributed.main_first(lambda: call_hook(exp.find_data, (str, os.PathLike), splits)))]
 
 
 def read_folder(exp: Exp, folder: Path, splits: Collection[str]) -> Dataset:
@@ -81,49 +80,29 @@ def select_classes(sources: dict[str, Dataset], chosen: tuple[str, ...]) -> dict
 
 def classes_of(sources: dict[str, Dataset]) -> tuple[str, ...]:
     """Return the classes of all sources, joined by name in order of appearance."""
-    if len(sources) == 1:
-        return next(iter(sources.values())).classes
-    return tuple(dict.fromkeys(name for dataset in sources.values() for name in dataset.classes))
+    return join_classes(dataset.classes for dataset in sources.values())
 
 
-def join_classes(sources: dict[str, Dataset]) -> tuple[str, ...]:
-    """Return the classes to train on, and warn about sources that do not label them all."""
-    classes = classes_of(sources)
-    for source, dataset in sources.items():
-        if lacking := [name for name in classes if name not in dataset.classes]:
-            logger.warning(
-                f"{source} has no labels for {some_of(lacking, 100)}: where its images show these, they are "
-                "taught as background."
-            )
-    return classes
+def lineage_of(sources: dict[str, Dataset]) -> Lineage:
+    """Return the lineage of a model that is trained on these datasets from random weights."""
+
+    def digests(split: str) -> frozenset[str]:
+        return frozenset().union(*(image_digests(dataset.splits[split]) for dataset in sources.values()))
+
+    return Lineage(trained=digests("train"), validated=digests("val"))
 
 
-def resolve_for_data(
-    exp: Exp,
-    device: torch.device,
-    train: Sequence[Index],
-    val: Sequence[Index],
-    weights: Checkpoint | None,
-    resuming: bool,
-) -> None:
-    """Derive the settings that follow from the data: scale, flips, the recipe's choices and the cache."""
-    classes = train[0].classes
-    if not resuming:
-        resolve.from_data(exp, train)
-    stats = DataStats(
-        images=sum(map(len, train)),
-        world_size=distributed.world_size(),
-        pretrained=has_backbone(weights, exp.backbone) or exp.pretrained_backbone,
-        box_side=median_box_side(exp, train),
-        classes=len(classes),
-        known_classes=len(known_classes(weights, classes)),
-        boxes_per_class=boxes_per_class(train),
-        image_bytes=image_bytes(exp, train),
-    )
-    resolve.from_recipe(exp, stats, partial(fit_batch_size, stats=stats, device=device))
-    resolve.from_memory(exp, train, val)
-    at_once = exp.batch_size // (exp.accumulate * (1 if exp.sync_bn else stats.world_size))
-    if at_once < min(MIN_BATCH_PER_RANK, exp.batch_size):
-        logger.warning(
-            f"BatchNorm sees only {at_once} images at a time, which can harm accuracy. Raise batch_size."
-        )
+def recover_lineage(settings: Mapping[str, Any]) -> Lineage | None:
+    """Return the lineage of a model that records none, if the data that its `settings` name is still there."""
+    inherit(exp := Exp(), settings, set())
+    try:
+        sources = {str(folder): exp.get_data(folder, ["train", "val"]) for folder in folders_in(settings)}
+    except UsageError:
+        return None
+    return lineage_of(sources) if sources else None
+
+
+def folders_in(settings: Mapping[str, Any]) -> list[Path]:
+    """Return the datasets that a model's saved settings name."""
+    named = [*settings.get("sources", ()), settings.get("data_dir"), *settings.get("extra_data", ())]
+    return [Path(folder) for folder in named if folder]

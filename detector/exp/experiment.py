@@ -20,7 +20,7 @@ from detector.exp.settings import Settings, followers, override
 from detector.images import Size
 from detector.losses import Objective, YOLOXLoss
 from detector.losses.yolox import ClassWeightedLoss
-from detector.models import YOLOX, Architecture, build_model
+from detector.models import Architecture, DetectionModel, Roles, build_model
 from detector.optim import LRSchedule, build_optimizer
 from detector.reporting.callbacks import Callback
 
@@ -84,7 +84,7 @@ class Exp(Settings):
             train_on_crowds=self.train_on_crowds,
         )
 
-    def get_model(self) -> YOLOX:
+    def get_model(self) -> DetectionModel:
         """Build a freshly initialised network. Outside a run, and with no data named, it has COCO's 80 classes."""
         if self.data_dir or self.sources:
             self._require("num_classes")
@@ -101,7 +101,7 @@ class Exp(Settings):
         weights = self.class_loss_weights or ()
         return ClassWeightedLoss(weights) if any(weight != 1 for weight in weights) else YOLOXLoss()
 
-    def get_objective(self, model: YOLOX) -> nn.Module:
+    def get_objective(self, model: DetectionModel) -> nn.Module:
         """Build the module that takes a `Batch`, runs `model`, and gives named loss terms, whose sum is minimised.
 
         Override it where a loss needs more than the head's output, as distillation does. Parameters and buffers of
@@ -129,7 +129,10 @@ class Exp(Settings):
     def get_optimizer(self, model: nn.Module) -> torch.optim.Optimizer:
         """Build the optimiser. A parameter group's `lr_scale`, if it has one, multiplies the learning rate."""
         self._require("optimizer_type", "lr", "weight_decay", "backbone_lr_scale", "class_lr_scale")
-        scales = {YOLOX.BACKBONE: self.backbone_lr_scale, YOLOX.CLASS_LAYERS: self.class_lr_scale}
+        roles = model.roles if isinstance(model, DetectionModel) else Roles()
+        scales = dict.fromkeys(roles.backbone, self.backbone_lr_scale) | dict.fromkeys(
+            roles.classes, self.class_lr_scale
+        )
         muon_dtype = torch.bfloat16 if self.precision == "bf16" else torch.float32
         return build_optimizer(
             model, self.optimizer_type, self.lr, self.momentum, self.weight_decay, scales, muon_dtype

@@ -53,6 +53,8 @@ class Scope(Enum):
     """It shapes the weights, the optimiser's state or the meaning of a step, so a run cannot change it."""
     MODEL = auto()
     """It describes a trained model, so a run that starts from that model's weights keeps it."""
+    SCORING = auto()
+    """It says what a trained model is scored on, or how, so its exports carry it."""
     LENGTH = auto()
     """It decides how long the run is. Changing it plans the schedule anew."""
     SIZES = auto()
@@ -70,10 +72,11 @@ Machine = Annotated[T, Scope.MACHINE]
 Device = Annotated[T, Scope.DEVICE]
 Fixed = Annotated[T, Scope.FIXED]
 Model = Annotated[T, Scope.MODEL]
+Scoring = Annotated[T, Scope.SCORING]
 Architectural = Model[Fixed[T]]
 Length = Annotated[T, Scope.LENGTH]
 Sizes = Annotated[T, Scope.SIZES]
-DataPath = Annotated[Text | None, Follows(("data_dir", "sources"))]
+DataPath = Annotated[Scoring[Text | None], Follows(("data_dir", "sources"))]
 BatchSize = Annotated[Count, Field(le=2**16)]
 Factor = Annotated[Positive, Field(le=100)]
 ColourShift = Annotated[NonNegative, Field(le=255)]
@@ -103,9 +106,9 @@ class Settings:
     Unset, the checkpoint decides."""
 
     # Data
-    data_dir: Annotated[Location | None, Follows(("sources",))] = None
+    data_dir: Annotated[Scoring[Location | None], Follows(("sources",))] = None
     """A dataset in any layout. Unset, it is `$YOLOX_DATADIR/COCO`, else `datasets/COCO`."""
-    extra_data: Annotated[Several[Location], Follows(("data_dir", "sources"))] = ()
+    extra_data: Annotated[Scoring[Several[Location]], Follows(("data_dir", "sources"))] = ()
     """More folders of any format, joined with `data_dir` into one dataset. Classes are matched by name."""
     train_ann: DataPath = None
     """The training annotations, if they are not found: absolute, or under `data_dir` or its `annotations/`."""
@@ -119,17 +122,17 @@ class Settings:
     """The folder of validation images, likewise."""
     test_images: DataPath = None
     """The folder of test images, likewise."""
-    classes: Annotated[Several[Text], Follows(("data_dir",))] = ()
+    classes: Annotated[Scoring[Several[Text]], Follows(("data_dir",))] = ()
     """Train on these classes only."""
-    train_on_crowds: bool = False
+    train_on_crowds: Scoring[bool] = False
     """Take boxes marked as crowds for single objects, in training and in scoring. CVAT marks every mask so."""
     repeat_threshold: Probability = 0.0
     """Repeat-factor sampling: repeat the images of classes that fewer than this fraction of the images show."""
-    val_fraction: Annotated[Model[Positive], Field(ge=0.001, le=0.9)] = DEFAULT_VAL_FRACTION
+    val_fraction: Annotated[Scoring[Model[Positive]], Field(ge=0.001, le=0.9)] = DEFAULT_VAL_FRACTION
     """The fraction of train that is held out when there is no validation split."""
     max_unreadable: Probability = 0.01
     """The fraction of training images, rounded up, that may turn out unreadable in mid-run."""
-    sources: Annotated[Several[Location], Follows(("data_dir",))] = ()
+    sources: Annotated[Scoring[Several[Location]], Follows(("data_dir",))] = ()
     """Several datasets to train on together and to score apart, in place of `data_dir`."""
     source_weights: Annotated[Several[Positive], Follows(("data_dir", "sources"))] = ()
     """Each source's share of the steps, or of the ranks. Unset, their sizes."""
@@ -202,7 +205,7 @@ class Settings:
     """How many rectangles are erased."""
 
     # Training
-    recipe: Fixed[Choice[Literal["auto", "yolox"]]] = "auto"
+    recipe: Scoring[Fixed[Choice[Literal["auto", "yolox"]]]] = "auto"
     """The rules that derive unset settings: ours, or `yolox` for the published ones."""
     max_epoch: Length[Annotated[Count, Field(le=10**6)]] = 300
     """The number of epochs."""
@@ -277,7 +280,7 @@ class Settings:
     test_tile: Annotated[Model[Natural], Follows(("input_size", "train_on_crops", "test_size"))] = AUTO
     """Evaluate and predict in square tiles of this side, in the image's pixels; 0 for none. Unset, there are tiles
     only where frames are too large for one input at the scale of the crops."""
-    test_conf: Probability = 0.01
+    test_conf: Scoring[Probability] = 0.01
     """The confidence threshold of evaluation. Published AP uses 0.001."""
     nmsthre: Probability = 0.65
     """The IoU threshold of non-maximum suppression (NMS)."""
@@ -285,13 +288,16 @@ class Settings:
     """Let an anchor give a detection for every class above the confidence threshold, not only for its best."""
     box_voting: bool = AUTO
     """Average each box that NMS keeps with the candidates of its class around it, weighted by score and IoU."""
-    rect_eval: bool = False
+    clip_boxes: Scoring[bool | None] = None
+    """Score boxes clipped to the image, as prediction gives them. Unset, they are, except on COCO's classes and with
+    `recipe=yolox`: published AP is that of unclipped boxes."""
+    rect_eval: Scoring[bool] = False
     """Pad each batch only as far as it needs. Published AP uses square inputs."""
-    max_detections: Annotated[Count, Field(ge=11)] = 100
+    max_detections: Annotated[Scoring[Count], Field(ge=11)] = 100
     """How many detections of a class count in an image."""
-    scorer: Choice[Literal["hotcoco", "pycocotools"]] = "hotcoco"
+    scorer: Scoring[Choice[Literal["hotcoco", "pycocotools"]]] = "hotcoco"
     """The library that computes mAP: `hotcoco` or `pycocotools`."""
-    bootstrap: Natural = 0
+    bootstrap: Scoring[Natural] = 0
     """How many resamples give AP a confidence interval, in the report and in `detector eval`."""
     eval_interval: Count = AUTO
     """The epochs between two evaluations."""
@@ -343,12 +349,26 @@ class Settings:
 
     _derived: Mapping[str, bool] = {}
     """The settings that `resolve.py` has derived, and for each whether it had been set to None before."""
+    _frozen = False
+    """Whether these are a run's resolved settings."""
 
     def __setattr__(self, name: str, value: Any) -> None:
         """Count whatever is assigned as given, even the very value that was derived."""
+        if self._frozen and name in TYPES and value != getattr(self, name):
+            raise frozen_error(name)
         if name in self._derived:
             vars(self)["_derived"] = {other: was for other, was in self._derived.items() if other != name}
         super().__setattr__(name, value)
+
+    def __delattr__(self, name: str) -> None:
+        if self._frozen and name in TYPES:
+            raise frozen_error(name)
+        super().__delattr__(name)
+
+
+def frozen_error(name: str) -> SettingError:
+    """Return the refusal to change a setting in mid-run."""
+    return SettingError(f"{name} cannot change once a run's settings are resolved. Set it in __init__.")
 
 
 class Defaults:
@@ -356,6 +376,7 @@ class Defaults:
 
 
 TYPES = {name: kind for name, kind in get_type_hints(Settings, include_extras=True).items() if name[0] != "_"}
+SPLIT_PATHS = [f"{split}_{part}" for split in ("train", "val", "test") for part in ("ann", "images")]
 
 
 def in_scope(scope: Scope) -> set[str]:

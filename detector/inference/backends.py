@@ -1,50 +1,94 @@
-"""What runs a model on a batch of letterboxed images, and PyTorch as one such backend."""
+"""What runs a network on a batch of letterboxed images: PyTorch, or the runtime of an export."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Protocol
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from detector import standalone
 from detector.devices import Precision, autocast
-from detector.inference.postprocess import Thresholds, postprocess
-from detector.models import YOLOX, Grid
-from detector.structures import Detections
+from detector.errors import CheckpointError, SettingError
+from detector.extras import import_extra
+from detector.inference.postprocess import postprocess
+from detector.models import DetectionModel, Grid
+from detector.pixels import PixelFormat
+from detector.standalone import RUNTIMES, Found, InferenceOptions, find_export
 
-
-class Backend(Protocol):
-    """A model in some runtime."""
-
-    @property
-    def device(self) -> torch.device:
-        """Where it computes."""
-
-    def detect(self, images: Tensor, thresholds: Thresholds) -> list[Detections]:
-        """Detect in (batch, 3, height, width) uint8 BGR images. The boxes are in the pixels of these."""
+_CPU = torch.device("cpu")
+_BUILT_INTO_NMS = {"nms": "nmsthre", "multi_label": "multi_label", "box_voting": "box_voting"}
 
 
 @dataclass(frozen=True)
 class TorchBackend:
     """A PyTorch model in evaluation mode."""
 
-    model: YOLOX
+    model: DetectionModel
     precision: Precision = "fp32"
     on_output: Callable[[Tensor, Grid], None] | None = None
     """Is shown each batch's raw output and its grid."""
-    best_confidence: float | None = None
-    """The confidence threshold that validation chose for these weights, which their exports carry on."""
+
+    resizable = True
+    least_confidence = 0.0
 
     @property
     def device(self) -> torch.device:
+        """Where it computes, and where it would have its images."""
         return next(self.model.parameters()).device
 
     @torch.inference_mode()
-    def detect(self, images: Tensor, thresholds: Thresholds) -> list[Detections]:
-        images = images.to(self.device)
+    def detect(self, images: Any, options: InferenceOptions) -> list[Found]:
+        """Detect in a (batch, 3, height, width) uint8 BGR array or tensor. The boxes are in the pixels of these."""
+        images = torch.as_tensor(images).to(self.device)
         with autocast(self.device, self.precision):
             raw = self.model(self.model.pixels.convert(images))
         grid = self.model.grid(images)
         if self.on_output is not None:
             self.on_output(raw, grid)
-        return [postprocess(self.model.decode(output, grid), thresholds) for output in raw]
+        return [postprocess(self.model.decode(output, grid)[0], options) for output in raw.split(1)]
+
+    def check(self, options: InferenceOptions) -> None:
+        """Accept any options."""
+
+
+class ExportBackend(standalone.Model):
+    """The runner of exports, with our errors. `device` is a wish: the attribute of that name says what came of it."""
+
+    def __init__(
+        self, path: Path, device: torch.device = _CPU, pixels: PixelFormat | None = None, threads: int = 0
+    ) -> None:
+        if (found := find_export(path)) is None or not found[1].is_file():
+            raise CheckpointError(f"There is no exported model {path}.")
+        runtime, gpu = RUNTIMES[found[0]], device.index or 0 if device.type == "cuda" else None
+        import_extra(runtime.library, found[0], runtime.name)
+        try:
+            threads = threads or torch.get_num_threads()
+            super().__init__(path, gpu=gpu, threads=threads, pixels=asdict(pixels) if pixels else None)
+        except MemoryError:
+            raise
+        except Exception as error:  # The runtimes' errors share no other base.
+            cause = " ".join(str(error).split())[-300:]
+            raise CheckpointError(
+                f"{path} cannot be used as a detector in {runtime.name}: {cause}"
+            ) from error
+        self.path, self.device = path, device if self.session.on_gpu else _CPU
+        self.least_confidence = self.options.confidence if self.metadata["form"] == "nms" else 0.0
+        """The score below which its graph drops detections."""
+
+    def check(self, options: InferenceOptions) -> None:
+        """Refuse options that the graph has fixed otherwise."""
+        if options.size != self.options.size:
+            raise SettingError(
+                f"{self.path} takes only the size {self.options.size}, which rules out test_size {options.size}."
+            )
+        if options.confidence < self.least_confidence:
+            raise SettingError(
+                f"{self.path} drops scores below {self.least_confidence}. For {options.confidence}, export it again."
+            )
+        for option, setting in _BUILT_INTO_NMS.items() if self.metadata["form"] == "nms" else ():
+            if (built := getattr(self.options, option)) != (wish := getattr(options, option)):
+                raise SettingError(
+                    f"{self.path} has NMS built in, with {setting}={built}. For {wish}, export it again."
+                )

@@ -4,13 +4,11 @@ import time
 from collections import Counter
 from collections.abc import Generator, Sequence
 from contextlib import ExitStack, closing, suppress
-from pathlib import Path
 
 from loguru import logger
 
-from detector.errors import SettingError, Stopped
+from detector.errors import Stopped
 from detector.inference.frames import Prediction
-from detector.inference.inputs import Input
 from detector.inference.writers import Quit, Writer, tally
 from detector.runtime.signals import StopRequests
 
@@ -36,18 +34,3 @@ def write_predictions(predictions: Generator[Prediction, None, None], writers: S
             writer.finish()
     if requests.signal:
         raise Stopped(requests.signal)
-
-
-def check_destinations(sources: Sequence[Input], writers: Sequence[Writer], overwrite: bool) -> None:
-    """Raise SettingError if a writer would replace an input, or earlier results without `overwrite`."""
-    planned = (writer.path_for(source) for source in sources for writer in writers)
-    if not (existing := [path for path in planned if path is not None and path.exists()]):
-        return
-    inputs = {Path(source.location).resolve() for source in sources}
-    for path in existing:
-        if path.resolve() in inputs:
-            raise SettingError(
-                f"The results would replace {path}, which is an input. Choose another --output."
-            )
-    if not overwrite:
-        raise SettingError(f"{existing[0]} exists. Choose another --output, or add --overwrite.")

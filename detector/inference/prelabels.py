@@ -25,7 +25,7 @@ _JPEG_QUALITY = 95
 class DatasetWriter(Writer):
     """Writes a dataset in one of `FORMATS` at the end. Photos are copied byte for byte, and frames become JPEG files.
 
-    Raises DataError at once if `out` is not empty, or if one of `sources` has detections drawn on it.
+    It refuses at once an `out` that is not empty, and `sources` that have detections drawn on it.
     """
 
     def __init__(self, out: Path, to: str, classes: Sequence[str], sources: Sequence[Input]) -> None:

@@ -19,6 +19,7 @@ from detector.errors import SettingError, some_of
 from detector.inference.frames import Prediction
 from detector.inference.inputs import Input
 from detector.inference.video import VideoWriter
+from detector.outputs import check_outputs
 
 
 class Writer:
@@ -75,9 +76,14 @@ class YoloWriter(Writer):
         self._source: Input | None = None
         self._names_file = file = folder / "classes.txt"
         self._names = "".join(f"{name}\n" for name in classes)
-        # Other names would change the meaning of the labels that are there.
-        if not overwrite and file.is_file() and read_class_names(file) != tuple(classes):
-            raise SettingError(f"{file} lists other classes. Choose another --output, or add --overwrite.")
+
+        def other_names(file: Path) -> str | None:
+            """They would change the meaning of the labels that are there."""
+            return None if overwrite or read_class_names(file) == tuple(classes) else "lists other classes"
+
+        check_outputs(
+            "The results", [file], other_names, remedy="Choose another --output, or add --overwrite."
+        )
 
     def path_for(self, source: Input) -> Path:
         return self._folder / (f"{source.name}.txt" if source.kind == "image" else f"{source.name}.frames")

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from detector.models import YOLOX
+from detector.models import DetectionModel
 from detector.structures import Batch
 
 
@@ -13,7 +13,7 @@ class Objective(nn.Module):
     The trainer calls it under autocast, with the images on the device and in the model's pixel format.
     """
 
-    def __init__(self, model: YOLOX, loss: nn.Module) -> None:
+    def __init__(self, model: DetectionModel, loss: nn.Module) -> None:
         super().__init__()
         self.model, self.loss = model, loss
 
@@ -22,7 +22,7 @@ class Objective(nn.Module):
         return self.loss_terms(self.model(batch.images), batch)
 
     def loss_terms(self, raw: Tensor, batch: Batch) -> dict[str, Tensor]:
-        """Apply the loss, outside autocast, to the model's (batch, anchors, 5 + classes) output for `batch`."""
+        """Apply the loss, outside autocast, to the model's raw output for `batch`."""
         with torch.autocast(raw.device.type, enabled=False):
             return self.loss(
                 raw, batch.targets, batch.counts, self.model.grid(batch.images), batch.final_phase

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from detector.boxes import iou, to_corners
 from detector.models.grid import Grid, decode, split
+from detector.objects import split_targets
 
 CENTRE_RADIUS = 1.5
 MOST_ANCHORS_PER_BOX = 10
@@ -28,8 +29,9 @@ def simota(raw: Tensor, targets: Tensor, counts: Tensor, grid: Grid) -> Tensor:
     `raw` is the head's output, (batch, anchors, 5 + classes). `targets` is (batch, boxes, 5), with at least one
     row of class, centre x, centre y, width and height. `counts` is (batch,): how many of the rows are real.
     """
-    labels, boxes = targets[..., 0].long(), to_corners(targets[..., 1:])
-    candidates, eligible = _anchors_around(targets[..., 1:3], grid)
+    classes, centred = split_targets(targets)
+    labels, boxes = classes.long(), to_corners(centred)
+    candidates, eligible = _anchors_around(centred[..., :2], grid)
     eligible &= (torch.arange(targets.shape[1], device=raw.device) < counts[:, None])[..., None]
 
     pool, in_pool, slots = _pool(candidates, eligible, raw.shape[1])

@@ -9,6 +9,7 @@ from torch.nn.functional import binary_cross_entropy_with_logits, pad
 from detector.boxes import iou, to_corners
 from detector.losses.simota import MOST_ANCHORS_PER_BOX, compact, simota, take
 from detector.models.grid import Grid, decode, encode, split
+from detector.objects import split_targets
 
 BOX_WEIGHT = 5.0
 
@@ -31,8 +32,8 @@ class YOLOXLoss(nn.Module):
         # Positives are gathered into a fixed number of slots, since a boolean index would ask the host.
         chosen, real, _ = compact(positive, MOST_ANCHORS_PER_BOX * targets.shape[1])
         outputs = take(raw, chosen).float().where(real[..., None], 0)
-        truth, anchors = take(targets, take(matched, chosen).clamp(min=0)), grid.anchors[chosen]
-        labels, boxes = truth[..., :1].long(), truth[..., 1:]
+        true_classes, boxes = split_targets(take(targets, take(matched, chosen).clamp(min=0)))
+        labels, anchors = true_classes[..., None].long(), grid.anchors[chosen]
 
         predicted_corners, true_corners = to_corners(decode(outputs, anchors)), to_corners(boxes)
         overlap = iou(predicted_corners, true_corners)

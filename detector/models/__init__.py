@@ -1,7 +1,8 @@
 """The networks alone: no loss and no NMS. Attribute names are YOLOX's state-dict keys."""
 
 from detector.models.backbones import CSPDarknet, Darknet53
-from detector.models.grid import Grid
+from detector.models.base import DetectionModel, Roles
+from detector.models.grid import Grid, pack_decoded
 from detector.models.head import YOLOXHead
 from detector.models.necks import YOLOFPN, YOLOPAFPN
 from detector.models.yolox import ARCHITECTURES, YOLOX, Architecture, build_model
@@ -14,7 +15,10 @@ __all__ = [
     "Architecture",
     "CSPDarknet",
     "Darknet53",
+    "DetectionModel",
     "Grid",
+    "Roles",
     "YOLOXHead",
     "build_model",
+    "pack_decoded",
 ]

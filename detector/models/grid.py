@@ -1,4 +1,4 @@
-"""The head's output: where its anchors lie, and what its columns mean. Nothing else knows their order."""
+"""Where a network's anchors lie, and the columns of a decoded output, in whose order YOLOX's raw one is too."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -26,6 +26,16 @@ class Grid:
             cell = torch.arange(rows * columns, device=device)
             anchors.append(torch.stack([cell % columns, cell // columns, torch.full_like(cell, stride)], -1))
         return cls(levels, torch.cat(anchors).float())
+
+
+def pack_decoded(boxes: Tensor, classes: Tensor, objectness: Tensor | None = None) -> Tensor:
+    """Lay out a decoded output: centre x, centre y, width and height in pixels, objectness, class probabilities.
+
+    A detection's score is objectness × class probability, so a head without objectness leaves it out.
+    """
+    return torch.cat(
+        [boxes, torch.ones_like(boxes[..., :1]) if objectness is None else objectness, classes], dim=-1
+    )
 
 
 def split(output: Tensor) -> tuple[Tensor, Tensor, Tensor]:

@@ -1,11 +1,11 @@
 """The whole network, and its seven published shapes."""
 
-import copy
-from typing import NamedTuple, Self
+from typing import NamedTuple
 
 from torch import Tensor, nn
 
-from detector.models.blocks import Activation, ConvUnit, Focus
+from detector.models.base import DetectionModel, Roles
+from detector.models.blocks import Activation
 from detector.models.grid import Grid, activate, with_decoded_boxes
 from detector.models.head import YOLOXHead
 from detector.models.necks import YOLOFPN, YOLOPAFPN
@@ -13,55 +13,41 @@ from detector.models.timm_backbone import TimmBackbone
 from detector.pixels import PixelFormat
 
 
-class YOLOX(nn.Module):
-    """The whole network. `backbone` is, as in YOLOX, the neck with the backbone proper inside it.
+class YOLOX(DetectionModel):
+    """YOLOX's network. `backbone` is, as in YOLOX, the neck with the backbone proper inside it."""
 
-    It gives the raw output in training and evaluation alike, and `decode` turns that into boxes and probabilities.
-    """
-
-    BACKBONE = "backbone.backbone"
-    """The name of the backbone without its neck."""
-    STEM = f"{BACKBONE}.stem.conv"
-    """The name of CSPDarknet's first unit."""
-    CLASS_LAYERS = "head.cls_preds"
-    """The name of the layers that have a row for each class."""
-    OUTPUT_MARK = "_preds."
-    """What the names of all output layers' weights contain."""
+    roles = Roles(
+        backbone=("backbone.backbone",),
+        classes=("head.cls_preds",),
+        outputs=("head.cls_preds", "head.reg_preds", "head.obj_preds"),
+    )
 
     def __init__(self, backbone: nn.Module, head: YOLOXHead, pixels: PixelFormat | None = None) -> None:
         super().__init__()
-        self.backbone = backbone
-        self.head = head
-        self.pixels = pixels or PixelFormat()
+        self.backbone, self.head, self.pixels = backbone, head, pixels or PixelFormat()
 
     @property
-    def num_classes(self) -> int:
+    def num_classes(self) -> int:  # type: ignore[override]
         """How many classes the head scores."""
         return self.head.num_classes
 
     @property
-    def strides(self) -> tuple[int, ...]:
+    def strides(self) -> tuple[int, ...]:  # type: ignore[override]
         """The stride of each of the head's levels."""
         return self.head.strides
 
     def forward(self, images: Tensor) -> Tensor:
-        """Map (batch, 3, height, width) images in the `pixels` format to (batch, anchors, 5 + classes) raw outputs."""
+        """Give (batch, anchors, 5 + classes): the undecoded box, then objectness and class logits."""
         return self.head(self.backbone(images))
 
     def decode(self, raw: Tensor, grid: Grid) -> Tensor:
-        """Decode a raw output to fp32: centre x, centre y, width and height in pixels, then probabilities."""
         return with_decoded_boxes(activate(raw.float()), grid.anchors)
 
-    def grid(self, images: Tensor) -> Grid:
-        """Return the anchors that the output for these images refers to."""
-        return Grid.of(images.shape[-2:], self.strides, images.device)
-
-    def fused(self) -> Self:
-        """Return a copy for inference alone, with BatchNorm folded into the convolutions."""
-        model = copy.deepcopy(self).eval().requires_grad_(False)
-        for unit in [module for module in model.modules() if isinstance(module, ConvUnit | Focus)]:
-            unit.fuse()
-        return model
+    def initialize(self, box_side: float, class_prior: float) -> None:
+        if box_side:
+            self.head.initialize_boxes(box_side)
+        if class_prior:
+            self.head.initialize_classes(class_prior)
 
 
 OWN_BACKBONES = ("cspdarknet", "darknet53")

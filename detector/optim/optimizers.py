@@ -7,7 +7,7 @@ from typing import Literal
 import torch
 from torch import nn
 
-from detector.models import YOLOX
+from detector.models.base import DetectionModel, is_within
 from detector.optim.muon import Muon
 
 OptimizerType = Literal["sgd", "adamw", "muon"]
@@ -28,11 +28,17 @@ def build_optimizer(
     `muon_dtype` is the type in which Muon makes updates orthogonal. Weights and momenta keep their own.
     """
     members = defaultdict(list)
+    outputs = tuple(
+        f"{prefix}.{name}".lstrip(".")
+        for prefix, module in model.named_modules()
+        if isinstance(module, DetectionModel)
+        for name in module.roles.outputs
+    )
     for name, parameter in model.named_parameters():
         if parameter.requires_grad:
             is_matrix = parameter.ndim > 1
             # Muon is for hidden layers that mix channels: not for depthwise filters or output layers.
-            is_hidden = is_matrix and min(parameter.shape[:2]) > 1 and YOLOX.OUTPUT_MARK not in name
+            is_hidden = is_matrix and min(parameter.shape[:2]) > 1 and not is_within(name, outputs)
             orthogonal = kind == "muon" and is_hidden
             scale = next((x for module, x in (lr_scales or {}).items() if name.startswith(f"{module}.")), 1.0)
             members[is_matrix, orthogonal, scale].append(parameter)

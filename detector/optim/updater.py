@@ -122,7 +122,7 @@ class Updater:
         if self.ema is not None:
             self.ema.updates.fill_(state["ema_updates"])
         self.skipped.fill_(state["skipped"])
-        self.rescaled.fill_(state.get("rescaled", 0))
+        self.rescaled.fill_(state["rescaled"])
         self.streak.fill_(state["streak"])
 
     def _step(self, accepted: Tensor, lr: float) -> None:

@@ -7,12 +7,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from detector.boxes import fitted_size, to_corners
+from detector.boxes import to_corners
 from detector.datasets.images.store import ImageStore
 from detector.drawing import class_colour, contact_sheet, draw_labelled
 from detector.images import Image
 from detector.models.grid import Grid
+from detector.objects import split_targets
 from detector.pixels import PixelFormat
+from detector.standalone import fitted_size
 from detector.structures import Batch, Detections
 
 MOST_IN_A_BATCH, PREDICTED_IMAGES = 16, 8
@@ -31,10 +33,10 @@ def batch_sheet(
     images = pixels.restore(batch.images[:MOST_IN_A_BATCH]).permute(0, 2, 3, 1).cpu().numpy()
     tiles = []
     for number, image in enumerate(images):
-        targets = batch.targets[number, : int(batch.counts[number])].cpu()
-        tile = draw_labelled(image, to_corners(targets[:, 1:]), targets[:, 0], classes)
+        labels, boxes = split_targets(batch.targets[number, : int(batch.counts[number])].cpu())
+        tile = draw_labelled(image, to_corners(boxes), labels, classes)
         if assigned is not None:
-            _mark_anchors(tile, assigned[0][number].cpu(), assigned[1], targets[:, 0])
+            _mark_anchors(tile, assigned[0][number].cpu(), assigned[1], labels)
         tiles.append(tile)
     return contact_sheet(tiles, _COLUMNS)
 

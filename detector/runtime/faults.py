@@ -8,7 +8,7 @@ import torch
 
 from detector import distributed
 from detector.errors import DetectorError, RunError
-from detector.files import full_disk_cause
+from detector.files import full_disk_error
 from detector.runtime.watchdog import Watchdog
 
 _SHARED_MEMORY = re.compile(r"shared memory|Bus error|(write to|resize|mmap.*) file </torch_", re.IGNORECASE)
@@ -51,11 +51,9 @@ def _remedy(error: Exception, stage: str) -> str | None:
             f"{dead[0]}. Usually the system killed it for lack of memory: lower data_num_workers or drop "
             "cache=ram, and continue with `resume=True`. data_num_workers=0 shows any other cause."
         )
-    if cause := full_disk_cause(error):
-        return (
-            f"The disk is full ({cause.strerror}), found while {stage}. The files written so far are whole: make "
-            "room. To continue training, use `resume=True`; a lower keep_checkpoints needs less room."
-        )
+    resuming = "go on: the files written so far are whole. To continue training, use `resume=True`"
+    if full := full_disk_error(error, stage, f"{resuming}; a lower keep_checkpoints needs less room"):
+        return str(full)
     if "Duplicate GPU detected" in text:
         return (
             "Several ranks took the same GPU. Use device=cuda, and choose the GPUs with CUDA_VISIBLE_DEVICES."

@@ -3,7 +3,7 @@
 import os
 import signal
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from types import FrameType
 from typing import NamedTuple
@@ -43,18 +43,9 @@ class StopRequests:
             for number, handler in before.items():
                 signal.signal(number, handler)
 
-    def vote(self, save: bool = False) -> Callable[[], Decision]:
-        """Start agreeing now and read the outcome later, so that the step in between hides the wait."""
-        if distributed.world_size() == 1:
-            return lambda: Decision(self.signal, save)
-        wishes = torch.tensor([self.signal, save])
-        work = dist.all_reduce(wishes, dist.ReduceOp.MAX, async_op=True)
-
-        def outcome() -> Decision:
-            work.wait()
-            return Decision(int(wishes[0]), bool(wishes[1]))
-
-        return outcome
+    def start_vote(self, save: bool = False) -> "Vote":
+        """Start agreeing now and read the result later, so that the step in between hides the wait."""
+        return Vote(self, save)
 
     def _note(self, number: int, frame: FrameType | None) -> None:
         # Only Ctrl-C can be insisted on: a scheduler and a launcher may each send the same SIGTERM.
@@ -66,3 +57,20 @@ class StopRequests:
         if number == signal.SIGINT and distributed.is_main():
             # Not through the logger, whose lock the interrupted code may be holding.
             os.write(2, b"\nFinishing this batch and saving. Press Ctrl-C again to stop at once.\n")
+
+
+class Vote:
+    """The ranks' agreement on a `Decision`, while it is under way."""
+
+    def __init__(self, requests: StopRequests, save: bool) -> None:
+        self._requests, self._save, self._work = requests, save, None
+        if distributed.world_size() > 1:
+            self._wishes = torch.tensor([requests.signal, save])
+            self._work = dist.all_reduce(self._wishes, dist.ReduceOp.MAX, async_op=True)
+
+    def result(self) -> Decision:
+        """Wait for the other ranks. A lone one also counts a signal that has come since the start."""
+        if self._work is None:
+            return Decision(self._requests.signal, self._save)
+        self._work.wait()
+        return Decision(int(self._wishes[0]), bool(self._wishes[1]))

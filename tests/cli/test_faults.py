@@ -15,7 +15,7 @@ from loguru import logger
 from detector.cli import check
 from detector.datasets import load_dataset
 from detector.errors import DataError, some_of
-from detector.inference.runtimes import RUNTIMES
+from detector.standalone import RUNTIMES
 from tests.datasets.samples import pictures, splitless, vocs, write
 from tests.messages import assert_told
 from tests.processes import Command

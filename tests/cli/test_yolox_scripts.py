@@ -96,7 +96,7 @@ def test_the_export_has_yoloxs_defaults(script):
     ends = [(end.name, end.shape) for end in (*session.get_inputs(), *session.get_outputs())]
     assert ends == [("images", [1, 3, 64, 96]), ("output", [1, 126, 8])]
     assert onnx.load("yolox.onnx").opset_import[0].version == 11
-    assert detector.load("yolox.onnx").backend.description.form == "raw"
+    assert detector.load("yolox.onnx").backend.metadata["form"] == "raw"
 
 
 def test_every_export_flag_is_honoured(script):
@@ -107,4 +107,4 @@ def test_every_export_flag_is_honoured(script):
     ends = [(end.name, end.shape) for end in (*session.get_inputs(), *session.get_outputs())]
     assert ends == [("x", ["batch", 3, 96, 128]), ("y", ["batch", 252, 8])]
     assert onnx.load("m.onnx").opset_import[0].version == 12
-    assert detector.load("m.onnx").backend.description.form == "decoded"
+    assert detector.load("m.onnx").backend.metadata["form"] == "decoded"

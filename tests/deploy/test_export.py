@@ -1,6 +1,5 @@
 import json
 import sys
-from dataclasses import replace
 
 import cv2
 import numpy as np
@@ -13,7 +12,7 @@ from onnxruntime.transformers.float16 import convert_float_to_float16
 import detector
 from detector.errors import CheckpointError, RunError, SettingError
 from detector.exp import Exp, Nano
-from detector.inference.export_backend import ExportBackend
+from detector.inference.backends import ExportBackend
 from detector.pixels import LEGACY_PIXELS
 from tests.inference.samples import CLASSES, assert_same, large_boxes, picture, write_checkpoint
 
@@ -52,7 +51,7 @@ def nano(real_data, tmp_path_factory):
     [("decoded", None, 17, False), ("nms", 3, QUICK, True), ("nms", None, None, False)],
 )
 def test_every_form_detects_what_the_checkpoint_does(small, tmp_path, form, batch_size, opset, multi_label):
-    model = replace(small, thresholds=small.thresholds._replace(multi_label=multi_label))
+    model = small.with_options(multi_label=multi_label)
     model(PICTURES[0], channels="bgr")  # What a call leaves behind must not get into the trace.
     path = detector.export(model, tmp_path / "süß [1].onnx", form=form, batch_size=batch_size, opset=opset)
     assert list(tmp_path.iterdir()) == [path]
@@ -90,11 +89,11 @@ def test_the_file_describes_itself(raw, small):
 
 def test_the_validated_threshold_reaches_exports(small, raw, tmp_path, logs):
     validated = write_checkpoint(tmp_path / "m.pth", confidence=0.37)
-    assert detector.load(validated, confidence="best").thresholds.confidence == 0.37
+    assert detector.load(validated, confidence="best").options.confidence == 0.37
     assert "The confidence threshold is 0.37" in logs[-1]
     path = detector.export(detector.load(validated, confidence=0.1), tmp_path / "m.onnx", opset=QUICK)
-    assert detector.load(path, confidence="best").thresholds.confidence == 0.37
-    assert detector.load(raw, confidence="best").thresholds.confidence == 0.25
+    assert detector.load(path, confidence="best").options.confidence == 0.37
+    assert detector.load(raw, confidence="best").options.confidence == 0.25
     assert "no validated threshold" in logs[-1]
     with pytest.raises(CheckpointError, match="no validated confidence threshold"):
         detector.load(small.path, confidence="best")
@@ -127,7 +126,7 @@ def test_normalised_pixels_and_decoded_files_without_metadata(tmp_path):
 
 
 def test_a_program_runs_at_any_batch_size_and_with_nothing_to_detect(small, tmp_path):
-    strict = replace(small, thresholds=small.thresholds._replace(confidence=0.4))
+    strict = small.with_options(confidence=0.4)
     path = detector.export(strict, tmp_path / "m.pt2", form="nms", batch_size=None)
     extra = {"metadata.json": ""}
     program = torch.export.load(path, extra_files=extra).module()
@@ -161,7 +160,7 @@ def test_an_export_that_disagrees_never_replaces_the_old_file(small, tmp_path, m
 def test_nms_is_checked_on_detections_though_the_model_sees_none_in_noise(
     small, tmp_path, monkeypatch, spoil
 ):
-    strict = replace(small, thresholds=small.thresholds._replace(confidence=0.999))
+    strict = small.with_options(confidence=0.999)
     monkeypatch.setattr(ExportBackend, "run", faulty_runtime(spoil))
     with pytest.raises(RunError, match="differs from PyTorch"):
         detector.export(strict, tmp_path / "m.onnx", form="nms", opset=QUICK)

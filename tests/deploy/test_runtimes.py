@@ -22,9 +22,9 @@ import detector
 from detector.deploy.write import TARGETS, default_name
 from detector.errors import CheckpointError, SettingError
 from detector.exp import Exp
-from detector.extras import NO_TELEMETRY
-from detector.inference.export_backend import ExportBackend
+from detector.inference.backends import ExportBackend
 from detector.pixels import LEGACY_PIXELS
+from detector.standalone import NO_TELEMETRY
 from detector.structures import Detections
 from tests.datasets.samples import write
 from tests.inference.samples import (
@@ -162,7 +162,7 @@ def test_the_closing_table_tells_the_cost_and_warns_of_a_large_one(
 
 
 def test_an_export_is_written_where_its_data_is_gone(small, tmp_path, logs):
-    moved = replace(small, settings={**small.settings, "data_dir": str(tmp_path / "gone")})
+    moved = replace(small, info=replace(small.info, settings={"data_dir": str(tmp_path / "gone")}))
     assert detector.export(moved, tmp_path / "m.onnx", **QUICK).is_file()
     assert "written, but not scored" in logs[-1]
 
@@ -231,7 +231,7 @@ def assert_detects(path, classes, expected):
     model = detector.load(path)
     assert model.classes == classes
     assert model.size == (64, 96)
-    assert model.thresholds.nms == 0.5
+    assert model.options.nms == 0.5
     found = model(path.with_name(expected.get("picture", "picture.png")))
     assert_same(found, Detections(*(np.array(expected[key]) for key in ("boxes", "scores", "labels"))))
 

@@ -7,14 +7,14 @@ from detector.engine import schedule as scheduling
 from detector.engine.schedule import Schedule
 from detector.exp import Nano
 from detector.exp.recipes import DataStats
-from detector.exp.resolve import from_recipe
+from detector.exp.resolve import apply_recipe
 
 
 def test_a_time_budget_shrinks_every_phase_and_never_brings_mosaic_back():
     exp = Nano().update(
         recipe="yolox", max_epoch=100, warmup_epochs=10, no_aug_epochs=20, time_budget=10, seed=0
     )
-    from_recipe(exp, DataStats(640))
+    apply_recipe(exp, DataStats(640))
     schedule = Schedule(exp, steps_per_epoch=10)
     schedule.step, schedule.seconds = 20, 60
     assert schedule.fit_into_budget(seconds_per_step=3, seconds_to_finish=0, least_epochs=2)
@@ -32,7 +32,7 @@ def test_a_time_budget_shrinks_every_phase_and_never_brings_mosaic_back():
 @pytest.mark.parametrize("steps_per_epoch", [30, 90])
 def test_any_time_budget_sees_the_rate_fall_and_the_final_phase(monkeypatch, epochs, steps_per_epoch):
     exp = Nano().update(time_budget=epochs * steps_per_epoch / 60, seed=0)
-    from_recipe(exp, DataStats(8 * steps_per_epoch))
+    apply_recipe(exp, DataStats(8 * steps_per_epoch))
     schedule, final_steps = Schedule(exp, steps_per_epoch), 0
     monkeypatch.setattr(scheduling, "time", SimpleNamespace(monotonic=lambda: schedule.step))
     clock = scheduling.TimeBudget(schedule, validation_batches=0)
@@ -49,7 +49,7 @@ def test_any_time_budget_sees_the_rate_fall_and_the_final_phase(monkeypatch, epo
 @pytest.mark.parametrize("interval", [1, 10])
 def test_the_time_budget_does_not_take_tuning_a_size_for_the_pace(monkeypatch, interval):
     exp = Nano().update(time_budget=50, random_size=(10, 19), multiscale_interval=interval, seed=0)
-    from_recipe(exp, DataStats(800))
+    apply_recipe(exp, DataStats(800))
     schedule, now, tuned, plans = Schedule(exp, 100), 0, set(), []
     monkeypatch.setattr(scheduling, "time", SimpleNamespace(monotonic=lambda: now))
     clock = scheduling.TimeBudget(schedule, validation_batches=0)
@@ -66,7 +66,7 @@ def test_the_time_budget_does_not_take_tuning_a_size_for_the_pace(monkeypatch, i
 
 def test_a_longer_run_starts_its_patience_anew():
     exp = Nano().update(max_epoch=100, patience=5, seed=0)
-    from_recipe(exp, DataStats(80))
+    apply_recipe(exp, DataStats(80))
     before, extended = Schedule(exp, 10), Schedule(exp, 10)
     before.step, before.best_step, before.best_ap = 300, 210, 0.5
     extended.load_state_dict(before.state_dict(), same_length=False, same_sizes=False)
@@ -81,7 +81,7 @@ def test_a_run_that_slows_down_still_ends_with_its_decay_and_final_phase(
 ):
     steps_per_epoch, budget = 6, 72.3
     exp = Nano().update(time_budget=budget / 60, seed=0)
-    from_recipe(exp, DataStats(8 * steps_per_epoch))
+    apply_recipe(exp, DataStats(8 * steps_per_epoch))
     schedule, now = Schedule(exp, steps_per_epoch), 0
     monkeypatch.setattr(scheduling, "time", SimpleNamespace(monotonic=lambda: now))
     clock = scheduling.TimeBudget(schedule, validation_batches=0)

@@ -59,7 +59,7 @@ def test_starting_weights_that_no_epoch_beats_stay_the_best_even_across_a_resume
 def test_the_best_weights_carry_their_validated_threshold(learnt):
     best = learnt.folder / "best_ckpt.pth"
     threshold = detector.evaluate(Exp(), best).confidence
-    assert detector.load(best, confidence="best").thresholds.confidence == pytest.approx(threshold)
+    assert detector.load(best, confidence="best").options.confidence == pytest.approx(threshold)
     assert 0.01 < threshold < 0.9
 
 

@@ -1,22 +1,20 @@
-import ast
 import re
 from pathlib import Path
 
 import pytest
+import torch
 
+from detector.checkpoint import Checkpoint
 from detector.errors import SettingError
 from detector.exp import Exp, Nano
+from detector.exp.checks import check_settings
+from detector.exp.derived import derive, fill, forget_derived
 from detector.exp.parse import parse_overrides
 from detector.exp.recipes import DataStats
 from detector.exp.reference import as_markdown
-from detector.exp.resolve import (
-    changes,
-    check_settings,
-    forget_derived,
-    from_recipe,
-    from_resumed_run,
-)
+from detector.exp.resolve import apply_recipe, resolve
 from detector.exp.settings import TYPES, is_given, settings_of
+from detector.exp.start import Start
 
 ROOT = Path(__file__).parents[2]
 COCO = DataStats(images=118_287)
@@ -60,17 +58,18 @@ def test_mistakes_are_refused_with_the_remedy(words, message):
         check_settings(Exp().update(**parse_overrides(words.split())))
 
 
-def test_saved_settings_fill_the_gaps_unless_what_they_follow_has_changed():
-    before = Nano().update(input_size=128, flip_prob=0.1, batch_size=8, device="cpu")
-    from_recipe(before, COCO)
-    exp = Nano().update(basic_lr_per_img=0.01)
-    from_resumed_run(exp, settings_of(before), same_device=True)
-    assert exp.input_size == (128, 128)
-    assert exp.flip_prob == 0.1
-    from_recipe(exp, DataStats(5))
-    assert list(changes(exp, settings_of(before))) == ["lr", "basic_lr_per_img"]
-    assert exp.lr == 0.08
-    assert exp.device is None
+CPU = torch.device("cpu")
+
+
+def test_saved_settings_fill_the_gaps_unless_what_they_follow_has_changed(shapes):
+    given = Nano().update(
+        data_dir=shapes, input_size=128, flip_prob=0.1, batch_size=8, device="cpu", cache="off"
+    )
+    before = resolve(given, Start(), CPU)
+    saved = Checkpoint({}, before.classes, settings=settings_of(before.exp), training={"device": None})
+    exp = resolve(Nano().update(basic_lr_per_img=0.01, cache="off"), Start(resumed=saved), CPU).exp
+    changed = {name: value for name, value in settings_of(exp).items() if value != saved.settings[name]}
+    assert changed == {"lr": 0.08, "basic_lr_per_img": 0.01, "device": None}
 
 
 def test_the_reference_page_and_the_help_describe_every_setting(cli):
@@ -88,7 +87,7 @@ def test_what_is_derived_is_readable_but_never_given():
 
     exp = Mine().update(degrees="auto", max_epoch=20)
     before = settings_of(exp)
-    from_recipe(exp, DataStats(448))
+    apply_recipe(exp, DataStats(448))
     assert exp.degrees == 0
     assert not is_given(exp, "lr")
     batch_size = exp.batch_size
@@ -110,18 +109,21 @@ def test_outside_a_run_a_method_works_or_names_what_is_unset():
             call()
 
 
-def test_only_exp_and_compat_assign_settings():
-    def assigned(tree):
-        for node in ast.walk(tree):
-            if isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store | ast.Del):
-                yield ast.unparse(node.value), node.attr
-            if isinstance(node, ast.Call) and ast.unparse(node.func) == "setattr":
-                yield ast.unparse(node.args[0]), "lr"
-
-    def offences(package):
-        trees = {path: ast.parse(path.read_text()) for path in package.rglob("*.py")}
-        found = ((path, *each) for path, tree in trees.items() for each in assigned(tree))
-        return {path for path, owner, name in found if owner.endswith("exp") and name in TYPES}
-
-    offenders = {path.relative_to(ROOT / "detector").parts[0] for path in offences(ROOT / "detector")}
-    assert offenders == {"exp", "compat"}
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda exp: setattr(exp, "lr", 0.5),
+        lambda exp: exp.update(lr=0.5),
+        lambda exp: fill(exp, freeze=("head",)),
+        lambda exp: derive(exp, lr=0.5),
+        lambda exp: delattr(exp, "lr"),
+    ],
+)
+def test_nothing_can_change_a_runs_resolved_settings(shapes, change):
+    given = Nano().update(data_dir=shapes, input_size=64, cache="off")
+    exp = resolve(given, Start(), CPU).exp
+    before = settings_of(exp)
+    with pytest.raises(SettingError, match="resolved"):
+        change(exp)
+    assert settings_of(exp) == before
+    assert given.lr is None

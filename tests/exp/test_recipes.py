@@ -7,11 +7,11 @@ from hypothesis import strategies as st
 from detector.datasets import Index, Record
 from detector.errors import SettingError
 from detector.exp import Nano, S, get_exp
+from detector.exp.derived import forget_derived
 from detector.exp.recipes import DataStats, image_bytes, median_box_side
 from detector.exp.resolve import (
-    begin_run,
+    apply_recipe,
     check_settings,
-    from_recipe,
     from_resumed_run,
 )
 from detector.exp.settings import settings_of
@@ -33,7 +33,7 @@ def test_the_yolox_recipe_is_the_published_one(
     name, test_size, random_size, mosaic_scale, mosaic_prob, mixup
 ):
     exp = get_exp(name=name).update(recipe="yolox")
-    from_recipe(exp, COCO)
+    apply_recipe(exp, COCO)
     assert exp.test_size == test_size
     assert exp.random_size == random_size
     assert exp.mosaic_scale == mosaic_scale
@@ -61,7 +61,7 @@ def test_the_yolox_recipe_is_the_published_one(
 )
 def test_every_recipe_gives_a_valid_run_for_any_data(recipe, images, epochs, ranks, pretrained):
     exp = Nano().update(recipe=recipe, max_epoch=epochs)
-    from_recipe(exp, DataStats(images, ranks, pretrained))
+    apply_recipe(exp, DataStats(images, ranks, pretrained))
     derived = settings_of(exp) | {"output_dir": str(Path("runs").resolve())}
     check_settings(exp, ranks)
     assert settings_of(exp) == derived
@@ -73,12 +73,12 @@ def test_every_recipe_gives_a_valid_run_for_any_data(recipe, images, epochs, ran
 def test_a_set_setting_wins_over_the_recipe():
     given = {"no_aug_epochs": 0, "degrees": 3.0, "enable_mixup": False, "lr": 0.5, "weight_decay": 0.0}
     exp = S().update(**given)
-    from_recipe(exp, COCO)
+    apply_recipe(exp, COCO)
     assert {name: getattr(exp, name) for name in given} == given
 
 
 def derived(exp, stats):
-    from_recipe(exp, stats)
+    apply_recipe(exp, stats)
     return exp
 
 
@@ -124,7 +124,7 @@ def test_few_steps_get_a_longer_final_phase_and_a_higher_rate_within_bounds():
 def test_tuning_a_feature_switches_it_on(given, name, value):
     plain, tuned = Nano().update(max_epoch=30), Nano().update(max_epoch=30, **given)
     for exp in (plain, tuned):
-        from_recipe(exp, DataStats(448))
+        apply_recipe(exp, DataStats(448))
     assert getattr(plain, name) != getattr(tuned, name) == value
 
 
@@ -151,7 +151,7 @@ def test_tuning_multiscale_training_makes_the_sizes_vary_around_the_base_size(gi
 def test_only_large_datasets_share_mosaic_partners(images, size, given, shares):
     index = Index.from_records(["a"], [Record("x", size, [(0, 0, 40, 90)], 0)] * images)
     exp = S().update(**given)
-    from_recipe(exp, DataStats(images, image_bytes=image_bytes(exp, [index])))
+    apply_recipe(exp, DataStats(images, image_bytes=image_bytes(exp, [index])))
     assert (exp.mosaic_window > 0) == shares
 
 
@@ -178,10 +178,10 @@ def test_only_a_new_and_brief_fine_tuning_lowers_the_momentum(pretrained, given,
     exp = Nano().update(**{"max_epoch": 20, **given})
     if saved:
         from_resumed_run(exp, saved, same_device=True)
-    from_recipe(exp, DataStats(300, pretrained=pretrained))
+    apply_recipe(exp, DataStats(300, pretrained=pretrained))
     assert 0 < exp.momentum <= USUAL_MOMENTUM
     assert (exp.momentum < USUAL_MOMENTUM) == lowered
-    begin_run(exp)
+    forget_derived(exp)
     assert exp.momentum == USUAL_MOMENTUM
 
 
@@ -189,7 +189,7 @@ def test_a_short_run_follows_from_the_data():
     index = Index.from_records(["a"], [Record("x", (416, 832), [(0, 0, 40, 90)], 0)] * 300)
     scratch, tuned = Nano().update(max_epoch=20), Nano().update(max_epoch=20)
     for exp in (scratch, tuned):
-        from_recipe(exp, DataStats(300, 1, exp is tuned, median_box_side(exp, [index])))
+        apply_recipe(exp, DataStats(300, 1, exp is tuned, median_box_side(exp, [index])))
     assert tuned.optimizer_type == "muon"
     assert tuned.batch_size < derived(Nano(), COCO).batch_size
     assert tuned.box_prior == (40 * 90) ** 0.5 / 2  # The images are shown at half their size.
@@ -204,10 +204,10 @@ def test_a_short_run_follows_from_the_data():
 @pytest.mark.parametrize("steps", [1, 2, 3])
 def test_the_shortest_runs_have_a_learning_rate(scheduler, steps):
     exp = Nano().update(max_epoch=1, scheduler=scheduler)
-    from_recipe(exp, DataStats(8 * steps))
+    apply_recipe(exp, DataStats(8 * steps))
     assert exp.get_lr_scheduler(exp.lr, steps).update_lr(1) > exp.lr / 3
 
 
 def test_more_steps_than_can_be_planned_are_refused():
     with pytest.raises(SettingError, match="steps"):
-        from_recipe(S().update(max_epoch=10**6), COCO)
+        apply_recipe(S().update(max_epoch=10**6), COCO)

@@ -62,7 +62,7 @@ def large_boxes(weights=None):
 
 def assert_same(found, expected, pixels=0.02):
     """Detections whose scores all but tie may come in either order."""
-    assert len(found) == len(expected) > 0
+    assert len(found.scores) == len(expected.scores) > 0
     np.testing.assert_allclose(found.scores, expected.scores, atol=1e-4)
     alike = (
         (found.labels[:, None] == expected.labels)

@@ -153,7 +153,7 @@ def test_a_class_filter_keeps_exactly_those_classes(small, tile):
 
 
 def test_agnostic_nms_drops_only_boxes_under_a_better_one(small):
-    model = replace(small, thresholds=small.thresholds._replace(nms=0.3))
+    model = small.with_options(nms=0.3)
     everything, found = (model(picture(), channels="bgr", agnostic=agnostic) for agnostic in (False, True))
     assert 0 < len(found) < len(everything)
     assert np.triu(iou(found.boxes[:, None], found.boxes), 1).max() <= 0.3

@@ -2,15 +2,25 @@ import numpy as np
 import pytest
 import torch
 
+from detector import standalone
 from detector.boxes import to_centres
-from detector.inference.postprocess import Thresholds, postprocess
+from detector.inference.postprocess import postprocess as in_torch
 from detector.models.grid import Grid, activate, encode, with_decoded_boxes
+from detector.standalone import InferenceOptions
+
+
+@pytest.fixture(params=["torch", "numpy"])
+def postprocess(request):
+    """A checkpoint's and an export's, which must do the same."""
+    if request.param == "torch":
+        return in_torch
+    return lambda output, options: standalone.postprocess(output.numpy(), options)
 
 
 @pytest.mark.parametrize(
     ("multi_label", "expected"), [(False, [(0, 0.72), (1, 0.45)]), (True, [(0, 0.72), (1, 0.54)])]
 )
-def test_scores_nms_within_classes(multi_label, expected):
+def test_scores_nms_within_classes(postprocess, multi_label, expected):
     grid = Grid.of((64, 64), (8, 16, 32), torch.device("cpu"))
     box = torch.tensor([10.0, 20, 40, 20])
     probabilities = torch.full((len(grid.anchors), 3), 1e-4)
@@ -18,7 +28,10 @@ def test_scores_nms_within_classes(multi_label, expected):
     raw = torch.cat([encode(box, grid.anchors), probabilities.logit()], dim=1)
     raw[3, 2] = 1000  # A box of infinite width.
     found, nothing = (
-        postprocess(with_decoded_boxes(activate(each), grid.anchors), Thresholds(0.3, 0.65, multi_label))
+        postprocess(
+            with_decoded_boxes(activate(each), grid.anchors),
+            InferenceOptions((64, 64), 0.3, 0.65, multi_label),
+        )
         for each in (raw, raw - 50)
     )
     assert found.labels.tolist() == [label for label, _ in expected]
@@ -34,7 +47,7 @@ def decoded(*rows):
     return torch.cat([to_centres(table[:, :4]), table[:, 4:5], classes], dim=1)
 
 
-def test_only_close_boxes_of_its_class_vote_on_a_box_by_score_and_iou():
+def test_only_close_boxes_of_its_class_vote_on_a_box_by_score_and_iou(postprocess):
     output = decoded(
         [0, 0, 100, 100, 0.9, 0],
         [0, 0, 100, 90, 0.5, 0],  # An IoU of 0.9, so it weighs half as much as the first.
@@ -43,16 +56,18 @@ def test_only_close_boxes_of_its_class_vote_on_a_box_by_score_and_iou():
         [200, 0, 200, 10, 0.6, 0],  # No area.
         [300, 0, 310, 10, 0, 0],  # No score.
     )
-    plain, voted = (postprocess(output, Thresholds(0, 0.65, box_voting=each)) for each in (False, True))
+    plain, voted = (
+        postprocess(output, InferenceOptions((64, 64), 0, 0.65, box_voting=each)) for each in (False, True)
+    )
     expected = plain.boxes.copy()
     expected[0, 3] = (2 * 100 + 90) / 3
     np.testing.assert_allclose(voted.boxes, expected, atol=1e-4)
     assert voted.scores.tolist() == plain.scores.tolist()
     assert voted.labels.tolist() == [0, 1, 0, 0]
-    assert postprocess(output, Thresholds(1, 0.65, box_voting=True)).boxes.shape == (0, 4)
+    assert postprocess(output, InferenceOptions((64, 64), 1, 0.65, box_voting=True)).boxes.shape == (0, 4)
 
 
-def test_thousands_of_boxes_are_each_voted_on_by_their_own():
+def test_thousands_of_boxes_are_each_voted_on_by_their_own(postprocess):
     corners = 30.0 * np.indices((40, 40)).reshape(2, -1).T
     rows = [
         [x + shift, y, x + shift + 20, y + 20, score, 0]
@@ -60,7 +75,8 @@ def test_thousands_of_boxes_are_each_voted_on_by_their_own():
         for shift, score in [(0, 0.9), (1, 0.5)]
     ]
     plain, voted = (
-        postprocess(decoded(*rows), Thresholds(0, 0.65, box_voting=each)) for each in (False, True)
+        postprocess(decoded(*rows), InferenceOptions((64, 64), 0, 0.65, box_voting=each))
+        for each in (False, True)
     )
     weight = 0.5 * 19 / 21
     shift = weight / (0.9 + weight)

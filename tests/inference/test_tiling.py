@@ -7,8 +7,7 @@ from hypothesis import strategies as st
 import detector
 from detector.boxes import area
 from detector.exp import Nano
-from detector.inference.tiling import merge, windows
-from detector.structures import Detections
+from detector.standalone import Found, merge, windows
 
 WHOLE, LEFT, MIDDLE, RIGHT = SEEN = (0, 0, 260, 100), (0, 0, 100, 100), (80, 0, 180, 100), (160, 0, 260, 100)
 
@@ -19,7 +18,7 @@ def merged(*rows):
     for window in SEEN:
         own = np.array([[*box, score, *label, 0][:6] for at, box, score, *label in rows if at == window])
         own = own.reshape(-1, 6)
-        found.append(Detections(own[:, :4] - window[:2] * 2, own[:, 4], own[:, 5].astype(int)))
+        found.append(Found(own[:, :4] - window[:2] * 2, own[:, 4], own[:, 5].astype(int)))
     result = merge(found, SEEN)
     return list(zip(map(tuple, result.boxes.tolist()), result.scores.tolist(), strict=True))
 
@@ -83,7 +82,7 @@ def test_thousands_of_objects_in_hundreds_of_tiles_each_count_once(agnostic):
     for number, window in enumerate(seen):
         pieces = objects.clip(window[:2] * 2, window[2:] * 2) - window[:2] * 2
         pieces = pieces[area(pieces) > 0] if number else pieces[::7]
-        found.append(Detections(pieces, rng.random(len(pieces)), np.full(len(pieces), number * agnostic)))
+        found.append(Found(pieces, rng.random(len(pieces)), np.full(len(pieces), number * agnostic)))
     assert sorted(merge(found, seen, agnostic).boxes.tolist()) == sorted(objects.tolist())
 
 

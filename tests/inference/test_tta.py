@@ -11,8 +11,7 @@ from detector.datasets import ImageStore, Index, Record
 from detector.evaluation.evaluator import Evaluator
 from detector.exp import Exp, Nano
 from detector.inference.backends import TorchBackend
-from detector.inference.tta import fuse
-from detector.structures import Detections
+from detector.standalone import Found, fuse, views_of
 from tests.inference.samples import CLASSES, SETTINGS, assert_same, picture, write_checkpoint, write_picture
 
 H, V = "horizontal", "vertical"
@@ -21,23 +20,27 @@ H, V = "horizontal", "vertical"
 class FindsWhite(TorchBackend):
     """Boxes the white pixels. Its class tells the corner that is red, as if it read an arrow."""
 
-    def detect(self, images, thresholds):
-        return [self.find(image.numpy()) for image in images]
+    def detect(self, images, options):
+        return [self.find(image) for image in images]
 
     def find(self, image):
         blue, _, red = image > 190
         if not (blue & red).any() or not (red & ~blue).any():
-            return Detections(np.empty((0, 4), np.float32), np.empty(0, np.float32), np.empty(0, int))
+            return Found(np.empty((0, 4), np.float32), np.empty(0, np.float32), np.empty(0, int))
         (ys, xs), (red_ys, red_xs) = np.nonzero(blue & red), np.nonzero(red & ~blue)
         label = 1 if red_xs.mean() > xs.mean() else 2 if red_ys.mean() > ys.mean() else 0
         box = [xs.min(), ys.min(), xs.max() + 1, ys.max() + 1]
-        return Detections(np.array([box], np.float32), np.array([0.9], np.float32), np.array([label]))
+        return Found(np.array([box], np.float32), np.array([0.9], np.float32), np.array([label]))
 
 
 class FindsWhiteOfOneClass(FindsWhite):
     def find(self, image):
         found = super().find(image)
-        return replace(found, labels=0 * found.labels)
+        return found._replace(labels=0 * found.labels)
+
+
+def tta_views(model):
+    return views_of(model.with_options(tta=True).options, model.backend.resizable)
 
 
 def arrow():
@@ -49,14 +52,14 @@ def arrow():
 
 def rows(*values):
     table = np.array(values, np.float32).reshape(-1, 6)
-    return Detections(table[:, :4], table[:, 4], table[:, 5].astype(int))
+    return Found(table[:, :4], table[:, 4], table[:, 5].astype(int))
 
 
 @pytest.mark.parametrize("tile", [None, 100])
-@pytest.mark.parametrize("flips", [(), ("flip_prob",), ("vflip_prob",), ("flip_prob", "vflip_prob")])
+@pytest.mark.parametrize("flips", [(), (H,), (V,), (H, V)])
 def test_every_view_puts_its_box_back_on_the_object(small, flips, tile):
     backend = FindsWhiteOfOneClass(small.backend.model)
-    model = replace(small, backend=backend, size=(160, 224), settings=dict.fromkeys(flips, 0.5))
+    model = replace(small, backend=backend).with_options(size=(160, 224), flips=flips)
     found = model(arrow(), channels="bgr", tile=tile, tta=True)
     np.testing.assert_allclose(found.boxes, [[30, 20, 80, 60]], atol=1)
     np.testing.assert_allclose(found.scores, [0.9], atol=1e-6)
@@ -76,7 +79,7 @@ def test_a_model_is_shown_only_the_flips_that_it_was_trained_with(tmp_path, flip
 def test_released_weights_and_their_export_are_mirrored(real_data):
     weights = detector.load(real_data / "weights/yolox_nano.pth", Nano(), device="cpu")
     export = detector.load(real_data / "weights/yolox_nano.onnx", device="cpu")
-    views = [[(view.size[0], view.flip) for view in replace(m, tta=True).views] for m in (weights, export)]
+    views = [[(view.size[0], view.flip) for view in tta_views(m)] for m in (weights, export)]
     assert views == [[(416, None), (512, H), (608, None)], [(416, None), (416, H), (347, None)]]
     photo = real_data / "coco/val2017/000000000776.jpg"
     assert {model(photo, tta=True).names[0] for model in (weights, export)} == {"teddy bear"}
@@ -88,21 +91,20 @@ def test_released_weights_and_their_export_are_mirrored(real_data):
 def test_an_export_keeps_the_flips_and_its_input_size(tmp_path, flip_prob, vflip_prob, flips):
     settings = SETTINGS | {"flip_prob": flip_prob, "vflip_prob": vflip_prob}
     model = detector.load(write_checkpoint(tmp_path / "a.pth", settings=settings), device="cpu")
-    export = replace(
-        detector.load(detector.export(model, tmp_path / "a.onnx", opset=17), device="cpu"), tta=True
-    )
-    assert [view.flip for view in export.views] == flips
-    assert len(export(picture(), channels="bgr")) > 0
+    export = detector.load(detector.export(model, tmp_path / "a.onnx", opset=17), device="cpu")
+    assert [view.flip for view in tta_views(export)] == flips
+    assert len(export(picture(), channels="bgr", tta=True)) > 0
 
 
 def test_an_export_that_does_not_state_its_flips_is_mirrored_only_on_request(small, tmp_path):
     path = detector.export(small, tmp_path / "a.onnx", opset=17)
     graph = onnx.load(path)
-    onnx.helper.set_model_props(graph, {p.key: p.value for p in graph.metadata_props if p.key != "settings"})
+    first_format = {p.key: p.value for p in graph.metadata_props if p.key not in ("settings", "search")}
+    onnx.helper.set_model_props(graph, first_format | {"format_version": "1"})
     onnx.save(graph, path)
     for exp, flips in [(None, {None}), (Exp().update(flip_prob=0.5), {None, H})]:
-        model = replace(detector.load(path, exp, device="cpu"), tta=True)
-        assert {view.flip for view in model.views} == flips
+        model = detector.load(path, exp, device="cpu")
+        assert {view.flip for view in tta_views(model)} == flips
 
 
 def test_boxes_are_averaged_by_score_and_scores_over_views():
@@ -114,7 +116,7 @@ def test_boxes_are_averaged_by_score_and_scores_over_views():
     )
     np.testing.assert_allclose(fused.scores, [0.4, 0.3, 0.2], atol=1e-6)
     assert fused.labels.tolist() == [0, 0, 1]
-    assert len(fuse([rows(), rows()], 0.65)) == 0
+    assert len(fuse([rows(), rows()], 0.65).scores) == 0
 
 
 def test_views_that_agree_change_nothing_however_many_boxes_they_have():
@@ -124,8 +126,8 @@ def test_views_that_agree_change_nothing_however_many_boxes_they_have():
 
 
 def test_a_higher_threshold_only_drops_detections_and_batches_change_nothing(small):
-    everything = small.down_to(0.01)(picture(), channels="bgr", tta=True)
-    model = replace(small, thresholds=small.thresholds._replace(confidence=0.15), batch_size=2)
+    everything = small.with_confidence_at_most(0.01)(picture(), channels="bgr", tta=True)
+    model = replace(small.with_options(confidence=0.15), batch_size=2)
     *_, found = model([picture(1), picture(2, (50, 200)), picture()], channels="bgr", tta=True)
     assert len(found) < len(everything)
     assert_same(found, everything[everything.scores >= 0.15])
@@ -162,18 +164,18 @@ def test_eval_scores_what_predict_finds(cli, small, labelled, tmp_path, flags):
     expected = detections_in(predicted, lambda row: CLASSES.index(row["name"]))
     found = detections_in(evaluated, lambda row: row["category_id"])
     assert_same(found, expected)
-    assert len(expected) != len(small.down_to(0.18)(labelled))
+    assert len(expected.scores) != len(small.with_confidence_at_most(0.18)(labelled))
 
 
 def test_boxes_found_in_a_resized_copy_are_scaled_to_its_labels(small, labelled):
     store = ImageStore(Index.from_records(CLASSES, [Record(labelled, (180, 240))]), small.size, fitted=True)
-    evaluator, model = Evaluator(store, small.size, 1, False, {}), replace(small, tile=80)
+    evaluator, model = Evaluator(store, small.size, 1, False, {}), small.with_options(tile=80)
     [found] = evaluator.detect(model, lambda images: True, lambda found: found)
     assert_same(replace(found, boxes=found.boxes / 2), model(labelled))
 
 
 def test_a_detector_with_tiles_of_its_own_uses_them_everywhere(small, labelled, tmp_path):
-    model, expected = replace(small, tile=80), small(labelled, tile=80)
+    model, expected = small.with_options(tile=80), small(labelled, tile=80)
     assert_same(model(cv2.imread(str(labelled)), channels="bgr"), expected)
     assert_same(next(model.stream(labelled)).detections, expected)
     exp = Exp().update(data_dir=tmp_path / "data", test_conf=0.25, max_detections=999)

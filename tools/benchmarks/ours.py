@@ -15,16 +15,18 @@ from workloads import Figures
 import detector
 from detector.data import DataPrefetcher
 from detector.data.prefetcher import map_tensors
+from detector.devices import default_threads
 from detector.engine.loader import TrainLoader
 from detector.engine.schedule import Schedule
 from detector.errors import Stopped
 from detector.exp import Exp, get_exp
-from detector.exp.data import load_sources, resolve_for_data
-from detector.exp.network import use_machine
 from detector.exp.parse import parse_overrides
-from detector.exp.resolve import begin_run
+from detector.exp.resolve import resolve
+from detector.exp.start import Start
 from detector.losses import YOLOXLoss
 from detector.models.grid import Grid
+from detector.runtime.session import session
+from detector.runtime.watchdog import Watchdog
 from detector.structures import Batch
 
 CPU = torch.device("cpu")
@@ -48,19 +50,18 @@ def loading(args: argparse.Namespace) -> Figures:
     exp = experiment(args).update(data_num_workers=0, num_threads=1)
     if args.mixup:
         exp.update(enable_mixup=True, degrees=10)
-    begin_run(exp)
-    with use_machine(exp, CPU):
-        [(name, dataset)] = load_sources(exp, ["train", "val"]).items()
-        photos = dataset.splits["train"]
-        resolve_for_data(exp, CPU, [photos], [dataset.splits["val"]], weights=None, resuming=False)
-        plan = Schedule(exp, len(photos) // args.batch).plan
-        return workloads.time_batches(TrainLoader(exp, {name: photos}, CPU).host_batches(plan, 0), args)
+    with session("cpu", None, Watchdog(exp.stall_minutes)):
+        run = resolve(exp, Start(), CPU)
+        torch.set_num_threads(run.exp.num_threads)
+        plan = Schedule(run.exp, sum(map(len, run.train.values())) // args.batch).plan
+        return workloads.time_batches(TrainLoader(run.exp, run.train, CPU).host_batches(plan, 0), args)
 
 
 def loss(args: argparse.Namespace) -> Figures:
     raw, targets = workloads.loss_inputs()
     counts, criterion = torch.full((16,), 30), YOLOXLoss()
-    with use_machine(Exp(), CPU):
+    with session("cpu", None, Watchdog(Exp.stall_minutes)):
+        torch.set_num_threads(default_threads(CPU))
         return workloads.time_loss(
             raw, lambda: sum(criterion(raw, targets, counts, Grid.of((640, 640), (8, 16, 32), CPU)).values())
         )

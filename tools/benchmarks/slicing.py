@@ -17,14 +17,12 @@ from torchvision.ops import batched_nms
 
 from detector import Detections, load
 from detector.boxes import area
-from detector.data.render import PADDING, letterbox
 from detector.datasets import Index, Record, load_dataset
 from detector.datasets.images.decode import read_image
 from detector.evaluation import score
 from detector.exp import Nano
 from detector.images import Image
-from detector.inference.detector import OVERLAP
-from detector.inference.tiling import merge, windows
+from detector.standalone import PADDING, Found, InferenceOptions, letterbox, merge, windows
 
 TILE, ACROSS = 416, 5
 
@@ -58,13 +56,13 @@ def time_merge(side: int) -> tuple[int, float]:
     rng = np.random.default_rng(0)
     corners = rng.uniform(0, side, (side**2 // 5_700, 2))
     objects = np.hstack([corners, corners + rng.uniform(8, 40, corners.shape)]).astype(np.float32)
-    seen, found = windows((side, side), 640, OVERLAP), []
+    seen, found = windows((side, side), 640, InferenceOptions.overlap), []
     for number, window in enumerate(seen):
         boxes = objects.clip(window[:2] * 2, window[2:] * 2) - window[:2] * 2
         boxes = boxes[area(boxes) > 0] if number else boxes[:100]
-        found.append(Detections(boxes, rng.random(len(boxes)), np.zeros(len(boxes), int)))
+        found.append(Found(boxes, rng.random(len(boxes)), np.zeros(len(boxes), int)))
     seconds = min(timeit.repeat(lambda: merge(found, seen), timer=time.process_time, repeat=3, number=1))
-    return sum(map(len, found)), seconds
+    return sum(len(each.scores) for each in found), seconds
 
 
 def main() -> None:
@@ -81,10 +79,11 @@ def main() -> None:
     records, results = [], []
     for first in range(0, len(photos), ACROSS**2)[: args.sheets]:
         pixels, record = sheet(photos.select(range(len(photos))[first : first + ACROSS**2]))
-        seen = windows(record.size, TILE, OVERLAP)
+        seen = windows(record.size, TILE, InferenceOptions.overlap)
         found = model((pixels[y1:y2, x1:x2] for x1, y1, x2, y2 in seen), channels="bgr")
         records.append(record)
-        results.append((found[0], plain_nms(found, [window[:2] for window in seen]), merge(found, seen)))
+        tiled = model(pixels, channels="bgr", tile=TILE)
+        results.append((found[0], plain_nms(found, [window[:2] for window in seen]), tiled))
 
     truth = Index.from_records(photos.classes, records)
     methods = "The whole image", "Tiles, joined by plain NMS at 0.5", f"`--tile {TILE}`"

@@ -14,12 +14,10 @@ import torch.utils.data
 from numpy.typing import NDArray
 from pycocotools.coco import COCO
 
-from detector.boxes import fitted_size, letterbox_ratio
 from detector.checkpoint.coco_classes import COCO_CLASSES as COCO_CLASSES
 from detector.compat.stock.arguments import stock_arguments
-from detector.data.render import letterbox
+from detector.datasets.discovery.draft import ImageSearch, SplitReader
 from detector.datasets.discovery.folders import Folder
-from detector.datasets.discovery.layout import ImageSearch, SplitReader
 from detector.datasets.formats.coco import CocoReader
 from detector.datasets.formats.sidecars import Sidecars, read_class_names
 from detector.datasets.formats.voc import VocReader
@@ -28,6 +26,7 @@ from detector.datasets.index import Id, Index
 from detector.datasets.load import read_split
 from detector.errors import DataError
 from detector.images import Image, Size
+from detector.standalone import fitted_size, letterbox, letterbox_ratio
 
 _VOC_NAMES = """aeroplane bicycle bird boat bottle bus car cat chair cow diningtable dog horse motorbike person
 pottedplant sheep sofa train tvmonitor"""

@@ -11,15 +11,15 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 from torchvision import ops
 
-from detector.boxes import iou, letterbox_ratio, to_centres, to_corners
+from detector.boxes import iou, to_centres, to_corners
 from detector.compat.stock.arguments import unknown_argument
-from detector.data.render import letterbox
 from detector.drawing import draw_labelled
 from detector.errors import DataError
 from detector.images import Image
 from detector.models.blocks import ConvUnit, eval_mode
 from detector.models.grid import Grid, decode, split
 from detector.pixels import PixelFormat
+from detector.standalone import letterbox, letterbox_ratio
 
 Floats = NDArray[np.floating[Any]]
 

@@ -8,13 +8,13 @@ import cv2
 import numpy as np
 from numpy.typing import NDArray
 
-from detector.boxes import area, fitted_size
+from detector.boxes import area
 from detector.datasets.images.decode import UnreadableImage
-from detector.datasets.images.samples import BACKDROP
 from detector.datasets.images.store import ImageStore
 from detector.datasets.index import Dataset, Index, base_name, join_indexes
 from detector.drawing import class_colour, contact_sheet, draw_boxes, draw_labelled, save_sheet, with_title
 from detector.images import Image
+from detector.standalone import PADDING, fitted_size
 
 _IMAGES, _IMAGES_IN_A_ROW, _IMAGE_SIZE = 16, 4, (480, 480)
 _CLASSES_ON_A_SHEET, _CROPS_IN_A_ROW, _CROP_SIDE = 16, 12, 112
@@ -25,7 +25,7 @@ _DECODED_SIZE = (1024, 1024)
 
 def write_sheets(dataset: Dataset, folder: Path) -> list[Path]:
     """Write a sheet of labelled images and sheets of each class's crops, from all splits, and return their paths."""
-    index = join_indexes(list(dataset.splits.values()), dataset.classes)
+    index = join_indexes(list(dataset.splits.values()))
     store = ImageStore(index.keep_boxes(~index.crowd), _DECODED_SIZE)
     paths = []
     for name, sheet in _sheets(store):
@@ -78,7 +78,7 @@ def _crop(image: Image, box: NDArray[np.float64], label: int) -> Image:
     side = max(round((box[2:] - box[:2]).max() * _CONTEXT), 8)
     corner = np.rint((box[:2] + box[2:] - side) / 2)
     square = cv2.warpAffine(
-        image, np.column_stack([np.eye(2), -corner]), (side, side), borderValue=(BACKDROP,) * 3
+        image, np.column_stack([np.eye(2), -corner]), (side, side), borderValue=(PADDING,) * 3
     )
     interpolation = cv2.INTER_AREA if side > _CROP_SIDE else cv2.INTER_CUBIC
     crop = cv2.resize(square, (_CROP_SIDE, _CROP_SIDE), interpolation=interpolation).astype(np.uint8)

@@ -1,112 +1,19 @@
-"""What passes between finding a dataset's files, reading them and checking the result."""
+"""What the user pointed at, and the layout that is found there: which files make up each split."""
 
 import re
-from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import NamedTuple, cast
+from typing import NamedTuple
 
+from detector.datasets.discovery.draft import ImageSearch, SplitReader
 from detector.datasets.discovery.folders import IMAGE_FOLDERS, LABEL_FOLDERS, Folder, split_of
+from detector.datasets.discovery.inventory import Inventory
 from detector.datasets.images.decode import IMAGE_SUFFIXES
-from detector.datasets.index import Index, Record
 from detector.datasets.problems import Problem
 from detector.errors import DataError, some_of
 
 _EDITION = re.compile(r"(?:train|val|test)((?:19|20)\d\d)")
-
-
-@dataclass
-class Draft:
-    """One split as its files state it. A size of 0 is unknown."""
-
-    index: Index
-    origins: list[str]
-    """The annotation file of each image."""
-    watched: list[str]
-    """Every file and folder that was read."""
-    problems: list[Problem] = field(default_factory=list)
-    aliases: dict[int, str] = field(default_factory=dict)
-    """Another name to try for an image that is not found."""
-    normalized: bool = False
-    """Whether boxes are fractions of the image's size."""
-    named_by_labels: bool = False
-    """Whether the names are those of label files, so that images are expected to differ from them."""
-    written_with_sides: bool = False
-    """Whether boxes are written with a width and height, so that a negative one is no swap of corners."""
-    hint: str = ""
-    """A sentence on why the images may not be found, for the message if they are not."""
-
-
-@dataclass(frozen=True)
-class ImageSearch:
-    """Where a split's images may be."""
-
-    folders: tuple[Folder, ...]
-    base_dirs: tuple[Path, ...] = ()
-    """Other folders to which a name may be an exact relative path."""
-    whole: bool = False
-    """Whether all images in `folders` belong to the split, those without labels as background."""
-
-
-@dataclass(frozen=True)
-class SplitReader(ABC):
-    """Reads one split's annotations. Its `repr` is its key in the cache, so its fields must say it all."""
-
-    images: ImageSearch
-
-    @property
-    @abstractmethod
-    def location(self) -> str:
-        """Where the annotations are, for messages."""
-
-    @property
-    def place(self) -> Path:
-        """The annotation file, list or folder whose path may name the split."""
-        return Path(self.label_files()[0])
-
-    @abstractmethod
-    def label_files(self) -> Sequence[str]:
-        """Return the files that `read` takes labels from, without reading them."""
-
-    @abstractmethod
-    def read(self) -> Draft:
-        """Read the annotations as they are written, without opening an image."""
-
-    def read_classes(self) -> Draft:
-        """Return a draft of which only the classes count. Formats that declare theirs have a shorter way."""
-        return self.read()
-
-
-@dataclass(frozen=True)
-class FileReader(SplitReader):
-    """A reader for formats that keep a whole split in one file."""
-
-    file: Path
-
-    @property
-    def location(self) -> str:
-        """The annotation file."""
-        return str(self.file)
-
-    def label_files(self) -> Sequence[str]:
-        """Return the annotation file."""
-        return [self.location]
-
-    def draft(self, index: Index, problems: list[Problem]) -> Draft:
-        """Return a draft whose images all come from this file."""
-        return Draft(index, [self.location] * len(index), [self.location], problems)
-
-
-def index_by_class_name(records: Sequence[Record], declared: Sequence[str]) -> Index:
-    """Pack records whose `labels` are class names: the declared classes first, then the rest alphabetically."""
-    names = [cast(list[str], record.labels) for record in records]
-    classes = list(dict.fromkeys([*declared, *sorted(set().union(*names))]))
-    label_of = {name: label for label, name in enumerate(classes)}
-    labels = ([label_of[name] for name in own] for own in names)
-    return Index.from_records(
-        classes, (replace(r, labels=own) for r, own in zip(records, labels, strict=True))
-    )
 
 
 class Supplement(NamedTuple):
@@ -115,7 +22,7 @@ class Supplement(NamedTuple):
     reader: SplitReader
     may_add: bool
     """Whether it may bring images of its own, or only give boxes to the split's."""
-    is_rival: bool = False
+    is_peer: bool = False
     """Whether it has as good a claim to the split as that reader, so that an overlap has to be refused."""
 
 
@@ -130,7 +37,7 @@ class Layout:
     supplements: Mapping[str, Sequence[Supplement]] = field(default_factory=dict)
     described_by: str = ""
     """What says which images each split has, if anything does: the end of "the splits that …"."""
-    tentative: Collection[str] = ()
+    optional: Collection[str] = ()
     """The splits that only files in another format make up. One that cannot be read is no split."""
 
 
@@ -138,7 +45,7 @@ class Layout:
 class Request:
     """What the user pointed at."""
 
-    root: Folder
+    inventory: Inventory
     file: Path | None
     """The file that was given in place of a folder."""
     images: Folder | None
@@ -146,6 +53,11 @@ class Request:
     """The annotation file, list or label folder that was given for a split."""
     image_dirs: Mapping[str, tuple[Folder, ...]]
     needs_test: bool
+
+    @property
+    def root(self) -> Folder:
+        """The dataset's folder."""
+        return self.inventory.root
 
     def split_of(self, path: Path) -> str | None:
         """Return the split that a file's or folder's name stands for, or that of a folder around it."""
@@ -181,7 +93,7 @@ class Request:
         rivals: dict[str, list[Supplement]] = {}
         for split, reader in readers:
             if first.setdefault(split, reader) is not reader:
-                rivals.setdefault(split, []).append(Supplement(reader, may_add=True, is_rival=True))
+                rivals.setdefault(split, []).append(Supplement(reader, may_add=True, is_peer=True))
         return Layout(name, self.root.path, first, supplements=rivals) if first else None
 
     def search(self, split: str, near: Sequence[Folder], subset: str = "") -> ImageSearch:

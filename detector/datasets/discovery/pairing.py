@@ -12,9 +12,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from detector.datasets.checks import MAX_COORDINATE
+from detector.datasets.discovery.draft import Draft, ImageSearch
 from detector.datasets.discovery.finder import Finder, Match, as_uploaded, fold, stem
 from detector.datasets.discovery.folders import Folder, has_meaning
-from detector.datasets.discovery.layout import Draft, ImageSearch
 from detector.datasets.images.decode import (
     IMAGE_SUFFIXES,
     UNREAD_IMAGE_SUFFIXES,

@@ -1,7 +1,6 @@
 """COCO JSON. Only the fields that matter are decoded, which is what makes large files quick."""
 
 import math
-import re
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
@@ -14,9 +13,8 @@ import numpy as np
 from msgspec import Struct
 from numpy.typing import NDArray
 
-from detector.datasets.discovery.folders import LABEL_FOLDERS, MAX_SET_FILES, Folder, split_of
-from detector.datasets.discovery.layout import Draft, FileReader, Layout, Request
-from detector.datasets.discovery.signatures import UNKNOWN, format_of, refuse_unread_format
+from detector.datasets.discovery.draft import Draft, FileReader
+from detector.datasets.discovery.signatures import refuse_unread_format
 from detector.datasets.formats.output import OutputSplit
 from detector.datasets.formats.records import marks
 from detector.datasets.formats.shapes import around_rotated
@@ -26,15 +24,10 @@ from detector.datasets.problems import Kind, Problem
 from detector.errors import DataError, some_of
 from detector.files import write_json
 
-TASKS_WITHOUT_BOXES = ("captions", "image_info")
-
 _T = TypeVar("_T")
 _Record = TypeVar("_Record", "_Image", "_Category")
 _WrittenId = int | float | str
 _NO_BOX = (np.nan,) * 4
-_USUAL_NAME = re.compile(r"^instances|\.coco\.json$", re.IGNORECASE)
-_OTHER_TASK = re.compile(r"captions|person_keypoints|image_info|stuff|panoptic|labels", re.IGNORECASE)
-_TELLING_KEY = re.compile(r'"(images|annotations)"\s*:\s*\[')
 
 
 class _Category(Struct):
@@ -78,57 +71,6 @@ class _Outline(Struct):
 
 class _Outlines(Struct):
     annotations: list[_Outline]
-
-
-def find_layout(request: Request) -> Layout | None:
-    """Find a COCO file for each split."""
-    if any(file.suffix.lower() != ".json" for file in (request.file, *request.annotations.values()) if file):
-        return None
-    files = [request.file] if request.file else _candidates(request.root)
-    readers = []
-    for split, own_files in request.assign(files).items():
-        for file in own_files:
-            own_name = file.stem.partition("instances_")[2]
-            subset = file.stem if split_of(file.stem) else request.split_of(file) or own_name
-            readers.append(
-                (split, CocoReader(request.search(split, [request.root.at(file.parent)], subset), file))
-            )
-    return request.layout("COCO", readers)
-
-
-def other_task(file: Path) -> str:
-    """Return the task of a file that COCO ships beside its instances, such as "captions", or nothing."""
-    task = _OTHER_TASK.match(file.name)
-    return task[0].lower() if task and task[0].lower() != "labels" else ""
-
-
-def looks_like_coco(file: Path) -> bool:
-    """Tell whether a file holds COCO annotations, from its name or its first megabyte.
-
-    A file with one of the usual names counts even if it is broken, so that reading it says how.
-    """
-    start = peek(file, 2**20)
-    return not start.startswith("[") and bool(_USUAL_NAME.search(file.name) or _TELLING_KEY.search(start))
-
-
-def _is_coco(file: Path) -> bool:
-    return format_of(file) in ("COCO", UNKNOWN.name, "") and looks_like_coco(file)
-
-
-def _candidates(root: Folder) -> list[Path]:
-    tops = [root, *(folder for folder in root.folders if split_of(folder.name))]
-
-    def look_in(folders: list[Folder | None]) -> list[Path]:
-        files = [file for folder in folders if folder for file in folder.files(".json")]
-        if instances := [file for file in files if file.name.lower().startswith("instances")]:
-            covered = {None, *(split_of(file.stem) or "train" for file in instances)}
-            others = (file for file in files if not _OTHER_TASK.match(file.name))
-            files = instances + [file for file in others if split_of(file.stem) not in covered]
-        if len(files) > MAX_SET_FILES and not _is_coco(files[0]):
-            files = [file for file in files if _USUAL_NAME.search(file.name)]
-        return [file for file in files if _is_coco(file)]
-
-    return look_in([root.child(*LABEL_FOLDERS)]) or look_in([*tops, *(t.child(*LABEL_FOLDERS) for t in tops)])
 
 
 class CocoReader(FileReader):

@@ -1,22 +1,14 @@
 """CVAT's XML for images."""
 
 import math
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import islice
 from pathlib import Path
 from xml.etree.ElementTree import Element, SubElement
 
+from detector.datasets.discovery.draft import Draft, FileReader, index_by_class_name
 from detector.datasets.discovery.finder import stem
-from detector.datasets.discovery.folders import LABEL_FOLDERS, MAX_SET_FILES, Folder, split_of
-from detector.datasets.discovery.layout import (
-    Draft,
-    FileReader,
-    Layout,
-    Request,
-    index_by_class_name,
-)
+from detector.datasets.discovery.folders import split_of
 from detector.datasets.formats.output import (
     OutputBox,
     OutputSplit,
@@ -28,41 +20,9 @@ from detector.datasets.formats.output import (
 from detector.datasets.formats.records import marks
 from detector.datasets.formats.shapes import Corners, around_ellipse, around_points, around_rotated
 from detector.datasets.index import Dataset, Record
-from detector.datasets.parsing import class_name, number, peek, read_text, read_xml, stated_side
+from detector.datasets.parsing import class_name, number, read_xml, stated_side
 from detector.datasets.problems import Kind, Problem
 from detector.errors import DataError, some_of
-
-_ROOT_TAG = re.compile(r"<annotations[\s>]")
-_SUBSET = re.compile(r"""\ssubset=["']([^"'<]*)""")
-
-
-def find_layout(request: Request) -> Layout | None:
-    """Find the CVAT files, and which of a project's subsets make up each split."""
-    given = [file for file in (request.file, *request.annotations.values()) if file]
-    if not all(_is_cvat(file) for file in given):
-        return None
-    root = request.root
-    folders = [root, root.child(*LABEL_FOLDERS), *(f for f in root.folders if split_of(f.name))]
-    beside = [file for folder in folders if folder for file in islice(folder.files(".xml"), MAX_SET_FILES)]
-    found = [request.file] if request.file else [file for file in beside if _is_cvat(file)]
-    files = request.assign(found)
-    readers = []
-    for default, file in ((split, file) for split, some in files.items() for file in some):
-        subsets = [] if default in request.annotations else sorted(set(_SUBSET.findall(read_text(file))))
-        named = {split: subset for subset in subsets if (split := split_of(subset))}
-        if not named or not all(map(split_of, subsets)):
-            own = [subset for subset in subsets if (split_of(subset) or default) == default]
-            around = request.split_of(file) if len(subsets) < 2 else None
-            named[default] = around or (own[0] if len(own) == 1 else "")
-        for split, subset in named.items():
-            if split == default or split not in files:
-                search = request.search(split, [Folder(file.parent)], subset)
-                readers.append((split, CvatReader(search, file, split if subsets else None, default)))
-    return request.layout("CVAT", readers)
-
-
-def _is_cvat(file: Path) -> bool:
-    return file.suffix.lower() == ".xml" and bool(_ROOT_TAG.search(peek(file)))
 
 
 @dataclass(frozen=True)

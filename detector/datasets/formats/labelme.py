@@ -10,8 +10,8 @@ from typing import Any
 
 from msgspec import Struct
 
+from detector.datasets.discovery.draft import Draft
 from detector.datasets.discovery.finder import stem
-from detector.datasets.discovery.layout import Draft
 from detector.datasets.formats.output import (
     OutputBox,
     OutputSplit,

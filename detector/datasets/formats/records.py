@@ -1,6 +1,5 @@
 """What the formats share that name their classes in each record, and have no layout of their own."""
 
-import math
 import re
 from abc import abstractmethod
 from array import array
@@ -8,14 +7,14 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 
+from detector.datasets.discovery.draft import Draft, SplitReader
 from detector.datasets.discovery.finder import stem
-from detector.datasets.discovery.layout import Draft, Request, SplitReader
-from detector.datasets.formats.sidecars import declared_classes
-from detector.datasets.index import Index
+from detector.datasets.discovery.layout import Request
+from detector.datasets.index import Index, order_classes
 from detector.datasets.parsing import class_name, is_set
 from detector.datasets.problems import Kind, Problem
 from detector.errors import DataError, some_of
@@ -79,9 +78,7 @@ class Collector:
     def draft(self, declared: Sequence[str], watched: Sequence[str]) -> Draft:
         """Return all that was gathered. The `declared` classes come first, then the rest alphabetically."""
         names = self._class_names(declared)
-        # Shorter numbers first, so that 2 comes before 10.
-        rest = sorted(names, key=lambda name: (len(name) if name.isdecimal() else math.inf, name))
-        classes = list(dict.fromkeys([*declared, *rest]))
+        classes = order_classes(declared, names)
         position = {name: label for label, name in enumerate(classes)}
         labels = np.array([position[name] for name in names], np.int32)
         index = Index.from_columns(
@@ -136,15 +133,11 @@ class RecordReader(SplitReader):
     named_by_labels: ClassVar[bool] = False
 
     @classmethod
-    def for_files(cls, request: Request, files: Sequence[str], split: str | None) -> dict[str, SplitReader]:
-        """Return the readers of some files, whose paths name `split` or none."""
-        folder = request.root.at(Path(files[0]).parent)
-        search = request.search(split or "train", [folder], split or "")
-        # A folder that several splits draw on may hold the unlabelled images of any.
-        is_own = all(request.split_of(each.path) == split for each in search.folders)
-        search = replace(search, whole=is_own and not cls.lists_every_image and not request.file)
-        declared = declared_classes(folder, request.root)
-        return {split or "train": cls(search, request.root.path, tuple(files), declared)}
+    def splits_in(
+        cls, request: Request, files: Sequence[str], split: str | None
+    ) -> dict[str | None, dict[str, Any]]:
+        """Return the splits in some files whose path names `split` or none, each with its reader's further fields."""
+        return {split: {}}
 
     @property
     def location(self) -> str:

@@ -7,14 +7,15 @@ from array import array
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import cast
+from typing import Any
 
 import numpy as np
 
 from detector.datasets.discovery import columns
 from detector.datasets.discovery.columns import TableHeader, find_header
+from detector.datasets.discovery.draft import Draft
 from detector.datasets.discovery.folders import Folder, split_of
-from detector.datasets.discovery.layout import Draft, Request, SplitReader
+from detector.datasets.discovery.layout import Request
 from detector.datasets.formats.records import ONLY_CLASS, Collector, RecordReader
 from detector.datasets.formats.shapes import Corners, around_centre, around_points
 from detector.datasets.parsing import class_name, number, peek, read_lines, read_text, stated_side
@@ -39,25 +40,20 @@ class CsvReader(RecordReader):
     """Open Images' table of what its class ids, such as /m/01yrx, stand for."""
 
     @classmethod
-    def for_files(cls, request: Request, files: Sequence[str], split: str | None) -> dict[str, SplitReader]:
-        """Return a reader for each split that the rows name, or else one for the files."""
+    def splits_in(
+        cls, request: Request, files: Sequence[str], split: str | None
+    ) -> dict[str | None, dict[str, Any]]:
+        """Return the splits that the table's own column names, if it has one."""
         start, default = peek(Path(files[0])), split or "train"
         header, named = find_header(start), set[str]()
         if header and "split" in header.columns and Path(files[0]) not in request.annotations.values():
             rows = (row for file in files for _, row in _rows(Path(file), needs_image=False)[1])
             named = _splits({row.get("split", "") for row in rows}, default, files[0])
-        descriptions = _find_descriptions(request.root) if ",/m/" in start else None
-        readers: dict[str, SplitReader] = {}
-        splits: Sequence[str | None] = sorted(named) if named else [split]
-        for own in splits:
-            [(name, reader)] = super().for_files(request, files, own).items()
-            readers[name] = replace(
-                cast(CsvReader, reader),
-                split=own if named else None,
-                default=default,
-                descriptions=descriptions,
-            )
-        return readers
+        options = {
+            "default": default,
+            "descriptions": _find_descriptions(request.root) if ",/m/" in start else None,
+        }
+        return {own: options | {"split": own} for own in sorted(named)} or {split: options}
 
     def read(self) -> Draft:
         """Read every file, and give Open Images' classes their names."""

@@ -4,15 +4,12 @@ import math
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
-from itertools import islice
 from pathlib import Path
 from xml.etree import ElementTree
 
+from detector.datasets.discovery.draft import Draft, index_by_class_name
 from detector.datasets.discovery.finder import stem
-from detector.datasets.discovery.folders import LABEL_FOLDERS, Folder
-from detector.datasets.discovery.layout import Draft, Layout, Request, SplitReader, index_by_class_name
-from detector.datasets.discovery.signatures import format_of, refuse_unread_format
+from detector.datasets.discovery.signatures import refuse_unread_format
 from detector.datasets.formats.output import (
     OutputSplit,
     add_element,
@@ -24,16 +21,9 @@ from detector.datasets.formats.output import (
 )
 from detector.datasets.formats.records import marks
 from detector.datasets.formats.shapes import Corners, around_centre, around_points, around_rotated
-from detector.datasets.formats.sidecars import (
-    Sidecars,
-    arrange,
-    by_folder,
-    declared_classes,
-    label_folders,
-    loose_files,
-)
+from detector.datasets.formats.sidecars import SidecarReader
 from detector.datasets.index import Dataset, Record
-from detector.datasets.parsing import class_name, number, peek, read_xml, stated_side
+from detector.datasets.parsing import class_name, number, read_xml, stated_side
 from detector.datasets.problems import Kind, Problem
 from detector.errors import DataError, some_of
 from detector.files import write_json
@@ -41,74 +31,14 @@ from detector.files import write_json
 _CORNER_TAGS = ("xmin", "ymin", "xmax", "ymax")
 _FLAG_TAGS = frozenset(("difficult", "Difficult", "ignore", "iscrowd", "crowd"))
 _POINT_TAG = re.compile(r"[xy]\d*")
-_YEAR = re.compile(r"voc\d{4}", re.IGNORECASE)
-_LIST_NAMES = {
-    "train": ("train.txt", "trainval.txt", "default.txt"),
-    "val": ("val.txt", "valid.txt", "validation.txt"),
-    "test": ("test.txt",),
-}
-
-
-def find_layout(request: Request) -> Layout | None:
-    """Find folders of VOC files, split by the lists in `ImageSets` or else by their names."""
-    root = request.root
-    years = [year for year in (root.child("vocdevkit") or root).folders if _YEAR.fullmatch(year.name)]
-    folders = [folder for top in years or [root] for folder in label_folders(top, _holds_voc)]
-    given = [Folder(path) for path in request.annotations.values() if path.is_dir()]
-    if not folders and not any(label_folders(folder, _holds_voc) for folder in given):
-        return None
-    lists = _published_lists(years) or _lists(years or [root])
-    reader = partial(VocReader, declared=declared_classes(root))
-    found = arrange(request, folders, lists or by_folder(request, folders), reader)
-    return Layout("VOC", root.path, found, described_by="the lists of names make up" if lists else "")
-
-
-def readers(request: Request, files: Sequence[str], split: str | None) -> dict[str, SplitReader]:
-    """Return a reader for some XML files of one folder, whose path names `split` or none."""
-    return {split or "train": VocReader(*loose_files(request, files, split), declared_classes(request.root))}
-
-
-def _holds_voc(folder: Folder) -> bool:
-    # In a folder for labels, broken files count too: reading them says how.
-    accepted = ("VOC", "") if folder.name.lower() in LABEL_FOLDERS else ("VOC",)
-    return any(format_of(file) in accepted for file in islice(folder.files(".xml"), 10))
-
-
-def _list_file(top: Folder, *names: str) -> Path | None:
-    folder = top.descend(["imagesets", "main"]) or top.child("imagesets") or top
-    return folder.file(*names)
-
-
-def _lists(tops: Sequence[Folder]) -> dict[str, list[Path]]:
-    found = {s: [f for top in tops if (f := _list_file(top, *names))] for s, names in _LIST_NAMES.items()}
-    return {split: files for split, files in found.items() if any(peek(file) for file in files)}
-
-
-def _published_lists(years: Sequence[Folder]) -> dict[str, list[Path]]:
-    """Return the lists behind published figures: every year's trainval as train, and 2007's test as val."""
-    trainval = [file for year in years if (file := _list_file(year, "trainval.txt"))]
-    test = [file for year in years if year.name[3:] == "2007" and (file := _list_file(year, "test.txt"))]
-    complete = len(trainval) == len(years) and any(peek(file) for file in test)
-    return {"train": trainval, "val": test} if complete else {}
 
 
 @dataclass(frozen=True)
-class VocReader(SplitReader):
+class VocReader(SidecarReader):
     """Reads the XML files of one split."""
 
-    sidecars: Sidecars
     declared: tuple[str, ...]
     """Classes that come first, in this order. The rest follow alphabetically."""
-
-    @property
-    def location(self) -> str:
-        """The split's lists or folders."""
-        return self.sidecars.location
-
-    @property
-    def place(self) -> Path:
-        """The split's first list or folder."""
-        return self.sidecars.place
 
     def label_files(self) -> Sequence[str]:
         """Return the split's XML files."""

@@ -18,10 +18,10 @@ from PIL.ImageFile import ImageFile
 from PIL.JpegImagePlugin import JpegImageFile
 
 from detector.datasets.images import tiff
-from detector.datasets.images.samples import as_bgr
 from detector.datasets.images.tiff import Tiff
 from detector.errors import DataError
 from detector.images import Image, Size
+from detector.standalone import as_bgr
 
 IMAGE_SUFFIXES = frozenset(
     {".jpg", ".jpeg", ".jpe", ".jfif", ".mpo", ".png", ".webp", ".avif", ".gif"}

@@ -8,12 +8,12 @@ import PIL
 from loguru import logger
 
 from detector import __version__
-from detector.boxes import fitted_size
 from detector.datasets.images.cache import CacheKind, ImageCache, reclaim_memory
 from detector.datasets.images.decode import EncodedImage, UnreadableImage
 from detector.datasets.index import Index
 from detector.errors import SettingError
 from detector.images import Image, Size
+from detector.standalone import fitted_size
 
 _SHAPE_TOLERANCE = 0.01
 """How far width / height may stray from the labels', beyond the rounding of a resized copy."""

@@ -7,7 +7,7 @@ import PIL.Image
 from numpy.typing import NDArray
 from tifffile import COMPRESSION, EXTRASAMPLE, PHOTOMETRIC, TIFF, TiffFile
 
-from detector.datasets.images.samples import as_8_bits, full_scale, on_backdrop
+from detector.standalone import as_8_bits, full_scale, on_backdrop
 
 SIGNATURES = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 """How a file begins: in either byte order, as classic TIFF or BigTIFF."""

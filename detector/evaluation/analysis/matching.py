@@ -116,7 +116,7 @@ def _ranked(index: Index, results: DetectionTable, cap: int) -> DetectionTable:
     """Sort by falling score, and keep the first `cap` of each class in each image."""
     order = np.lexsort((image_numbers(index)[results.images], -results.scores))
     keys = (results.images * len(index.classes) + results.labels)[order]
-    return results.select(within_cap(order, keys, cap))
+    return results[within_cap(order, keys, cap)]
 
 
 def _overlapping(index: Index, results: DetectionTable, ground_truth: Mask) -> Pairs:

@@ -10,13 +10,13 @@ from detector.evaluation.analysis.analyze import NOTHING, THRESHOLDS, Analysis, 
 from detector.evaluation.results import Ints
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class OperatingPoint:
     """What the detections that reach a confidence threshold get right and wrong, at an IoU of 0.5."""
 
     confidence: float | None = None
     """The threshold. Where it is None, the counts are at `DEFAULT_THRESHOLD`."""
-    counts: Counter[tuple[str | None, str | None]] = field(default_factory=Counter)
+    counts: Counter[tuple[str | None, str | None]] = field(default_factory=Counter, repr=False)
     """By (true, detected) class. None is the background, or a miss."""
 
     @property
@@ -75,4 +75,4 @@ def operating_point(analyses: Sequence[Analysis], confidence: float | None) -> O
         names = {NOTHING: None, **dict(enumerate(analysis.index.classes))}
         for (true, detected), count in analysis.at(confidence).confusion().items():
             counts[names[true], names[detected]] += count
-    return OperatingPoint(confidence, counts)
+    return OperatingPoint(confidence=confidence, counts=counts)

@@ -1,12 +1,11 @@
 """A report's folder, which may also hold files that are not the report's."""
 
-import os
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from detector.datasets.discovery.folders import make_output_folder
-from detector.errors import SettingError, some_of
 from detector.files import atomic_write, write_text
+from detector.outputs import check_outputs
 
 _LIST = ".report-files"
 
@@ -16,14 +15,11 @@ def replace_files(folder: Path, files: Mapping[str, bytes]) -> None:
 
     Raises SettingError rather than overwrite a file that no report wrote.
     """
-    if folder.exists() and not folder.is_dir():
-        raise SettingError(f"{folder} is a file, and a report needs a folder. Choose another.")
+    check_outputs("The report", [folder], lambda _: None if folder.is_dir() else "is a file")
     earlier = _listed(folder)
-    if foreign := [name for name in files if name not in earlier and os.path.lexists(folder / name)]:
-        raise SettingError(
-            f"The report would overwrite {some_of(foreign)} in {folder}, which no report wrote. "
-            "Choose another folder."
-        )
+    check_outputs(
+        "The report", (folder / name for name in files if name not in earlier), lambda _: "no report wrote"
+    )
     make_output_folder(folder)
     _list(folder, earlier | files.keys())  # First, so that a report cut short can still be replaced.
     for name, content in files.items():

@@ -1,7 +1,4 @@
-"""A report's tables, as rows for the page and as CSV.
-
-The columns `hits` and `false` count true positives and false positives; users' scripts read them by these names.
-"""
+"""A report's tables, as rows for the page and as CSV."""
 
 import csv
 import math
@@ -95,7 +92,10 @@ def worst_images(analysis: Analysis) -> list[Row]:
     """Return a row for each image with an error, the worst first."""
     counts, index = analysis.by_image().tolist(), analysis.index
     return [
-        {"file": index.files[i], **dict(zip(("hits", "false", "missed"), counts[i], strict=True))}
+        {
+            "file": index.files[i],
+            **dict(zip(("true_positives", "false_positives", "missed"), counts[i], strict=True)),
+        }
         for i in analysis.worst_images()
     ]
 
@@ -120,8 +120,8 @@ def _operating_point(sweep: Sweep, level: int) -> Row:
         "precision": _defined(sweep.precision[level]),
         "recall": _defined(sweep.recall[level]),
         "f1": _defined(sweep.f1[level]),
-        "hits": true_positives,
-        "false": int(sweep.false_positives[level]),
+        "true_positives": true_positives,
+        "false_positives": int(sweep.false_positives[level]),
         "missed": sweep.boxes - true_positives,
     }
 

@@ -54,7 +54,7 @@ def test_the_choices_are_logged_and_reach_the_checkpoint_the_next_run_and_the_ex
     for model in (detector.load(best), detector.load(export)):
         assert model.size == (320, 640)
         assert model.tile is None
-        assert not any(view.flip for view in model.with_options(None, 0.2, tta=True).views)
+        assert not model.options.flips
 
     assert cli("train", "-c", best, "max_epoch=1", "report=false", f"output_dir={tmp_path}").returncode == 0
     continued = Run(run.data, tmp_path, "run_2").settings()

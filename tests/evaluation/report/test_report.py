@@ -95,7 +95,7 @@ def test_the_tables_hold_what_was_worked_out_on_paper(paper):
         "threshold": 0.6,
         "precision": 1 / 3,
         "recall": 1 / 3,
-        "false": 2,
+        "false_positives": 2,
         "missed": 2,
     }
     assert {key: float(summary[key]) for key in expected} == pytest.approx(expected, abs=1e-6)
@@ -105,7 +105,7 @@ def test_the_tables_hold_what_was_worked_out_on_paper(paper):
     assert dog["boxes"] == "0"
     assert dog["ap"] == ""
     assert dog["recall"] == ""
-    assert dog["false"] == "1"
+    assert dog["false_positives"] == "1"
     lost = {
         row["error"]: float(row["ap50_lost"]) for row in table(folder / "errors.csv") if row["count"] != "0"
     }

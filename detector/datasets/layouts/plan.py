@@ -1,40 +1,44 @@
-"""The rule that every file under a dataset's folder that looks like labels is read, or named with the reason.
+"""The rule that every file in the inventory is read, or listed with the reason why not.
 
-A format's own search finds the main layout. Here the files that it leaves are sorted: those that might add to
-a split become its supplements, on which `merging` decides once their boxes are known, and the rest are named.
+The first format that has a whole layout in the folder gives the main one. Of the files that it leaves, those that
+might add to a split become its supplements, on which `merging` decides once their boxes are known.
 """
 
 import os
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
-from functools import cache
 from pathlib import Path
 
 import numpy as np
 
+from detector.datasets.discovery.draft import SplitReader
 from detector.datasets.discovery.finder import fold, places, stem
-from detector.datasets.discovery.folders import MAX_SET_FILES, Folder, split_of, suffix_of
-from detector.datasets.discovery.layout import Layout, Request, SplitReader, Supplement
-from detector.datasets.discovery.signatures import LABEL_SUFFIXES, UNKNOWN, Signature, has_numbers, identify
-from detector.datasets.formats import FORMATS, Format, coco, find_main_layout, unwrapped
+from detector.datasets.discovery.folders import MAX_SET_FILES, Folder, has_meaning, split_of
+from detector.datasets.discovery.inventory import Inventory, LabelFile
+from detector.datasets.discovery.layout import Layout, Request, Supplement
+from detector.datasets.discovery.signatures import (
+    format_of,
+    identify,
+)
+from detector.datasets.formats import ANNOTATION_SUFFIXES, FORMATS, Format
 from detector.datasets.formats.records import RecordReader
-from detector.datasets.images.decode import IMAGE_SUFFIXES
 from detector.datasets.index import Index
-from detector.datasets.index_cache import cached_strings
+from detector.datasets.layouts.sidecars import declared_classes, find_voc, voc_readers
+from detector.datasets.layouts.split_files import TASKS_WITHOUT_BOXES, find_coco, find_cvat, other_task
+from detector.datasets.layouts.yolo import find_described, find_yolo, yolo_readers
 from detector.datasets.parsing import peek
 from detector.datasets.problems import Kind, Problem
 from detector.errors import DataError, some_of
 
 _BY_NAME = {format.name: format for format in FORMATS.values()}
-_SUFFIXES = LABEL_SUFFIXES | {".rtf", ".dat", ".ann", ".pts", ".yml"}
-_METADATA = re.compile(r"\.aux\.xml$|metadata\.json$")
-"""What GDAL and Google Photos leave beside an image."""
+_LAYOUTS = {"COCO": find_coco, "CVAT": find_cvat, "VOC": find_voc, "YOLO": find_yolo}
+"""The formats that have a layout of their own, in order of preference."""
+_MAX_WRAPPERS = 3
 _SPLIT_LIST = re.compile(r"(?i)(val|valid|validation|test)(_list)?\.txt")
 
-_Found = dict[str, tuple[str, str]]
-"""Label files, each with its format's name and, if that is not read, the remedy."""
 _Source = tuple[Format, list[str], str | None]
 """Files that are read together, and the split that their path names."""
 
@@ -44,12 +48,14 @@ def find_layout(request: Request) -> Layout:
 
     Raises `DataError`, with what was seen, if nothing can be read.
     """
-    request = unwrapped(request)
+    request = _unwrapped(request)
     if request.file and (layout := _given(request, request.file, None)):
         return layout
     given = {s: layout for s, path in request.annotations.items() if (layout := _given(request, path, s))}
     rest = {split: path for split, path in request.annotations.items() if split not in given}
-    layout = find_main_layout(replace(request, annotations=rest)) or Layout("", request.root.path, {})
+    main = replace(request, annotations=rest)
+    found = next(filter(None, (find(main) for find in _LAYOUTS.values())), None)
+    layout = _prefer_yolo(main, found) if found else Layout("", request.root.path, {})
     for split, own in given.items():
         layout = replace(
             layout,
@@ -59,7 +65,7 @@ def find_layout(request: Request) -> Layout:
         )
     if request.file and layout.name in ("COCO", "CVAT"):  # The user asked for this file, not for a folder.
         return layout
-    layout = _account(request, layout, _survey(request.root, layout))
+    layout = _account(request, layout)
     if not layout.readers:
         raise DataError(_nothing_to_read(request, layout.problems))
     return layout
@@ -93,101 +99,93 @@ def false_backgrounds(splits: Mapping[str, Index], problems: Sequence[Problem]) 
 
 
 def _given(request: Request, path: Path, split: str | None) -> Layout | None:
-    """Return the layout of a path that the user gave, if its format is one that has no search of its own."""
-    if path.is_file():
-        found = _describe([(str(path), identify(path))])
-    elif (folder := Folder(path)).holds((".json", *FORMATS["csv"].suffixes)):
-        found = _identified(list(folder.walk()), set())
-    else:
+    """Return the layout of a path that the user gave, if its format is one without a layout of its own."""
+    if not (path.is_file() or Folder(path).holds((".json", *FORMATS["csv"].suffixes))):
         return None
-    sources = _sources(request, found)
-    if not sources or any(format.find_layout for format, _, _ in sources):
+    sources = _sources(request, request.inventory.at(path))
+    if not sources or any(format.name in _LAYOUTS for format, _, _ in sources):
         return None
     readers = (
         each
         for format, files, named in sources
-        for each in format.readers(request, files, split or named).items()
+        for each in _readers(format, request, files, split or named).items()
     )
     return request.layout(sources[0][0].name, readers)
 
 
-def _survey(root: Folder, layout: Layout) -> _Found:
-    """Find the label files under `root` that the layout does not read. The result is cached on disk."""
-    readers = [
-        *layout.readers.values(),
-        *(each.reader for some in layout.supplements.values() for each in some),
-    ]
+def _prefer_yolo(request: Request, layout: Layout) -> Layout:
+    """Return YOLO's layout in the two cases where another format's files are by-products of it.
 
-    def build() -> tuple[list[str], list[str]]:
-        folders = list(root.walk(skip_closed=True))
-        read = {file for reader in readers for file in reader.label_files()}
-        found = _identified(folders, read)
-        unread = (file for folder in folders for file in _candidates(folder) if file not in read)
-        watched = [*(str(folder.path) for folder in folders), *unread]
-        return [text for file, format in found.items() for text in (file, *format)], watched
-
-    texts = cached_strings(f"{root!r} {readers!r} survey", build)
-    return {
-        file: (name, remedy) for file, name, remedy in zip(*(texts[at::3] for at in range(3)), strict=True)
-    }
+    A `data.yaml` says that the VOC files beside it were converted. And Ultralytics keeps a COCO file of val
+    alone beside the YOLO labels of every split.
+    """
+    if layout.name == "VOC":
+        return find_described(request) or layout
+    if layout.name == "COCO" and "train" not in layout.readers and not (request.file or request.annotations):
+        with suppress(DataError):
+            if (other := find_yolo(request)) and "train" in other.readers:
+                return other
+    return layout
 
 
-def _candidates(folder: Folder) -> list[str]:
-    prefix = f"{folder.path}{os.sep}"
-    names = (name for name in folder.all_file_names if suffix_of(name) in _SUFFIXES or "." not in name)
-    return [prefix + name for name in names]
+def _unwrapped(request: Request) -> Request:
+    """Step into the lone folders that unpacking an archive leaves around a dataset."""
+    root = request.root
+    for _ in range(_MAX_WRAPPERS):
+        # A `runs/` that holds only our own output looks empty.
+        folders = [each for each in root.folders if has_meaning(each.name) or not each.is_empty()]
+        has_labels = any(map(_may_be_labels, root.files(*ANNOTATION_SUFFIXES)))
+        if has_labels or len(folders) != 1 or has_meaning(folders[0].name):
+            break
+        root = folders[0]
+    return replace(request, inventory=Inventory(root))
 
 
-def _identified(folders: Sequence[Folder], read: set[str]) -> _Found:
-    """Return the files in these folders that look like labels, besides those that are `read`."""
-    image_stems = cache(lambda: _image_stems(folders))
-
-    def is_about_an_image(file: str) -> bool:
-        """Tell whether a file in no known format has an image's name, and numbers that may be its boxes."""
-        name = Path(file).stem
-        if _METADATA.search(file) or image_stems().isdisjoint((fold(name), fold(stem(name)))):
-            return False
-        return has_numbers(Path(file))
-
-    found: _Found = {}
-    for folder in folders:
-        signatures = {file: identify(Path(file)) for file in _candidates(folder) if file not in read}
-        # A file beside an image of its name, among label files, is one too, however damaged it is.
-        usual = {suffix_of(file) for file, signature in signatures.items() if signature} - {".txt"}
-        images = {stem(name) for name in folder.file_names(IMAGE_SUFFIXES)} if usual else set()
-        in_own_folder = not images and Counter(map(bool, signatures.values()))[True] > len(signatures) / 2
-        for file, signature in signatures.items():
-            if signature:
-                continue
-            is_among_labels = suffix_of(file) in usual and (in_own_folder or stem(file) in images)
-            if is_among_labels or is_about_an_image(file):
-                signatures[file] = UNKNOWN
-        found |= _describe(signatures.items())
-    return found
+def _may_be_labels(file: Path) -> bool:
+    if file.suffix.lower() in FORMATS["csv"].suffixes:
+        return bool(format_of(file))
+    return not file.name.lower().startswith(("readme", "licen"))
 
 
-def _describe(signatures: Iterable[tuple[str, Signature | None]]) -> _Found:
-    return {file: (signature.name, signature.remedy) for file, signature in signatures if signature}
+def _readers(
+    format: Format, request: Request, files: Sequence[str], split: str | None
+) -> Mapping[str, SplitReader]:
+    """Return each split's reader for some files of one folder, whose path names `split` or none."""
+    if format.name in ("VOC", "YOLO"):
+        return (voc_readers if format.name == "VOC" else yolo_readers)(request, files, split)
+    if not issubclass(format.reader, RecordReader):
+        layout = _LAYOUTS[format.name](replace(request, file=Path(files[0]), annotations={}))
+        return layout.readers if layout else {}
+    folder, readers = request.root.at(Path(files[0]).parent), {}
+    declared = declared_classes(folder, request.root)
+    for own, fields in format.reader.splits_in(request, files, split).items():
+        search = request.search(own or "train", [folder], own or "")
+        # A folder that several splits draw on may hold the unlabelled images of any.
+        is_own = all(request.split_of(each.path) == own for each in search.folders)
+        search = replace(search, whole=is_own and not format.reader.lists_every_image and not request.file)
+        readers[own or "train"] = format.reader(search, request.root.path, tuple(files), declared, **fields)
+    return readers
 
 
-def _sources(request: Request, found: _Found) -> list[_Source]:
+def _sources(request: Request, found: Iterable[LabelFile]) -> list[_Source]:
     """Group the readable files: a folder's files for single images together, and any other file alone.
 
     The groups come in the order of `FORMATS`, and those that name a split first.
     """
     groups = defaultdict(list)
-    for file, (name, remedy) in found.items():
+    for file, name, remedy in found:
         if not remedy:
             groups[name, file.rpartition(os.sep)[0]].append(file)
-    image_stems = cache(lambda: _image_stems(request.root.walk(skip_closed=True)))
 
     def are_for_single_images(files: Sequence[str]) -> bool:
-        return len(files) > MAX_SET_FILES or all(fold(stem(file)) in image_stems() for file in files)
+        return len(files) > MAX_SET_FILES or all(
+            fold(stem(file)) in request.inventory.image_stems for file in files
+        )
 
     sources: list[_Source] = []
     for (name, place), files in groups.items():
         format, folder = _BY_NAME[name], request.root.at(Path(place))
-        if format.per_image or (not format.find_layout and are_for_single_images(files)):
+        if format.per_image or (name not in _LAYOUTS and are_for_single_images(files)):
             sources.append((format, files, request.split_of(folder.path)))
         else:
             sources += [(format, [file], request.split_of(Path(file))) for file in files]
@@ -195,16 +193,12 @@ def _sources(request: Request, found: _Found) -> list[_Source]:
     return sorted(sources, key=lambda source: (order.index(source[0].name), source[2] is None))
 
 
-def _image_stems(folders: Iterable[Folder]) -> set[str]:
-    return {fold(stem(name)) for folder in folders for name in folder.file_names(IMAGE_SUFFIXES)}
-
-
 class _Plan:
     """A main layout, which grows by each source that it leaves: a split, a supplement or a problem."""
 
     def __init__(self, request: Request, main: Layout) -> None:
         self._request, self._main, self._name = request, main, main.name
-        self._readers, self._problems, self._tentative = dict(main.readers), list(main.problems), set[str]()
+        self._readers, self._problems, self._optional = dict(main.readers), list(main.problems), set[str]()
         self._supplements = {split: list(some) for split, some in main.supplements.items()}
         self._formats = dict.fromkeys(main.readers, main.name)
         self._is_named = {
@@ -212,7 +206,7 @@ class _Plan:
             for split, reader in main.readers.items()
         }
 
-    def name_unread(self, files: Iterable[str], reason: str) -> None:
+    def list_unread(self, files: Iterable[str], reason: str) -> None:
         """Report files as not read."""
         self._problems += [Problem(Kind.UNREAD_LABELS, file, reason) for file in files]
 
@@ -220,18 +214,18 @@ class _Plan:
         """Find a place for files that are read together, and whose path names the split `named` or none."""
         main = self._main
         if main.described_by and format.name == main.name and not _among_images(files[0], main.readers):
-            self.name_unread(files, f"it is in none of the splits that {main.described_by}")
+            self.list_unread(files, f"it is in none of the splits that {main.described_by}")
             return
         try:
-            readers = format.readers(self._request, files, named)
+            readers = _readers(format, self._request, files, named)
         except DataError as error:
             if not self._readers:
                 raise
-            self.name_unread(files, str(error))
+            self.list_unread(files, str(error))
             return
         for split, reader in readers.items():
             if split in self._request.annotations:
-                self.name_unread(files, f"other annotations were given for {split}")
+                self.list_unread(files, f"other annotations were given for {split}")
             else:
                 self._place(format, reader, split, is_named=bool(named) or len(readers) > 1)
 
@@ -250,43 +244,45 @@ class _Plan:
             readers=readers,
             problems=self._problems,
             supplements=self._supplements,
-            tentative=self._tentative,
+            optional=self._optional,
         )
 
     def _place(self, format: Format, reader: SplitReader, split: str, is_named: bool) -> None:
         is_described = bool(self._main.described_by)
         self._name = self._name or format.name
-        # A format with a search of its own has had its turn: what that search left is second best.
-        is_main = format.name == self._name and not (self._main.name and format.find_layout)
+        # A format with a layout of its own has had its turn: what that left is second best.
+        is_main = format.name == self._name and not (self._main.name and format.name in _LAYOUTS)
         # Where the main labels name no split, another format's "val" is some of their images over again.
         if split not in self._readers and not is_described and (is_main or all(self._is_named.values())):
             self._readers[split], self._formats[split], self._is_named[split] = reader, format.name, is_named
             if not is_main:
-                self._tentative.add(split)
+                self._optional.add(split)
             return
         home = split if split in self._readers else "train"
         if home not in self._readers:
-            self.name_unread(reader.label_files(), f"the dataset has no {split} split")
+            self.list_unread(reader.label_files(), f"the dataset has no {split} split")
             return
         may_add = not is_described and home == split and self._is_named[home] == is_named
-        is_rival = may_add and is_main and self._formats[home] == format.name
+        is_peer = may_add and is_main and self._formats[home] == format.name
         if not self._readers[home].images.whole:
             reader = _without_backgrounds(reader)
-        self._supplements.setdefault(home, []).append(Supplement(reader, may_add, is_rival))
+        self._supplements.setdefault(home, []).append(Supplement(reader, may_add, is_peer))
 
 
-def _account(request: Request, main: Layout, found: _Found) -> Layout:
-    """Return the layout with each file that was `found` as a reader, a supplement or a problem."""
+def _account(request: Request, main: Layout) -> Layout:
+    """Return the layout with each file that it leaves as a reader, a supplement or a problem."""
     plan = _Plan(request, main)
-    readable: _Found = {}
-    for file, (name, remedy) in found.items():
-        task = coco.other_task(Path(file)) if name == "COCO" else ""
+    supplements = (each.reader for some in main.supplements.values() for each in some)
+    readable = []
+    for found in request.inventory.besides([*main.readers.values(), *supplements]):
+        file, name, remedy = found
+        task = other_task(Path(file)) if name == "COCO" else ""
         if remedy:
-            plan.name_unread([file], f"it is {name}; to use it, {remedy}")
+            plan.list_unread([file], f"it is {name}; to use it, {remedy}")
         elif not task:
-            readable[file] = name, remedy
-        elif task not in coco.TASKS_WITHOUT_BOXES:
-            plan.name_unread([file], f"it is COCO's file for another task ({task})")
+            readable.append(found)
+        elif task not in TASKS_WITHOUT_BOXES:
+            plan.list_unread([file], f"it is COCO's file for another task ({task})")
     for source in _sources(request, readable):
         plan.add(*source)
     layout = plan.layout()

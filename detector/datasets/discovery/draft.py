@@ -1,0 +1,104 @@
+"""What a format's reader is given, and what it gives."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import cast
+
+from detector.datasets.discovery.folders import Folder
+from detector.datasets.index import Index, Record, order_classes
+from detector.datasets.problems import Problem
+
+
+@dataclass
+class Draft:
+    """One split as its files state it. A size of 0 is unknown."""
+
+    index: Index
+    origins: list[str]
+    """The annotation file of each image."""
+    watched: list[str]
+    """Every file and folder that was read."""
+    problems: list[Problem] = field(default_factory=list)
+    aliases: dict[int, str] = field(default_factory=dict)
+    """Another name to try for an image that is not found."""
+    normalized: bool = False
+    """Whether boxes are fractions of the image's size."""
+    named_by_labels: bool = False
+    """Whether the names are those of label files, so that images are expected to differ from them."""
+    written_with_sides: bool = False
+    """Whether boxes are written with a width and height, so that a negative one is no swap of corners."""
+    hint: str = ""
+    """A sentence on why the images may not be found, for the message if they are not."""
+
+
+@dataclass(frozen=True)
+class ImageSearch:
+    """Where a split's images may be."""
+
+    folders: tuple[Folder, ...]
+    base_dirs: tuple[Path, ...] = ()
+    """Other folders to which a name may be an exact relative path."""
+    whole: bool = False
+    """Whether all images in `folders` belong to the split, those without labels as background."""
+
+
+@dataclass(frozen=True)
+class SplitReader(ABC):
+    """Reads one split's annotations. Its `repr` is its key in the cache, so its fields must say it all."""
+
+    images: ImageSearch
+
+    @property
+    @abstractmethod
+    def location(self) -> str:
+        """Where the annotations are, for messages."""
+
+    @property
+    def place(self) -> Path:
+        """The annotation file, list or folder whose path may name the split."""
+        return Path(self.label_files()[0])
+
+    @abstractmethod
+    def label_files(self) -> Sequence[str]:
+        """Return the files that `read` takes labels from, without reading them."""
+
+    @abstractmethod
+    def read(self) -> Draft:
+        """Read the annotations as they are written, without opening an image."""
+
+    def read_classes(self) -> Draft:
+        """Return a draft of which only the classes count. Formats that declare theirs have a shorter way."""
+        return self.read()
+
+
+@dataclass(frozen=True)
+class FileReader(SplitReader):
+    """A reader for formats that keep a whole split in one file."""
+
+    file: Path
+
+    @property
+    def location(self) -> str:
+        """The annotation file."""
+        return str(self.file)
+
+    def label_files(self) -> Sequence[str]:
+        """Return the annotation file."""
+        return [self.location]
+
+    def draft(self, index: Index, problems: list[Problem]) -> Draft:
+        """Return a draft whose images all come from this file."""
+        return Draft(index, [self.location] * len(index), [self.location], problems)
+
+
+def index_by_class_name(records: Sequence[Record], declared: Sequence[str]) -> Index:
+    """Pack records whose `labels` are class names, under the classes of `order_classes`."""
+    names = [cast(list[str], record.labels) for record in records]
+    classes = order_classes(declared, set().union(*names))
+    label_of = {name: label for label, name in enumerate(classes)}
+    labels = ([label_of[name] for name in own] for own in names)
+    return Index.from_records(
+        classes, (replace(r, labels=own) for r, own in zip(records, labels, strict=True))
+    )

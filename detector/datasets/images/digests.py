@@ -1,0 +1,34 @@
+"""Knowing an image again by its content."""
+
+import hashlib
+from base64 import b64encode
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from detector.datasets.index import Index
+from detector.datasets.index_cache import cached_strings
+from detector.errors import DataError
+
+DIGEST_LENGTH = 8
+"""In characters. Its 48 bits keep millions of images apart."""
+
+
+def image_digests(index: Index) -> list[str]:
+    """Return a digest of each image's file, or of its pixels if it comes from code. Those of files are cached."""
+    files, reader = list(index.files), index.reader
+
+    def digest(file: str) -> str:
+        try:
+            content = reader(file).tobytes() if reader else Path(file).read_bytes()
+        except (
+            OSError,
+            DataError,
+        ):  # It is the same as itself only. Reading its pixels will say what is wrong.
+            content = ascii(file).encode()
+        return b64encode(hashlib.sha256(content).digest())[:DIGEST_LENGTH].decode()
+
+    def of_files() -> tuple[list[str], list[str]]:
+        with ThreadPoolExecutor(4) as pool:
+            return list(pool.map(digest, files)), files
+
+    return list(map(digest, files)) if reader else cached_strings(f"{files} digests", of_files)

@@ -1,0 +1,1 @@
+"""Which files of the inventory make up each split. Start reading at `plan.py`."""

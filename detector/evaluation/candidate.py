@@ -1,0 +1,213 @@
+"""A model under evaluation: the images that are fair to it, and running and scoring it on them."""
+
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+import torch
+from loguru import logger
+from numpy.typing import NDArray
+
+from detector import distributed
+from detector.checkpoint import load_checkpoint
+from detector.checkpoint.info import ModelInfo
+from detector.datasets import Dataset, Index
+from detector.datasets.images.digests import image_digests
+from detector.errors import CheckpointError, DataError, some_of
+from detector.evaluation.analysis.diagnosis import explain_class_order
+from detector.evaluation.outcome import Results
+from detector.evaluation.splits import images_to_score
+from detector.evaluation.validator import Validator
+from detector.exp import Exp
+from detector.exp.data import (
+    classes_of,
+    folders_in,
+    load_sources,
+    read_folder,
+    recover_lineage,
+    select_classes,
+)
+from detector.exp.settings import is_given
+from detector.inference.backends import ExportBackend
+from detector.inference.detector import Detector
+from detector.inference.load import AnyModel, open_model
+from detector.progress import progress
+from detector.runtime.watchdog import Watchdog
+from detector.structures import Detections
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """A detector at evaluation's confidence threshold, with the settings that it is scored under."""
+
+    detector: Detector
+    exp: Exp
+
+    @classmethod
+    def open(
+        cls,
+        model: AnyModel,
+        given: Exp,
+        device: torch.device,
+        names: Sequence[str] | None = None,
+        **overrides: Any,
+    ) -> Self:
+        """Open any kind of model. `overrides` are as for `Detector.with_options`. All ranks call this together."""
+        detector, exp = open_model(model, given, device, names, shared=True)
+        if (info := distributed.on_main(partial(with_origins, detector))).settings != detector.info.settings:
+            _, exp = open_model(replace(detector, info=info), given, device)
+        least = detector.backend.least_confidence
+        if exp.test_conf < least and not is_given(exp, "test_conf"):
+            logger.info(f"{detector.path} drops scores below {least:g}, so its AP is that of the rest.")
+        confidence = exp.test_conf if is_given(exp, "test_conf") else max(exp.test_conf, least)
+        return cls(replace(detector, info=info).with_options(confidence=confidence, **overrides), exp)
+
+    def matched_with(self, everything: dict[str, Dataset], selected: dict[str, Dataset]) -> Self:
+        """Match the model's classes with the data's by name. One without names takes those of `everything` in order."""
+        info, path, labelled = self.detector.info, self.detector.path, classes_of(selected)
+        if not info.names_classes and set(info.classes) != set(in_order := classes_of(everything)):
+            if len(info.classes) == len(in_order):
+                info = replace(info, classes=in_order)
+            elif set(labelled).isdisjoint(info.classes) or info.classes[0].isdecimal():
+                raise CheckpointError(
+                    f"{path} has {len(info.classes)} classes, but the data has {len(in_order)}: "
+                    f"{some_of(in_order)}. To fine-tune it on this data, train with it as `ckpt`."
+                )
+        unknown = [name for name in labelled if name not in info.classes]
+        if len(unknown) == len(labelled):
+            raise CheckpointError(
+                f"{path} knows {some_of(info.classes)}, but the data has {some_of(labelled)}. "
+                "Classes are matched by name."
+            )
+        if unknown:
+            logger.warning(f"The model does not know {some_of(unknown)}, which will score 0.")
+        return replace(self, detector=replace(self.detector, info=info))
+
+    def detect(self, validator: Validator, watchdog: Watchdog) -> dict[str, list[Detections]]:
+        """Run it over the validator's images behind a progress bar, and log its speed."""
+        detector, started = self.detector, time.perf_counter()
+        torch.set_num_threads(self.exp.num_threads)
+        if detector.options_summary:
+            logger.info(f"Using {detector.options_summary}")
+        with watchdog.watching(), progress("Evaluating", len(validator)) as advance:
+
+            def should_continue(images: int) -> bool:
+                watchdog.enter("evaluating")
+                advance(images * distributed.world_size())
+                return True
+
+            detections = validator.detect(detector, should_continue) or {}
+        milliseconds = 1000 * (time.perf_counter() - started) / len(validator)
+        logger.info(
+            f"{len(validator):,} images at {detector.size} on {detector.backend.device}, {milliseconds:.1f} ms each"
+        )
+        return detections
+
+    def score(
+        self, validator: Validator, detections: dict[str, list[Detections]], bootstrap: int = 0
+    ) -> Results:
+        """Score its detections, and say so if its classes had no names and another order fits them better."""
+        info = self.detector.info
+        results = validator.score(detections, bootstrap=bootstrap, validated=info.best_confidence)
+        if info.names_classes or not distributed.is_main():
+            return results
+        for name, store in validator.stores.items():
+            if store.index.classes == info.classes and (
+                advice := explain_class_order(store.index, detections[name], results.sources[name].ap)
+            ):
+                logger.warning(advice)
+        return results
+
+    def warn_if_trained_on(self, validator: Validator) -> int:
+        """Return how many of the scored images the model is known to have been trained on, and warn about any."""
+        lineage = self.detector.info.lineage
+        trained = lineage.trained if lineage else frozenset()
+        if count := sum(int(_among(store.index, trained).sum()) for store in validator.stores.values()):
+            logger.warning(
+                f"{self.detector.path} was trained on {count:,} of the {len(validator):,} images that are scored, "
+                "which flatters its AP."
+            )
+        return count
+
+
+def with_origins(detector: Detector) -> ModelInfo:
+    """Return its info, with what its file leaves out about its data, where that can be found out.
+
+    An export holds no paths, so one that lies beside the best checkpoint of its run takes that one's.
+    """
+    info = detector.info
+    if isinstance(detector.backend, ExportBackend) and info.lineage and info.lineage.trained:
+        with suppress(CheckpointError):
+            if (best := load_checkpoint(detector.path.parent)).lineage == info.lineage:
+                return replace(info, settings={**best.settings, **info.settings})
+    return replace(info, lineage=info.lineage or recover_lineage(info.settings))
+
+
+def load_images(
+    exp: Exp, candidates: Sequence[Candidate], split: str | None
+) -> tuple[dict[str, Dataset], dict[str, Dataset]]:
+    """Read the images to score these models on, as datasets of one split each: with all classes, and with those scored.
+
+    Where a model was trained on some classes only, those that no model knows are left out.
+    """
+    models = [candidate.detector.info for candidate in candidates]
+    everything = load_sources(exp, [split or "val"], partial(_fair_images, exp, models, split))
+    classes = exp.classes if is_given(exp, "classes") else ()
+    if not classes and any(model.settings.get("classes") for model in models):
+        classes = tuple(
+            name for name in classes_of(everything) if any(name in model.classes for model in models)
+        )
+    return everything, select_classes(everything, classes)
+
+
+def _fair_images(exp: Exp, models: Sequence[ModelInfo], split: str | None, folder: Path) -> Dataset:
+    """Unless a split is asked for, a folder without a validation split gives no image that a model was trained on."""
+    lineages = [model.lineage for model in models if model.lineage]
+    trained = frozenset().union(*(lineage.trained for lineage in lineages))
+    validated = frozenset().union(*(lineage.validated for lineage in lineages))
+
+    def read(split: str) -> Dataset:
+        dataset = read_folder(exp, folder, [split])  # A custom `get_data` may return more than was asked for.
+        return replace(dataset, splits={split: dataset.splits[split]})
+
+    def keeps_hold_out(dataset: Dataset) -> bool:
+        if any(folder.resolve() == own.resolve() for model in models for own in folders_in(model.settings)):
+            return True
+        if len(lineages) < len(models):
+            logger.info(
+                f"A model does not say what it was trained on, so {folder} keeps its hold-out. "
+                '`split="all"` scores it whole.'
+            )
+            return True
+        if not trained:
+            return is_given(exp, "val_fraction")
+        index = dataset.splits["val"]
+        return bool(_among(index, validated).any() and not _among(index, trained - validated).any())
+
+    dataset = images_to_score(read, split, keeps_hold_out)
+    if split is not None or "all" not in dataset.splits:
+        return dataset
+    if not (seen := _among(dataset.splits["all"], trained)).any():
+        logger.info(
+            f"{folder} has no validation split and is not known as training data, so it is scored whole."
+        )
+        return dataset
+    if seen.all():
+        raise DataError(
+            f'Every image of {folder} was trained on. Give other data, or score it with `split="all"`.'
+        )
+    return replace(dataset, splits={"all": dataset.splits["all"].select(~seen)}, held_out=True)
+
+
+def _among(index: Index, digests: frozenset[str]) -> NDArray[np.bool_]:
+    """Return which images have one of these digests. Rank 0 reads them for all."""
+    if not digests:
+        return np.zeros(len(index), np.bool_)
+    return distributed.on_main(
+        lambda: np.array([digest in digests for digest in image_digests(index)], np.bool_)
+    )

@@ -1,0 +1,67 @@
+"""What an evaluation returns."""
+
+from dataclasses import dataclass
+from statistics import fmean
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from detector.evaluation import Scores
+from detector.evaluation.analysis.operating_point import OperatingPoint
+
+
+@dataclass(frozen=True)
+class Results(OperatingPoint):
+    """What `evaluate` returns: the scores of each dataset.
+
+    With several, each AP is their mean, while precision, recall and the confusion matrix count all their boxes.
+    Their `confidence` has the best F1 on validation data. On any other split it is the one stored with the model.
+    """
+
+    sources: dict[str, Scores]
+
+    @property
+    def ap(self) -> float:
+        """COCO's AP, or mAP@0.5:0.95, from 0 to 1."""
+        return max(self._mean(0), 0)
+
+    @property
+    def ap50(self) -> float:
+        """mAP@0.5, from 0 to 1."""
+        return max(self._mean(1), 0)
+
+    @property
+    def per_class(self) -> dict[str, float | None]:
+        """The AP of each class by name, or None for a class without ground truth."""
+        per_source: dict[str, list[float]] = {}
+        for scores in self.sources.values():
+            for name, ap in scores.per_class.items():
+                per_source.setdefault(name, []).extend([] if ap is None else [ap])
+        return {name: fmean(aps) if aps else None for name, aps in per_source.items()}
+
+    @property
+    def confusion_matrix(self) -> NDArray[np.int64]:
+        """Counts by true class (rows) and detected class (columns), as (classes + 1, classes + 1).
+
+        Classes are in the order of `per_class`. The last row is the background, and the last column the misses.
+        """
+        return self.matrix(list(self.per_class))
+
+    def to_json(self) -> dict[str, Any]:
+        """Return COCO's 12 metrics as `stats` and each class's AP as `per_class`, in plain values."""
+        each = {name: scores.to_json() for name, scores in self.sources.items()}
+        if len(each) == 1:
+            return next(iter(each.values()))
+        stats = [self._mean(metric) for metric in range(12)]
+        return {"stats": stats, "per_class": self.per_class, "sources": each}
+
+    def table(self) -> str:
+        """Return the metrics as text."""
+        if len(self.sources) == 1:
+            return next(iter(self.sources.values())).table()
+        return "\n\n".join(f"{name}\n{scores.table()}" for name, scores in self.sources.items())
+
+    def _mean(self, metric: int) -> float:
+        defined = [scores.stats[metric] for scores in self.sources.values() if scores.stats[metric] >= 0]
+        return fmean(defined) if defined else -1.0

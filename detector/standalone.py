@@ -1,0 +1,781 @@
+"""Run an export of `detector`. Copy this file to a device: it needs only NumPy, OpenCV and the export's runtime.
+
+    python standalone.py model.onnx photo.jpg ... [--conf best]    # or model_openvino, model_ncnn, model_litert
+
+or, in a program: `boxes, scores, labels = Model("model.onnx")(read_image("photo.jpg"))`.
+
+`detector predict` and `detector eval` run exports with this very file, and checkpoints with its `search`. So a device
+gets the boxes that were scored. That is why it imports nothing from the package.
+"""
+
+import argparse
+import contextlib
+import json
+import math
+import os
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from importlib import import_module
+from itertools import islice
+from pathlib import Path
+from threading import Lock
+from types import ModuleType
+from typing import Any, Literal, NamedTuple, Protocol
+
+import cv2
+import numpy as np
+from numpy.typing import NDArray
+
+Array = NDArray[Any]
+Size = tuple[int, int]
+Flip = Literal["horizontal", "vertical"]
+
+FORMAT_VERSION = 2
+"""Of an export's metadata."""
+METADATA_FILE = "metadata.json"
+NO_TELEMETRY = {"ORT_DISABLE_TELEMETRY": "1", "OPENVINO_TELEMETRY_OPTOUT": "1"}
+"""Without these, ONNX Runtime and OpenVINO report to their makers from their import on."""
+
+PADDING = 114
+"""The grey that fills an input where no image shows, and that shows through transparency."""
+MAX_CANDIDATES = 30_000
+"""With `multi_label`, only this many of an image's best go into NMS: an untrained model has a million."""
+VOTING_IOU = 0.8
+"""The IoU with a detection above which a candidate votes on its box."""
+PAIRS_AT_A_TIME = 2**20
+"""How many overlaps are held at once."""
+FARTHEST = 1e6
+"""Boxes are clamped to this before they are averaged: an infinite one would spoil a sum even with no weight."""
+
+_TTA_CONFIDENCE = 0.01  # Of each view, unless a lower one is asked for: weak boxes count in the mean score.
+_TTA_SCALE_STEP = 1.2
+_SAME_OBJECT = 0.5  # The IoU above which two tiles are taken to show one object.
+_BORDER = 0.01  # A box that ends within this share of a tile's side from its border may go on beyond it.
+
+
+@dataclass(frozen=True)
+class InferenceOptions:
+    """All that decides which detections a network gives for an image."""
+
+    size: Size
+    """The network's input, as (height, width)."""
+    confidence: float = 0.25
+    """The least score that is kept."""
+    nms: float = 0.65
+    """The IoU above which the weaker of two boxes of a class is dropped."""
+    multi_label: bool = False
+    """Whether an anchor gives a detection for every class, or only for its best."""
+    box_voting: bool = False
+    """Whether a box that NMS keeps is averaged with the candidates around it."""
+    tile: int = 0
+    """The side of the square tiles that are searched besides the whole image, or 0 for none."""
+    overlap: float = 0.2
+    """The share of their side that those tiles have in common."""
+    tta: bool = False
+    """Test-time augmentation: whether the boxes of up to three scaled and flipped views are fused."""
+    flips: Sequence[Flip] = ()
+    """Those that training used. Any other could turn one class into another."""
+    labels: Sequence[int] | None = None
+    """The classes to keep, if not all."""
+    agnostic: bool = False
+    """Whether NMS also drops a box that overlaps a better one of another class."""
+    clip: bool = True
+    """Whether boxes are clipped to the image."""
+
+    def __post_init__(self) -> None:
+        if self.tile and self.tile < 32:
+            raise ValueError(f"tile is a side in pixels of at least 32, or 0 for none, but is {self.tile}.")
+        if not 0 < self.overlap <= 0.9:
+            raise ValueError(f"overlap is a share of the tile above 0 and up to 0.9, but is {self.overlap}.")
+
+
+class Found(NamedTuple):
+    """The detections in one image: (n, 4) boxes as x1, y1, x2, y2, (n,) scores and (n,) labels."""
+
+    boxes: Array
+    scores: Array
+    labels: Array
+
+    def select(self, rows: Array | slice) -> "Found":
+        """Return these rows of every field."""
+        return Found(*(field[rows] for field in self))
+
+    def best_first(self) -> "Found":
+        """Sort by score."""
+        return self.select(np.argsort(-self.scores, kind="stable"))
+
+    @staticmethod
+    def join(parts: Sequence["Found"]) -> tuple["Found", Array]:
+        """Return all the parts' detections, and the number of the part that each is from."""
+        owners = np.repeat(np.arange(len(parts)), [len(part.scores) for part in parts])
+        return Found(*map(np.concatenate, zip(*parts, strict=True))), owners
+
+
+class Backend(Protocol):
+    """A network in some runtime."""
+
+    @property
+    def resizable(self) -> bool:
+        """Whether it takes inputs of any size."""
+
+    def detect(self, images: Any, options: InferenceOptions) -> list[Found]:
+        """Detect in (batch, 3, height, width) uint8 BGR images, with NMS. The boxes are in the pixels of these."""
+
+
+# From a file to a network's input
+
+
+def read_image(path: str | Path) -> Array:
+    """Decode an image file of any depth to upright (height, width, 3) uint8 BGR pixels."""
+    content = np.fromfile(path, np.uint8)
+    if (pixels := cv2.imdecode(content, cv2.IMREAD_ANYDEPTH | cv2.IMREAD_COLOR)) is None:
+        raise ValueError(f"OpenCV cannot read {path}.")
+    if content[0] != 0xFF:  # Any file but a JPEG may have transparency, which only this mode keeps.
+        stored = cv2.imdecode(content, cv2.IMREAD_UNCHANGED)
+        pixels = stored if stored is not None and stored.shape[2:] == (4,) else pixels
+    return as_bgr(pixels)
+
+
+def as_bgr(pixels: Array) -> Array:
+    """Convert (height, width) grey, or (height, width, 3 or 4) BGR or BGRA, to (height, width, 3) BGR uint8."""
+    if pixels.ndim == 2:
+        return cv2.cvtColor(as_8_bits(pixels), cv2.COLOR_GRAY2BGR)
+    colour, alpha = as_8_bits(pixels[..., :3]), pixels[..., 3:]
+    # Some programs write an alpha channel that they never fill in.
+    if not alpha.any() or alpha.min() == full_scale(alpha):
+        return colour
+    return on_backdrop(colour, alpha)
+
+
+def on_backdrop(colour: Array, alpha: Array) -> Array:
+    """Blend (height, width, channels) colours with grey, by (height, width, 1) alpha of any depth."""
+    opacity = (alpha / np.float32(full_scale(alpha))).clip(0, 1)
+    return np.rint(colour * opacity + PADDING * (1 - opacity)).astype(np.uint8)
+
+
+def as_8_bits(samples: Array) -> Array:
+    """Scale samples to 0–255. Files do not say how much of their range the sensor used, so the brightest decides."""
+    if samples.dtype == np.uint8:
+        return samples
+    values = np.nan_to_num(samples.astype(np.float32), copy=False, posinf=0, neginf=0)
+    low, high = float(values.min()), float(values.max())
+    white = next((2**bits - 1 for bits in (1, 8, 10, 12, 14, 16) if high < 2**bits - 0.5), 0.0)
+    # Thermal and medical images use a narrow or signed band, which would come out as one flat tone.
+    if not white or low < 0 or 0 < high - low < white / 8:
+        values, white = values - low, high - low or 1
+    return np.rint(values * (255 / white)).clip(0, 255).astype(np.uint8)
+
+
+def full_scale(samples: Array) -> int:
+    """Return the value that means "all" in the samples' type: 255, 65,535, or 1 for floats."""
+    return np.iinfo(samples.dtype).max if samples.dtype.kind in "iu" else 1
+
+
+def letterbox_ratio(image_size: Sequence[int], input_size: Sequence[int]) -> float:
+    """Return the factor that fits an image into a network's input. Both sizes are (height, width)."""
+    return min(input_size[0] / image_size[0], input_size[1] / image_size[1])
+
+
+def fitted_size(image_size: Sequence[int], input_size: Sequence[int]) -> Size:
+    """Return the (height, width) of an image once it is fitted into a network's input, truncated as YOLOX does."""
+    ratio = letterbox_ratio(image_size, input_size)
+    return max(int(image_size[0] * ratio), 1), max(int(image_size[1] * ratio), 1)
+
+
+def letterbox(image: Array, fit: Size, canvas: Size, image_size: Sequence[int] | None = None) -> Array:
+    """Scale an image into `fit`, keeping its shape, and put it at the top-left of a padded `canvas`.
+
+    This is what a network sees outside training. If the image was decoded reduced, `image_size` is its full size.
+    """
+    height, width = fitted_size(image_size or image.shape[:2], fit)
+    output = np.full((*canvas, 3), PADDING, np.uint8)
+    cv2.resize(image, (width, height), dst=output[:height, :width], interpolation=cv2.INTER_LINEAR)
+    return output
+
+
+# Searching an image, with any backend
+
+
+def search(
+    backend: Backend, images: Iterable[Array], options: InferenceOptions, batch_size: int
+) -> Iterator[Found]:
+    """Yield the detections in each uint8 BGR image, best first, in its own pixels."""
+    if not options.tile:
+        yield from _detect_in_views(backend, images, options, batch_size)
+        return
+    for image in images:
+        regions = windows(image.shape[:2], options.tile, options.overlap)
+        tiles = (image[y1:y2, x1:x2] for x1, y1, x2, y2 in regions)
+        yield merge(list(_detect_in_views(backend, tiles, options, batch_size)), regions, options.agnostic)
+
+
+def to_image(found: Found, image_size: Sequence[int], fit: Size, clip: bool) -> Found:
+    """Undo the letterbox. With `clip`, boxes end at the image's border, and those in the padding are dropped."""
+    with np.errstate(over="ignore"):  # An untrained model's boxes can be of any size.
+        boxes = found.boxes / letterbox_ratio(image_size, fit)
+    if not clip:
+        return found._replace(boxes=boxes)
+    boxes = boxes.clip(0, np.array([*image_size[::-1]] * 2, boxes.dtype))
+    return found._replace(boxes=boxes).select(_area(boxes) > 0)
+
+
+def narrow(found: Found, options: InferenceOptions) -> Found:
+    """Apply `labels` and `agnostic`. That follows the backend's NMS, so that a graph with NMS in it gives the same."""
+    if options.labels is not None:
+        found = found.select(np.isin(found.labels, options.labels))
+    if options.agnostic:
+        found = found.select(suppress(found._replace(labels=0 * found.labels), options.nms))
+    return found
+
+
+class View(NamedTuple):
+    """One way of showing an image to the network: flipped, fitted into `size`, and padded to `canvas`."""
+
+    size: Size
+    canvas: Size
+    flip: Flip | None = None
+
+    def __str__(self) -> str:
+        return "{}×{}".format(*self.size) + (f" with a {self.flip} flip" if self.flip else "")
+
+    def render(self, image: Array) -> Array:
+        """Flip and letterbox an image. The padding stays at the right and bottom, as in training."""
+        flipped = cv2.flip(image, int(self.flip == "horizontal")) if self.flip else image
+        return letterbox(flipped, self.size, self.canvas)
+
+    def undo(self, found: Found, image_size: Size, clip: bool) -> Found:
+        """Move boxes from the view's pixels to the image's."""
+        found = to_image(found, image_size, self.size, clip)
+        if self.flip:
+            axis = int(self.flip == "vertical")
+            found.boxes[:, [axis, axis + 2]] = image_size[1 - axis] - found.boxes[:, [axis + 2, axis]]
+        return found
+
+
+def views_of(options: InferenceOptions, resizable: bool) -> list[View]:
+    """Return the plain view and, with `tta`, up to two more, which take one of the `flips` each.
+
+    They are 1.2 and 1.44 times as large. A network that is not `resizable` takes no larger input, so there they
+    are of the same size and 1.2 times smaller.
+    """
+    height, width = size = options.size
+    if not options.tta:
+        sizes = [size]
+    elif resizable:
+        factors = (_TTA_SCALE_STEP**power for power in range(3))
+        sizes = [(32 * round(height * factor / 32), 32 * round(width * factor / 32)) for factor in factors]
+    else:
+        sizes = [size, size, (round(height / _TTA_SCALE_STEP), round(width / _TTA_SCALE_STEP))]
+    pairs = zip(sizes, [None, *options.flips, None, None], strict=False)
+    return list(dict.fromkeys(View(each, each if resizable else size, flip) for each, flip in pairs))
+
+
+def _detect_in_views(
+    backend: Backend, images: Iterable[Array], options: InferenceOptions, batch_size: int
+) -> Iterator[Found]:
+    views = views_of(options, backend.resizable)
+    of_a_view = (
+        replace(options, confidence=min(options.confidence, _TTA_CONFIDENCE)) if options.tta else options
+    )
+    # Each is letterboxed as it arrives: only one is held at full size, and a video may reuse its buffer.
+    rendered = ((image.shape[:2], *(view.render(image) for view in views)) for image in images)
+    while batch := list(islice(rendered, batch_size)):
+        sizes, *inputs = zip(*batch, strict=True)
+        passes = [backend.detect(np.stack(each).transpose(0, 3, 1, 2), of_a_view) for each in inputs]
+        for size, *in_views in zip(sizes, *passes, strict=True):
+            found, *others = (
+                view.undo(each, size, options.clip) for view, each in zip(views, in_views, strict=True)
+            )
+            if options.tta:
+                found = fuse([found, *others], options.nms)
+                found = found.select(found.scores >= options.confidence)
+            yield narrow(found, options)
+
+
+def fuse(views: Sequence[Found], threshold: float) -> Found:
+    """Fuse the detections of an image's views into one for each object, best first.
+
+    NMS at the IoU `threshold` picks a box for each object, and every other box joins the one of its class that
+    it overlaps most. An object's box is the mean of its boxes, weighted by score. Its score is the mean of each
+    view's best, with 0 for a view that missed it.
+    """
+    found, view = Found.join(views)
+    kept, objects = suppress(found, threshold), np.zeros(len(view), np.intp)
+    for rows, leaders, overlap in _overlaps_within_classes(found, found.select(kept)):
+        objects[rows] = leaders[overlap.argmax(axis=1)]
+    weights = found.scores.astype(np.float64) + 1e-12  # A score can be 0.
+    weights /= np.bincount(objects, weights)[objects]
+    boxes, scores = np.zeros((len(kept), 4)), np.zeros((len(kept), len(views)), found.scores.dtype)
+    np.add.at(boxes, objects, weights[:, None] * found.boxes)
+    np.maximum.at(scores, (objects, view), found.scores)
+    return (
+        found.select(kept)
+        ._replace(boxes=boxes.astype(found.boxes.dtype), scores=scores.mean(axis=1))
+        .best_first()
+    )
+
+
+def windows(size: Sequence[int], tile: int, overlap: float) -> list[tuple[int, int, int, int]]:
+    """Return corner boxes: the whole image, for objects larger than a tile, then evenly spaced tiles that cover it."""
+    height, width = size
+
+    def starts(length: int) -> list[int]:
+        spare = max(length - tile, 0)
+        steps = math.ceil(spare / max(tile * (1 - overlap), 1))
+        return np.linspace(0, spare, steps + 1).round().astype(int).tolist()
+
+    corners = [(x, y) for y in starts(height) for x in starts(width)] if tile < max(size) else []
+    return [(0, 0, width, height), *((x, y, min(x + tile, width), min(y + tile, height)) for x, y in corners)]
+
+
+def merge(in_tiles: Sequence[Found], regions: Sequence[Sequence[int]], agnostic: bool = False) -> Found:
+    """Merge the detections of each window, given in its own pixels, into one for each object, best first.
+
+    Two boxes are compared only in the region that both their windows show. That matches a piece with its whole,
+    or with the next piece, yet leaves a small object alone that lies inside a large one. An object takes the
+    best score of its boxes, and the best box that no border cuts, or else the hull of its pieces. With
+    `agnostic`, boxes of different classes can be one object too.
+    """
+    found, window = Found.join(in_tiles)
+    frames = np.array(regions, np.float32)
+    own = frames[window]
+    boxes = _within(found.boxes + own[:, [0, 1, 0, 1]], own)
+    margin = _BORDER * (own[:, 2:] - own[:, :2])[:, [0, 1, 0, 1]]
+    is_cut = ((abs(boxes - own) <= margin) & (own != frames[0])).any(axis=1)
+
+    matches = _matches(boxes, 0 * found.labels if agnostic else found.labels, window, frames)
+    free, kept = _area(boxes) > 0, []
+    for best in np.argsort(-found.scores, kind="stable").tolist():
+        if not free[best]:
+            continue
+        kept.append(best)
+        members, seen = [best], {window[best]}
+        for member in members:  # Each window gives one box at most, having had its own NMS.
+            for match in matches.get(member, ()):
+                if free[match] and window[match] not in seen:
+                    members.append(match)
+                    seen.add(window[match])
+        group = np.array(members)
+        free[group] = False
+        if len(whole := group[~is_cut[group]]):
+            boxes[best] = boxes[whole[found.scores[whole].argmax()]]
+        else:
+            boxes[best] = [*boxes[group, :2].min(axis=0), *boxes[group, 2:].max(axis=0)]
+    return found._replace(boxes=boxes).select(np.array(kept, int))
+
+
+def _matches(boxes: Array, labels: Array, window: Array, frames: Array) -> dict[int, list[int]]:
+    """Return, for each box, those of other windows that may show its object, the most alike first."""
+    rows = np.split(np.arange(len(boxes)), np.searchsorted(window, range(1, len(frames))))
+    pairs: list[tuple[float, int, int]] = []
+    for first, frame in enumerate(frames):
+        shared = _within(frames[:first], frame)
+        for second in np.flatnonzero(_area(shared) > 0):
+            mine, theirs = (_within(boxes[rows[each]], shared[second]) for each in (first, second))
+            i, j = _neighbours(mine, theirs)
+            agreement, i, j = _iou(mine[i], theirs[j]), rows[first][i], rows[second][j]
+            same = (agreement > _SAME_OBJECT) & (labels[i] == labels[j])
+            pairs += zip((-agreement[same]).tolist(), i[same].tolist(), j[same].tolist(), strict=True)
+    matches = defaultdict(list)
+    for _, one, other in sorted(pairs):
+        matches[one].append(other)
+        matches[other].append(one)
+    return matches
+
+
+def _neighbours(mine: Array, theirs: Array) -> tuple[Array, Array]:
+    """Return the rows of the pairs in which my box spans the centre x of theirs, as any IoU above 0.5 needs."""
+    visible, centres = np.flatnonzero(_area(theirs) > 0), (theirs[:, 0] + theirs[:, 2]) / 2
+    order = visible[centres[visible].argsort()]
+    starts, stops = np.searchsorted(centres[order], mine[:, [0, 2]].T)
+    counts = np.where(_area(mine) > 0, stops - starts, 0)
+    places = np.arange(counts.sum()) + np.repeat(stops - counts.cumsum(), counts)
+    return np.repeat(np.arange(len(mine)), counts), order[places]
+
+
+# From a network's output to detections
+
+
+def postprocess(output: Array, options: InferenceOptions, anchors: Array | None = None) -> Found:
+    """Turn one image's (anchors, 5 + classes) output into detections. With `anchors`, it is in the `raw` form."""
+    # No score is above its objectness, which rules out most anchors before their classes are read.
+    likely = output[:, 4] >= options.confidence
+    centres, sides, objectness, classes = np.split(output[likely], [2, 4, 5], axis=1)
+    with np.errstate(over="ignore", invalid="ignore"):  # An untrained model's boxes can be of any size.
+        if anchors is not None:
+            cells, strides = np.split(anchors[likely], [2], axis=1)
+            centres, sides = (centres + cells) * strides, np.exp(sides) * strides
+        boxes = np.hstack([centres - sides / 2, centres + sides / 2])
+    scores = objectness * classes
+    passes = (scores >= options.confidence) & np.isfinite(boxes).all(axis=1, keepdims=True)
+    if not options.multi_label:
+        passes &= np.arange(scores.shape[1]) == scores.argmax(axis=1)[:, None]
+    rows, labels = np.nonzero(passes)
+    candidates = Found(boxes[rows], scores[rows, labels], labels).best_first()
+    candidates = candidates.select(slice(MAX_CANDIDATES if options.multi_label else None))
+    found = candidates.select(suppress(candidates, options.nms))
+    return _voted(found, candidates) if options.box_voting else found
+
+
+def suppress(found: Found, threshold: float) -> Array:
+    """Return the rows that non-maximum suppression keeps within each class, best first."""
+    order = np.argsort(-found.scores, kind="stable")
+    boxes = found.boxes[order].astype(np.float64)
+    boxes[:, 2:] -= boxes[:, :2]
+    kept = np.zeros(len(order), bool)
+    for label in np.unique(found.labels):
+        rows = np.flatnonzero(found.labels[order] == label)
+        ranks: Any = np.arange(len(rows), 0, -1, dtype=np.float32)  # OpenCV would drop a score of 0.
+        kept[rows[list(cv2.dnn.NMSBoxes(boxes[rows], ranks, 0, threshold))]] = True  # type: ignore[arg-type]
+    return order[kept]
+
+
+def _voted(found: Found, candidates: Found) -> Found:
+    """Make each box the mean of the candidates of its class that overlap it, weighted by score × IoU."""
+    found, candidates = (
+        each._replace(boxes=each.boxes.clip(-FARTHEST, FARTHEST)) for each in (found, candidates)
+    )
+    for rows, voters, overlap in _overlaps_within_classes(found, candidates):
+        weights = (overlap > VOTING_IOU) * overlap * candidates.scores[voters].astype(np.float64)
+        total, own = weights.sum(axis=1, keepdims=True), found.boxes[rows]
+        found.boxes[rows] = own + (weights @ candidates.boxes[voters] - total * own) / total.clip(1e-12)
+    return found
+
+
+def _overlaps_within_classes(first: Found, second: Found) -> Iterator[tuple[Array, Array, Array]]:
+    """Yield some rows of `first`, the rows of `second` that have their class, and the table of their IoUs."""
+    for label in np.unique(first.labels):
+        rows, columns = np.flatnonzero(first.labels == label), np.flatnonzero(second.labels == label)
+        for some in np.array_split(rows, 1 + len(rows) * len(columns) // PAIRS_AT_A_TIME):
+            yield some, columns, _iou(first.boxes[some, None], second.boxes[columns])
+
+
+def _area(boxes: Array) -> Array:
+    return (boxes[..., 2] - boxes[..., 0]) * (boxes[..., 3] - boxes[..., 1])
+
+
+def _iou(first: Array, second: Array) -> Array:
+    sides = (
+        np.minimum(first[..., i + 2], second[..., i + 2]) - np.maximum(first[..., i], second[..., i])
+        for i in (0, 1)
+    )
+    shared = math.prod(side.clip(0) for side in sides)
+    return shared / (_area(first) + 1e-16 + _area(second) - shared)
+
+
+def _within(boxes: Array, frames: Array) -> Array:
+    return np.clip(boxes, frames[..., [0, 1, 0, 1]], frames[..., [2, 3, 2, 3]])
+
+
+# Opening an export in its runtime
+
+
+class Session(NamedTuple):
+    """An export that is ready to run."""
+
+    run: Callable[[Array], Array]
+    """Maps (batch, 3, height, width) fp32 pixels to the output. Several threads may call it at once."""
+    input_shape: Sequence[Any]
+    """What is not an int stands for any size."""
+    metadata: Mapping[str, Any] | None
+    """Only our own exports have it."""
+    on_gpu: bool = False
+
+
+class Runtime(NamedTuple):
+    """How a format is recognised and opened."""
+
+    name: str
+    library: str
+    suffix: str
+    """That of the model's file."""
+    open: Callable[[ModuleType, Path, int | None, int], Session]
+    """Takes the library, the model's file, the number of a GPU that is wished for, and the number of threads."""
+    folder: tuple[str, ...] = ()
+    """If the export is a folder, the names of its files, with the model's first."""
+
+
+def _open_onnx(onnxruntime: ModuleType, path: Path, gpu: int | None, threads: int) -> Session:
+    options, cuda = onnxruntime.SessionOptions(), "CUDAExecutionProvider"
+    options.intra_op_num_threads = threads
+    # Idle threads would spin on the cores that decoding and NMS need.
+    options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+    wished = (
+        [(cuda, {"device_id": gpu})]
+        if gpu is not None and cuda in onnxruntime.get_available_providers()
+        else []
+    )
+    # From memory, so that a file cannot make the runtime read others.
+    session = onnxruntime.InferenceSession(
+        path.read_bytes(), options, providers=[*wished, "CPUExecutionProvider"]
+    )
+    [images], metadata = session.get_inputs(), {}
+    for key, value in session.get_modelmeta().custom_metadata_map.items():
+        with contextlib.suppress(ValueError):  # Other tools add entries of their own, which need not be JSON.
+            metadata[key] = json.loads(value)
+    dtype = np.float16 if images.type == "tensor(float16)" else np.float32
+    return Session(
+        lambda pixels: session.run(None, {images.name: pixels.astype(dtype, copy=False)})[0],
+        images.shape,
+        metadata if "detector_version" in metadata else None,
+        on_gpu=cuda in session.get_providers(),  # One that lacks its libraries falls back to the CPU.
+    )
+
+
+def _open_program(torch: ModuleType, path: Path, gpu: int | None, threads: int) -> Session:
+    import_module("torchvision")  # It provides the operator of the `nms` form.
+    extra = {METADATA_FILE: ""}
+    with path.open("rb") as file:
+        program = torch.export.load(file, extra_files=extra)
+    [name], module = program.graph_signature.user_inputs, program.module()
+    [images] = program.graph.find_nodes(op="placeholder", target=name)
+
+    def run(pixels: Array) -> Array:
+        with torch.no_grad():
+            return module(torch.from_numpy(pixels)).numpy()
+
+    return Session(run, images.meta["val"].shape, json.loads(extra[METADATA_FILE] or "null"))
+
+
+def _open_openvino(openvino: ModuleType, path: Path, gpu: int | None, threads: int) -> Session:
+    # Left to itself, it would compute in bf16 or fp16 on processors that have them, and pin our threads.
+    options = {
+        "INFERENCE_NUM_THREADS": threads,
+        "INFERENCE_PRECISION_HINT": "f32",
+        "ENABLE_CPU_PINNING": False,
+    }
+    model = openvino.Core().compile_model(path, "CPU", options)
+    shape = [side.get_length() if side.is_static else None for side in model.input().partial_shape]
+    return Session(
+        lambda pixels: model.create_infer_request().infer([pixels])[0], shape, _metadata_beside(path)
+    )
+
+
+def _open_ncnn(ncnn: ModuleType, path: Path, gpu: int | None, threads: int) -> Session:
+    if (metadata := _metadata_beside(path)) is None:
+        raise ValueError(f"there is no {METADATA_FILE} beside it.")
+    net = ncnn.Net()
+    net.opt.num_threads, net.opt.use_vulkan_compute = threads or net.opt.num_threads, False
+    net.opt.use_fp16_packed = net.opt.use_fp16_storage = net.opt.use_fp16_arithmetic = False
+    if net.load_param(str(path)) or net.load_model(str(path.with_suffix(".bin"))):
+        raise ValueError("ncnn cannot read it.")
+
+    def run(pixels: Array) -> Array:
+        with net.create_extractor() as extractor:
+            extractor.input("in0", ncnn.Mat(pixels[0]).clone())
+            status, output = extractor.extract("out0")
+            if status:
+                raise ValueError(f"ncnn failed with status {status}.")
+            return np.array(output)[None]
+
+    return Session(run, (1, 3, *metadata["size"]), metadata)
+
+
+def _open_litert(litert: ModuleType, path: Path, gpu: int | None, threads: int) -> Session:
+    runner = litert.Interpreter(
+        model_content=path.read_bytes(), num_threads=threads or None
+    ).get_signature_runner()
+    [(name, images)], one_at_a_time = runner.get_input_details().items(), Lock()
+
+    def run(pixels: Array) -> Array:
+        with one_at_a_time:  # An interpreter has one set of buffers.
+            [output] = runner(**{name: pixels}).values()
+        return output
+
+    return Session(run, images["shape"].tolist(), _metadata_beside(path))
+
+
+def _metadata_beside(path: Path) -> Mapping[str, Any] | None:
+    file = path.with_name(METADATA_FILE)
+    return json.loads(file.read_bytes()) if file.is_file() else None
+
+
+RUNTIMES = {
+    "onnx": Runtime("ONNX Runtime", "onnxruntime", ".onnx", _open_onnx),
+    "pt2": Runtime("torch.export", "torch", ".pt2", _open_program),
+    "openvino": Runtime(
+        "OpenVINO", "openvino", ".xml", _open_openvino, ("model.xml", "model.bin", METADATA_FILE)
+    ),
+    "ncnn": Runtime("ncnn", "ncnn", ".param", _open_ncnn, ("model.param", "model.bin", METADATA_FILE)),
+    "litert": Runtime(
+        "LiteRT", "ai_edge_litert.interpreter", ".tflite", _open_litert, ("model.tflite", METADATA_FILE)
+    ),
+}
+"""The runtime of each format."""
+
+
+def find_export(path: Path) -> tuple[str, Path] | None:
+    """Return the format and the model's file, if `path` names an export: its file, or its folder."""
+    for format, runtime in RUNTIMES.items():
+        if runtime.folder and (path / runtime.folder[0]).is_file():
+            return format, path / runtime.folder[0]
+        if path.suffix.lower() == runtime.suffix:
+            return format, path
+    return None
+
+
+def upgrade(metadata: Mapping[str, Any]) -> dict[str, Any]:
+    """Return an export's metadata in the present format. No other code knows of older ones."""
+    required = "format_version", "form", "classes", "size", "strides", "pixels", "thresholds"
+    if missing := [key for key in required if key not in metadata]:
+        raise ValueError(f"its metadata has no {', '.join(missing)}.")
+    if metadata["format_version"] > FORMAT_VERSION:
+        raise ValueError("a later version of detector wrote it.")
+    if metadata["format_version"] == 1:
+        settings = metadata.get("settings", {})
+        flips = {"horizontal": settings.get("flip_prob"), "vertical": settings.get("vflip_prob")}
+        search = {
+            "tile": settings.get("test_tile") or 0,
+            "flips": [flip for flip, used in flips.items() if used],
+        }
+        added = {
+            "task": "boxes",
+            "box_voting": False,
+            "best_confidence": None,
+            "settings": {},
+            "lineage": None,
+        }
+        metadata = {**added, **metadata, "search": search, "format_version": 2}
+    return dict(metadata)
+
+
+class Model:
+    """An export, file or folder, in its own runtime. Call it on an image.
+
+    `confidence` is a number, or "best" for the threshold with the best F1 on the validation data. `overrides` are
+    other `InferenceOptions`. What is left out is as it was at export. `gpu` and `threads` are wishes, and `pixels`
+    is for a file from YOLOX's exporter, which states nothing about itself.
+    """
+
+    resizable = False
+
+    def __init__(
+        self,
+        path: str | Path,
+        confidence: float | Literal["best"] | None = None,
+        *,
+        gpu: int | None = None,
+        threads: int = 0,
+        pixels: Mapping[str, Any] | None = None,
+        **overrides: Any,
+    ) -> None:
+        if (found := find_export(Path(path))) is None or not found[1].is_file():
+            raise ValueError(f"there is no exported model {path}.")
+        for name, value in NO_TELEMETRY.items():
+            os.environ.setdefault(name, value)
+        self.runtime = RUNTIMES[found[0]]
+        self.session = self.runtime.open(import_module(self.runtime.library), found[1], gpu, threads)
+        self.batch_size, _, *size = (
+            side if isinstance(side, int) else None for side in self.session.input_shape
+        )
+        """How many images the graph takes at a time, or None for any number."""
+        self.metadata = metadata = upgrade(self.session.metadata or self._describe_yolox(size, pixels))
+        self.classes, (height, width) = metadata["classes"], metadata["size"]
+        stored = {**metadata["thresholds"], "box_voting": metadata["box_voting"], **metadata["search"]}
+        if confidence == "best" and (confidence := metadata["best_confidence"]) is None:
+            raise ValueError(f"{path} holds no validated confidence threshold. Give a number.")
+        if confidence is not None:
+            overrides["confidence"] = float(confidence)
+        self.options = InferenceOptions((height, width), **stored | overrides)
+        self._anchors = _anchors((height, width), metadata["strides"]) if metadata["form"] == "raw" else None
+        if self.runtime.folder:
+            self._check_metadata()
+
+    def __call__(self, image: Array) -> Found:
+        """Return the boxes, scores and labels in a BGR or grey image, best first."""
+        return next(search(self, [as_bgr(image)], self.options, self.batch_size or 1))
+
+    def detect(self, images: Any, options: InferenceOptions) -> list[Found]:
+        """Detect in (batch, 3, height, width) uint8 BGR images. A fixed batch is filled up with copies."""
+        pixels, batch = _as_input(np.asarray(images), self.metadata["pixels"]), self.batch_size or len(images)
+        found = []
+        for part in np.split(pixels, range(batch, len(pixels), batch)):
+            output = self.run(part[np.arange(batch).clip(max=len(part) - 1)])
+            for image in range(len(part)):
+                if self.metadata["form"] == "nms":
+                    rows = output[(output[:, 0] == image) & (output[:, 5] >= options.confidence)]
+                    found.append(Found(rows[:, 1:5], rows[:, 5], rows[:, 6].astype(np.int64)))
+                else:
+                    found.append(postprocess(output[image], options, self._anchors))
+        return found
+
+    def run(self, pixels: Array) -> Array:
+        """Return the graph's own output, in fp32, for a batch of the size that it takes."""
+        return self.session.run(np.ascontiguousarray(pixels)).astype(np.float32, copy=False)
+
+    def _run_blank(self, size: Sequence[int], pixels: Mapping[str, Any]) -> Array:
+        return self.run(_as_input(np.full((self.batch_size or 1, 3, *size), PADDING), pixels))
+
+    def _check_metadata(self) -> None:
+        """A folder's metadata is a file of its own, which may have been edited, or belong to another model."""
+        shape = self._run_blank(self.options.size, self.metadata["pixels"]).shape[1:]
+        anchors = shape[0] if self._anchors is None else len(self._anchors)
+        expected = (7,) if self.metadata["form"] == "nms" else (anchors, 5 + len(self.classes))
+        if shape != expected:
+            raise ValueError(f"its output is {shape}, but {METADATA_FILE} describes {expected}.")
+
+    def _describe_yolox(self, size: Sequence[Any], pixels: Mapping[str, Any] | None) -> dict[str, Any]:
+        """Describe a file from YOLOX's exporter, which writes no metadata, by its output for a blank image."""
+        if len(size) != 2 or None in size:
+            raise ValueError(
+                f"its input is {self.session.input_shape}, not (batch, 3, height, width) of a fixed size."
+            )
+        pixels, strides = pixels or {"channels": "bgr", "mean": None, "std": None}, (8, 16, 32)
+        output, anchors = self._run_blank(size, pixels), len(_anchors(size, strides))
+        if output.ndim != 3 or output.shape[1] != anchors or output.shape[2] < 6:
+            raise ValueError(f"its output is {output.shape}, not (batch, {anchors}, 5 + classes).")
+        return {
+            "format_version": 1,
+            # Offsets average less than a cell, and decoded centres about half the image.
+            "form": "decoded" if output[..., 0].mean() > size[1] / 4 else "raw",
+            "classes": [str(label) for label in range(output.shape[2] - 5)],
+            "size": size,
+            "strides": strides,
+            "pixels": pixels,
+            "thresholds": {},
+            "settings": {"flip_prob": 0.5},
+        }
+
+
+def _anchors(size: Sequence[int], strides: Sequence[int]) -> Array:
+    """Return the (anchors, 3) column, row and stride that each row of the `raw` form refers to."""
+    cells = [
+        (x, y, stride)
+        for stride in strides
+        for y in range(size[0] // stride)
+        for x in range(size[1] // stride)
+    ]
+    return np.array(cells, np.float32)
+
+
+def _as_input(images: Array, pixels: Mapping[str, Any]) -> Array:
+    """Convert (batch, 3, height, width) BGR images from 0 to 255 to what the network was trained on."""
+    values = (images[:, ::-1] if pixels["channels"] == "rgb" else images).astype(np.float32, order="C")
+    if not pixels["mean"]:
+        return values
+    mean, std = ((255 * np.array(pixels[key])).astype(np.float32)[:, None, None] for key in ("mean", "std"))
+    return (values - mean) / std
+
+
+def main() -> None:
+    """Print each detection in the images as a line of JSON."""
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("model")
+    parser.add_argument("images", nargs="+")
+    parser.add_argument("--conf", metavar="X|best", help="the confidence threshold (default: as at export)")
+    args = parser.parse_args()
+    try:
+        model = Model(args.model, args.conf)
+        for file in args.images:
+            for box, score, label in zip(*(each.tolist() for each in model(read_image(file))), strict=True):
+                row = {"file": file, "name": model.classes[label], "label": label, "score": score, "box": box}
+                print(json.dumps(row))
+    except (ValueError, OSError) as error:
+        parser.exit(2, f"error: {error}\n")
+
+
+if __name__ == "__main__":
+    main()
