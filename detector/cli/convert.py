@@ -17,7 +17,6 @@ _EXAMPLES = 3
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    """Declare the arguments of `detector convert`."""
     add_dataset_arguments(parser)
     parser.add_argument("out", type=Path, help="a new or empty folder")
     parser.add_argument("--to", required=True, type=str.lower, choices=WRITABLE, help="the format to write")

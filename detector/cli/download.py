@@ -8,7 +8,6 @@ from detector.hub import DATASETS, WEIGHTS, fetch_dataset, fetch_weights, look_u
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    """Declare the arguments of `detector download`."""
     datasets = "; ".join(f"{name} ({dataset.summary})" for name, dataset in DATASETS.items())
     weights = ", ".join(f"yolox-{model}" for model in WEIGHTS)
     parser.add_argument("names", metavar="NAME", nargs="+", help=f"{datasets}; or weights: {weights}")
@@ -18,7 +17,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    """Fetch each name in turn, and print its path."""
     jobs = {name: partial(fetch_dataset, name, args.dir) for name in DATASETS}
     jobs |= {f"yolox-{model}": partial(fetch_weights, model) for model in WEIGHTS}
     # Every name is checked before the first download, which may take hours.

@@ -70,7 +70,6 @@ class VideoReader:
                 yield number, turn(cast(Image, frame.to_ndarray(format="bgr24")))
 
     def close(self) -> None:
-        """Close the file."""
         self._container.close()
 
     def _decoded(self) -> Iterator[VideoFrame]:

@@ -182,35 +182,25 @@ def _either(exp: Exp, name: str, old_name: str) -> Any:
 
 
 class S(Exp):
-    """YOLOX-S."""
-
     exp_name = "yolox_s"
     depth, width = ARCHITECTURES["s"][:2]
 
 
 class M(Exp):
-    """YOLOX-M."""
-
     exp_name = "yolox_m"
     depth, width = ARCHITECTURES["m"][:2]
 
 
 class L(Exp):
-    """YOLOX-L."""
-
     exp_name = "yolox_l"
 
 
 class X(Exp):
-    """YOLOX-X."""
-
     exp_name = "yolox_x"
     depth, width = ARCHITECTURES["x"][:2]
 
 
 class Tiny(Exp):
-    """YOLOX-Tiny."""
-
     exp_name = "yolox_tiny"
     depth, width = ARCHITECTURES["tiny"][:2]
     input_size = test_size = (416, 416)
@@ -218,8 +208,6 @@ class Tiny(Exp):
 
 
 class Nano(Tiny):
-    """YOLOX-Nano."""
-
     exp_name = "yolox_nano"
     depth, width = ARCHITECTURES["nano"][:2]
     mosaic_prob = 0.5

@@ -81,11 +81,9 @@ class FileReader(SplitReader):
 
     @property
     def location(self) -> str:
-        """The annotation file."""
         return str(self.file)
 
     def label_files(self) -> Sequence[str]:
-        """Return the annotation file."""
         return [self.location]
 
     def draft(self, index: Index, problems: list[Problem]) -> Draft:

@@ -34,7 +34,6 @@ class CreateMLReader(RecordReader):
     """Reads CreateML files, whose boxes are a centre and a size in pixels."""
 
     def read_file(self, file: Path, collector: Collector) -> None:
-        """Pass the file's images and boxes to the collector."""
         document = read_json(file, list[_Image] | _Image, "CreateML")
         for position, image in enumerate(document if isinstance(document, list) else [document]):
             name = image.image or image.imagefilename

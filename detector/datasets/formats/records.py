@@ -141,7 +141,6 @@ class RecordReader(SplitReader):
 
     @property
     def location(self) -> str:
-        """The files."""
         return some_of(self.files, 3)
 
     @property
@@ -150,11 +149,9 @@ class RecordReader(SplitReader):
         return Path(self.files[0]).parent if self.named_by_labels or self.files[1:] else Path(self.files[0])
 
     def label_files(self) -> Sequence[str]:
-        """Return the files."""
         return self.files
 
     def read(self) -> Draft:
-        """Read every file."""
         collector = Collector()
         for file in self.files:
             collector.file = file

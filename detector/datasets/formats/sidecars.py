@@ -97,7 +97,6 @@ class SidecarReader(SplitReader):
 
     @property
     def location(self) -> str:
-        """The split's lists or folders."""
         return self.sidecars.location
 
     @property

@@ -41,7 +41,6 @@ class VocReader(SidecarReader):
     """Classes that come first, in this order. The rest follow alphabetically."""
 
     def label_files(self) -> Sequence[str]:
-        """Return the split's XML files."""
         return self.sidecars.gather(".xml").origins
 
     def read(self) -> Draft:

@@ -40,7 +40,6 @@ class YoloReader(SidecarReader):
     """Each label folder's own names, where the folders number the classes differently."""
 
     def label_files(self) -> Sequence[str]:
-        """Return the split's label files."""
         return self.sidecars.gather(".txt", is_label_file).origins
 
     def read_classes(self) -> Draft:
