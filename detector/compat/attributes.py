@@ -23,7 +23,7 @@ _NEVER_CALLED = {
 
 def settings_in(file: YoloxFile) -> dict[str, Any]:
     stated = file.stated()
-    names = SHARED | _of_multistep(file)
+    names = _yolox_settings(file)
     settings = {n: value for n, value in stated.items() if n in names and not is_its_own(file, n, value)}
     if settings.get("random_size", ()) is None:  # How multiscale was turned off in 2021.
         settings["multiscale_range"] = 0
@@ -40,7 +40,7 @@ def is_its_own(file: YoloxFile, name: str, value: Any) -> bool:
         return file.overrides("get_lr_scheduler")
     if name == "act":
         return file.overrides("get_model") and value not in get_args(Activation)
-    if name in SHARED | _OF_THE_FLAGS | _of_multistep(file) or not hasattr(file.exp, name):
+    if name in _yolox_settings(file) | _OF_THE_FLAGS or not hasattr(file.exp, name):
         return False
     return name not in TYPES or name in file.names_read
 
@@ -50,7 +50,7 @@ def warn_about_the_unused(file: YoloxFile) -> None:
         if hasattr(file.exp, hook):
             file.warn(f"{hook} is never called: {reason}.")
     for name in file.stated():
-        if hasattr(stock.Exp, name) or name in SHARED | file.names_read | _of_multistep(file):
+        if hasattr(stock.Exp, name) or name in _yolox_settings(file) | file.names_read:
             continue
         hint = f" To use our setting, add {name}=VALUE to the command." if name in TYPES else ""
         file.warn(
@@ -75,7 +75,7 @@ def warn_about_its_age(file: YoloxFile) -> None:
     )
 
 
-def _of_multistep(file: YoloxFile) -> set[str]:
-    """Elsewhere, `gamma` may be a focal loss's."""
+def _yolox_settings(file: YoloxFile) -> frozenset[str]:
+    """The shared settings, and those of multistep where it is in use. Elsewhere, `gamma` may be a focal loss's."""
     in_use = file.exp.scheduler == "multistep" and not file.overrides("get_lr_scheduler")
-    return {"milestones", "gamma"} if in_use else set()
+    return SHARED | {"milestones", "gamma"} if in_use else SHARED

@@ -173,12 +173,8 @@ def _voc_classes(indexes: Mapping[str, Index], num_classes: int) -> tuple[str, .
 def _warn_about_class_order(file: YoloxFile, dataset: VOCDetection, classes: tuple[str, ...]) -> None:
     """Warn if we chose the order: YOLOX takes it from its own package, and its checkpoints do not record it."""
     theirs = file.checkout.class_names("VOC_CLASSES") if file.checkout else None
-    if (
-        not _is_stock(dataset)
-        or dataset.declared_classes()
-        or len(classes) < 2
-        or classes in (theirs, VOC_CLASSES)
-    ):
+    is_our_order = _is_stock(dataset) and not dataset.declared_classes()
+    if not is_our_order or len(classes) < 2 or classes in (theirs, VOC_CLASSES):
         return
     if theirs and {*classes} <= {*theirs}:
         source = f"the VOC_CLASSES of its package ({some_of(theirs)})"

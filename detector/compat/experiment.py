@@ -9,15 +9,8 @@ import numpy as np
 import torch
 from torch import nn
 
-from detector.compat import data, hooks, network
-from detector.compat.attributes import (
-    DATA_PATHS,
-    SHARED,
-    is_its_own,
-    settings_in,
-    warn_about_its_age,
-    warn_about_the_unused,
-)
+from detector.compat import attributes, data, hooks, network
+from detector.compat.attributes import DATA_PATHS, SHARED, is_its_own, settings_in
 from detector.compat.file import YoloxFile, running
 from detector.compat.pipelines import HOOKS, Pipeline, pixels_of, read_pipeline, splits_to_read
 from detector.compat.stock import exp as stock
@@ -48,7 +41,7 @@ class TranslatedExp(stock.YoloxDefaults, Exp):
         self._pixels: PixelFormat | None = None
         self._custom_model = False
         self._copy_inventions()
-        warn_about_the_unused(file)
+        attributes.warn_about_the_unused(file)
         if file.checkout:
             file.warn(file.checkout.base_is_not_run())
 
@@ -95,8 +88,8 @@ class TranslatedExp(stock.YoloxDefaults, Exp):
         if not self._pipelines and not self.legacy and "legacy" not in self._given:
             self._find_pixels_without_data()
         if self.legacy is None:
-            warn_about_its_age(self._file)
-        if self._file.overrides("get_model") or self._file.stated_at_first("model"):
+            attributes.warn_about_its_age(self._file)
+        if self._file.builds("model", "get_model"):
             with self._running():
                 built = network.model_of(self._file)
             model: DetectionModel = built
@@ -111,8 +104,7 @@ class TranslatedExp(stock.YoloxDefaults, Exp):
         return self._custom_model
 
     def get_optimizer(self, model: nn.Module) -> torch.optim.Optimizer:
-        its_own = self._file.overrides("get_optimizer") or self._file.stated_at_first("optimizer")
-        if self.optimizer_type != "sgd" or not its_own:
+        if self.optimizer_type != "sgd" or not self._file.builds("optimizer", "get_optimizer"):
             return super().get_optimizer(model)
         with self._running():
             return hooks.optimizer_of(self._file, model, self.batch_size)
@@ -186,8 +178,7 @@ class TranslatedExp(stock.YoloxDefaults, Exp):
         return self._file.seeing({name: v for name, v in ours.items() if v != self._taken.get(name)})
 
     def _builds_its_data(self) -> bool:
-        its_own = self._file.overrides(*HOOKS) or self._file.stated_at_first("dataset")
-        return its_own and not self.sources
+        return self._file.builds("dataset", *HOOKS) and not self.sources
 
     def _read(self, splits: Collection[str]) -> dict[str, Pipeline]:
         for split in splits_to_read(self._file, splits):

@@ -81,9 +81,9 @@ class YoloxFile:
         with running(self.path):  # A property may refuse.
             setattr(self.exp, name, value)
 
-    def stated_at_first(self, name: str) -> bool:
-        """Return whether `__init__` built what is usually left to a hook."""
-        return self._at_first.get(name) is not None
+    def builds(self, name: str, *hooks: str) -> bool:
+        """Return whether the file builds its own model, optimizer or dataset: in these hooks, or in `__init__`."""
+        return self.overrides(*hooks) or self._at_first.get(name) is not None
 
     def forget(self, name: str) -> None:
         """Drop what a hook has kept under this name, so that its next call builds a fresh one."""
