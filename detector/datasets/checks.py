@@ -83,9 +83,8 @@ def _with_ordered_corners(draft: Draft) -> Draft:
             )
     boxes = np.sort(index.boxes.reshape(-1, 2, 2), axis=1).reshape(-1, 4)
     index = replace(index, boxes=boxes, areas=np.where(swapped, box_areas(boxes), index.areas))
-    return replace(
-        draft, index=index, problems=draft.problems + _per_image(draft, Kind.SWAPPED_BOX, owners[swapped])
-    )
+    problems = draft.problems + _per_image(draft, Kind.SWAPPED_BOX, owners[swapped])
+    return replace(draft, index=index, problems=problems)
 
 
 def _suspect_origin(draft: Draft, rows: NDArray[np.bool_]) -> list[Problem]:
@@ -103,14 +102,8 @@ def _suspect_origin(draft: Draft, rows: NDArray[np.bool_]) -> list[Problem]:
     }
     for suspicion, other in readings.items():
         if _fit(other, sizes).mean() >= 0.98:
-            return [
-                Problem(
-                    Kind.SUSPECT_ORIGIN,
-                    draft.origins[owners[outside.argmax()]],
-                    suspicion,
-                    int(outside.sum()),
-                )
-            ]
+            origin = draft.origins[owners[outside.argmax()]]
+            return [Problem(Kind.SUSPECT_ORIGIN, origin, suspicion, int(outside.sum()))]
     return []
 
 
@@ -122,11 +115,8 @@ def _fit(boxes: NDArray[np.float64], sizes: NDArray[np.int32]) -> NDArray[np.boo
 
 def _per_image(draft: Draft, kind: Kind, owners: NDArray[np.int64]) -> list[Problem]:
     """Return one problem for each image that owns some of the boxes in question."""
-    images, counts = np.unique(owners, return_counts=True)
-    return [
-        Problem(kind, draft.origins[i], draft.index.files[i], times)
-        for i, times in zip(images.tolist(), counts.tolist(), strict=True)
-    ]
+    counts = Counter(owners.tolist())
+    return [Problem(kind, draft.origins[i], draft.index.files[i], times) for i, times in counts.items()]
 
 
 def _refuse_fractions(draft: Draft, telling: NDArray[np.bool_]) -> None:
@@ -149,8 +139,7 @@ def repeated_boxes(splits: Mapping[str, Index]) -> list[Problem]:
         rows = np.column_stack([index.owners(), index.labels, index.boxes])
         rows = rows[np.lexsort(rows.T)]
         repeats = rows[1:][(rows[1:] == rows[:-1]).all(axis=1)]
-        images, counts = np.unique(repeats[:, 0].astype(np.int64), return_counts=True)
-        for i, times in zip(images.tolist(), counts.tolist(), strict=True):
+        for i, times in sorted(Counter(repeats[:, 0].astype(np.int64).tolist()).items()):
             problems.append(Problem(Kind.DUPLICATE_BOX, index.files[i], "", times, split))
     return problems
 

@@ -156,20 +156,14 @@ def read_split(
 ) -> Checked:
     """Read one split, pair it with its images, check it and merge its supplements. The result is cached on disk."""
     finders: dict[tuple[Folder, ...], Finder] = {}
+    scored = split != "train"
+    locate = bool(supplements)
 
     def checked(own: SplitReader) -> Draft:
         draft = own.read()
         if split != "test" and not supplements and not len(draft.index.boxes):
             raise _no_boxes(draft, split, own)
-        draft = pair(
-            draft,
-            own.images,
-            finders,
-            need_images,
-            need_sizes,
-            scored=split != "train",
-            locate=bool(supplements),
-        )
+        draft = pair(draft, own.images, finders, need_images, need_sizes, scored=scored, locate=locate)
         draft = check(draft)
         if need_images:
             draft.watched += refuse_marked(draft.index)
@@ -194,10 +188,8 @@ def _no_boxes(draft: Draft, split: str, reader: SplitReader) -> _NoBoxes:
     """Return the refusal of a split without boxes, with the advice that its problems support."""
     kinds = dict.fromkeys(problem.kind for problem in draft.problems)
     crowds = int((draft.index.crowd & ~draft.index.difficult).sum())
-    found = [
-        f"{len(draft.index):,} images",
-        *(kind.value for kind in kinds if kind is not Kind.UNREAD_LABELS),
-    ]
+    found = [f"{len(draft.index):,} images"]
+    found += [kind.value for kind in kinds if kind is not Kind.UNREAD_LABELS]
     what = "No usable boxes"
     if crowds:
         advice = (
@@ -256,9 +248,8 @@ def _request(
     root = Folder(given.parent if file else given)
     # Annotations alone are part of the dataset around them.
     only_labels = root.name.lower() in LABEL_FOLDERS and not root.holds(IMAGE_SUFFIXES)
-    if only_labels or (
-        file and file.suffix.lower() in (".json", ".xml", ".csv", ".tsv") and has_meaning(root.name)
-    ):
+    is_split_file = file and file.suffix.lower() in (".json", ".xml", ".csv", ".tsv")
+    if only_labels or (is_split_file and has_meaning(root.name)):
         root = Folder(root.path.parent)
     image_root = _folder(images, "The images", [Path(), root.path]) if images else None
     label_places = [root, root.child(*LABEL_FOLDERS), root.descend(["imagesets", "main"])]

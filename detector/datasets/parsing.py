@@ -178,9 +178,8 @@ def _detect_encoding(data: bytes) -> str | None:
     A few accents are so little evidence that chardet takes "cat, pêche" for Cyrillic, with a confidence
     under 0.1. Such a guess gives way to the commonest code page.
     """
-    if (
-        data.isascii() and 0 not in data
-    ):  # As label rows are, and chardet would take longer than reading them.
+    # As label rows are, and chardet would take longer than reading them.
+    if data.isascii() and 0 not in data:
         return "ascii"
     likely = _UNICODE + _CODE_PAGES
     guess = chardet.detect(data, max_bytes=len(data) + 1, include_encodings=likely, compat_names=False)

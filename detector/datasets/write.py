@@ -32,12 +32,7 @@ _WINDOWS_DEVICE = re.compile(r"(con|prn|aux|nul|com\d|lpt\d)(\.|$)", re.IGNORECA
 
 
 def write_dataset(
-    dataset: Dataset,
-    out: Path,
-    to: str,
-    *,
-    copy_images: bool,
-    scores: Mapping[str, ArrayLike] | None = None,
+    dataset: Dataset, out: Path, to: str, *, copy_images: bool, scores: Mapping[str, ArrayLike] | None = None
 ) -> list[str]:
     """Write a dataset as `FORMATS[to]` into a new or empty folder, all or nothing.
 

@@ -8,7 +8,8 @@ from typing import cast
 
 from detector.datasets.discovery.folders import Folder
 from detector.datasets.index import Index, Record, order_classes
-from detector.datasets.problems import Problem
+from detector.datasets.problems import Kind, Problem
+from detector.errors import some_of
 
 
 @dataclass
@@ -32,6 +33,10 @@ class Draft:
     hint: str = ""
     """A sentence on why the images may not be found, for the message if they are not."""
 
+    def note(self, kind: Kind, i: int, detail: str) -> None:
+        """Count a problem against the annotation file of image `i`."""
+        self.problems.append(Problem(kind, self.origins[i], detail))
+
 
 @dataclass(frozen=True)
 class ImageSearch:
@@ -51,9 +56,9 @@ class SplitReader(ABC):
     images: ImageSearch
 
     @property
-    @abstractmethod
     def location(self) -> str:
         """Where the annotations are, for messages."""
+        return some_of(self.label_files(), 3)
 
     @property
     def place(self) -> Path:
@@ -97,6 +102,5 @@ def index_by_class_name(records: Sequence[Record], declared: Sequence[str]) -> I
     classes = order_classes(declared, set().union(*names))
     label_of = {name: label for label, name in enumerate(classes)}
     labels = ([label_of[name] for name in own] for own in names)
-    return Index.from_records(
-        classes, (replace(r, labels=own) for r, own in zip(records, labels, strict=True))
-    )
+    numbered = (replace(record, labels=own) for record, own in zip(records, labels, strict=True))
+    return Index.from_records(classes, numbered)

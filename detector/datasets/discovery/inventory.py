@@ -11,12 +11,7 @@ from typing import NamedTuple
 from detector.datasets.discovery.draft import SplitReader
 from detector.datasets.discovery.finder import fold, stem
 from detector.datasets.discovery.folders import LABEL_FOLDERS, Folder, suffix_of
-from detector.datasets.discovery.signatures import (
-    LABEL_SUFFIXES,
-    UNKNOWN,
-    has_numbers,
-    identify,
-)
+from detector.datasets.discovery.signatures import LABEL_SUFFIXES, UNKNOWN, has_numbers, identify
 from detector.datasets.images.decode import IMAGE_SUFFIXES
 from detector.datasets.index_cache import cached_strings
 

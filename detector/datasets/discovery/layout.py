@@ -110,11 +110,9 @@ class Request:
         return ImageSearch(folders, tuple(dict.fromkeys([near[0].path, self.root.path])))
 
     def _image_folders(self, near: Folder, subset: str) -> list[Folder]:
-        bases = (
-            [self.images]
-            if self.images
-            else [near.twin(LABEL_FOLDERS, IMAGE_FOLDERS, self.root), near, self.root]
-        )
+        bases: list[Folder | None] = [self.images]
+        if not self.images:
+            bases = [near.twin(LABEL_FOLDERS, IMAGE_FOLDERS, self.root), near, self.root]
         holders = [each for base in bases if base for each in (base.child(*IMAGE_FOLDERS), base) if each]
         if split := split_of(subset):
             for holder in holders:

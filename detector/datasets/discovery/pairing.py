@@ -75,14 +75,11 @@ def pair(
     )
     allowed = min(max(MAX_UNREADABLE_SHARE * len(matches), MAX_UNREADABLE_IN_SMALL_SET), len(matches) - 1)
     if lost and (len(lost) > allowed or (scored and not only_strays)):
+        labels_were_read = f"The labels were read, and hold {len(draft.index.boxes):,} boxes. "
         raise MissingImages(
             f"{len(lost):,} of {len(matches):,} images are missing or unreadable in "
             f"{some_of((folder.path for folder in search.folders), 3)}: {some_of(lost.values(), 3)}. "
-            + (
-                f"The labels were read, and hold {len(draft.index.boxes):,} boxes. "
-                if len(lost) == len(matches)
-                else ""
-            )
+            + (labels_were_read if len(lost) == len(matches) else "")
             + ("" if need_images else "The labels state no sizes, so the images are needed. ")
             + "Restore them, remove their labels, or name the images' folder with `images`."
             + draft.hint
@@ -116,8 +113,7 @@ def _in_doubt(index: Index) -> NDArray[np.bool_]:
 def _enclosing_size(index: Index, i: int) -> NDArray[np.float64]:
     """A stand-in size that leaves every box inside its image."""
     ends = index.boxes[index.rows(i), :1:-1]
-    size: NDArray[np.float64] = np.ceil(ends.max(axis=0, where=ends < MAX_COORDINATE, initial=1))
-    return size
+    return np.ceil(ends.max(axis=0, where=ends < MAX_COORDINATE, initial=1))
 
 
 def _presumed_files(draft: Draft, search: ImageSearch) -> list[str]:
@@ -152,9 +148,8 @@ def _match(draft: Draft, finder: Finder, base_dirs: Sequence[Path]) -> list[Matc
     matches = finder.find_all(list(draft.index.names), base_dirs)
     taken = {match.file for match in matches}
     retried = [i for i in draft.aliases if matches[i].file is None]
-    for i, match in zip(
-        retried, finder.find_all([draft.aliases[i] for i in retried], base_dirs), strict=True
-    ):
+    by_alias = finder.find_all([draft.aliases[i] for i in retried], base_dirs)
+    for i, match in zip(retried, by_alias, strict=True):
         if match.file and match.file not in taken:
             matches[i] = match
             taken.add(match.file)
@@ -203,9 +198,7 @@ def _inspect(draft: Draft, matches: Sequence[Match], images: Sequence[int]) -> d
             lost[i] = header
         else:
             if not matches[i].exact and not draft.named_by_labels:
-                draft.problems.append(
-                    Problem(Kind.RENAMED_IMAGE, draft.origins[i], f"{names[i]} is {found[i]}")
-                )
+                draft.note(Kind.RENAMED_IMAGE, i, f"{names[i]} is {found[i]}")
             _settle_size(draft, i, found[i], header)
             if header.turned_size != (header.height, header.width):
                 sideways[i] = header
@@ -262,7 +255,7 @@ def _settle_size(draft: Draft, i: int, file: str, header: Header) -> None:
     draft.index.sizes[i] = real_height, real_width = header.turned_size
     if height and width:
         detail = f"{file}: stated {width} × {height}, really {real_width} × {real_height}"
-        draft.problems.append(Problem(Kind.WRONG_SIZE, draft.origins[i], detail))
+        draft.note(Kind.WRONG_SIZE, i, detail)
 
 
 def _settle_orientations(draft: Draft, sideways: Mapping[int, Header]) -> None:
@@ -274,11 +267,10 @@ def _settle_orientations(draft: Draft, sideways: Mapping[int, Header]) -> None:
     index, evidence = draft.index, {}
     for i, header in sideways.items():
         ends = index.boxes[index.rows(i), :1:-1]
-        fits = [
-            (ends <= np.multiply(size, 1.02)).all() for size in (header.turned_size, header.turned_size[::-1])
-        ]
-        if fits[0] != fits[1] and not draft.normalized:
-            evidence[i] = "turned" if fits[0] else "stored"
+        limits = np.multiply(header.turned_size, 1.02)
+        fits_turned, fits_stored = (ends <= limits).all(), (ends <= limits[::-1]).all()
+        if fits_turned != fits_stored and not draft.normalized:
+            evidence[i] = "turned" if fits_turned else "stored"
     unturned = {evidence[i] for i in evidence if not index.apply_exif[i]}
     for i, header in sideways.items():
         if index.apply_exif[i]:
@@ -288,9 +280,7 @@ def _settle_orientations(draft: Draft, sideways: Mapping[int, Header]) -> None:
         else:
             kind = Kind.UNTURNED_IMAGE
         if kind:
-            draft.problems.append(
-                Problem(kind, draft.origins[i], f"{index.files[i]}: orientation {header.orientation}")
-            )
+            draft.note(kind, i, f"{index.files[i]}: orientation {header.orientation}")
 
 
 def _in_pixels(draft: Draft) -> Draft:

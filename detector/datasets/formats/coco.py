@@ -120,7 +120,7 @@ class CocoReader(FileReader):
 
     def _parse(self, schema: type[_T]) -> _T:
         try:
-            document: _T = read_json(self.file, schema, "COCO")
+            return read_json(self.file, schema, "COCO")
         except DataError:
             refuse_unread_format(self.file)
             if peek(self.file).startswith("["):
@@ -129,7 +129,6 @@ class CocoReader(FileReader):
                     "COCO annotations are an object with images, annotations and categories."
                 ) from None
             raise
-        return document
 
     def _marks(
         self,

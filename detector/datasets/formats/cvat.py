@@ -123,13 +123,8 @@ def write(dataset: Dataset, splits: Sequence[OutputSplit], out: Path) -> None:
     for name in dataset.classes:
         attributes = add_element(add_element(labels, "label", name=name, type="any"), "attributes")
         if any(split.scores is not None for split in splits):
-            declared = {
-                "name": "confidence",
-                "input_type": "number",
-                "default_value": 1,
-                "values": "0\n1\n0.00001",
-            }
-            add_element(attributes, "attribute", mutable=False, **declared)
+            score = {"input_type": "number", "default_value": 1, "values": "0\n1\n0.00001"}
+            add_element(attributes, "attribute", mutable=False, name="confidence", **score)
     for split in splits:
         for i, name in enumerate(split.file_names):
             height, width = map(str, split.index.sizes[i])

@@ -20,7 +20,6 @@ class OutputBox(NamedTuple):
 
     name: str
     corners: list[float]
-    crowd: bool
     difficult: bool
     score: float | None
 
@@ -46,7 +45,6 @@ class OutputSplit:
             yield OutputBox(
                 index.classes[index.labels[row]],
                 index.boxes[row].round(6).tolist(),
-                bool(index.crowd[row]),
                 bool(index.difficult[row]),
                 None if self.scores is None else round(float(self.scores[row]), 5),
             )

@@ -17,7 +17,7 @@ from detector.datasets.discovery.layout import Request
 from detector.datasets.index import Index, order_classes
 from detector.datasets.parsing import class_name, is_set
 from detector.datasets.problems import Kind, Problem
-from detector.errors import DataError, some_of
+from detector.errors import DataError
 from detector.images import Size
 
 ONLY_CLASS = "object"
@@ -138,10 +138,6 @@ class RecordReader(SplitReader):
     ) -> dict[str | None, dict[str, Any]]:
         """Return the splits in some files whose path names `split` or none, each with its reader's further fields."""
         return {split: {}}
-
-    @property
-    def location(self) -> str:
-        return some_of(self.files, 3)
 
     @property
     def place(self) -> Path:

@@ -73,10 +73,8 @@ class CsvReader(RecordReader):
             collector.note(
                 Kind.ONE_CLASS, f"if one of {some_of(unused)} is the class, call it so" if unused else ""
             )
-        if (
-            header.shape == columns.CORNER_AND_SIZE
-            and columns.plain(header.names[header.columns["x1"]]) == "x"
-        ):
+        has_corner_and_size = header.shape == columns.CORNER_AND_SIZE
+        if has_corner_and_size and columns.plain(header.names[header.columns["x1"]]) == "x":
             collector.note(Kind.ASSUMED_CORNER, "call the columns xmin and ymin, or cx and cy")
         before, coordinates, is_scored = len(collector), array("d"), False
         for line, row in rows:
@@ -168,11 +166,9 @@ def _complete(header: TableHeader | None, file: Path, needs_image: bool) -> Tabl
         needed = ("image", *needed)
     for meaning in (*needed, "class"):
         if meaning not in header.columns:
-            usual = "class" if meaning == "class" else columns.SPELLINGS[meaning][0]
-            near = (
-                name for name in unused if did_you_mean(columns.plain(name), columns.SPELLINGS[meaning], 0.75)
-            )
-            typo = next(near, None)
+            spellings = columns.SPELLINGS[meaning]
+            usual = "class" if meaning == "class" else spellings[0]
+            typo = next((name for name in unused if did_you_mean(columns.plain(name), spellings, 0.75)), None)
             if typo or meaning in needed:
                 remedy = f"If {typo!r} is meant, rename it." if typo else "Add or rename one."
                 raise DataError(f"{file} has no column {usual!r} among {some_of(header.names, 12)}. {remedy}")

@@ -12,18 +12,7 @@ from detector.datasets.parsing import is_set, peek, read_json
 from detector.datasets.problems import Kind
 from detector.errors import DataError, some_of
 
-_CLASS_ATTRIBUTES = (
-    "class",
-    "classes",
-    "label",
-    "labels",
-    "category",
-    "object",
-    "objects",
-    "name",
-    "names",
-    "type",
-)
+_CLASS_ATTRIBUTES = "class classes label labels category object objects name names type"
 
 
 class _Shape(Struct, gc=False):
@@ -99,7 +88,7 @@ def _class_attribute(file: Path, images: Sequence[_Image]) -> str | None:
     names = sorted(name for name in used if not any(marks({name: True})))
     if len(names) <= 1:
         return names[0] if names else None
-    for usual in _CLASS_ATTRIBUTES:
+    for usual in _CLASS_ATTRIBUTES.split():
         if found := [name for name in names if name.lower() == usual]:
             return found[0]
     raise DataError(

@@ -64,10 +64,8 @@ def _read_file(image: str, file: str | None, problems: list[Problem]) -> tuple[R
         raise DataError(f"{file} starts with <{root.tag}>, not VOC's <annotation>. Move it elsewhere.")
     objects = root.findall("object") + root.findall("objects/object")
     for other in root:
-        if (
-            other.tag not in ("object", "objects" if objects else "")
-            and next(other.iter("xmin"), None) is not None
-        ):
+        is_expected = other.tag in ("object", "objects" if objects else "")
+        if not is_expected and next(other.iter("xmin"), None) is not None:
             raise DataError(
                 f"{file} has a box in <{other.tag}>, where <object> is expected. Rename or wrap it."
             )

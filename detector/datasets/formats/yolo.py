@@ -4,7 +4,7 @@ import math
 import re
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -71,16 +71,8 @@ class YoloReader(SidecarReader):
         aliases = {
             i: name.removesuffix(".txt") for i, (name, _) in enumerate(entries) if name.endswith(".txt.txt")
         }
-        return Draft(
-            index,
-            origins,
-            watched,
-            problems,
-            aliases,
-            normalized=True,
-            named_by_labels=True,
-            written_with_sides=True,
-        )
+        draft = Draft(index, origins, watched, problems, aliases)
+        return replace(draft, normalized=True, named_by_labels=True, written_with_sides=True)
 
     def _rows(self, file: Path, keypoints: bool) -> tuple[list[list[float]], list[int]]:
         """Return a label file's corners, as fractions of the image's size, and its labels."""

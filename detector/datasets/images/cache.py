@@ -101,7 +101,8 @@ class ImageCache:
         # Written, not mapped: a full file system is then an error rather than a SIGBUS.
         with (self._folder / "pixels").open("ab", buffering=0) as file:
             self._trim(file)
-            table, end, room = self._table.copy(), _end(self._table), self._room()
+            table, end = self._table.copy(), _end(self._table)
+            room = room_on_disk(self._folder) if self._kind == "disk" else room_in_ram()
             try:
                 for i, image in _decoded(np.flatnonzero(table[:, 1] == 0).tolist(), decode):
                     room -= image.nbytes
@@ -128,9 +129,6 @@ class ImageCache:
         """Drop what a killed or failed build wrote beyond the table's end."""
         if pixels.seek(0, os.SEEK_END) > (end := _end(self._table)):
             pixels.truncate(end)
-
-    def _room(self) -> int:
-        return room_on_disk(self._folder) if self._kind == "disk" else room_in_ram()
 
     def _report(self, out_of_room: bool) -> None:
         cached, images = np.count_nonzero(self._table[:, 1]), len(self._table)

@@ -28,21 +28,8 @@ IMAGE_SUFFIXES = frozenset(
     | {".tif", ".tiff", ".bmp", ".ppm", ".pgm", ".pbm", ".pnm"}
 )
 UNREAD_IMAGE_SUFFIXES = frozenset(
-    {
-        ".heic",
-        ".heif",
-        ".jxl",
-        ".jp2",
-        ".dcm",
-        ".dicom",
-        ".exr",
-        ".psd",
-        ".dng",
-        ".cr2",
-        ".cr3",
-        ".nef",
-        ".arw",
-    }
+    {".heic", ".heif", ".jxl", ".jp2", ".dcm", ".dicom", ".exr", ".psd"}
+    | {".dng", ".cr2", ".cr3", ".nef", ".arw"}  # Cameras' raw files.
 )
 MAX_PIXELS = 150_000_000
 MAX_FILE_BYTES = 2**30

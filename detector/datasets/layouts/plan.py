@@ -19,10 +19,7 @@ from detector.datasets.discovery.finder import fold, places, stem
 from detector.datasets.discovery.folders import MAX_SET_FILES, Folder, has_meaning, split_of
 from detector.datasets.discovery.inventory import Inventory, LabelFile
 from detector.datasets.discovery.layout import Layout, Request, Supplement
-from detector.datasets.discovery.signatures import (
-    format_of,
-    identify,
-)
+from detector.datasets.discovery.signatures import format_of, identify
 from detector.datasets.formats import ANNOTATION_SUFFIXES, FORMATS, Format
 from detector.datasets.formats.records import RecordReader
 from detector.datasets.index import Index
@@ -105,11 +102,9 @@ def _given(request: Request, path: Path, split: str | None) -> Layout | None:
     sources = _sources(request, request.inventory.at(path))
     if not sources or any(format.name in _LAYOUTS for format, _, _ in sources):
         return None
-    readers = (
-        each
-        for format, files, named in sources
-        for each in _readers(format, request, files, split or named).items()
-    )
+    readers: list[tuple[str, SplitReader]] = []
+    for format, files, named in sources:
+        readers += _readers(format, request, files, split or named).items()
     return request.layout(sources[0][0].name, readers)
 
 
@@ -232,12 +227,9 @@ class _Plan:
     def layout(self) -> Layout:
         """Return the layout with all that was added."""
         readers = dict(self._readers)
-        if (
-            len(readers) > 1
-            and isinstance(readers.get("train"), RecordReader)
-            and not self._is_named["train"]
-        ):
-            readers["train"] = _without_backgrounds(readers["train"])  # They may be another split's images.
+        train = readers.get("train")
+        if len(readers) > 1 and isinstance(train, RecordReader) and not self._is_named["train"]:
+            readers["train"] = _without_backgrounds(train)  # They may be another split's images.
         return replace(
             self._main,
             name=self._name,
@@ -291,16 +283,12 @@ def _account(request: Request, main: Layout) -> Layout:
 
 def _unused_lists(root: Folder, layout: Layout) -> list[Problem]:
     """Return a problem for each list of images, such as `val.txt`, whose split the layout lacks."""
-    lists = ((split_of(file.stem), file) for file in root.files(".txt") if _SPLIT_LIST.fullmatch(file.name))
+    if layout.name in ("VOC", "YOLO"):
+        return []
+    lists = (file for file in root.files(".txt") if _SPLIT_LIST.fullmatch(file.name))
+    unused = (file for file in lists if split_of(file.stem) not in layout.readers and not identify(file))
     reason = "lists of images split only VOC and YOLO labels; give each split a folder or a label file"
-    return [
-        Problem(Kind.UNREAD_SPLIT, str(file), reason)
-        for split, file in lists
-        if layout.name not in ("VOC", "YOLO")
-        and split not in layout.readers
-        and not identify(file)
-        and peek(file)
-    ]
+    return [Problem(Kind.UNREAD_SPLIT, str(file), reason) for file in unused if peek(file)]
 
 
 def _without_backgrounds(reader: SplitReader) -> SplitReader:
@@ -309,10 +297,8 @@ def _without_backgrounds(reader: SplitReader) -> SplitReader:
 
 def _among_images(file: str, readers: Mapping[str, SplitReader]) -> bool:
     """Tell whether a label file lies in a folder all of whose images belong to a split."""
-    folders = (
-        folder for reader in readers.values() if reader.images.whole for folder in reader.images.folders
-    )
-    return any(Path(file).is_relative_to(folder.path) for folder in folders)
+    searches = (reader.images for reader in readers.values() if reader.images.whole)
+    return any(Path(file).is_relative_to(folder.path) for search in searches for folder in search.folders)
 
 
 def _nothing_to_read(request: Request, problems: Sequence[Problem]) -> str:

@@ -32,9 +32,8 @@ def find_coco(request: Request) -> Layout | None:
         for file in own_files:
             own_name = file.stem.partition("instances_")[2]
             subset = file.stem if split_of(file.stem) else request.split_of(file) or own_name
-            readers.append(
-                (split, CocoReader(request.search(split, [request.root.at(file.parent)], subset), file))
-            )
+            search = request.search(split, [request.root.at(file.parent)], subset)
+            readers.append((split, CocoReader(search, file)))
     return request.layout("COCO", readers)
 
 
@@ -46,12 +45,8 @@ def find_cvat(request: Request) -> Layout | None:
     root = request.root
     folders = [root, root.child(*LABEL_FOLDERS), *(f for f in root.folders if split_of(f.name))]
     beside = [file for folder in folders if folder for file in islice(folder.files(".xml"), MAX_SET_FILES)]
-    found = (
-        [request.file]
-        if request.file
-        else [file for file in beside if request.inventory.format_of(file) == "CVAT"]
-    )
-    files = request.assign(found)
+    found = (file for file in beside if request.inventory.format_of(file) == "CVAT")
+    files = request.assign([request.file] if request.file else list(found))
     readers = []
     for default, file in ((split, file) for split, some in files.items() for file in some):
         subsets = [] if default in request.annotations else sorted(set(_SUBSET.findall(read_text(file))))

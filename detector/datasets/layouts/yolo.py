@@ -11,13 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from detector.datasets.discovery.draft import SplitReader
-from detector.datasets.discovery.folders import (
-    IMAGE_FOLDERS,
-    LABEL_FOLDERS,
-    Folder,
-    has_meaning,
-    split_of,
-)
+from detector.datasets.discovery.folders import IMAGE_FOLDERS, LABEL_FOLDERS, Folder, has_meaning, split_of
 from detector.datasets.discovery.layout import Layout, Request
 from detector.datasets.formats.sidecars import read_class_names
 from detector.datasets.formats.yolo import YoloReader, is_label_file
@@ -85,11 +79,8 @@ def find_described(request: Request) -> Layout | None:
     for key in settings.keys() - set(_SPLIT_KEYS):
         usual = get_close_matches(key, _SPLIT_KEYS, n=1, cutoff=0.75)
         if usual and split_of(usual[0]) not in parts:
-            problems.append(
-                Problem(
-                    Kind.UNREAD_SPLIT, str(file), f"it has the key {key!r}, where {usual[0]!r} is expected"
-                )
-            )
+            detail = f"it has the key {key!r}, where {usual[0]!r} is expected"
+            problems.append(Problem(Kind.UNREAD_SPLIT, str(file), detail))
     layout = _layout(request, parts, classes, "kpt_shape" in settings)
     return replace(layout, problems=problems, described_by=f"{file.name} names")
 
@@ -161,11 +152,8 @@ def _listed_label_folders(request: Request, lists: Sequence[Path]) -> list[Folde
     if folders := request.inventory.label_folders(request.root, "YOLO", ".txt"):
         return folders
     homes = {(file.parent / line).parent for file in lists if file.is_file() for _, line in read_lines(file)}
-    return [
-        _labels_of(folder, request.root)
-        for home in sorted(homes)
-        if isinstance(folder := _existing(home), Folder)
-    ]
+    existing = map(_existing, sorted(homes))
+    return [_labels_of(folder, request.root) for folder in existing if isinstance(folder, Folder)]
 
 
 def _description(request: Request) -> Path | None:
@@ -212,10 +200,8 @@ def _class_names(file: Path, settings: Mapping[str, Any], root: Folder) -> tuple
         names_file = named if isinstance(named, Path) else _names_file(root)
         classes = read_class_names(names_file) if names_file else ()
     if not classes:
-        close = get_close_matches("names", settings.keys() - {"names"}, n=1) or settings.keys() & {
-            "classes",
-            "labels",
-        }
+        other_keys = settings.keys() - {"names"}
+        close = get_close_matches("names", other_keys, n=1) or settings.keys() & {"classes", "labels"}
         hint = "".join(f" It has the key {key!r}." for key in close if file.suffix != ".data")
         raise DataError(f"{file} gives no class names.{hint} Add `names`, as a list or as a file beside it.")
     if (stated := _strings(file, settings, "nc")) not in ([], [str(len(classes))]):
