@@ -170,7 +170,7 @@ class IterLoader(Iterator[Any]):
     def set_start_iter(self, batches: int) -> None:
         """Go on as if exactly this many batches had been handed out since the first epoch began."""
         if self._batches is None or batches != self._handed_out:
-            self._seek(0)  # A sampler may count its length from where it starts.
+            seek(self.loader, 0)  # A sampler may count its length from where it starts.
             self._batches, self._handed_out = self._stream(start=batches), batches
 
     def _stream(self, start: int | None) -> Iterator[Any]:
@@ -191,15 +191,16 @@ class IterLoader(Iterator[Any]):
 
     def _pass(self, skip: int | None) -> Iterator[Any]:
         """Begin a pass after `skip` batches: by seeking if the loader can, or else by loading them."""
-        if skip is not None and self._seek(skip):
+        if skip is not None and seek(self.loader, skip):
             return iter(self.loader)
         return itertools.islice(self.loader, skip, None)
 
-    def _seek(self, batches: int) -> bool:
-        """Have the next pass begin after this many batches. Return whether the loader can."""
-        if (seeker := find_part(self.loader, "set_start_iter")) is not None:
-            seeker.set_start_iter(batches)
-        return seeker is not None
+
+def seek(loader: Any, batches: int) -> bool:
+    """Have a loader's next pass begin after this many batches. Return whether it can."""
+    if (seeker := find_part(loader, "set_start_iter")) is not None:
+        seeker.set_start_iter(batches)
+    return seeker is not None
 
 
 def parts_of(loader: Any) -> Iterator[Any]:

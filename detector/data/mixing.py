@@ -10,7 +10,7 @@ import torch
 from torch.utils.data import RandomSampler, SubsetRandomSampler, WeightedRandomSampler
 
 from detector import distributed
-from detector.data.loader import IterLoader, find_part, parts_of
+from detector.data.loader import IterLoader, find_part, parts_of, seek
 from detector.data.samplers import InfiniteSampler, resolve_rank
 from detector.data.seeding import keyed_rng, keyed_seed
 from detector.errors import DataError, SettingError
@@ -39,8 +39,7 @@ class MetaLoader:
         loaders = self.name2loader.values()
         for loader in loaders:
             # A sampler may have kept the start of an earlier mix, and count its length from there.
-            if (seeker := find_part(loader, "set_start_iter")) is not None:
-                seeker.set_start_iter(0)
+            seek(loader, 0)
         self._order = distributed.on_main(lambda: self._draw_order(weights, seed))
         self._counts = np.bincount(self._order, minlength=len(self.names))
         # A sampler whose epoch the caller has already set goes on from there.
@@ -70,12 +69,10 @@ class MetaLoader:
             yield self.names[source], next(self._streams[source])
         self.epoch, self.start_iter = self.epoch + 1, 0
 
-    def __str__(self) -> str:
+    def __repr__(self) -> str:
         total = len(self._order)
         shares = (f"{name}: {n} ({n / total:.0%})" for name, n in zip(self.names, self._counts, strict=True))
         return f"{len(self.names)} sources, {total} batches a pass; {', '.join(shares)}"
-
-    __repr__ = __str__
 
     def set_epoch(self, epoch: int) -> None:
         """Choose which pass comes next, counted from the one that `skip_num` led into."""

@@ -30,12 +30,8 @@ def render(plan: Plan, read: Reader) -> Image:
     return image
 
 
-def _blank(size: Size) -> Image:
-    return np.full((*size, 3), PADDING, np.uint8)
-
-
 def _draw(tiles: Sequence[Tile], size: Size, read: Reader) -> Image:
-    output = _blank(size)
+    output = np.full((*size, 3), PADDING, np.uint8)
     for number, tile in enumerate(tiles):
         pixels, (height, width) = read(tile.index)
         x_step, y_step = width / pixels.shape[1], height / pixels.shape[0]

@@ -17,6 +17,7 @@ _PLACEHOLDER_FONTS = ("lastresort", "blank")  # They have a box, or nothing, for
 _CJK_SCRIPTS = ("CJK", "IDEOGRAPHIC", "HIRAGANA", "KATAKANA", "HANGUL", "BOPOMOFO", "FULLWIDTH", "HALFWIDTH")
 
 _warn_once = cache(lambda message: logger.warning(message))
+_load = lru_cache(maxsize=32)(ImageFont.truetype)
 
 
 @lru_cache(maxsize=4096)
@@ -37,10 +38,10 @@ def line_metrics(size: int) -> tuple[int, int]:
 
 @cache
 def _font_for(character: str) -> str:
-    if _has_glyph(_OWN_FONT, character):
+    if ord(character) in _characters(_OWN_FONT):
         return _OWN_FONT
     for path in _system_fonts():
-        if _has_glyph(path, character):
+        if ord(character) in _characters(path):
             return path
     _warn_once(
         f"No installed font can draw some names, which show as boxes in images. Install {_remedy(character)}."
@@ -58,12 +59,8 @@ def _system_fonts() -> list[str]:
         is_styled = any(style in name for style in ("bold", "black", "italic", "oblique", "light", "thin"))
         return is_styled, "sans" not in name, name
 
-    paths = [
-        path
-        for path in findSystemFonts()
-        if not any(n in Path(path).name.lower() for n in _PLACEHOLDER_FONTS)
-    ]
-    return sorted(paths, key=rank)
+    paths = sorted(findSystemFonts(), key=rank)
+    return [path for path in paths if not any(name in Path(path).name.lower() for name in _PLACEHOLDER_FONTS)]
 
 
 @cache
@@ -73,10 +70,6 @@ def _characters(path: str) -> frozenset[int]:
         if (font := FT2Font(path)).scalable:
             return frozenset(font.get_charmap())
     return frozenset()
-
-
-def _has_glyph(path: str, character: str) -> bool:
-    return ord(character) in _characters(path)
 
 
 def _needs_shaping(character: str) -> bool:
@@ -91,8 +84,3 @@ def _remedy(character: str) -> str:
     if unicodedata.category(character)[0] in "LM":
         return f"Noto Sans {script.title()} (on Debian and Ubuntu: apt install fonts-noto-core)"
     return "Symbola (on Debian and Ubuntu: apt install fonts-symbola)"
-
-
-@lru_cache(maxsize=32)
-def _load(path: str, size: int) -> ImageFont.FreeTypeFont:
-    return ImageFont.truetype(path, size)

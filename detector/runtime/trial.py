@@ -59,20 +59,14 @@ def _find_fault(device: torch.device, precision: Precision, channels_last: bool)
         found = _network_pass(device, precision, channels_last), _loss_pass(device)
     except (RuntimeError, TypeError) as error:  # MPS raises TypeError for a dtype that it lacks.
         return _first_line(error)
-    for ours, theirs, tolerance in zip(
-        found, expected, (NETWORK_TOLERANCE[precision], LOSS_TOLERANCE), strict=True
-    ):
-        for name, difference in _relative_errors(ours, theirs).items():
+    tolerances = NETWORK_TOLERANCE[precision], LOSS_TOLERANCE
+    for ours, theirs, tolerance in zip(found, expected, tolerances, strict=True):
+        for name in theirs:
+            value, reference = ours[name].detach().float().cpu(), theirs[name].detach()
+            difference = float((value - reference).norm() / reference.norm())
             if not difference <= tolerance:  # Also if it is NaN.
                 return f"{name} differs from the CPU's by {difference:.0%}"
     return None
-
-
-def _relative_errors(found: dict[str, Tensor], expected: dict[str, Tensor]) -> dict[str, float]:
-    return {
-        name: float((found[name].detach().float().cpu() - value.detach()).norm() / value.detach().norm())
-        for name, value in expected.items()
-    }
 
 
 class _TinyNetwork(nn.Module):
