@@ -110,10 +110,8 @@ class _Writer:
         return self._add("Mul", name, self._constant(factors.view(shape).numpy()))
 
     def _round(self, name: str, way: Encoding) -> str:
-        grid = (
-            self._constant(np.array(way.step, np.float32)),
-            self._constant(np.array(way.zero_point, np.uint8)),
-        )
+        step = self._constant(np.array(way.step, np.float32))
+        grid = step, self._constant(np.array(way.zero_point, np.uint8))
         return self._add("DequantizeLinear", self._add("QuantizeLinear", name, *grid), *grid)
 
     def _restore(self, integers: Tensor, steps: Tensor, axis: int) -> str:

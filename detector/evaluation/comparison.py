@@ -135,14 +135,12 @@ class Comparison:
 
     def to_json(self) -> dict[str, Any]:
         """Return the comparison as a dictionary that `json.dumps` takes."""
+        figures = (*_METRICS, "confidence", "per_class", "trained_on")
         models = [
             {
                 "name": model.name,
                 "path": str(model.path),
-                **{
-                    name: getattr(model, name)
-                    for name in (*_METRICS, "confidence", "per_class", "trained_on")
-                },
+                **{name: getattr(model, name) for name in figures},
                 "difference": model.difference and model.difference.to_json(),
                 "shared_difference": model.shared_difference and model.shared_difference.to_json(),
             }

@@ -54,11 +54,8 @@ class LRSchedule:
     def _warm_stable_decay(self, step: int) -> float:
         if step <= self.warmup_steps > 0:
             return self._warming(step, 1)
-        left = (
-            0
-            if step >= self.total_steps
-            else (self.total_steps - step) / (self.total_steps - self.warmup_steps)
-        )
+        end = self.total_steps
+        left = 0 if step >= end else (end - step) / (end - self.warmup_steps)
         return self.peak * min(2 * left, 1)
 
     def _warming(self, step: int, power: int) -> float:

@@ -112,14 +112,8 @@ def _f1(analysis: Analysis) -> Axes:
     ]
     if not analysis.is_default:
         mark = axes.axvline(analysis.threshold, color=MUTED, linewidth=1, linestyle=(0, (2, 2)))
-        axes.plot(
-            analysis.threshold,
-            sweep.f1[analysis.level],
-            "o",
-            color=INK,
-            markeredgecolor="white",
-            markersize=8,
-        )
+        point = analysis.threshold, sweep.f1[analysis.level]
+        axes.plot(*point, "o", color=INK, markeredgecolor="white", markersize=8)
         entries.append((mark, f"{'best' if analysis.chooses else 'used'}: {analysis.threshold:.2f}"))
     canvas.legend(axes, entries)
     return axes

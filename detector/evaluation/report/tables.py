@@ -91,13 +91,8 @@ def confusion(counts: Counter[tuple[int, int]], classes: Sequence[str]) -> list[
 def worst_images(analysis: Analysis) -> list[Row]:
     """Return a row for each image with an error, the worst first."""
     counts, index = analysis.by_image().tolist(), analysis.index
-    return [
-        {
-            "file": index.files[i],
-            **dict(zip(("true_positives", "false_positives", "missed"), counts[i], strict=True)),
-        }
-        for i in analysis.worst_images()
-    ]
+    columns = "file", "true_positives", "false_positives", "missed"
+    return [dict(zip(columns, (index.files[i], *counts[i]), strict=True)) for i in analysis.worst_images()]
 
 
 def unlabelled(analysis: Analysis) -> list[Row]:
