@@ -48,7 +48,7 @@ PAIRS_AT_A_TIME = 2**20
 FARTHEST = 1e6
 """Boxes are clamped to this before they are averaged: an infinite one would spoil a sum even with no weight."""
 
-_TTA_CONFIDENCE = 0.01  # Of each view, unless a lower one is asked for: weak boxes count in the mean score.
+_UNSTATED: dict[str, Any] = {"box_voting": False, "best_confidence": None, "settings": {}, "lineage": None}
 _TTA_SCALE_STEP = 1.2
 _SAME_OBJECT = 0.5  # The IoU above which two tiles are taken to show one object.
 _BORDER = 0.01  # A box that ends within this share of a tile's side from its border may go on beyond it.
@@ -84,6 +84,8 @@ class InferenceOptions:
     """Whether boxes are clipped to the image."""
 
     def __post_init__(self) -> None:
+        if not 0 <= self.confidence <= 1 or not 0 <= self.nms <= 1:
+            raise ValueError(f"confidence and nms are from 0 to 1, but are {self.confidence} and {self.nms}.")
         if self.tile and self.tile < 32:
             raise ValueError(f"tile is a side in pixels of at least 32, or 0 for none, but is {self.tile}.")
         if not 0 < self.overlap <= 0.9:
@@ -129,11 +131,13 @@ class Backend(Protocol):
 def read_image(path: str | Path) -> Array:
     """Decode an image file of any depth to upright (height, width, 3) uint8 BGR pixels."""
     content = np.fromfile(path, np.uint8)
-    if (pixels := cv2.imdecode(content, cv2.IMREAD_ANYDEPTH | cv2.IMREAD_COLOR)) is None:
+    if not content.size or (pixels := cv2.imdecode(content, cv2.IMREAD_ANYDEPTH | cv2.IMREAD_COLOR)) is None:
         raise ValueError(f"OpenCV cannot read {path}.")
-    if content[0] != 0xFF:  # Any file but a JPEG may have transparency, which only this mode keeps.
-        stored = cv2.imdecode(content, cv2.IMREAD_UNCHANGED)
-        pixels = stored if stored is not None and stored.shape[2:] == (4,) else pixels
+    # Any file but a JPEG may have transparency. Only this mode keeps that, and it ignores the orientation.
+    stored = None if content[0] == 0xFF else cv2.imdecode(content, cv2.IMREAD_UNCHANGED)
+    if stored is not None and stored.shape[2:] == (4,):
+        turned = (np.rot90(each, turns) for each in (stored, stored[:, ::-1]) for turns in range(4))
+        pixels = next((each for each in turned if np.array_equal(each[..., :3], pixels)), stored)
     return as_bgr(pixels)
 
 
@@ -271,13 +275,16 @@ def views_of(options: InferenceOptions, resizable: bool) -> list[View]:
     return list(dict.fromkeys(View(each, each if resizable else size, flip) for each, flip in pairs))
 
 
+def _view_confidence(options: InferenceOptions) -> float:
+    """With TTA, weak boxes count in the mean score."""
+    return min(options.confidence, 0.01) if options.tta else options.confidence
+
+
 def _detect_in_views(
     backend: Backend, images: Iterable[Array], options: InferenceOptions, batch_size: int
 ) -> Iterator[Found]:
     views = views_of(options, backend.resizable)
-    of_a_view = (
-        replace(options, confidence=min(options.confidence, _TTA_CONFIDENCE)) if options.tta else options
-    )
+    of_a_view = replace(options, confidence=_view_confidence(options))
     # Each is letterboxed as it arrives: only one is held at full size, and a video may reuse its buffer.
     rendered = ((image.shape[:2], *(view.render(image) for view in views)) for image in images)
     while batch := list(islice(rendered, batch_size)):
@@ -629,14 +636,7 @@ def upgrade(metadata: Mapping[str, Any]) -> dict[str, Any]:
             "tile": settings.get("test_tile") or 0,
             "flips": [flip for flip, used in flips.items() if used],
         }
-        added = {
-            "task": "boxes",
-            "box_voting": False,
-            "best_confidence": None,
-            "settings": {},
-            "lineage": None,
-        }
-        metadata = {**added, **metadata, "search": search, "format_version": 2}
+        metadata = {**_UNSTATED, **metadata, "task": "boxes", "search": search, "format_version": 2}
     return dict(metadata)
 
 
@@ -677,7 +677,10 @@ class Model:
             raise ValueError(f"{path} holds no validated confidence threshold. Give a number.")
         if confidence is not None:
             overrides["confidence"] = float(confidence)
-        self.options = InferenceOptions((height, width), **stored | overrides)
+        self.exported = InferenceOptions((height, width), **stored)
+        self.least_confidence = self.exported.confidence if metadata["form"] == "nms" else 0.0
+        self.options = replace(self.exported, **overrides)
+        self.check(self.options)
         self._anchors = _anchors((height, width), metadata["strides"]) if metadata["form"] == "raw" else None
         if self.runtime.folder:
             self._check_metadata()
@@ -685,6 +688,15 @@ class Model:
     def __call__(self, image: Array) -> Found:
         """Return the boxes, scores and labels in a BGR or grey image, best first."""
         return next(search(self, [as_bgr(image)], self.options, self.batch_size or 1))
+
+    def check(self, options: InferenceOptions) -> None:
+        """Refuse options that the graph has fixed otherwise."""
+        fixed = ("size", "nms", "multi_label", "box_voting") if self.metadata["form"] == "nms" else ("size",)
+        for name in fixed:
+            if (built := getattr(self.exported, name)) != (wish := getattr(options, name)):
+                raise ValueError(f"This export takes only the {name} {built}. For {wish}, export it again.")
+        if (needed := _view_confidence(options)) < (least := self.least_confidence):
+            raise ValueError(f"This export drops scores below {least}. Export it again with --conf {needed}.")
 
     def detect(self, images: Any, options: InferenceOptions) -> list[Found]:
         """Detect in (batch, 3, height, width) uint8 BGR images. A fixed batch is filled up with copies."""
@@ -726,7 +738,8 @@ class Model:
         if output.ndim != 3 or output.shape[1] != anchors or output.shape[2] < 6:
             raise ValueError(f"its output is {output.shape}, not (batch, {anchors}, 5 + classes).")
         return {
-            "format_version": 1,
+            "format_version": FORMAT_VERSION,
+            **_UNSTATED,
             # Offsets average less than a cell, and decoded centres about half the image.
             "form": "decoded" if output[..., 0].mean() > size[1] / 4 else "raw",
             "classes": [str(label) for label in range(output.shape[2] - 5)],
@@ -734,7 +747,7 @@ class Model:
             "strides": strides,
             "pixels": pixels,
             "thresholds": {},
-            "settings": {"flip_prob": 0.5},
+            "search": {"flips": ["horizontal"]},
         }
 
 
@@ -773,7 +786,7 @@ def main() -> None:
             for box, score, label in zip(*(each.tolist() for each in model(read_image(file))), strict=True):
                 row = {"file": file, "name": model.classes[label], "label": label, "score": score, "box": box}
                 print(json.dumps(row))
-    except (ValueError, OSError) as error:
+    except Exception as error:  # The runtimes' errors share no other base.
         parser.exit(2, f"error: {error}\n")
 
 

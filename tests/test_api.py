@@ -13,8 +13,10 @@ from detector.cli import main
 try:
     main(["--help"])
 except SystemExit:
-    assert "load" in dir(detector) and detector.Detections
+    assert "load" in dir(detector)
     assert not {"torch", "cv2"} & sys.modules.keys()
+    assert detector.Detections
+    assert "torch" not in sys.modules
 """
 
 # What the libraries do when they are imported is theirs, so they come first.

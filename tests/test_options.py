@@ -77,8 +77,8 @@ OPTIONS = {
     "size keeps its own tiles": Option(
         {"test_size": 128}, model="tiled", refused=cells(EXPORTS), against=Option({"test_size": 128})
     ),
-    # An export's input is fixed, so it has other views, and the nms form drops the weak boxes that they would fuse.
-    "tta": Option(arguments={"tta": True}, exports_differ=True),
+    # An export's input is fixed, so it has other views. The nms form drops the weak boxes that they would fuse.
+    "tta": Option(arguments={"tta": True}, exports_differ=True, refused=cells(["nms"])),
     "classes": Option(arguments={"classes": "cat"}, refused=ONLY_PREDICT),
     "agnostic": Option(arguments={"agnostic": True}, model="large", refused=ONLY_PREDICT),
 }

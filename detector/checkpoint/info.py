@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
+from pathlib import Path
 from typing import Any, Self
 
 from detector.datasets.images.digests import DIGEST_LENGTH
@@ -51,6 +52,8 @@ class ModelInfo:
     """None if its file is one of ours that does not record it."""
     settings: Mapping[str, Any] = field(default_factory=dict, repr=False)
     """Those that say what it is scored on and how, and how it was flipped in training."""
+    folders: tuple[Path, ...] = ()
+    """Where its training data was. An export does not say."""
     names_classes: bool = True
     """Whether `classes` are known, and not numbers or a guess."""
 

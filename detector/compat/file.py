@@ -1,7 +1,7 @@
 """The experiment object of a YOLOX file: what it states, and running its code."""
 
+import ast
 import copy
-import re
 import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -17,7 +17,6 @@ from detector.errors import SettingError
 from detector.exp.loading import blaming
 
 _KEPT_BY_HOOKS = ("model", "optimizer", "dataset")
-_READ = re.compile(rb"""[.'"](\w+)\b(?! *=[^=])""")
 _STOCK = stock.Exp.__mro__
 
 
@@ -69,12 +68,19 @@ class YoloxFile:
 
     @cached_property
     def names_read(self) -> set[str]:
-        """The names that its classes' files use as attributes or as strings, other than to assign them."""
-        modules = (sys.modules.get(kind.__module__) for kind in type(self.exp).__mro__ if kind not in _STOCK)
-        files = {Path(file) for module in modules if (file := getattr(module, "__file__", None))}
-        return {
-            name.decode() for file in files if file.is_file() for name in _READ.findall(file.read_bytes())
+        """The attributes that the files of its classes may read, as such or by name as in `getattr(self, "name")`."""
+        files = {
+            getattr(sys.modules.get(kind.__module__), "__file__", "")
+            for kind in type(self.exp).__mro__
+            if kind not in _STOCK
         }
+        nodes = [
+            node for file in filter(None, files) for node in ast.walk(ast.parse(Path(file).read_bytes()))
+        ]
+        read = {
+            node.attr for node in nodes if isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Load)
+        }
+        return read | {str(node.value) for node in nodes if isinstance(node, ast.Constant)}
 
     def assign(self, name: str, value: Any) -> None:
         """Set an attribute of the file's experiment."""

@@ -28,7 +28,7 @@ from detector.exp import Exp
 from detector.exp.data import load_sources
 from detector.exp.derived import as_given
 from detector.exp.resolve import resolve_for_model
-from detector.exp.settings import SPLIT_PATHS, is_given
+from detector.exp.settings import SPLIT_PATHS, Scope, in_scope, is_given
 from detector.images import Image, Size
 from detector.inference.backends import ExportBackend, TorchBackend
 from detector.inference.detector import Detector
@@ -117,17 +117,15 @@ def export(
 def _portable_settings(detector: Detector, exp: Exp) -> dict[str, Any]:
     """Return the settings that an export carries: the model's and those given, without this machine's paths."""
     given = {
-        name: getattr(exp, name) for name in ("max_detections", "clip_boxes", "recipe") if is_given(exp, name)
+        name: getattr(exp, name) for name in in_scope(Scope.SCORING) - {"test_conf"} if is_given(exp, name)
     }
     settings = {"flip_prob": exp.flip_prob, "vflip_prob": exp.vflip_prob, **detector.info.settings, **given}
-    folder = settings.get("data_dir") or ""
+    settings["test_tile"], folder = detector.options.tile, settings.get("data_dir") or ""
     for name in SPLIT_PATHS:
         if (path := Path(settings.get(name) or "")).is_absolute():
             settings[name] = path.relative_to(folder).as_posix() if path.is_relative_to(folder) else None
-    left_out = "data_dir", "extra_data", "sources", "rect_eval"
-    return {name: value for name, value in settings.items() if name not in left_out and value is not None} | {
-        "test_tile": detector.options.tile
-    }
+    kept = settings.keys() - {"data_dir", "extra_data", "sources", "rect_eval"}
+    return {name: settings[name] for name in sorted(kept) if settings[name] is not None}
 
 
 def weights_size(detector: Detector) -> int:

@@ -196,7 +196,9 @@ def _probe(
     errors = torch.zeros(len(calls), len(options[0]))
     live = [number for number, call in enumerate(calls) if call.output.requires_grad]
     outputs = [calls[number].output for number in live]
-    gradients = torch.autograd.grad(decoded, outputs, importance * signs, materialize_grads=True)
+    [of_raw] = torch.autograd.grad(decoded, raw, importance * signs)
+    # A box of infinite size has no gradient, and must not spoil that of the others.
+    gradients = torch.autograd.grad(raw, outputs, of_raw.nan_to_num(0, 0, 0), materialize_grads=True)
     with torch.no_grad():
         for number, gradient in zip(live, gradients, strict=True):
             for column, option in enumerate(options[number]):

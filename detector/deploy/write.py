@@ -5,7 +5,7 @@ import logging
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from tempfile import TemporaryDirectory, mkdtemp
 from typing import Any, Literal, get_args
@@ -69,10 +69,10 @@ class ExportRequest:
 
     path: Path
     format: str
-    form: Form = "raw"
-    precision: ExportPrecision = "fp32"
-    batch_size: int | None = 1
-    onnx_options: dict[str, Any] = field(default_factory=dict)
+    form: Form
+    precision: ExportPrecision
+    batch_size: int | None
+    onnx_options: dict[str, Any]
 
 
 def default_name(stem: str, format: str) -> str:

@@ -18,6 +18,7 @@ from detector.checkpoint import load_checkpoint
 from detector.checkpoint.info import ModelInfo
 from detector.datasets import Dataset, Index
 from detector.datasets.images.digests import image_digests
+from detector.datasets.index import join_classes
 from detector.errors import CheckpointError, DataError, some_of
 from detector.evaluation.analysis.diagnosis import explain_class_order
 from detector.evaluation.outcome import Results
@@ -32,7 +33,8 @@ from detector.exp.data import (
     recover_lineage,
     select_classes,
 )
-from detector.exp.settings import is_given
+from detector.exp.resolve import resolve_for_model
+from detector.exp.settings import DATA_PATHS, is_given
 from detector.inference.backends import ExportBackend
 from detector.inference.detector import Detector
 from detector.inference.load import AnyModel, open_model
@@ -59,13 +61,14 @@ class Candidate:
     ) -> Self:
         """Open any kind of model. `overrides` are as for `Detector.with_options`. All ranks call this together."""
         detector, exp = open_model(model, given, device, names, shared=True)
-        if (info := distributed.on_main(partial(with_origins, detector))).settings != detector.info.settings:
-            _, exp = open_model(replace(detector, info=info), given, device)
+        detector = replace(detector, info=distributed.on_main(partial(with_origins, detector)))
+        if isinstance(detector.backend, ExportBackend):  # It may have learnt where its data is.
+            exp = resolve_for_model(given, detector.info.settings, device)
         least = detector.backend.least_confidence
         if exp.test_conf < least and not is_given(exp, "test_conf"):
             logger.info(f"{detector.path} drops scores below {least:g}, so its AP is that of the rest.")
         confidence = exp.test_conf if is_given(exp, "test_conf") else max(exp.test_conf, least)
-        return cls(replace(detector, info=info).with_options(confidence=confidence, **overrides), exp)
+        return cls(detector.with_options(confidence=confidence, **overrides), exp)
 
     def matched_with(self, everything: dict[str, Dataset], selected: dict[str, Dataset]) -> Self:
         """Match the model's classes with the data's by name. One without names takes those of `everything` in order."""
@@ -140,28 +143,32 @@ def with_origins(detector: Detector) -> ModelInfo:
 
     An export holds no paths, so one that lies beside the best checkpoint of its run takes that one's.
     """
-    info = detector.info
-    if isinstance(detector.backend, ExportBackend) and info.lineage and info.lineage.trained:
-        with suppress(CheckpointError):
-            if (best := load_checkpoint(detector.path.parent)).lineage == info.lineage:
-                return replace(info, settings={**best.settings, **info.settings})
-    return replace(info, lineage=info.lineage or recover_lineage(info.settings))
+    info, is_export = detector.info, isinstance(detector.backend, ExportBackend)
+    with suppress(CheckpointError):
+        if info.lineage is None and not is_export:
+            return replace(info, lineage=recover_lineage(load_checkpoint(detector.path).settings))
+        if is_export and info.lineage and info.lineage.trained:
+            best = load_checkpoint(detector.path.parent)
+            if best.lineage == info.lineage:
+                paths = {name: best.settings[name] for name in DATA_PATHS if name in best.settings}
+                return replace(info, settings={**paths, **info.settings}, folders=folders_in(paths))
+    return info
 
 
 def load_images(
-    exp: Exp, candidates: Sequence[Candidate], split: str | None
+    exp: Exp, candidates: Sequence[Candidate], split: str, hold_out: bool
 ) -> tuple[dict[str, Dataset], dict[str, Dataset]]:
     """Read the images to score these models on, as datasets of one split each: with all classes, and with those scored.
 
     Where a model was trained on some classes only, those that no model knows are left out.
     """
     models = [candidate.detector.info for candidate in candidates]
-    everything = load_sources(exp, [split or "val"], partial(_fair_images, exp, models, split))
+    asked = split if split != "val" or hold_out else None
+    everything = load_sources(exp, [split], partial(_fair_images, exp, models, asked))
     classes = exp.classes if is_given(exp, "classes") else ()
     if not classes and any(model.settings.get("classes") for model in models):
-        classes = tuple(
-            name for name in classes_of(everything) if any(name in model.classes for model in models)
-        )
+        known = join_classes(model.classes for model in models)
+        classes = tuple(name for name in known if name in classes_of(everything))
     return everything, select_classes(everything, classes)
 
 
@@ -176,8 +183,6 @@ def _fair_images(exp: Exp, models: Sequence[ModelInfo], split: str | None, folde
         return replace(dataset, splits={split: dataset.splits[split]})
 
     def keeps_hold_out(dataset: Dataset) -> bool:
-        if any(folder.resolve() == own.resolve() for model in models for own in folders_in(model.settings)):
-            return True
         if len(lineages) < len(models):
             logger.info(
                 f"A model does not say what it was trained on, so {folder} keeps its hold-out. "
@@ -187,21 +192,26 @@ def _fair_images(exp: Exp, models: Sequence[ModelInfo], split: str | None, folde
         if not trained:
             return is_given(exp, "val_fraction")
         index = dataset.splits["val"]
-        return bool(_among(index, validated).any() and not _among(index, trained - validated).any())
+        if _among(index, trained - validated).any():
+            return False
+        # Its own folder holds its training images even if all have been saved anew, which changes their digests.
+        is_own = any(folder.resolve() == own.resolve() for model in models for own in model.folders)
+        return is_own or bool(_among(index, validated).any())
 
     dataset = images_to_score(read, split, keeps_hold_out)
-    if split is not None or "all" not in dataset.splits:
+    [(name, index)] = dataset.splits.items()
+    if split is not None or name == "val":
         return dataset
-    if not (seen := _among(dataset.splits["all"], trained)).any():
-        logger.info(
-            f"{folder} has no validation split and is not known as training data, so it is scored whole."
-        )
-        return dataset
+    seen = _among(index, trained)
     if seen.all():
         raise DataError(
-            f'Every image of {folder} was trained on. Give other data, or score it with `split="all"`.'
+            f'The model was trained on these images of {folder}. To score them, give `split="all"`.'
         )
-    return replace(dataset, splits={"all": dataset.splits["all"].select(~seen)}, held_out=True)
+    if not trained:
+        logger.info(
+            f"{folder} has no validation split, so it is scored whole. `hold_out=True` takes its hold-out."
+        )
+    return replace(dataset, splits={name: index.select(~seen)}, held_out=bool(seen.any()))
 
 
 def _among(index: Index, digests: frozenset[str]) -> NDArray[np.bool_]:

@@ -72,9 +72,7 @@ def compare(
             Candidate.open(model, exp, place.device, tile=tile, overlap=overlap, tta=tta) for model in models
         ]
         with_data = [each for each in candidates if folders_in(each.detector.info.settings)] or candidates
-        everything, sources = load_images(
-            with_data[-1].exp, candidates, split if split != "val" or hold_out else None
-        )
+        everything, sources = load_images(with_data[-1].exp, candidates, split, hold_out)
         if not has_boxes(sources):
             raise DataError(f"The {split} split has no boxes to score against.")
 

@@ -57,7 +57,7 @@ def evaluate(
         watchdog.minutes = exp.stall_minutes
         if results_file is not None and len(exp.sources) > 1:
             raise SettingError("A results file is for one dataset. Choose it with data_dir.")
-        everything, sources = load_images(exp, [candidate], split if split != "val" or hold_out else None)
+        everything, sources = load_images(exp, [candidate], split, hold_out)
         labelled = has_boxes(sources)
         if not labelled and split == "test" and report_dir is not None and len(sources) == 1:
             results_file = results_file or Path(report_dir, "detections.json")

@@ -91,9 +91,9 @@ class Validator:
         """Return each dataset's detections, labelled with its own classes; or None if that was broken off."""
         detections = {}
         for name, evaluator in self._evaluators.items():
-            detector = detector.with_options(clip=self._clips(name))
+            scored = detector.with_options(clip=self._clips(name))
             if (
-                found := evaluator.detect(detector, should_continue, self._keeper(name, detector), loss)
+                found := evaluator.detect(scored, should_continue, self._keeper(name, detector), loss)
             ) is None:
                 return None
             detections[name] = found

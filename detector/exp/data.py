@@ -102,7 +102,7 @@ def recover_lineage(settings: Mapping[str, Any]) -> Lineage | None:
     return lineage_of(sources) if sources else None
 
 
-def folders_in(settings: Mapping[str, Any]) -> list[Path]:
+def folders_in(settings: Mapping[str, Any]) -> tuple[Path, ...]:
     """Return the datasets that a model's saved settings name."""
     named = [*settings.get("sources", ()), settings.get("data_dir"), *settings.get("extra_data", ())]
-    return [Path(folder) for folder in named if folder]
+    return tuple(Path(folder) for folder in named if folder)

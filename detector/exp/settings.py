@@ -377,6 +377,7 @@ class Defaults:
 
 TYPES = {name: kind for name, kind in get_type_hints(Settings, include_extras=True).items() if name[0] != "_"}
 SPLIT_PATHS = [f"{split}_{part}" for split in ("train", "val", "test") for part in ("ann", "images")]
+DATA_PATHS = ["data_dir", "extra_data", "sources", *SPLIT_PATHS]
 
 
 def in_scope(scope: Scope) -> set[str]:

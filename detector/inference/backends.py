@@ -10,7 +10,7 @@ from torch import Tensor
 
 from detector import standalone
 from detector.devices import Precision, autocast
-from detector.errors import CheckpointError, SettingError
+from detector.errors import CheckpointError
 from detector.extras import import_extra
 from detector.inference.postprocess import postprocess
 from detector.models import DetectionModel, Grid
@@ -18,7 +18,6 @@ from detector.pixels import PixelFormat
 from detector.standalone import RUNTIMES, Found, InferenceOptions, find_export
 
 _CPU = torch.device("cpu")
-_BUILT_INTO_NMS = {"nms": "nmsthre", "multi_label": "multi_label", "box_voting": "box_voting"}
 
 
 @dataclass(frozen=True)
@@ -50,7 +49,11 @@ class TorchBackend:
         return [postprocess(self.model.decode(output, grid)[0], options) for output in raw.split(1)]
 
     def check(self, options: InferenceOptions) -> None:
-        """Accept any options."""
+        """Refuse a size that the network's strides do not divide."""
+        if any(side % max(self.model.strides) for side in options.size):
+            raise ValueError(
+                f"size must be in multiples of {max(self.model.strides)}, but is {options.size}."
+            )
 
 
 class ExportBackend(standalone.Model):
@@ -61,7 +64,8 @@ class ExportBackend(standalone.Model):
     ) -> None:
         if (found := find_export(path)) is None or not found[1].is_file():
             raise CheckpointError(f"There is no exported model {path}.")
-        runtime, gpu = RUNTIMES[found[0]], device.index or 0 if device.type == "cuda" else None
+        runtime = RUNTIMES[found[0]]
+        gpu = (device.index or 0) if device.type == "cuda" else None
         import_extra(runtime.library, found[0], runtime.name)
         try:
             threads = threads or torch.get_num_threads()
@@ -74,21 +78,3 @@ class ExportBackend(standalone.Model):
                 f"{path} cannot be used as a detector in {runtime.name}: {cause}"
             ) from error
         self.path, self.device = path, device if self.session.on_gpu else _CPU
-        self.least_confidence = self.options.confidence if self.metadata["form"] == "nms" else 0.0
-        """The score below which its graph drops detections."""
-
-    def check(self, options: InferenceOptions) -> None:
-        """Refuse options that the graph has fixed otherwise."""
-        if options.size != self.options.size:
-            raise SettingError(
-                f"{self.path} takes only the size {self.options.size}, which rules out test_size {options.size}."
-            )
-        if options.confidence < self.least_confidence:
-            raise SettingError(
-                f"{self.path} drops scores below {self.least_confidence}. For {options.confidence}, export it again."
-            )
-        for option, setting in _BUILT_INTO_NMS.items() if self.metadata["form"] == "nms" else ():
-            if (built := getattr(self.options, option)) != (wish := getattr(options, option)):
-                raise SettingError(
-                    f"{self.path} has NMS built in, with {setting}={built}. For {wish}, export it again."
-                )

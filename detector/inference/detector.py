@@ -102,13 +102,13 @@ class Detector:
             given["labels"] = _labels_of(classes, self.classes)
         try:
             options = replace(self.options, **given)
+            self.backend.check(options)
         except ValueError as error:
             raise SettingError(str(error)) from None
         if options.overlap != self.options.overlap and not options.tile:
             raise SettingError(
                 f"overlap is between tiles, and {self.path} has none. Give their side with `tile`."
             )
-        self.backend.check(options)
         return replace(self, options=options)
 
     def with_confidence_at_most(self, confidence: float) -> "Detector":

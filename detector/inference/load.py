@@ -17,11 +17,12 @@ from detector.datasets.index import join_classes
 from detector.devices import Precision, claim_device
 from detector.errors import CheckpointError, SettingError, UsageError, some_of
 from detector.exp import Exp
+from detector.exp.data import folders_in
 from detector.exp.derived import as_given, fill
 from detector.exp.network import build_network, lay_out, read_checkpoint
 from detector.exp.parse import Probability, convert
 from detector.exp.resolve import names_a_model, resolve_for_model
-from detector.exp.settings import Scope, in_scope, is_given
+from detector.exp.settings import DATA_PATHS, Scope, in_scope, is_given
 from detector.inference.backends import ExportBackend, TorchBackend
 from detector.inference.detector import Detector
 from detector.models import DetectionModel
@@ -63,6 +64,9 @@ def load(
     with torch.cuda.device(torch.cuda.current_device() if may_use_gpu else -1):
         place = claim_device(exp.device)
     detector, resolved = open_model(ckpt, exp, place, names)
+    if is_given(exp, "data_dir") or is_given(exp, "sources"):  # `evaluate` and `export` then use this data.
+        data = {name: getattr(resolved, name) for name in DATA_PATHS}
+        detector = replace(detector, info=replace(detector.info, settings={**detector.info.settings, **data}))
     if not detector.info.names_classes:
         detector = replace(detector, info=replace(detector.info, classes=_guess_names(detector, resolved)))
     elif names is None and exp.classes and set(exp.classes) != set(detector.classes):
@@ -146,6 +150,7 @@ def _open_checkpoint(checkpoint: Checkpoint, given: Exp, device: torch.device) -
         detector.info,
         best_confidence=checkpoint.confidence,
         lineage=checkpoint.lineage,
+        folders=folders_in(checkpoint.settings),
         settings={
             name: checkpoint.settings[name] for name in _CARRIED_SETTINGS if name in checkpoint.settings
         },
@@ -197,9 +202,7 @@ def _check_export_fits(export: Detector, exp: Exp) -> None:
 
 
 def _best_confidence(detector: Detector) -> float:
-    if (best := detector.info.best_confidence) is None and isinstance(detector.backend, ExportBackend):
-        logger.warning(f"{detector.path} holds no validated threshold, so it keeps the one of its export.")
-        return detector.options.confidence
+    best = detector.info.best_confidence
     if best is None:
         raise CheckpointError(
             f"{detector.path} holds no validated confidence threshold: training stores one in best_ckpt.pth. "

@@ -32,7 +32,7 @@ def test_ours_round_trips_and_loads_with_weights_only(tmp_path):
     saved = Checkpoint(small().state_dict(), ("a", "b", "ü"), LEGACY_PIXELS, {"input_size": (64, 96)}, step=7)
     save_checkpoint(saved, tmp_path / "a.pth")
     content = torch.load(tmp_path / "a.pth", weights_only=True)
-    assert content["format_version"] == 1
+    assert content["format_version"] == 2
     assert content["classes"] == ["a", "b", "ü"]
     assert content["pixels"]["channels"] == "rgb"
     loaded = load_checkpoint(tmp_path / "a.pth")

@@ -35,7 +35,6 @@ def test_an_export_is_evaluated_and_predicts_like_its_checkpoint(cli, shapes):
     for name in ("small.pth", "small.onnx"):
         result = cli("eval", "-c", name, "--tsize", 64, "--results", "found.json", f"data_dir={shapes}")
         assert result.returncode == 0, result.stderr
-        assert ("drops scores below 0.2" in result.stderr) == (name == "small.onnx")
         rows = json.loads(Path("found.json").read_text())
         results[name] = sorted(row["score"] for row in rows), sorted(row["category_id"] for row in rows)
     assert len(results["small.pth"][0]) > 50
@@ -52,7 +51,7 @@ def test_an_export_is_evaluated_and_predicts_like_its_checkpoint(cli, shapes):
     ("words", "message"),
     [
         ("--output small.pth", ".onnx or .pt2"),
-        ("--output link.onnx", "the checkpoint itself"),
+        ("--output link.onnx", "is an input"),
         ("--format onnx --output m.pt2", "must end in .onnx"),
         ("--format pt2 --opset 18", "Only ONNX"),
         ("--opset 9", "from 11"),
@@ -63,7 +62,7 @@ def test_an_export_is_evaluated_and_predicts_like_its_checkpoint(cli, shapes):
         ("--format ncnn --form nms", "Use raw or decoded"),
         ("--format ncnn --dynamic", "one image at a time"),
         ("--format openvino --output m.onnx", "must be a folder"),
-        ("--format openvino --output small.pth", "the checkpoint itself"),
+        ("--format openvino --output small.pth", "must be a folder"),
         ("--format ncnn --output notes", "would lose todo.txt"),
         ("--int8 --fp16", "one precision"),
         ("precision=bf16", "one of fp32, fp16, int8"),

@@ -129,7 +129,7 @@ def test_nothing_found_is_an_empty_list_and_an_empty_label_file(predict):
         ("in --stride 2", "all images"),
         ("in --dataset new", "--to"),
         ("in --dataset old --to coco", "not an empty folder"),
-        ("in --dataset new --to coco --output new/drawn", "within --dataset"),
+        ("in --dataset new --to coco --output new/drawn", "within new"),
         ("in --select 0", "at least 1"),
         ("in --select 1 --track", "Leave one out"),
         ("0 --select 1", "Record the camera"),

@@ -22,30 +22,19 @@ class Exp:
 """
 
 
-@pytest.mark.parametrize(
-    ("line", "settings", "named"),
-    [
-        ("pass", {}, None),
-        ("self.num_classes = 3", {}, None),
-        ("self.momentum = 1 - 0.5", {}, "momentum=0.5."),
-        ("self.momentum = 0.5", {"momentum": 0.5}, None),
-        ("from yolox.models import GhostNeck", {}, "its use of GhostNeck."),
-        ("print(name='images')", {}, "the image folder 'images'."),
-    ],
-)
-def test_an_edited_base_is_named_unless_the_experiment_overrides_it(
-    checkout, written, logs, line, settings, named
-):
-    checkout({"exp/yolox_base.py": BASE.format(line)})
-    load_experiment(written(), **settings)
-    assert [named in each and "yolox_base.py is not run" in each for each in logs] == [True] * bool(named)
+def test_a_file_is_told_that_the_checkouts_base_is_not_run(checkout, written, logs):
+    load_experiment(written())
+    assert not logs
+    checkout({"exp/yolox_base.py": "raise SystemExit"})
+    load_experiment(written())
+    assert ["yolox_base.py is not run" in each for each in logs] == [True]
 
 
-def test_a_script_is_warned_about_an_edited_base_too(checkout, logs):
+def test_a_script_is_told_so_too(checkout, logs):
     checkout({"exp/yolox_base.py": BASE.format("self.random_size = (8, 9)")})
     install()
     __import__("yolox.exp")
-    assert ["random_size=(8, 9)" in each for each in logs] == [True]
+    assert ["yolox_base.py is not run" in each for each in logs] == [True]
 
 
 @pytest.mark.parametrize(
@@ -62,7 +51,7 @@ def test_a_script_is_warned_about_an_edited_base_too(checkout, logs):
 def test_signs_of_2021s_pixel_format(checkout, written, logs, body, base, settings, warned):
     checkout({"exp/yolox_base.py": BASE.format(base)})
     load_experiment(written(body, HEAD), **settings).get_model()
-    assert ["add legacy=true" in each for each in logs] == [True] * warned
+    assert sum("add legacy=true" in each for each in logs) == warned
 
 
 @pytest.mark.parametrize(

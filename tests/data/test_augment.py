@@ -148,7 +148,9 @@ def test_blur_and_noise_follow_their_probabilities_and_change_no_other_draw(bloc
     assert np.mean([plan.blur_sigma > 0 for plan in both]) == pytest.approx(0.25, abs=0.08)
     assert np.mean([plan.noise_std > 0 for plan in both]) == pytest.approx(0.75, abs=0.08)
     assert [plan.blur_sigma for plan in blurred] == [plan.blur_sigma for plan in both]
-    assert [(p.hsv, p.targets.tolist()) for p in plain] == [(p.hsv, p.targets.tolist()) for p in both]
+    assert [(p.hsv, p.objects.boxes.tolist()) for p in plain] == [
+        (p.hsv, p.objects.boxes.tolist()) for p in both
+    ]
 
 
 def test_blur_softens_edges_and_noise_is_new_for_each_sample_and_never_wraps(blocks):

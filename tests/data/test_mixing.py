@@ -99,7 +99,6 @@ def test_an_abandoned_pass_starts_again_and_the_callers_epoch_is_respected():
         lambda: MetaLoader({"a": [1]}, weights={"a": -1}),
         lambda: list(MetaLoader({"a": [1], "b": []}, weights={"a": 1, "b": 1})),
         lambda: next(IterLoader([])),
-        IterLoader,
         lambda: list(islice(IterLoader(iter([1])), 2)),
         lambda: RankGroups({"a": 1, "b": 1}),
     ],

@@ -76,8 +76,7 @@ def test_folders_of_any_format_join_by_class_name(tmp_path):
     write(tmp_path / "one", {"x.json": coco("a", ["dog", "ant", "cat"])} | pictures("images", "a"))
     write(tmp_path / "two", vocs(".", "bc") | pictures(".", "bc"))
     one, two = (load_dataset(tmp_path / name).splits["train"] for name in ("one", "two"))
-    joined = join_indexes([one, two, two], ["cat", "dog"])
-    assert joined.classes == ("cat", "dog")
+    joined = join_indexes([one, two, two])
+    assert joined.classes == ("dog", "ant", "cat")
     assert contents(joined) == BOXES
     assert len(set(joined.ids)) == 5
-    assert join_indexes([one, two], ["dog"]).labels.tolist() == [0, 0]

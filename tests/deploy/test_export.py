@@ -93,10 +93,10 @@ def test_the_validated_threshold_reaches_exports(small, raw, tmp_path, logs):
     assert "The confidence threshold is 0.37" in logs[-1]
     path = detector.export(detector.load(validated, confidence=0.1), tmp_path / "m.onnx", opset=QUICK)
     assert detector.load(path, confidence="best").options.confidence == 0.37
-    assert detector.load(raw, confidence="best").options.confidence == 0.25
-    assert "no validated threshold" in logs[-1]
-    with pytest.raises(CheckpointError, match="no validated confidence threshold"):
-        detector.load(small.path, confidence="best")
+    assert detector.load(path).options.confidence == 0.1
+    for unvalidated in (small.path, raw):
+        with pytest.raises(CheckpointError, match="no validated confidence threshold"):
+            detector.load(unvalidated, confidence="best")
 
 
 def test_somebody_elses_half_precision_file_runs(raw, small, tmp_path):
@@ -142,10 +142,10 @@ def test_a_program_runs_at_any_batch_size_and_with_nothing_to_detect(small, tmp_
 @pytest.mark.parametrize(
     ("form", "spoil"),
     [
-        ("raw", lambda output: output + 0.01 * (torch.arange(8) == 6)),
-        ("raw", lambda output: output * torch.nan),
+        ("raw", lambda output: output + 0.01 * (np.arange(8) == 6)),
+        ("raw", lambda output: output * np.nan),
         ("nms", lambda output: output[::2]),
-        ("nms", lambda output: output + (torch.arange(7) == 2)),
+        ("nms", lambda output: output + (np.arange(7) == 2)),
     ],
 )
 def test_an_export_that_disagrees_never_replaces_the_old_file(small, tmp_path, monkeypatch, form, spoil):
@@ -156,7 +156,7 @@ def test_an_export_that_disagrees_never_replaces_the_old_file(small, tmp_path, m
     assert [file.read_bytes() for file in tmp_path.iterdir()] == [b"old"]
 
 
-@pytest.mark.parametrize("spoil", [lambda output: output[:0], lambda output: output + (torch.arange(7) == 6)])
+@pytest.mark.parametrize("spoil", [lambda output: output[:0], lambda output: output + (np.arange(7) == 6)])
 def test_nms_is_checked_on_detections_though_the_model_sees_none_in_noise(
     small, tmp_path, monkeypatch, spoil
 ):

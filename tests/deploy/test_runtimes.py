@@ -19,6 +19,7 @@ import pytest
 import torch
 
 import detector
+from detector import standalone
 from detector.deploy.write import TARGETS, default_name
 from detector.errors import CheckpointError, SettingError
 from detector.exp import Exp
@@ -155,7 +156,11 @@ def test_the_closing_table_tells_the_cost_and_warns_of_a_large_one(
     assert not [line for line in logs if "loses" in line]
 
     detect = ExportBackend.detect
-    monkeypatch.setattr(ExportBackend, "detect", lambda *given: [found[::2] for found in detect(*given)])
+    monkeypatch.setattr(
+        ExportBackend,
+        "detect",
+        lambda *given: [found.select(slice(None, None, 2)) for found in detect(*given)],
+    )
     before, after = aps_in_table()
     [loss] = re.findall(r"The export loses (\S+) AP. Try another", logs[-1])
     assert float(loss) == pytest.approx(before - after, abs=2e-3)
@@ -204,7 +209,7 @@ def test_a_folder_is_replaced_whole_or_not_at_all(small, exported, tmp_path, mon
         ("metadata.json", lambda content: content[:100]),
         ("metadata.json", lambda content: content.replace(b'"cat",', b"")),
         ("metadata.json", lambda content: content.replace(b'"strides"', b'"steps"')),
-        ("metadata.json", lambda content: content.replace(b'"format_version": 1', b'"format_version": 2')),
+        ("metadata.json", lambda content: content.replace(b'"format_version": ', b'"format_version": 1')),
     ],
 )
 def test_a_damaged_folder_is_explained(exported, tmp_path, format, name, damage):
@@ -311,8 +316,8 @@ def test_entries_that_other_tools_add_to_an_onnx_file_are_passed_over(exported, 
 
 def test_opening_an_export_turns_the_runtimes_telemetry_off(exported, monkeypatch):
     path = exported("onnx")
-    for name in NO_TELEMETRY:
-        monkeypatch.delenv(name)
-    detector.load(path)
-    assert NO_TELEMETRY.items() <= os.environ.items()
-    assert all(f'setdefault("{name}", "1")' in STANDALONE.read_text() for name in NO_TELEMETRY)
+    for open_it in (detector.load, standalone.Model):
+        for name in NO_TELEMETRY:
+            monkeypatch.delenv(name)
+        open_it(path)
+        assert NO_TELEMETRY.items() <= os.environ.items()

@@ -194,10 +194,12 @@ def test_new_data_is_scored_whole(score, small, model, tmp_path):
     assert score(model, write_data(tmp_path / "new", small, NEW))[1] == set(NEW)
 
 
-def test_an_export_of_an_earlier_release_scores_new_data_whole_as_it_did(score, small, tmp_path):
+def test_an_export_that_does_not_state_its_data_is_scored_whole_only_on_request(score, small, tmp_path):
     with tarfile.open(Path(__file__).parents[1] / "deploy/exports_2.tar.xz") as archive:
         archive.extract("raw.onnx", tmp_path, filter="data")
-    assert score(tmp_path / "raw.onnx", write_data(tmp_path / "new", small, NEW))[1] == set(NEW)
+    folder = write_data(tmp_path / "new", small, NEW)
+    assert score(tmp_path / "raw.onnx", folder)[1] < held_out(folder)  # At the default val_fraction.
+    assert score(tmp_path / "raw.onnx", folder, split="all")[1] == set(NEW)
 
 
 def test_a_folder_with_some_training_images_is_scored_without_them(score, small, data, model, tmp_path):

@@ -86,7 +86,7 @@ def test_an_export_and_a_loaded_detector_score_as_their_checkpoint(best, blurred
 def test_how_each_detector_is_run_counts_among_its_settings(best):
     voting = detector.load(best, Exp().update(box_voting=True))
     plain = detector.load(best, Exp().update(box_voting=False))
-    assert detector.compare([voting, replace(plain, tile=64, tta=True)]).settings == {
+    assert detector.compare([voting, plain.with_options(tile=64, tta=True)]).settings == {
         "box_voting": {"A": True, "B": False},
         "test_tile": {"A": 0, "B": 64},
         "tta": {"A": False, "B": True},
@@ -139,7 +139,7 @@ def test_mistakes_exit_with_two_and_lose_nothing(fitted, best, cli, tmp_path):
         ([best], "list of 2 to"),
         (["test_size=64"], "list of 2 to"),
         ([best, tmp_path / "absent"], "absent"),
-        ([best, unfinished], "has no best_ckpt.pth yet"),
+        ([best, unfinished], "has no best_ckpt.pth"),
         ([best, fitted.data], str(fitted.data)),
         ([best, best, "--bootstrap", 5], "bootstrap must be"),
         ([best, best, "--json", best], "would overwrite"),

@@ -73,7 +73,7 @@ def test_the_training_folder_keeps_its_hold_out_wherever_it_goes(trained_on_unsp
     assert scored(evaluate(run.data, "report=true")) == f"first{expected}"
     assert f"first{expected}" in (run.folder / "eval_val/index.html").read_text()
     assert f"trained on {30 - count} of the 30 images" in evaluate(run.data, "--split", "all").stderr
-    assert "flatters" in evaluate(run.data, "val_fraction=0.6").stderr
+    assert scored(evaluate(run.data, "val_fraction=0.6")).endswith(f"trained on: {count} images")
     # Another folder whose files have the same names.
     assert scored(evaluate(unsplit(tmp_path / "other", seed=8))) == "other, whole: 30 images"
 
@@ -99,10 +99,12 @@ def test_an_export_is_held_against_its_checkpoint_on_the_same_hold_out(trained_o
     assert "On first, a hold-out" in result.stderr
 
 
-def test_a_runs_folder_is_not_taken_for_a_missing_file(learnt, cli):
-    result = cli("eval", "-c", learnt.folder)
+def test_a_runs_folder_stands_for_its_best_checkpoint(fitted, cli, tmp_path):
+    of_file = cli("eval", "-c", fitted.folder / "best_ckpt.pth", "report=false")
+    assert cli("eval", "-c", fitted.folder, "report=false").stdout == of_file.stdout != ""
+    result = cli("eval", "-c", tmp_path)
     assert result.returncode == 2
-    assert "is a folder" in result.stderr
+    assert "has no best_ckpt.pth" in result.stderr
 
 
 def test_weights_that_do_not_state_their_data_are_told_how_to_score_the_hold_out(
@@ -110,13 +112,11 @@ def test_weights_that_do_not_state_their_data_are_told_how_to_score_the_hold_out
 ):
     run = trained_on_unsplit
     words = "-n", "yolox-tiny", "width=0.0625", "test_size=64", f"data_dir={run.data}", "report=false"
-    for folder in (tmp_path, run.folder):
-        torch.save({"model": run.checkpoint("best")["model"]}, folder / "bare.pth")
+    torch.save({"model": run.checkpoint("best")["model"]}, tmp_path / "bare.pth")
     result = cli("eval", "-c", tmp_path / "bare.pth", *words)
     assert scored(result) == "first, whole: 30 images"
     assert "--split val" in result.stderr
     assert "a hold-out" in scored(cli("eval", "-c", tmp_path / "bare.pth", *words, "--split", "val"))
-    assert "a hold-out" in scored(cli("eval", "-c", run.folder / "bare.pth", *words))
 
 
 def test_each_joined_folder_is_named_for_what_it_is(run, cli, tmp_path):

@@ -7,12 +7,11 @@ from hypothesis import strategies as st
 from detector.datasets import Index, Record
 from detector.errors import SettingError
 from detector.exp import Nano, S, get_exp
-from detector.exp.derived import forget_derived
+from detector.exp.derived import forget_derived, inherit
 from detector.exp.recipes import DataStats, image_bytes, median_box_side
 from detector.exp.resolve import (
     apply_recipe,
     check_settings,
-    from_resumed_run,
 )
 from detector.exp.settings import settings_of
 
@@ -177,7 +176,7 @@ def test_partners_are_shared_within_a_batch_unless_it_is_too_small():
 def test_only_a_new_and_brief_fine_tuning_lowers_the_momentum(pretrained, given, saved, lowered):
     exp = Nano().update(**{"max_epoch": 20, **given})
     if saved:
-        from_resumed_run(exp, saved, same_device=True)
+        inherit(exp, saved, set())
     apply_recipe(exp, DataStats(300, pretrained=pretrained))
     assert 0 < exp.momentum <= USUAL_MOMENTUM
     assert (exp.momentum < USUAL_MOMENTUM) == lowered

@@ -53,7 +53,7 @@ def test_the_choices_are_logged_and_reach_the_checkpoint_the_next_run_and_the_ex
     export = detector.export(detector.load(best), tmp_path / "model.onnx")
     for model in (detector.load(best), detector.load(export)):
         assert model.size == (320, 640)
-        assert model.tile is None
+        assert not model.options.tile
         assert not model.options.flips
 
     assert cli("train", "-c", best, "max_epoch=1", "report=false", f"output_dir={tmp_path}").returncode == 0
@@ -103,10 +103,10 @@ def test_large_frames_are_tiled_in_validation_evaluation_prediction_and_exports(
     for file in (best, export):
         model = detector.load(file, confidence=1e-6)
         found, asked = (model(run.data / "val/0.jpg", tile=tile) for tile in (None, 192))
-        assert model.tile == 192
+        assert model.options.tile == 192
         assert len(found) > 0
         np.testing.assert_array_equal(found.boxes, asked.boxes)
-        assert detector.load(file, Exp().update(test_tile=0)).tile is None
+        assert detector.load(file, Exp().update(test_tile=0)).options.tile == 0
     assert "tiles of 192" in cli("eval", "-c", best, "report=false").stderr
 
 

@@ -252,7 +252,7 @@ def test_a_new_report_replaces_the_last_and_nothing_else(tmp_path):
 
 def test_a_file_that_no_report_wrote_is_not_overwritten(tmp_path):
     (tmp_path / "index.html").write_text("mine")
-    with pytest.raises(SettingError, match=r"would overwrite index\.html"):
+    with pytest.raises(SettingError, match=r"would overwrite .*index\.html"):
         replace_files(tmp_path, {"ap.png": b"", "index.html": b""})
     with pytest.raises(SettingError, match="is a file"):
         replace_files(tmp_path / "index.html", {"ap.png": b""})
