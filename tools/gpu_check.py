@@ -1,4 +1,4 @@
-"""Prove in under 9 minutes that detector trains, evaluates, stops and resumes on this machine's GPU.
+"""Prove in under 9 minutes that detector trains, evaluates, stops, resumes and exports on this machine's GPU.
 
     python tools/gpu_check.py [--output FOLDER] [--only PART,...] [device=cpu] [key=value ...]
 
@@ -189,6 +189,17 @@ def evaluate(check: Check) -> str:
     return require(abs(ap - best) < EVALUATION_TOLERANCE, f"AP {ap:.3f}; training reported {best:.3f}")
 
 
+def export(check: Check) -> str:
+    folder = check.output / "fine-tune"
+    if not rows(folder, "ap"):
+        raise Skipped("fine-tune left no checkpoint")
+    # torch's own format needs no extra. It runs on the CPU.
+    check.run(["-m", "detector", "export", "-c", folder, "--format", "pt2", "--no-score"])
+    ap = check.evaluate("-c", folder / "best_ckpt.pt2", "device=cpu")
+    best = max(row["ap"] for row in rows(folder, "ap"))
+    return require(abs(ap - best) < EVALUATION_TOLERANCE, f"AP {ap:.3f}; training reported {best:.3f}")
+
+
 def stop_and_resume(check: Check) -> str:
     folder = check.output / "resume"
     with check.started(check.fine_tuning(folder)) as process:
@@ -266,6 +277,7 @@ PARTS: dict[str, tuple[Callable[[Check], str], int]] = {
     "fine-tune": (fine_tune, 180),
     "evaluate": (evaluate, 60),
     "resume": (stop_and_resume, 200),
+    "export": (export, 90),
     "released-weights": (released_weights, 60),
     "speed-nano": (partial(speed, model="nano", compiled=False), 80),
     "speed-s": (partial(speed, model="s", compiled=False), 80),
