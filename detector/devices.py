@@ -15,6 +15,8 @@ from detector.errors import RunError, SettingError
 
 Precision = Literal["fp32", "bf16", "fp16"]
 
+_CAPACITIES = (16, 64, 256, 1024)
+
 
 def default_device() -> torch.device:
     """Return the current CUDA device, else Apple's MPS, else the CPU."""
@@ -158,6 +160,15 @@ def supports_channels_last(device: torch.device) -> bool:
     return device.type != "mps"
 
 
+def pad_to_capacity(targets: torch.Tensor) -> torch.Tensor:
+    """On MPS, pad (batch, boxes, columns) targets with zeros to a few lengths: it keeps a graph for each shape."""
+    if targets.device.type != "mps":
+        return targets
+    boxes = targets.shape[1]
+    capacity = next((each for each in _CAPACITIES if each >= boxes), boxes + -boxes % _CAPACITIES[-1])
+    return torch.nn.functional.pad(targets, (0, 0, 0, capacity - boxes))
+
+
 def default_precision(device: torch.device) -> Precision:
     """Return bf16 for a GPU or CPU that has instructions for it, fp16 for other GPUs, and fp32 elsewhere."""
     if device.type == "cuda":
@@ -218,7 +229,8 @@ def prefer_fast_kernels(device: torch.device) -> None:
 
 def keep_freed_memory() -> None:
     """Have glibc reuse freed blocks. By default it returns large ones, and every step pages them in again."""
-    if platform.libc_ver()[0] == "glibc":
+    # Elsewhere, libc_ver searches Python's own file, which may not be readable.
+    if platform.system() == "Linux" and platform.libc_ver()[0] == "glibc":
         trim_threshold, mmap_max = -1, -4
         libc = ctypes.CDLL(None)
         libc.mallopt(mmap_max, 0)

@@ -4,8 +4,10 @@ import os
 from importlib import import_module
 from types import ModuleType
 
+from detector import standalone
 from detector.errors import SettingError
-from detector.standalone import NO_TELEMETRY
+
+NO_TELEMETRY = standalone.NO_TELEMETRY | {"MLFLOW_DISABLE_TELEMETRY": "true"}
 
 
 def import_extra(module: str, extra: str, feature: str) -> ModuleType:

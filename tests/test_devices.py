@@ -6,7 +6,7 @@ import torch
 from detector import devices, resources
 from detector.errors import RunError, SettingError
 from detector.resources import GIB
-from detector.runtime.workers import loader_options
+from detector.runtime.workers import loader_options, validation_options
 from tests.runtime import pretend
 
 CPU, GPU = torch.device("cpu"), torch.device("cuda")
@@ -117,6 +117,42 @@ def test_a_loader_gives_up_depth_then_pinning_then_workers_as_memory_shrinks(mon
     assert "6 of the 16" in logs[0]
     monkeypatch.setenv("LOCAL_WORLD_SIZE", "8")
     assert options(256) == (16, 1, True)
+
+
+@pytest.mark.parametrize("gibibytes", [2, 8, 16, 64])
+@pytest.mark.parametrize("batches", [[1], [500], [500, 40, 2]])
+def test_spawned_workers_of_all_loaders_share_one_budget(monkeypatch, gibibytes, batches):
+    monkeypatch.setattr(resources, "available_memory", lambda: gibibytes * GIB)
+    monkeypatch.setattr("detector.runtime.workers.is_command", lambda: True)
+    training = loader_options(GPU, 16, "spawn")["num_workers"]
+    validation = [each["num_workers"] for each in validation_options(GPU, 16, "spawn", 0, batches)]
+    assert (training + sum(validation)) * GIB / 2 <= gibibytes * GIB / 2
+    assert all(4 * workers <= count for workers, count in zip(validation, batches, strict=True))
+    assert any(validation) == (gibibytes >= 8 and batches != [1])
+
+
+def test_targets_have_few_shapes_on_mps_and_keep_their_rows():
+    class OnMPS(torch.Tensor):
+        device = torch.device("mps")
+
+    lengths = set()
+    for boxes in range(1, 2049, 7):
+        targets = torch.ones(1, boxes, 5)
+        assert devices.pad_to_capacity(targets) is targets
+        padded = devices.pad_to_capacity(targets.as_subclass(OnMPS)).as_subclass(torch.Tensor)
+        assert torch.equal(padded[:, :boxes], targets)
+        assert not padded[:, boxes:].any()
+        lengths.add(padded.shape[1])
+    assert len(lengths) == 5
+
+
+@pytest.mark.parametrize("system", ["Windows", "Darwin"])
+def test_only_linux_is_asked_for_its_libc(monkeypatch, system):
+    asked = []
+    monkeypatch.setattr("platform.system", lambda: system)
+    monkeypatch.setattr("platform.libc_ver", lambda: asked.append(system) or ("", ""))
+    devices.keep_freed_memory()
+    assert asked == []
 
 
 @pytest.mark.parametrize(("has_bf16", "precision"), [(True, "bf16"), (False, "fp32")])

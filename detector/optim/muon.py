@@ -95,11 +95,10 @@ def _newton_schulz(batches: list[Tensor]) -> list[Tensor]:
     An iteration multiplies X by a polynomial of its Gram matrix X Xᵀ. That is small and square whatever the width of
     X, so all of the batches iterate as one.
     """
-    counts, height = [len(batch) for batch in batches], batches[0].shape[1]
+    counts = [len(batch) for batch in batches]
     for number, quintics in enumerate(_ROUNDS):
-        gram = batches[0].new_empty(sum(counts), height, height)
-        for batch, part in zip(batches, gram.split(counts), strict=True):
-            torch.bmm(batch, batch.mT, out=part)
+        # On macOS 14, bmm(out=) into slices of one tensor writes nothing.
+        gram = torch.cat([torch.bmm(batch, batch.mT) for batch in batches])
         if number == 0:
             # The norm of X Xᵀ bounds the squared singular values more tightly than its trace does.
             bound = torch.linalg.matrix_norm(gram, keepdim=True) + 1e-14

@@ -12,7 +12,10 @@ from detector.files import full_disk_error
 from detector.runtime.watchdog import Watchdog
 
 _SHARED_MEMORY = re.compile(r"shared memory|Bus error|(write to|resize|mmap.*) file </torch_", re.IGNORECASE)
-_OUT_OF_MEMORY = re.compile(r"out of memory|can't allocate memory|not enough memory|bad_alloc", re.IGNORECASE)
+_PAGING_FILE = re.compile(r"error code: <1455>|WinError 1455|paging file is too small")
+_OUT_OF_MEMORY = re.compile(
+    r"out of memory|can't allocate memory|not enough memory|bad_alloc|_ALLOC(ATION)?_FAILED", re.IGNORECASE
+)
 _DEAD_WORKER = re.compile(r"DataLoader worker \(pid.*(killed by signal|exited unexpectedly)[^.]*")
 _LOST_RANK = re.compile(r"Connection (closed|reset) by peer|Broken pipe|remote process exited")
 
@@ -34,14 +37,24 @@ def explained_faults(watchdog: Watchdog) -> Iterator[None]:
         raise
 
 
+def is_out_of_memory(message: str) -> bool:
+    """Tell whether an error's message is that of an allocator, cuDNN or cuBLAS that got no memory."""
+    return _OUT_OF_MEMORY.search(message) is not None
+
+
 def _remedy(error: Exception, stage: str) -> str | None:
     text = f"{error} {error.__cause__ or ''}"
+    if _PAGING_FILE.search(text):
+        return (
+            f"Windows ran out of virtual memory while {stage} (error 1455). Lower data_num_workers, since each "
+            "worker loads torch, or enlarge the paging file."
+        )
     if _SHARED_MEMORY.search(text):
         return (
             "The loader's workers ran out of shared memory. Enlarge /dev/shm (in Docker: --shm-size=8g or "
             "--ipc=host), or lower data_num_workers; 0 needs none."
         )
-    if isinstance(error, torch.OutOfMemoryError | MemoryError) or _OUT_OF_MEMORY.search(text):
+    if isinstance(error, torch.OutOfMemoryError | MemoryError) or is_out_of_memory(text):
         return (
             f"Out of memory while {stage}. Raise accumulate, which keeps the batch, or lower batch_size, input_size or "
             "eval_batch_size."

@@ -1,8 +1,11 @@
 """A trial step on the device, compared with the CPU's, to find missing kernels and wrong gradients at once.
 
-The network and the loss are tried apart, each from the same inputs on both sides. In one pass, the rounding of
-mixed precision would change SimOTA's assignments, and the gradients would differ on a sound device.
+The network, the loss and the optimiser are tried apart, from the same inputs on both sides. In one pass, the rounding
+of mixed precision would change SimOTA's assignments, and the gradients would differ on a sound device.
 """
+
+from collections.abc import Sequence
+from typing import get_args
 
 import torch
 from torch import Tensor, nn
@@ -14,6 +17,8 @@ from detector.losses import YOLOXLoss
 from detector.models import YOLOXHead
 from detector.models.blocks import SPP, CSPBlock, Focus, SeparableUnit
 from detector.models.grid import Grid
+from detector.optim.optimizers import OptimizerType, build_optimizer
+from detector.runtime.faults import is_out_of_memory
 
 # The relative error allowed in any one tensor. A wrong kernel is off by about 1 or more. fp32 gets the room
 # of fp16, since cuDNN computes it in TF32, which has as few bits. The loss is plain fp32 everywhere.
@@ -21,45 +26,73 @@ NETWORK_TOLERANCE = {"fp32": 0.25, "fp16": 0.25, "bf16": 0.5}
 LOSS_TOLERANCE = 0.01
 
 _CPU = torch.device("cpu")
+_OPTIMIZERS: tuple[OptimizerType, ...] = get_args(OptimizerType)
 _BATCH, _SIDE, _CLASSES, _CHANNELS = 4, 64, 3, 16
 
 
-def check_device(device: torch.device, precision: Precision, *, channels_last: bool, compiled: bool) -> None:
+def check_device(
+    device: torch.device,
+    precision: Precision,
+    *,
+    channels_last: bool,
+    compiled: bool,
+    optimizers: Sequence[OptimizerType] = _OPTIMIZERS,
+) -> None:
     """Raise an error with the cause and the remedy unless the device can train with these settings.
 
     The CPU is the reference, so only its compiler is checked. torch's random state is left as it was.
     """
     if device.type != "cpu":
-        check_step(device, precision, channels_last=channels_last)
+        check_step(device, precision, channels_last=channels_last, optimizers=optimizers)
     if compiled:
         check_compiler(device)
 
 
-def check_step(device: torch.device, precision: Precision, *, channels_last: bool) -> None:
-    """Compare a tiny network, SimOTA and the loss, forward and backward, with the CPU's results in fp32."""
-    fault = _find_fault(device, precision, channels_last)
+def check_step(
+    device: torch.device,
+    precision: Precision,
+    *,
+    channels_last: bool,
+    optimizers: Sequence[OptimizerType] = _OPTIMIZERS,
+) -> None:
+    """Compare a tiny network, SimOTA, the loss and the optimisers' updates with the CPU's results in fp32."""
+    fault = _find_fault(device, precision, channels_last, optimizers)
     if fault is None:
         return
     failure = f"A trial step on {device} in {precision} failed: {fault}."
-    if channels_last and _find_fault(device, precision, False) is None:
+    if channels_last and _find_fault(device, precision, False, optimizers) is None:
         raise SettingError(f"{failure} It passes with channels_last=false, so use that.")
-    if precision != "fp32" and _find_fault(device, "fp32", channels_last) is None:
+    if precision != "fp32" and _find_fault(device, "fp32", channels_last, optimizers) is None:
         raise SettingError(f"{failure} It passes with precision=fp32, so use that.")
-    if "out of memory" in fault:
+    for other in ("adamw", "sgd"):
+        if _find_fault(device, precision, channels_last, [other]) is None:
+            raise SettingError(f"{failure} It passes with optimizer_type={other}, so use that.")
+    if is_out_of_memory(fault):
         raise RunError(f"{failure} Another program holds its memory: end that, or name another device.")
     if device.type == "cuda":
         raise RunError(f"{failure} Update the driver, or use device=cpu. {devices.install_advice()}")
     raise RunError(f"{failure} Update torch and the operating system, or use device=cpu.")
 
 
-def _find_fault(device: torch.device, precision: Precision, channels_last: bool) -> str | None:
+def _find_fault(
+    device: torch.device, precision: Precision, channels_last: bool, optimizers: Sequence[OptimizerType]
+) -> str | None:
     """Describe the first thing that goes wrong, or return None."""
-    expected = _network_pass(_CPU, "fp32", False), _loss_pass(_CPU)
+
+    def passes(device: torch.device, precision: Precision, channels_last: bool) -> list[dict[str, Tensor]]:
+        updates = (_optimizer_pass(device, precision, channels_last, kind) for kind in optimizers)
+        return [_network_pass(device, precision, channels_last), _loss_pass(device), *updates]
+
+    expected = passes(_CPU, "fp32", False)
     try:
-        found = _network_pass(device, precision, channels_last), _loss_pass(device)
+        found = passes(device, precision, channels_last)
     except (RuntimeError, TypeError) as error:  # MPS raises TypeError for a dtype that it lacks.
         return _first_line(error)
-    tolerances = NETWORK_TOLERANCE[precision], LOSS_TOLERANCE
+    tolerances = (
+        NETWORK_TOLERANCE[precision],
+        LOSS_TOLERANCE,
+        *[NETWORK_TOLERANCE[precision]] * len(optimizers),
+    )
     for ours, theirs, tolerance in zip(found, expected, tolerances, strict=True):
         for name in theirs:
             value, reference = ours[name].detach().float().cpu(), theirs[name].detach()
@@ -117,6 +150,26 @@ def _loss_pass(device: torch.device) -> dict[str, Tensor]:
     terms = YOLOXLoss()(raw, targets, torch.tensor([4, 0, 2, 4]).to(device), grid, use_l1=True)
     [gradient] = torch.autograd.grad(torch.stack([*terms.values()]).sum(), raw)
     return {f"the {name} loss": term for name, term in terms.items()} | {"the loss's gradient": gradient}
+
+
+def _optimizer_pass(
+    device: torch.device, precision: Precision, channels_last: bool, kind: OptimizerType
+) -> dict[str, Tensor]:
+    """Return how two steps along given gradients change each weight. The second one uses the momentum."""
+    layout = torch.channels_last if channels_last else torch.contiguous_format
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(0)
+        network = _TinyNetwork()
+        before = {name: weight.detach().clone() for name, weight in network.named_parameters()}
+        network.to(device).to(memory_format=layout)
+        muon_dtype = torch.bfloat16 if precision == "bf16" else torch.float32
+        optimizer = build_optimizer(network, kind, 0.01, 0.9, 0.01, muon_dtype=muon_dtype)
+        for _ in range(2):
+            for weight in network.parameters():
+                weight.grad = torch.empty_like(weight).copy_(torch.randn(weight.shape))
+            optimizer.step()
+    after = dict(network.named_parameters())
+    return {f"{kind}'s update of {name}": after[name].detach().cpu() - before[name] for name in before}
 
 
 def check_compiler(device: torch.device) -> None:

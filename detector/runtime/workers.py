@@ -8,7 +8,7 @@ import signal
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any
 
@@ -24,27 +24,57 @@ from detector.runtime.signals import STOP_SIGNALS
 
 # What a worker is allowed apart from its batches. One that is not forked imports torch for itself.
 _FORKED_WORKER_BYTES, _SPAWNED_WORKER_BYTES = GIB // 8, GIB // 2
+# Workers that are not forked take seconds to start. So validation's stay alive beside those of training, on this share
+# of the loaders' memory, and each must have a few batches to load.
+_VALIDATION_SHARE, _BATCHES_PER_SPAWNED_WORKER = 0.25, 4
 _PROBE_NAME, _UNGUARDED_STATUS = "detector-guard-probe", 86
 
 
 def loader_options(
     device: torch.device, workers: int, start_method: str | None, batch_bytes: int = 0
 ) -> dict[str, Any]:
-    """Return the arguments for torch's DataLoader, fitted into half of this rank's free host memory.
+    """Return the arguments for training's DataLoader. All loaders together keep to half of this rank's free memory.
 
     `batch_bytes` is the size of the largest batch. Where memory is short, the prefetch depth goes first, then
     pinning, then workers. None of them changes the batches.
     """
-    pin = device.type == "cuda"
-    if not workers:
-        return {"num_workers": 0, "pin_memory": pin}
-    default_method = (
-        multiprocessing.get_start_method(allow_none=True) or multiprocessing.get_all_start_methods()[0]
-    )
-    forked = (start_method or default_method) == "fork"
-    if not forked and not is_command():
-        _check_main_guard()
-    room = devices.free_memory(torch.device("cpu")) // 2
+    share = 1 if _forks(start_method) else 1 - _VALIDATION_SHARE
+    options = _fitted(device, workers, start_method, batch_bytes, share, fewest=1)
+    if (fitting := options["num_workers"]) < workers:
+        logger.warning(
+            f"The free memory holds {fitting} of the {workers} loader workers, so only those start."
+        )
+    return options
+
+
+def validation_options(
+    device: torch.device, workers: int, start_method: str | None, batch_bytes: int, batches: Sequence[int]
+) -> list[dict[str, Any]]:
+    """Return the arguments for validation's DataLoaders, given how many batches each has on this rank."""
+    if _forks(start_method):  # They start in an instant, and end with each pass.
+        return [
+            _fitted(device, min(workers, count), start_method, batch_bytes, 1, fewest=1) for count in batches
+        ]
+    loaders = []
+    for count in batches:
+        useful = min(workers, count // _BATCHES_PER_SPAWNED_WORKER)
+        share = _VALIDATION_SHARE * count / max(sum(batches), 1)
+        options = _fitted(device, useful, start_method, batch_bytes, share, fewest=0)
+        loaders.append(options | {"persistent_workers": options["num_workers"] > 0})
+    return loaders
+
+
+def _forks(start_method: str | None) -> bool:
+    default = multiprocessing.get_start_method(allow_none=True) or multiprocessing.get_all_start_methods()[0]
+    return (start_method or default) == "fork"
+
+
+def _fitted(
+    device: torch.device, workers: int, start_method: str | None, batch_bytes: int, share: float, fewest: int
+) -> dict[str, Any]:
+    """Fit one loader into its share of the loaders' memory."""
+    pin, forked = device.type == "cuda", _forks(start_method)
+    room = int(share * devices.free_memory(torch.device("cpu")) / 2)
 
     def workers_that_fit(depth: int, pinned: bool) -> int:
         # One more batch is being built. torch rounds pinned blocks up to a power of two.
@@ -53,13 +83,13 @@ def loader_options(
 
     depth = 2 if workers_that_fit(2, pin) >= workers else 1
     pin = pin and workers_that_fit(depth, True) >= workers
-    fitting = max(workers_that_fit(depth, pin), 1)
-    if fitting < workers:
-        logger.warning(
-            f"The free memory holds {fitting} of the {workers} loader workers, so only those start."
-        )
+    workers = min(workers, max(workers_that_fit(depth, pin), fewest))
+    if not workers:
+        return {"num_workers": 0, "pin_memory": device.type == "cuda"}
+    if not forked and not is_command():
+        _check_main_guard()
     return {
-        "num_workers": min(workers, fitting),
+        "num_workers": workers,
         "prefetch_factor": depth,
         "pin_memory": pin,
         "worker_init_fn": _start_worker,

@@ -31,7 +31,7 @@ def tamper(monkeypatch):
 
             return run
 
-        for name in ("_network_pass", "_loss_pass"):
+        for name in ("_network_pass", "_loss_pass", "_optimizer_pass"):
             monkeypatch.setattr(trial, name, tampered(getattr(trial, name)))
 
     return install
@@ -73,7 +73,7 @@ def test_rounding_coarser_than_a_gpus_raises_no_alarm(tamper, operator, precisio
         return result.mul_(1 + noise * torch.randn(result.shape, generator=generator))
 
     tamper(operator, rounded)
-    trial.check_step(UNDER_TRIAL, precision, channels_last=True)
+    trial.check_step(UNDER_TRIAL, precision, channels_last=True, optimizers=[])
     assert changed
 
 
@@ -108,6 +108,18 @@ def test_a_wrong_assignment_is_noticed(tamper):
     tamper("topk", lambda result, args: (result[0], result[1].flip(-1)))
     with pytest.raises(RunError, match="loss differs"):
         trial.check_step(UNDER_TRIAL, "fp32", channels_last=False)
+
+
+def test_a_wrong_update_fails_the_runs_that_use_that_optimizer(tamper):
+    tamper("baddbmm", lambda result, args: result.zero_())
+    trial.check_step(UNDER_TRIAL, "fp32", channels_last=False, optimizers=["sgd"])
+    with pytest.raises(SettingError, match=r"muon's update.*optimizer_type=adamw"):
+        trial.check_step(UNDER_TRIAL, "fp32", channels_last=False, optimizers=["muon"])
+
+
+def test_muon_survives_a_bmm_that_does_not_write_into_slices(tamper):
+    tamper("bmm", lambda result, args: result.fill_(torch.nan) if result.storage_offset() else result)
+    trial.check_step(UNDER_TRIAL, "fp32", channels_last=False, optimizers=["muon"])
 
 
 def test_compiling_without_its_tools_has_a_remedy():
