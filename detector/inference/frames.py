@@ -14,15 +14,13 @@ from detector.datasets.images.decode import read_image
 from detector.errors import DataError, SettingError
 from detector.images import Image
 from detector.inference.inputs import Input
-from detector.inference.video import USUAL_RATE, CameraReader, VideoReader, import_av
+from detector.inference.live import LiveReader
+from detector.inference.video import MAX_FRAME_PIXELS, USUAL_RATE, VideoReader, import_av
 from detector.progress import progress
 from detector.structures import Detections
 
 MAX_BATCH_BYTES = 2**27
 """A batch ends once its frames take this much at full size. Sixteen of 1080p fit, and a 48-megapixel photo is alone."""
-
-_LEAST_SHARE_OF_FRAMES = 0.9
-"""Some containers only estimate their length."""
 
 
 @dataclass(frozen=True)
@@ -35,13 +33,17 @@ class Frame:
     number: int | None = None
     """Its place in a video, from 0. An image has none."""
     rate: Fraction = USUAL_RATE
-    """The video's frames a second."""
+    """The video's usual number of frames a second."""
     stride: int = 1
     """One in how many of the video's frames is read."""
+    time: float | None = None
+    """Its seconds since the video's first frame. An image has none."""
+    duration: float | None = None
+    """The seconds that the video shows it for, if that is stated."""
 
     @property
     def file(self) -> str:
-        """The path of the image or video, the camera's number, or the stream's URL without its password."""
+        """The path of the image or video, the camera's number, or the stream's URL without its secrets."""
         return self.source.title
 
 
@@ -116,26 +118,29 @@ def _read_video(source: Input, stride: int) -> Iterator[Frame]:
     def is_wanted(number: int) -> bool:
         return number % stride == 0 if source.frames is None else number in source.frames
 
-    video = VideoReader(source) if source.kind == "video" else CameraReader(source)
+    video = VideoReader(source) if source.kind == "video" else LiveReader(source)
     reached = 0
-    with closing(video), progress(source.title, video.length) as advance:
-        for number, image in video.read(is_wanted):
-            yield Frame(source, image, number, video.rate, stride)
+    with (
+        closing(video),
+        closing(video.read(is_wanted)) as frames,
+        progress(source.title, video.length) as advance,
+    ):
+        for number, image, time, duration in frames:
+            yield Frame(source, image, number, video.rate, stride, time, duration)
             advance(number + 1 - reached)
             reached = number + 1
             if source.frames and number == max(source.frames):
                 return
     if not reached:
-        raise DataError(f"{source.title}: it gives no frames.")
-    _warn_of_lost_frames(source.title, video.good, video.bad, video.length or 0)
+        raise DataError(f"{source.title}: it gives no frames, or none of up to {MAX_FRAME_PIXELS:,} pixels.")
+    _warn_of_lost_frames(source.title, video)
 
 
-def _warn_of_lost_frames(title: str, good: int, bad: int, length: int) -> None:
-    # A file that ends within a frame is cut off, however little is missing.
-    is_short = good + bad < (length if bad else _LEAST_SHARE_OF_FRAMES * length)
-    if not (bad or is_short):
+def _warn_of_lost_frames(title: str, video: VideoReader | LiveReader) -> None:
+    if not (video.bad or video.is_cut_off):
         return
-    message = f"{title}: read {good:,} of its {max(length, good + bad):,} frames"
-    if bad:
-        message += f", and skipped {bad:,} bad {'one' if bad == 1 else 'ones'}"
-    logger.warning(f"{message}. It may be cut off." if is_short else f"{message}.")
+    length = video.length if video.is_cut_off else video.good + video.bad
+    message = f"{title}: read {video.good:,} of its {length:,} frames"
+    if video.bad:
+        message += f", and skipped {video.bad:,} bad {'one' if video.bad == 1 else 'ones'}"
+    logger.warning(f"{message}. It may be cut off." if video.is_cut_off else f"{message}.")

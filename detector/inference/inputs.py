@@ -5,7 +5,7 @@ import os
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache
 from itertools import count
 from pathlib import Path
@@ -14,14 +14,11 @@ from typing import Literal, TypeAlias, cast
 from loguru import logger
 
 from detector.datasets.discovery.folders import Folder, is_left_out
-from detector.datasets.images.decode import IMAGE_SUFFIXES
 from detector.errors import DataError, some_of
+from detector.inference.file_kinds import kind_of
 
-VIDEO_SUFFIXES = frozenset(
-    {".mp4", ".m4v", ".mov", ".avi", ".mkv", ".webm", ".mpg", ".mpeg", ".mts", ".ts", ".wmv", ".flv", ".3gp"}
-)
-_SUFFIXES = IMAGE_SUFFIXES | VIDEO_SUFFIXES
 _MAX_DEPTH = 64
+_PLAIN_SEGMENT = re.compile(r"[\w-]{0,15}(\.\w{1,5})?")
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,7 +26,7 @@ class Input:
     """An image, a video file, or a live camera or stream to predict on."""
 
     kind: Literal["image", "video", "live"]
-    location: str
+    location: str = field(repr=False)
     """A path as it was given, a camera's number, or a stream's URL."""
     name: str
     """A relative path without a suffix, for what is written about it. No other input has it."""
@@ -42,9 +39,9 @@ class Input:
 
     @property
     def title(self) -> str:
-        """The location for messages and results, which must not show the password in a stream's URL."""
-        scheme, slashes, rest = self.location.partition("://")
-        return scheme + slashes + rest.rpartition("@")[2] if self.kind == "live" else self.location
+        """The location for messages and results, which must not show the secrets in a stream's URL."""
+        is_url = self.kind == "live" and not self.location.isdecimal()
+        return _without_secrets(self.location) if is_url else self.location
 
 
 Location: TypeAlias = str | os.PathLike[str] | int
@@ -72,10 +69,10 @@ def find_inputs(words: Sequence[str], output: Path | None = None) -> list[Input]
     live = list(dict.fromkeys(word for word in words if _is_live(word)))
     skipped = output and output.resolve()
     files = {
-        os.path.abspath(file): file  # noqa: PTH100  A link keeps its own name.
+        os.path.abspath(file): (file, kind)  # noqa: PTH100  A link keeps its own name.
         for word in words
         if word not in live
-        for file in _files(word, skipped)
+        for file, kind in _files(word, skipped).items()
     }
     try:
         root = os.path.commonpath([Path(path).parent for path in files])
@@ -87,10 +84,10 @@ def find_inputs(words: Sequence[str], output: Path | None = None) -> list[Input]
     sequences: dict[Path, str] = {}
     lengths = Counter[str]()
     inputs = []
-    for path, file in files.items():
+    for path, (file, kind) in files.items():
         relative = Path(path).relative_to(root or Path(path).anchor)
         name = _unused(relative.with_suffix("").as_posix(), taken)
-        if file.suffix.lower() in VIDEO_SUFFIXES:
+        if kind == "video":
             inputs.append(Input("video", str(file), name, _unused(name, taken_by_sequences)))
             continue
         if (folder := relative.parent) not in sequences:
@@ -104,18 +101,31 @@ def find_inputs(words: Sequence[str], output: Path | None = None) -> list[Input]
     return inputs
 
 
+def _without_secrets(url: str) -> str:
+    """Keep only the scheme, the host and the plain words of the path. Any other part may be a password or a key."""
+    scheme, _, rest = url.partition("://")
+    authority = re.split(r"[/?#]", rest, maxsplit=1)[0]
+    after = rest.removeprefix(authority)
+    if "@" in after:  # Either side of it may be the password.
+        return f"{scheme}://***"
+    segments = re.split(r"[?#]", after)[0].split("/")
+    path = "/".join(segment if _PLAIN_SEGMENT.fullmatch(segment) else "***" for segment in segments)
+    host = re.split(r"[^\w.:\[\]-]", authority.rpartition("@")[2])[0]
+    return f"{scheme}://{host}{path}"
+
+
 def _is_live(word: str) -> bool:
     return (word.isdecimal() or "://" in word) and not os.path.lexists(word)
 
 
-def _files(word: str, output: Path | None) -> list[Path]:
-    """What exists is never taken for a pattern, so brackets in a name need no escaping."""
+def _files(word: str, output: Path | None) -> dict[Path, str]:
+    """Return the files with their kinds. What exists is never a pattern, so brackets need no escaping."""
     if not os.path.lexists(word):
         base, matches = _matches(word)
     elif Path(word).is_dir():
         base, matches = Path(word), [Path(word)]
     else:
-        return [Path(word)]
+        return {Path(word): kind_of(Path(word)) or "image"}
 
     @cache
     def is_searched(folder: Path) -> bool:
@@ -126,11 +136,11 @@ def _files(word: str, output: Path | None) -> list[Path]:
 
     found = (file for path in matches for file in (_walk(path) if path.is_dir() else [path]))
     searched = [file for file in found if is_searched(file.parent)]
-    files = [file for file in searched if file.suffix.lower() in _SUFFIXES]
-    if others := Counter(file.suffix.lower() for file in searched if file.suffix.lower() not in _SUFFIXES):
+    files: dict[Path, str] = {file: kind for file in searched if (kind := kind_of(file))}
+    if others := Counter(file.suffix.lower() for file in searched if file not in files):
         tally = some_of(f"{number:,} {suffix or 'without one'}" for suffix, number in others.most_common())
         logger.info(
-            f"Skipped {others.total():,} of the {len(searched):,} files in {word} for their suffix: {tally}."
+            f"Skipped {others.total():,} of the {len(searched):,} files in {word}, as no image or video: {tally}."
         )
     if not files:
         raise DataError(f"{word} holds no images or videos, apart from any earlier results.")

@@ -3,7 +3,7 @@
 import json
 import os
 import sys
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
 from io import FileIO
@@ -34,7 +34,7 @@ class Writer:
         raise NotImplementedError
 
     def finish(self) -> None:
-        """Put out what needs all the predictions. It is called unless the work ends in an error."""
+        """Put out what needs all the predictions. It is not called after an error, other than a lost stream."""
 
     def close(self) -> None:
         """Release what is open. It is called however the work ends."""
@@ -107,30 +107,30 @@ class TrackWriter(Writer):
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
-        self._votes: dict[str, dict[int, Counter[str]]] = {}
-        """For each sequence and track, how often it was taken for each class."""
+        self._names: dict[str, dict[int, str]] = {}
+        """For each sequence, the class of each track."""
 
     def path_for(self, source: Input) -> Path:
         return self._folder / f"{source.sequence}.txt"
 
     def write(self, prediction: Prediction) -> None:
         source, path, text = prediction.source, self.path_for(prediction.source), ""
-        if source.sequence not in self._votes:
-            self._votes[source.sequence] = defaultdict(Counter)
+        if source.sequence not in self._names:
+            self._names[source.sequence] = {}
             write_bytes(path, b"")
         frame = 1 + (source.position if prediction.number is None else prediction.number)
         for row in prediction.detections.to_dicts():
             if row["track_id"] is not None:
-                self._votes[source.sequence][row["track_id"]][row["name"]] += 1
-                text += (
-                    ",".join(map(str, [frame, row["track_id"], *row["bbox"], row["score"]])) + ",-1,-1,-1\n"
-                )
+                self._names[source.sequence][row["track_id"]] = row["name"]
+                x, y, width, height = row["bbox"]
+                box = f"{round(x + 1, 2)},{round(y + 1, 2)},{width},{height}"  # MOTChallenge counts pixels from 1 too.
+                text += f"{frame},{row['track_id']},{box},{row['score']},-1,-1,-1\n"
         with FileIO(path, "a") as file:
             _append(file, text.encode())
 
     def finish(self) -> None:
-        for sequence, tracks in self._votes.items():
-            counts = Counter(votes.most_common(1)[0][0] for votes in tracks.values())
+        for sequence, names in self._names.items():
+            counts = Counter(names.values())
             logger.info(f"Distinct objects in {sequence}: {tally(counts) or 'none'}.")
 
 
@@ -155,13 +155,14 @@ class PictureWriter(Writer):
             self.close()
             self._source = prediction.source
             mark_drawn_on(path)
-        if prediction.number is None:
+        if prediction.time is None:
             write_bytes(path, cv2.imencode(path.suffix, prediction.annotated)[1].tobytes())
         else:
             self._video = self._video or VideoWriter(
                 path, prediction.rate / prediction.stride, prediction.image
             )
-            self._video.write(prediction.annotated, prediction.number // prediction.stride)
+            duration = prediction.stride * (prediction.duration or float(1 / prediction.rate))
+            self._video.write(prediction.annotated, prediction.time, duration)
 
     def close(self) -> None:
         video, self._video = self._video, None

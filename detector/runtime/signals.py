@@ -59,6 +59,12 @@ class StopRequests:
             os.write(2, b"\nFinishing this batch and saving. Press Ctrl-C again to stop at once.\n")
 
 
+def stop_requested() -> bool:
+    """Tell whether the `StopRequests` that is listening, if any, has had a signal. It is for code that waits long."""
+    listener = getattr(signal.getsignal(signal.SIGTERM), "__self__", None)
+    return isinstance(listener, StopRequests) and listener.signal != 0
+
+
 class Vote:
     """The ranks' agreement on a `Decision`, while it is under way."""
 

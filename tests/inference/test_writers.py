@@ -33,7 +33,12 @@ def fill(writer, room, kind="video", frames=90):
     def write():
         with room_for(room), closing(writer):
             for number in range(frames) if kind == "video" else [None]:
-                writer.write(Prediction(source, picture(number or 0), number, Fraction(25), detections=FOUND))
+                time = None if number is None else number / 25
+                writer.write(
+                    Prediction(
+                        source, picture(number or 0), number, Fraction(25), time=time, detections=FOUND
+                    )
+                )
 
     with pytest.raises(OSError, match="too large") as caught:
         write()
