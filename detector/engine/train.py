@@ -120,7 +120,11 @@ def _train(
     trackers = open_trackers(exp.trackers)
     watchdog.enter("trying out the device")
     check_device(
-        place.device, exp.precision, channels_last=uses_channels_last(exp, place.device), compiled=exp.compile
+        place.device,
+        exp.precision,
+        channels_last=uses_channels_last(exp, place.device),
+        compiled=exp.compile,
+        optimizers=[exp.optimizer_type],
     )
 
     watchdog.enter("reading the images")

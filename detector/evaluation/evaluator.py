@@ -21,6 +21,7 @@ from detector.data.loader import torch_loader
 from detector.data.prefetcher import DataPrefetcher
 from detector.data.samplers import Item
 from detector.datasets import ImageStore, Index
+from detector.devices import pad_to_capacity
 from detector.images import Image, Size
 from detector.inference.backends import TorchBackend
 from detector.inference.detector import Detector
@@ -55,7 +56,9 @@ class ValidationLoss:
         ]
         targets, counts = torch.from_numpy(pad_targets(rows)), torch.tensor([len(each) for each in rows])
         with self._one_at_a_time, eval_mode(self._loss):
-            terms = self._loss(raw, targets.to(raw.device), counts.to(raw.device), grid, False)
+            terms = self._loss(
+                raw, pad_to_capacity(targets.to(raw.device)), counts.to(raw.device), grid, False
+            )
             self._batches.append((torch.stack([*terms.values()]).sum(), int(counts.sum())))
 
     def mean(self) -> float | None:

@@ -1,6 +1,6 @@
 """Scoring a detector on each of an experiment's datasets."""
 
-import multiprocessing
+import math
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
@@ -29,7 +29,7 @@ from detector.evaluation.scores import (
 )
 from detector.exp import Exp
 from detector.inference.detector import Detector
-from detector.runtime.workers import loader_options
+from detector.runtime.workers import validation_options
 from detector.structures import Detections
 
 
@@ -60,13 +60,14 @@ class Validator:
             name: ImageStore(index, size, exp.cache, fitted=True) for name, index in indexes.items()
         }
         batch_bytes = exp.eval_batch_size * 3 * size[0] * size[1]
-        options = loader_options(
-            detector.backend.device, exp.data_num_workers, exp.worker_start_method, batch_bytes
+        at_once = exp.eval_batch_size * distributed.world_size()
+        batches = [math.ceil(len(index) / at_once) for index in indexes.values()]
+        options = validation_options(
+            detector.backend.device, exp.data_num_workers, exp.worker_start_method, batch_bytes, batches
         )
-        # Forked workers start in an instant, and would only hold memory in between. Others take seconds each.
-        forks = multiprocessing.get_context(exp.worker_start_method).get_start_method() == "fork"
-        options["persistent_workers"] = bool(exp.data_num_workers) and not forks
-        self._evaluators = {name: self._evaluator(store, options) for name, store in self.stores.items()}
+        self._evaluators = dict(
+            zip(indexes, map(self._evaluator, self.stores.values(), options), strict=True)
+        )
         if quiet:
             return
         logger.info(f"Scoring on {self.description}")

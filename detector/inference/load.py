@@ -163,11 +163,11 @@ def _open_export(path: Path, given: Exp, device: torch.device) -> Detector:
     backend = ExportBackend(path, device, LEGACY_PIXELS if given.legacy else None, given.num_threads or 0)
     if backend.device != device:
         problem = f"{backend.runtime.name} cannot use {device} here."
-        if backend.runtime is RUNTIMES["onnx"]:
+        if backend.runtime is RUNTIMES["onnx"] and device.type == "cuda":
             problem += " It needs onnxruntime-gpu, with its CUDA and cuDNN."
         if given.device is not None:
             raise SettingError(f"{problem} Use device=cpu.")
-        logger.warning(f"{problem} It runs on the CPU.")
+        logger.log("WARNING" if device.type == "cuda" else "INFO", f"{problem} It runs on the CPU.")
     stored, is_ours = restore_model(backend.metadata), backend.session.metadata is not None
     if not is_ours:
         stored |= {"classes": _default_names(len(backend.classes)), "lineage": Lineage()}

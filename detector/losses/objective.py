@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor, nn
 
+from detector.devices import pad_to_capacity
 from detector.models import DetectionModel
 from detector.structures import Batch
 
@@ -25,5 +26,9 @@ class Objective(nn.Module):
         """Apply the loss, outside autocast, to the model's raw output for `batch`."""
         with torch.autocast(raw.device.type, enabled=False):
             return self.loss(
-                raw, batch.targets, batch.counts, self.model.grid(batch.images), batch.final_phase
+                raw,
+                pad_to_capacity(batch.targets),
+                batch.counts,
+                self.model.grid(batch.images),
+                batch.final_phase,
             )

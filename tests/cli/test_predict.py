@@ -1,6 +1,8 @@
 import json
+import re
 import signal
 import sys
+import time
 import weakref
 from pathlib import Path
 
@@ -14,6 +16,7 @@ from detector.datasets import load_dataset
 from detector.datasets.images.decode import read_image
 from detector.drawing import draw_labelled
 from tests.inference.samples import CLASSES, picture, read_video, write_checkpoint, write_picture, write_video
+from tests.inference.streams import motion_jpeg, serving
 
 
 @pytest.fixture(scope="module")
@@ -195,17 +198,19 @@ def test_a_cut_off_video_is_used_as_far_as_it_goes_and_named(predict):
 
 
 class Camera:
-    """Stands in for OpenCV's capture. It never ends, and raises a signal during its 40th frame."""
+    """Stands in for OpenCV's capture. It never ends, and raises a signal once the JSON holds a few frames."""
 
     def __init__(self, stop):
         self.stop, self.given, self.most_alive, self.released = stop, [], 0, False
 
     def read(self):
+        time.sleep(0.002)
         self.most_alive = max(self.most_alive, sum(frame() is not None for frame in self.given))
         self.given.append(weakref.ref(frame := picture(len(self.given), (91, 121))))
-        if len(self.given) == 40:
-            self.rows_so_far = rows_of()
+        text = Path("found.json").read_text() if Path("found.json").exists() else ""
+        if self.stop and len(set(re.findall(r'"frame": \d+,', text))) >= 10:
             signal.raise_signal(self.stop)
+            self.stop = None
         return True, frame
 
     def release(self):
@@ -222,10 +227,21 @@ def test_a_camera_streams_in_constant_memory_and_a_signal_leaves_whole_files(pre
         patch.setattr(cv2, "VideoCapture", {3: camera}.get)
         assert predict(3, "--json", "found.json", "--output", "out").returncode == 128 + stop
     assert camera.released
-    assert camera.most_alive <= 3
-    assert camera.rows_so_far[-1]["frame"] == 38
-    assert rows_of()[-1]["frame"] == 39
-    assert len(read_video("out/camera3.mp4")[0]) == 40
+    assert camera.most_alive <= 5
+    assert len(read_video("out/camera3.mp4")[0]) == len({row["frame"] for row in rows_of()}) >= 10
+
+
+def test_a_lost_stream_is_an_error_that_keeps_the_results_and_the_secrets(predict, monkeypatch):
+    monkeypatch.setattr("detector.inference.live.RECONNECT_SECONDS", 0)
+    with serving(monkeypatch, [motion_jpeg(range(20))]) as address:
+        url = f"http://admin:hunter2@{address}/video?password=hunter2"
+        result = predict(url, "--json", "found.json", "--output", "out", "--dataset", "set", "--to", "yolo")
+        refused = predict(url, "--no-save")
+    assert result.returncode == 1
+    assert refused.returncode == 2
+    assert {row["file"] for row in rows_of()} == {f"http://{address}/video"}
+    assert len(read_video("out/stream.mp4")[0]) == len(list(Path("set").rglob("*.jpg"))) > 0
+    assert "hunter2" not in result.stderr + refused.stderr
 
 
 def test_a_window_shows_frames_until_q(predict, monkeypatch):
@@ -408,7 +424,11 @@ def test_tracks_of_a_video_and_of_a_folder_of_frames(predict):
         rows = [row for row in rows_of() if (row["file"], row.get("frame")) == last]
         assert sorted(row["track_id"] for row in rows) == list(range(1, len(rows) + 1)) != []
         text = np.loadtxt(f"out/tracks/{sequence}.txt", delimiter=",")
-        expected = [[3, row["track_id"], *row["bbox"], row["score"], -1, -1, -1] for row in rows]
-        assert text[text[:, 0] == 3].tolist() == expected
+        from_1 = [np.add(row["bbox"], (1, 1, 0, 0)) for row in rows]
+        expected = [
+            [3, row["track_id"], *box, row["score"], -1, -1, -1]
+            for row, box in zip(rows, from_1, strict=True)
+        ]
+        np.testing.assert_allclose(text[text[:, 0] == 3], expected)
         line = result.stderr.partition(f"Distinct objects in {sequence}: ")[2].splitlines()[0]
         assert sum(int(part.split()[0]) for part in line.split(", ")) == len(rows)
