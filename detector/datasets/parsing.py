@@ -1,7 +1,9 @@
 """Text, JSON, XML, YAML and numbers as other people's programs save them. Every failure is a `DataError`."""
 
 import json
+import os
 import re
+import stat
 import unicodedata
 from contextlib import suppress
 from difflib import get_close_matches
@@ -37,7 +39,10 @@ def read_bytes(path: Path, size: int = -1) -> bytes:
     """Return a file's first `size` bytes, or all of them if the file is within the limit for its kind."""
     limit = MAX_BYTES.get(path.suffix.lower(), MAX_OTHER_BYTES)
     try:
-        if size < 0 and path.stat().st_size > limit:
+        status = path.stat()
+        if not stat.S_ISREG(status.st_mode):  # Opening a pipe waits for ever, and a device may have no end.
+            raise DataError(f"{path} is not a regular file, so it is not opened. Replace or remove it.")
+        if size < 0 and status.st_size > limit:
             raise DataError(f"{path} is over the limit of {limit >> 20:,} MiB for its kind. Split it up.")
         with path.open("rb") as file:
             return file.read(size)
@@ -46,7 +51,9 @@ def read_bytes(path: Path, size: int = -1) -> bytes:
 
 
 def peek(path: Path, size: int = 4096) -> str:
-    """Return the start of a file, decoded well enough to tell its format."""
+    """Return the start of a file, decoded well enough to tell its format. A pipe or a device gives nothing."""
+    if not os.path.isfile(path) and os.path.exists(path):  # noqa: PTH110, PTH113 - these never raise
+        return ""
     data = read_bytes(path, size)
     return data.decode(_detect_encoding(data) or "utf-8", errors="replace").lstrip()
 

@@ -6,6 +6,8 @@ from xml.sax.saxutils import escape, quoteattr
 
 import PIL.Image
 
+from detector.datasets.problems import Kind
+
 WIDTH, HEIGHT = 100, 80
 CLASSES = ["cat", "dog"]
 BOXES = {
@@ -198,6 +200,6 @@ def expected(stems):
 
 
 def counts(dataset):
-    """How often each kind of problem was found."""
-    kinds = {problem.kind for problem in dataset.problems}
+    """How often each kind of problem was found, without the statements of which fields were used."""
+    kinds = {problem.kind for problem in dataset.problems} - {Kind.CLASS_FIELD, Kind.UNUSED_FIELD}
     return {kind: sum(p.times for p in dataset.problems if p.kind is kind) for kind in kinds}

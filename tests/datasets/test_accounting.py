@@ -139,9 +139,9 @@ def test_a_file_of_all_splits_never_brings_validation_images_into_train(tmp_path
         ({"c.json": labelme("c") | {"shapes": 1}}, "c.json", "not LabelMe annotations"),
     ],
 )
-def test_an_image_whose_labels_are_not_read_is_never_silently_background(tmp_path, files, unread, reason):
+def test_an_image_whose_labels_are_not_read_is_left_out(tmp_path, files, unread, reason):
     dataset = load_dataset(write(tmp_path, vocs(".", "ab") | pictures(".", "abc") | files))
-    assert by_split(dataset) == {"train": BOXES | {"c": []}}
+    assert by_split(dataset) == {"train": expected("ab")}
     assert reason in named(dataset)[unread]
     assert list(named(dataset, Kind.FALSE_BACKGROUND)) == ["c.jpg"]
 
@@ -247,9 +247,9 @@ NOT_READ = [
     ("Label/a.txt", "Traffic light 10.0 10.0 40.0 30.0\r\n", "OIDv4"),
     ("wider.txt", "0--Parade/a.jpg\n1\n449 330 122 149 0 0 0 0 0 0\n", "WIDER FACE"),
     ("_annotations.txt", "a.jpg 10,20,50,60,0 1,2,3,4,1", "Keras"),
-    ("rows.csv", "a.jpg,10,20,50,60,cat", "without a header"),
-    ("wheat.csv", 'image_id,width,height,bbox\na,9,9,"[1, 2, 3, 4]"', "an unknown format"),
-    ("gt.txt", "a.ppm;774;411;815;446;11", "without a header"),
+    ("rows.csv", "a.jpg,30,20,10,10,cat", "without a header"),
+    ("wheat.csv", "image_id,width,height,polygon\na,9,9,1 2 3 4 5 6", "an unknown format"),
+    ("gt.txt", "a.ppm;1;2;3;4;11", "without a header"),
     ("mine.csv", "Bild;links;oben;rechts;unten\na.jpg;1;2;3;4", "unknown names"),
     ("_classes.csv", "filename, cat, dog\na.jpg, 1, 0\n", "whole images"),
     ("set.csv", "TRAIN,gs://b/a.jpg,cat,0.1,0.1,,,0.5,0.5,,", "AutoML"),
@@ -307,10 +307,10 @@ def test_a_folder_without_labels_is_described_by_what_it_holds(tmp_path):
 def test_labels_that_appear_or_change_are_noticed_past_the_cache(tmp_path, monkeypatch):
     monkeypatch.setattr(index_cache, "WORTH_KEEPING_SECONDS", 0)
     write(tmp_path, vocs("Annotations", "ab") | pictures("images", "abc") | {"deep/down/x": ""})
-    for text, boxes in [(None, []), ("nothing yet", []), (csv("c"), BOXES["c"]), (csv(""), [])]:
+    for text, boxes in [(None, None), ("nothing yet", None), (csv("c"), BOXES["c"]), (csv(""), None)]:
         if text:
             write(tmp_path, {"deep/down/more.csv": text})
-        assert by_split(load_dataset(tmp_path))["train"]["c"] == boxes
+        assert by_split(load_dataset(tmp_path))["train"].get("c") == boxes
 
 
 @pytest.mark.parametrize(("labels", "images"), [("labels", "images"), ("json", "frames"), ("clips", "clips")])
@@ -322,7 +322,7 @@ def test_the_work_grows_no_faster_than_the_number_of_label_folders(tmp_path, lab
         profile = cProfile.Profile()
         index = profile.runcall(load_dataset, root).splits["train"]
         assert len(index.boxes) == clips
-        assert len(index) == 2 * clips
+        assert len(index) == clips
         return pstats.Stats(profile).total_calls
 
     calls(2)  # What is imported or compiled once must not count.

@@ -3,6 +3,7 @@
 import math
 import time
 import unicodedata
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
@@ -80,15 +81,14 @@ def scattered(rewrite):
         ("yolo", lambda x, y, w, h: (x - 12, y - 12, x + w + 12, y + h + 12), None),
     ],
 )
-def test_another_meaning_of_x_and_y_is_suspected_only_where_it_fits(
+def test_another_meaning_of_x_and_y_is_refused_only_where_it_fits(
     tmp_path, monkeypatch, format, rewrite, suspicion
 ):
     monkeypatch.setitem(BOXES, "b", scattered(rewrite))
     monkeypatch.setitem(BOXES, "a", [])
     monkeypatch.setitem(BOXES, "c", [])
-    problems = load_dataset(write(tmp_path, splitless(format))).problems
-    found = [problem.detail for problem in problems if problem.kind is Kind.SUSPECT_ORIGIN]
-    assert [suspicion in detail for detail in found] == ([True] if suspicion else [])
+    with pytest.raises(DataError, match=suspicion) if suspicion else nullcontext():
+        assert Kind.CLIPPED_BOX in counts(load_dataset(write(tmp_path, splitless(format))))
 
 
 @pytest.mark.parametrize("format", ["voc", "csv"])
@@ -160,6 +160,7 @@ def test_a_slow_disk_changes_nothing_but_the_wait(tmp_path, monkeypatch):
     monkeypatch.setattr(pairing, "read_header", lambda path: time.sleep(0.02) or read_header(path))
     monkeypatch.setattr(pairing, "_HEADERS_TIMED", 1)
     write(tmp_path, splitless("yolo") | {f"images/d{i}.jpg": picture(size=(i, i)) for i in range(1, 10)})
+    write(tmp_path, {f"labels/d{i}.txt": "" for i in range(1, 10)})
     assert load_dataset(tmp_path).splits["train"].sizes[:, 0].tolist() == [80, 80, 80, *range(1, 10)]
 
 
@@ -182,9 +183,8 @@ def test_a_yolo_label_file_left_without_its_image_is_only_named(tmp_path):
 
 
 @pytest.mark.parametrize("need_images", [True, False])
-@pytest.mark.parametrize("format", ["voc", "yolo"])
-def test_images_without_a_label_file_are_background(tmp_path, format, need_images):
-    write(tmp_path, splitless(format) | pictures("images", "d") | pictures("runs", "e"))
+def test_a_few_yolo_images_without_a_label_file_are_background(tmp_path, need_images):
+    write(tmp_path, splitless("yolo") | pictures("images", "d") | pictures("runs", "e"))
     index = load_dataset(tmp_path, need_images=need_images).splits["train"]
     assert contents(index) == BOXES | {"d": []}
     assert index.image_id(3) == "d"
@@ -235,7 +235,9 @@ EITHER, ONLY_TURNED, ONLY_STORED = (5, 5, 25, 25), (5, 60, 25, 98), (60, 5, 98, 
             [False, False, True],
             {Kind.UNTURNED_IMAGE: 2, Kind.TURNED_IMAGE: 1},
         ),
-        (None, [EITHER, ONLY_STORED], [True, True], {Kind.EXIF_CONFLICT: 1, Kind.CLIPPED_BOX: 1}),
+        (None, [EITHER, ONLY_STORED], [False, False], {Kind.UNTURNED_IMAGE: 2}),
+        (None, [EITHER, ONLY_STORED, ONLY_TURNED], [True, False, True], {Kind.UNTURNED_IMAGE: 1}),
+        ((80, 100), [ONLY_STORED, *[ONLY_TURNED] * 6], [True] * 7, {Kind.CLIPPED_BOX: 1}),
     ],
 )
 def test_boxes_overrule_a_stated_size_that_they_do_not_fit(tmp_path, stated, boxes, turned, kinds):

@@ -160,6 +160,7 @@ def test_any_boxes_are_read_as_they_were_written(tmp_path, monkeypatch, format):
     def check(a, b, c):
         for stem, boxes in zip("abc", (a, b, c), strict=True):
             monkeypatch.setitem(BOXES, stem, boxes)
-        assert contents(load_dataset(write(tmp_path, splitless(format))).splits["train"]) == BOXES
+        listed = {stem: boxes for stem, boxes in BOXES.items() if boxes or format != "csv"}
+        assert contents(load_dataset(write(tmp_path, splitless(format))).splits["train"]) == listed
 
     check()

@@ -1,12 +1,15 @@
 """What a format's reader is given, and what it gives."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import cast
 
+import numpy as np
+
 from detector.datasets.discovery.folders import Folder
+from detector.datasets.discovery.parts import Part
 from detector.datasets.index import Index, Record, order_classes
 from detector.datasets.problems import Kind, Problem
 from detector.errors import some_of
@@ -30,12 +33,35 @@ class Draft:
     """Whether the names are those of label files, so that images are expected to differ from them."""
     written_with_sides: bool = False
     """Whether boxes are written with a width and height, so that a negative one is no swap of corners."""
+    may_be_corners: bool = False
+    """Whether nothing said that the last two numbers of a box are the width and height as which they were read."""
+    unlabelled: list[int] = field(default_factory=list)
+    """The images that have no label file or entry."""
+    omitted: list[str] = field(default_factory=list)
+    """The files of further images in the split's folders, which the index does not hold."""
+    implies_background: bool = False
+    """Whether the format has the convention that an image without a label file is background."""
+    extract_image: Callable[[str], str | None] | None = None
+    """Saves the image that a label file embeds, if any, and returns its path."""
     hint: str = ""
     """A sentence on why the images may not be found, for the message if they are not."""
 
     def note(self, kind: Kind, i: int, detail: str) -> None:
         """Count a problem against the annotation file of image `i`."""
         self.problems.append(Problem(kind, self.origins[i], detail))
+
+    def without(self, images: Collection[int]) -> "Draft":
+        """Return the draft without the images at these positions. Their files have been found, so aliases are spent."""
+        if not images:
+            return self
+        kept = np.delete(np.arange(len(self.index)), list(images))
+        return replace(
+            self,
+            index=self.index.select(kept),
+            origins=[self.origins[i] for i in kept.tolist()],
+            aliases={},
+            unlabelled=np.flatnonzero(np.isin(kept, self.unlabelled)).tolist(),
+        )
 
 
 @dataclass(frozen=True)
@@ -46,7 +72,11 @@ class ImageSearch:
     base_dirs: tuple[Path, ...] = ()
     """Other folders to which a name may be an exact relative path."""
     whole: bool = False
-    """Whether all images in `folders` belong to the split, those without labels as background."""
+    """Whether all images in `folders` belong to the split, those without labels too."""
+    exclusive: bool = False
+    """Whether no other split has images in `folders`."""
+    part: Part | None = None
+    """Which of the labelled images belong to the split, if not all."""
 
 
 @dataclass(frozen=True)

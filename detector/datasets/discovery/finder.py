@@ -20,6 +20,7 @@ from detector.datasets.index import base_name
 
 _KNOWN_SUFFIXES = IMAGE_SUFFIXES | {".txt", ".xml", ".json", ".csv"}
 _ROLES = frozenset(("", ".", "..", *IMAGE_FOLDERS, *LABEL_FOLDERS))
+_UPLOAD_PREFIX = re.compile(r"^[0-9a-f]{8}(-|__)")
 _ANY_FOLDERS = "/"  # No folder has this name.
 
 
@@ -191,6 +192,11 @@ def _as_converted(name: str) -> str:
 def as_uploaded(file: str) -> str:
     """Return the name that a web tool such as Label Studio gives a file: `my cat (1).jpg` is `my_cat_1.jpg`."""
     return re.sub(r"[^-\w.]", "", base_name(file).replace(" ", "_"))
+
+
+def before_upload(name: str) -> str:
+    """Return a file's name without the prefix that Label Studio gives it: `0a1b2c3d-cat.jpg` is `cat.jpg`."""
+    return _UPLOAD_PREFIX.sub("", base_name(name))
 
 
 def _in_other_splits(name: str, file: str) -> bool:

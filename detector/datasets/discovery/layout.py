@@ -24,6 +24,8 @@ class Supplement(NamedTuple):
     """Whether it may bring images of its own, or only give boxes to the split's."""
     is_peer: bool = False
     """Whether it has as good a claim to the split as that reader, so that an overlap has to be refused."""
+    is_edited: bool = False
+    """Whether it is in a labelling tool's working format, in which that reader's labels may have been corrected."""
 
 
 @dataclass(frozen=True)

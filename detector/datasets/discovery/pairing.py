@@ -3,9 +3,10 @@
 import os
 import time
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -13,8 +14,10 @@ from numpy.typing import NDArray
 
 from detector.datasets.checks import MAX_COORDINATE
 from detector.datasets.discovery.draft import Draft, ImageSearch
-from detector.datasets.discovery.finder import Finder, Match, as_uploaded, fold, stem
+from detector.datasets.discovery.finder import Finder, Match, as_uploaded, before_upload, fold, stem
 from detector.datasets.discovery.folders import Folder, has_meaning
+from detector.datasets.discovery.parts import Part
+from detector.datasets.discovery.sizes import settle_orientations, settle_sizes
 from detector.datasets.images.decode import (
     IMAGE_SUFFIXES,
     UNREAD_IMAGE_SUFFIXES,
@@ -22,7 +25,7 @@ from detector.datasets.images.decode import (
     UnreadableImage,
     read_header,
 )
-from detector.datasets.index import Index, Strings
+from detector.datasets.index import Index, Strings, base_name
 from detector.datasets.problems import Kind, Problem
 from detector.errors import DataError, some_of
 
@@ -32,6 +35,7 @@ MAX_UNREADABLE_IN_SMALL_SET = 5
 _HEADER_THREADS = 8
 _HEADERS_PER_ROUND = 2048
 _HEADERS_TIMED = 64
+_HEADERS_SAMPLED = 16
 
 
 class MissingImages(DataError):
@@ -55,14 +59,18 @@ def pair(
     `finders` gains any listing of images that is made, since a thousand label files may share one.
     """
     draft = replace(draft, index=replace(draft.index, files=Strings.pack(_presumed_files(draft, search))))
-    if not (need_images or locate or search.whole or _in_doubt(draft.index).any()):
+    is_stale = not need_images and _sample_has_other_sizes(draft)
+    if not (need_images or is_stale or locate or search.whole or search.part or _in_doubt(draft.index).any()):
         return _in_pixels(draft)
     if search.folders not in finders:
         finders[search.folders] = Finder(search.folders, IMAGE_SUFFIXES)
     draft, matches = _locate(draft, search, finders[search.folders])
     unsized = (draft.index.sizes == 0).any(axis=1)
     needed = need_images | (unsized & (need_sizes or draft.normalized))
-    faults = _inspect(draft, matches, np.flatnonzero(needed | _in_doubt(draft.index)).tolist())
+    inspected = needed | is_stale | _in_doubt(draft.index)
+    if len(draft.index.boxes) and not draft.implies_background:
+        inspected[draft.unlabelled] = False  # They will be left out.
+    faults = _inspect(draft, matches, np.flatnonzero(inspected).tolist())
     lost = {i: fault for i, fault in faults.items() if needed[i]}
     lost |= _in_unread_formats({i: draft.index.names[i] for i in lost if not matches[i].fits}, search)
     draft.problems += [Problem(Kind.UNREADABLE_IMAGE, draft.origins[i], fault) for i, fault in lost.items()]
@@ -86,10 +94,7 @@ def pair(
         )
     # Outside the folders that are watched already, a missing image may yet turn up at its exact path.
     draft.watched += [str(base_dir / draft.index.names[i]) for i in faults for base_dir in search.base_dirs]
-    if lost:
-        kept = [i for i in range(len(matches)) if i not in lost]
-        draft = replace(draft, index=draft.index.select(kept), origins=[draft.origins[i] for i in kept])
-    return _in_pixels(draft)
+    return _in_pixels(draft.without(lost))
 
 
 def with_distinct_ids(index: Index) -> Index:
@@ -100,6 +105,17 @@ def with_distinct_ids(index: Index) -> Index:
         return index
     distinct = (name if uses[own] > 1 else own for own, name in zip(ids, index.names, strict=True))
     return replace(index, ids=Strings.pack(distinct))
+
+
+def _sample_has_other_sizes(draft: Draft) -> bool:
+    """Tell from a few headers whether the images were resized, so that scoring must scale the boxes too."""
+    index = draft.index
+    sample = [i for i in range(0, len(index), len(index) // _HEADERS_SAMPLED + 1) if index.sizes[i].all()]
+    draft.watched = [*draft.watched, *(index.files[i] for i in sample)]
+    headers = ((i, _header_or_fault(index.files[i])) for i in sample)
+    return any(
+        isinstance(h, Header) and {h.height, h.width} != set(index.sizes[i].tolist()) for i, h in headers
+    )
 
 
 def _in_doubt(index: Index) -> NDArray[np.bool_]:
@@ -130,41 +146,75 @@ def _presumed_files(draft: Draft, search: ImageSearch) -> list[str]:
 
 def _locate(draft: Draft, search: ImageSearch, finder: Finder) -> tuple[Draft, list[Match]]:
     """The draft with the files that were found and the images that have no labels, and how each matched."""
-    matches = _match(draft, finder, search.base_dirs)
+    matches = match_images(draft, finder, search.base_dirs)
+    draft = replace(draft, watched=list(draft.watched), problems=list(draft.problems))
+    if draft.extract_image:
+        for i, match in enumerate(matches):
+            if not match.fits and (file := draft.extract_image(draft.origins[i])):
+                matches[i] = Match([file], exact=True)
+                draft.note(Kind.EMBEDDED_IMAGE, i, "")
     files = [match.file or presumed for match, presumed in zip(matches, draft.index.files, strict=True)]
-    background = _unlabelled(finder, matches, search) if search.whole else []
-    index = _with_background(draft.index, [finder.files[file] for file in background])
+    others = []
+    if search.whole or (search.exclusive and len(finder.files) > len(matches)):
+        others = _unclaimed(finder, matches, search)
+    if not search.whole:
+        draft.omitted, others = others, []
+    index = _with_background(draft.index, [finder.files[file] for file in others])
     located = replace(
         draft,
-        index=replace(index, files=Strings.pack(files + background)),
-        origins=draft.origins + background,
-        watched=list(draft.watched),
-        problems=list(draft.problems),
+        index=replace(index, files=Strings.pack(files + others)),
+        origins=draft.origins + others,
+        unlabelled=[*draft.unlabelled, *range(len(files), len(index))],
     )
-    return located, matches + [Match([file], exact=True) for file in background]
+    matches += [Match([file], exact=True) for file in others]
+    return _own_part(located, matches, search.part, finder) if search.part else (located, matches)
 
 
-def _match(draft: Draft, finder: Finder, base_dirs: Sequence[Path]) -> list[Match]:
-    matches = finder.find_all(list(draft.index.names), base_dirs)
+def _own_part(draft: Draft, matches: list[Match], part: Part, finder: Finder) -> tuple[Draft, list[Match]]:
+    """Keep one split's images. What was found in the labels as a whole is counted once, for train."""
+    splits = part.splits(list(draft.index.names), matches, finder)
+    draft.watched += [str(file) for _, file in part.lists]
+    if part.split == "train":
+        for i in sorted({i for i, split in enumerate(splits) if not split} - set(draft.unlabelled)):
+            draft.note(Kind.UNLISTED_IMAGE, i, draft.index.files[i])
+    else:
+        draft.problems = [problem for problem in draft.problems if problem.kind is Kind.PREDICTED_BOX]
+    own = [match for match, split in zip(matches, splits, strict=True) if split == part.split]
+    return draft.without([i for i, split in enumerate(splits) if split != part.split]), own
+
+
+def match_images(draft: Draft, finder: Finder, base_dirs: Sequence[Path]) -> list[Match]:
+    """Match each image by its name, or else by its alias, or else by the name that it had before an upload."""
+    names = list(draft.index.names)
+    matches = finder.find_all(names, base_dirs)
+    if not (missing := [i for i, match in enumerate(matches) if len(match.fits) != 1]):
+        return matches
     taken = {match.file for match in matches}
-    retried = [i for i in draft.aliases if matches[i].file is None]
-    by_alias = finder.find_all([draft.aliases[i] for i in retried], base_dirs)
-    for i, match in zip(retried, by_alias, strict=True):
-        if match.file and match.file not in taken:
-            matches[i] = match
-            taken.add(match.file)
-    if lost := [i for i in retried if matches[i].file is None]:
+
+    def retry(others: Mapping[int, str], find: Callable[[list[str]], list[Match]]) -> None:
+        others = {i: name for i, name in others.items() if matches[i].file is None}
+        found = find(list(others.values()))
+        claims = Counter(match.file for match in found)
+        for i, match in zip(others, found, strict=True):
+            if match.file and match.file not in taken and claims[match.file] == 1:
+                matches[i] = Match([match.file], match.exact and i in draft.aliases)
+                taken.add(match.file)
+
+    def find_uploads(wanted: list[str]) -> list[Match]:
         uploads = defaultdict(list)
-        for file in finder.files.keys() - taken:
-            uploads[as_uploaded(file)].append(file)
-        for i in lost:
-            if len(files := uploads.pop(draft.aliases[i], [])) == 1:
-                matches[i] = Match(files)
+        for file in finder.files.keys() - taken if wanted else ():
+            uploads[stem(as_uploaded(file))].append(file)
+        return [Match(uploads[stem(name)]) for name in wanted]
+
+    plain = {i: name for i in missing if (name := before_upload(names[i])) != base_name(names[i])}
+    for others in (draft.aliases, plain):
+        retry(others, partial(finder.find_all, base_dirs=base_dirs))
+    retry(draft.aliases | plain, find_uploads)
     return matches
 
 
-def _unlabelled(finder: Finder, matches: Sequence[Match], search: ImageSearch) -> list[str]:
-    """Background images. In a folder that is not just for images, only those that lie among labelled ones."""
+def _unclaimed(finder: Finder, matches: Sequence[Match], search: ImageSearch) -> list[str]:
+    """Return the other images. In a folder that is not just for images, only those that lie among labelled ones."""
     claimed = {file for match in matches for file in match.fits}
     homes = {file.rpartition(os.sep)[0] for file in claimed}
     anywhere = all(has_meaning(folder.name) for folder in search.folders)
@@ -190,7 +240,8 @@ def _inspect(draft: Draft, matches: Sequence[Match], images: Sequence[int]) -> d
     found = {i: file for i in images if (file := matches[i].file)}
     headers = dict(zip(found, _read_headers(list(found.values())), strict=True))
     draft.watched += found.values()
-    names, lost, sideways = list(draft.index.names), {}, {}
+    names, sizes = list(draft.index.names), draft.index.sizes
+    lost, misstated, oriented = {}, {}, {}
     for i in images:
         if len(matches[i].fits) > 1:
             lost[i] = f"{names[i]!r} could be any of {some_of(matches[i].fits, 3)}"
@@ -199,10 +250,14 @@ def _inspect(draft: Draft, matches: Sequence[Match], images: Sequence[int]) -> d
         else:
             if not matches[i].exact and not draft.named_by_labels:
                 draft.note(Kind.RENAMED_IMAGE, i, f"{names[i]} is {found[i]}")
-            _settle_size(draft, i, found[i], header)
-            if header.turned_size != (header.height, header.width):
-                sideways[i] = header
-    _settle_orientations(draft, sideways)
+            if tuple(sizes[i].tolist()) != header.turned_size:
+                misstated[i] = header
+            if header.orientation > 1:
+                oriented[i] = header
+            if header.unused:
+                draft.problems.append(Problem(Kind.UNUSED_PIXELS, found[i], header.unused))
+    lost |= settle_sizes(draft, misstated)
+    settle_orientations(draft, {i: header for i, header in oriented.items() if i not in lost})
     return lost
 
 
@@ -242,45 +297,6 @@ def _header_or_fault(file: str) -> Header | str:
         return read_header(Path(file))
     except UnreadableImage as error:
         return str(error).rstrip(".")
-
-
-def _settle_size(draft: Draft, i: int, file: str, header: Header) -> None:
-    """Give image `i` its true size. It stays unturned if its stated size fits it only as stored."""
-    height, width = stated = tuple(draft.index.sizes[i].tolist())
-    if stated == header.turned_size:
-        return
-    if stated == (header.height, header.width):
-        draft.index.apply_exif[i] = False
-        return
-    draft.index.sizes[i] = real_height, real_width = header.turned_size
-    if height and width:
-        detail = f"{file}: stated {width} × {height}, really {real_width} × {real_height}"
-        draft.note(Kind.WRONG_SIZE, i, detail)
-
-
-def _settle_orientations(draft: Draft, sideways: Mapping[int, Header]) -> None:
-    """Let the boxes overrule the stated size of the images that EXIF turns on their side, and report them.
-
-    Some tools show the turned image but state the stored size. If some boxes fit only turned images and none
-    only stored ones, that holds for all, also those whose boxes would fit either way.
-    """
-    index, evidence = draft.index, {}
-    for i, header in sideways.items():
-        ends = index.boxes[index.rows(i), :1:-1]
-        limits = np.multiply(header.turned_size, 1.02)
-        fits_turned, fits_stored = (ends <= limits).all(), (ends <= limits[::-1]).all()
-        if fits_turned != fits_stored and not draft.normalized:
-            evidence[i] = "turned" if fits_turned else "stored"
-    unturned = {evidence[i] for i in evidence if not index.apply_exif[i]}
-    for i, header in sideways.items():
-        if index.apply_exif[i]:
-            kind = Kind.EXIF_CONFLICT if evidence.get(i) == "stored" else None
-        elif evidence.get(i) == "turned" or unturned == {"turned"}:
-            kind, index.apply_exif[i], index.sizes[i] = Kind.TURNED_IMAGE, True, header.turned_size
-        else:
-            kind = Kind.UNTURNED_IMAGE
-        if kind:
-            draft.note(kind, i, f"{index.files[i]}: orientation {header.orientation}")
 
 
 def _in_pixels(draft: Draft) -> Draft:

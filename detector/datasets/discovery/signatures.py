@@ -1,5 +1,6 @@
 """Telling from the start of a file whether it holds labels, and in which format."""
 
+import os
 import re
 import zipfile
 from contextlib import suppress
@@ -50,10 +51,11 @@ def _datumaro(format: str) -> str:
 SIGNATURES = (
     Signature("COCO", _JSON, (r"\A\{", r'"images"\s*:\s*\[|"category_id"\s*:')),
     Signature("LabelMe", _JSON, (r'"(imagePath|imageData|shape_type)"\s*:',)),
-    Signature("Label Studio", _JSON, (r'"(rectanglelabels|polygonlabels|ellipselabels|from_name)"\s*:',)),
+    Signature("Label Studio", _JSON, (r'"((rectangle|polygon|ellipse|brush)labels|from_name)"\s*:',)),
     Signature(
         "Label Studio", _JSON, (r'"data"\s*:\s*\{', r'"(annotations|completions|predictions)"\s*:\s*\[')
     ),
+    Signature("Label Studio", _JSON, (r"\A\[", r'"original_width"\s*:', r'"(x|points|rle)"\s*:')),
     Signature("VIA", _JSON, (r'"(shape_attributes|file_attributes|_via_settings|_via_img_metadata)"\s*:',)),
     Signature("CreateML", _JSON, (r'"coordinates"\s*:\s*\{', r'"label"\s*:')),
     Signature("CreateML", _JSON, (r'\A\[\s*\{\s*"image(filename)?"\s*:', r'"annotations?"\s*:\s*\[\s*\]')),
@@ -94,7 +96,10 @@ SIGNATURES = (
     Signature("dlib's XML", _XML, ("<dataset>", r"<image\s+file="), _AS_CSV),
     Signature("VIA's CSV", _TABLE, ("region_shape_attributes",), "export it from VIA as JSON"),
     Signature(
-        "Label Studio's CSV", _TABLE, ("(rectangle|polygon)labels",), "export it from that tool as JSON"
+        "Label Studio's CSV",
+        _TABLE,
+        ('(rectangle|polygon)labels|"original_width',),
+        "export it from that tool as JSON",
     ),
     Signature(
         "JSON saved as text",
@@ -178,14 +183,14 @@ def identify(file: Path) -> Signature | None:
     suffix = ".json" if _is_numbered_json(file) else suffix_of(file.name)
     if suffix in _BINARY.suffixes:
         return _BINARY if _LABELS_BY_NAME.search(file.name) else None
-    if suffix not in LABEL_SUFFIXES:
+    if suffix not in LABEL_SUFFIXES or (suffix in _ARCHIVES and not os.path.isfile(file)):  # noqa: PTH113
         return None
     if suffix in _ARCHIVES:
         return _ARCHIVE if suffix != ".zip" or _zip_may_hold_labels(file) else None
     # A long list of categories or an embedded image may come before the keys that tell.
     for size in (2**12, 2**20) if suffix in _LINES else (2**12,):
         try:
-            start = _COMMENTS.sub("", peek(file, size)) if file.is_file() else ""
+            start = _COMMENTS.sub("", _start(file, size)) if file.is_file() else ""
         except DataError:
             return UNKNOWN._replace(name="a file that cannot be opened", remedy="check its permissions")
         for signature in SIGNATURES:
@@ -217,6 +222,12 @@ def refuse_unread_format(file: Path) -> None:
         raise DataError(f"{file} is {signature.name}, which is not read. To use it, {signature.remedy}.")
 
 
+def _start(file: Path, size: int) -> str:
+    """Return the start of a file, and of a table enough for its header and a row, however wide."""
+    start = peek(file, size)
+    return peek(file, 2**18) if suffix_of(file.name) in _TABLE and start.count("\n") < 3 else start
+
+
 def _is_numbered_json(file: Path) -> bool:
     """Tell whether a file is JSON that is named by a number alone, as in Label Studio's target storage."""
     with suppress(DataError):
@@ -228,7 +239,10 @@ def _is_table(start: str, suffix: str) -> bool:
     """Tell whether a file names a box's columns. Notes do so too, so a text file must begin with them."""
     if suffix in _TABLE:
         return find_header(start) is not None
-    header = find_header(start.partition("\n")[0]) if start[:1].isalpha() else None
+    first = start.partition("\n")[0]
+    if re.search(_ROW_WITH_A_BOX, first):
+        return find_header(start) is not None
+    header = find_header(first) if first[:1].isalpha() else None
     return header is not None and "image" in header.columns
 
 

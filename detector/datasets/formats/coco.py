@@ -1,6 +1,7 @@
 """COCO JSON. Only the fields that matter are decoded, which is what makes large files quick."""
 
 import math
+import re
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
@@ -28,6 +29,11 @@ _T = TypeVar("_T")
 _Record = TypeVar("_Record", "_Image", "_Category")
 _WrittenId = int | float | str
 _NO_BOX = (np.nan,) * 4
+_SAMPLE_BYTES = 2**16
+_FURTHER_FIELDS = {
+    "polygons and masks": re.compile(rb'"segmentation"\s*:\s*(\[\s*\[\s*\d|\{)'),
+    "keypoints": re.compile(rb'"keypoints"\s*:\s*\[\s*\d'),
+}
 
 
 class _Category(Struct):
@@ -114,6 +120,7 @@ class CocoReader(FileReader):
             difficult=difficult,
         )
         self._refuse_corners(index, problems)
+        problems += [Problem(Kind.UNUSED_FIELD, self.location, name) for name in _further_fields(self.file)]
         is_unnamed = bool(images) and not (images[0].file_name or images[0].coco_url)
         hint = near_miss(self.file, "file_name") if is_unnamed else ""
         return replace(self.draft(index, problems), written_with_sides=True, hint=hint)
@@ -147,7 +154,16 @@ class CocoReader(FileReader):
         crowds = np.flatnonzero(crowd & ~difficult & (owners >= 0)).tolist()
         suspects = [i for i in crowds if is_usual[labels[i]] or marked[i].attributes]
         outlines = self._parse(_Outlines).annotations if suspects else []
-        if masks := [i for i in suspects if isinstance(outlines[i].segmentation, dict)]:
+        masks = [i for i in suspects if isinstance(outlines[i].segmentation, dict)]
+        # CVAT marks every mask so, and has an attribute for a true crowd.
+        if single := [
+            i for i in masks if isinstance(own := marked[i].attributes, dict) and "occluded" in own
+        ]:
+            crowd[single] = False
+            problems.append(
+                Problem(Kind.CVAT_MASK, self.location, f"annotations[{single[0]}] first", len(single))
+            )
+        if masks := [i for i in masks if crowd[i]]:
             problems.append(
                 Problem(Kind.MASK_CROWD, self.location, f"annotations[{masks[0]}] first", len(masks))
             )
@@ -263,6 +279,16 @@ class CocoReader(FileReader):
             f"{overshoot.size:,} overshoot their image, such as {example}, yet they fit as corners. "
             "Write them as COCO's x, y, width, height."
         )
+
+
+def _further_fields(file: Path) -> list[str]:
+    """Return what annotations hold besides boxes, going by a few places in the file, so that its size costs nothing."""
+    with file.open("rb") as stream:
+        size, samples = stream.seek(0, 2), []
+        for start in range(0, size, max(size // 8, _SAMPLE_BYTES)):
+            stream.seek(start)
+            samples.append(stream.read(_SAMPLE_BYTES))
+    return [name for name, pattern in _FURTHER_FIELDS.items() if any(map(pattern.search, samples))]
 
 
 def _parent(categories: list[_Category]) -> _Category | None:

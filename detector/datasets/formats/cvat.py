@@ -24,6 +24,9 @@ from detector.datasets.parsing import class_name, number, read_xml, stated_side
 from detector.datasets.problems import Kind, Problem
 from detector.errors import DataError, some_of
 
+_AREAS = ("box", "ellipse", "mask", "polygon")
+_OTHER_TYPES = ("tag", "points", "polyline", "skeleton", "cuboid")
+
 
 @dataclass(frozen=True)
 class CvatReader(FileReader):
@@ -52,6 +55,9 @@ class CvatReader(FileReader):
                 f"{self.file} uses labels that it does not declare ({some_of(map(repr, sorted(undeclared)))})"
                 f". It declares {some_of(map(repr, classes))}. Add them to <labels>, or correct the shapes."
             )
+        if others := _not_classes(root):
+            classes = [name for name in classes if name not in others]
+            problems.append(Problem(Kind.NOT_A_CLASS, self.location, some_of(sorted(others)), len(others)))
         records = [
             self._record(image, problems)
             for image in root.iterfind("image")
@@ -68,6 +74,8 @@ class CvatReader(FileReader):
                 kind = Kind.NOT_A_BOX if box is None else Kind.UNNAMED_BOX
                 problems.append(Problem(kind, self.location, f"<{shape.tag}> in {name}"))
             else:
+                if shape.tag != "box" or shape.get("rotation", "0").strip("0.-"):
+                    problems.append(Problem(Kind.BOX_FROM_POLYGON, self.location, f"<{shape.tag}> in {name}"))
                 boxes.append(box)
                 labels.append(label)
                 flags.append(marks({each.get("name", ""): each.text for each in shape.iterfind("attribute")}))
@@ -80,6 +88,19 @@ class CvatReader(FileReader):
             crowd=[crowd for crowd, _ in flags],
             difficult=[difficult for _, difficult in flags],
         )
+
+
+def _not_classes(root: Element) -> set[str]:
+    """Return the labels that are declared or used for shapes without an inside, and never for another."""
+    labels = root.iterfind("meta/*/labels/label")
+    names = [
+        label.findtext("name")
+        for label in labels
+        if label.findtext("type") in _OTHER_TYPES or label.findtext("parent")
+    ]
+    names += [shape.get("label") for shape in root.iterfind("image/*") if shape.tag not in _AREAS]
+    boxed = {shape.get("label") for shape in root.iterfind("image/*") if shape.tag in _AREAS}
+    return set(map(class_name, names)) - {"", *map(class_name, boxed)}
 
 
 def _corners(shape: Element, where: str) -> Corners | None:

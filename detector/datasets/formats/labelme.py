@@ -1,10 +1,12 @@
 """LabelMe's JSON, which X-AnyLabeling also writes: a file for each image."""
 
+import base64
+import hashlib
 import json
 import math
 import os
-import re
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +14,7 @@ from msgspec import Struct
 
 from detector.datasets.discovery.draft import Draft
 from detector.datasets.discovery.finder import stem
+from detector.datasets.discovery.folders import suffix_of
 from detector.datasets.formats.output import (
     OutputBox,
     OutputSplit,
@@ -21,13 +24,15 @@ from detector.datasets.formats.output import (
 )
 from detector.datasets.formats.records import Collector, RecordReader
 from detector.datasets.formats.shapes import Corners, around_ellipse, around_points
+from detector.datasets.images.decode import IMAGE_SUFFIXES
 from detector.datasets.index import Dataset
-from detector.datasets.parsing import peek, read_json, stated_side
+from detector.datasets.parsing import read_json, stated_side
 from detector.datasets.problems import Kind
+from detector.errors import DataError
+from detector.files import atomic_write, cache_folder
 
 _UPRIGHT = ("rectangle", "mask")
 _OUTLINES = ("polygon", "rotation", "oriented_rectangle", "quadrilateral")
-_EMBEDDED_IMAGE = re.compile(r'"imageData"\s*:\s*"[^"]')
 
 
 class _Shape(Struct, gc=False):
@@ -50,17 +55,19 @@ class _Document(Struct, rename="camel"):
     image_width: float | str | None = None
 
 
+class _Embedded(Struct, rename="camel"):
+    image_path: str | None = None
+    image_data: str | None = None
+
+
 class LabelMeReader(RecordReader):
     """Reads the LabelMe files of one folder."""
 
     named_by_labels = True
 
     def read(self) -> Draft:
-        """Read every file. Images that are embedded in them are not read."""
-        draft = super().read()
-        if _EMBEDDED_IMAGE.search(peek(Path(self.files[0]), 2**20)):
-            draft.hint = " The JSON files hold copies of them, in base64 as imageData: save those as files."
-        return draft
+        """Read every file. The copy of an image that one embeds is used only if the image is not found."""
+        return replace(super().read(), extract_image=_extract_image)
 
     def read_file(self, file: Path, collector: Collector) -> None:
         """Pass the file's image to the collector, with an upright box for each shape that has an inside."""
@@ -76,6 +83,29 @@ class LabelMeReader(RecordReader):
             if shape.shape_type not in _UPRIGHT:
                 collector.note(Kind.BOX_FROM_POLYGON)
             collector.box(shape.label, corners, {"difficult": shape.difficult, **(shape.flags or {})})
+
+
+def _extract_image(file: str) -> str | None:
+    """Save the image that a file embeds to the cache folder, under the file's own name."""
+    document: _Embedded = read_json(Path(file), _Embedded, "LabelMe")
+    if not document.image_data:
+        return None
+    suffix = suffix_of(document.image_path or "")
+    folder = cache_folder() / "embedded" / hashlib.sha256(os.fsencode(Path(file).parent)).hexdigest()[:16]
+    image = folder / (stem(stem(file)) + (suffix if suffix in IMAGE_SUFFIXES else ".png"))
+    try:
+        data = base64.b64decode(document.image_data.rpartition(",")[2])  # It may be a data URL.
+        if not image.is_file() or image.read_bytes() != data:
+            folder.mkdir(parents=True, exist_ok=True)
+            with atomic_write(image) as stream:
+                stream.write(data)
+    except ValueError:
+        return None
+    except OSError as error:
+        raise DataError(
+            f"The image in {file} cannot be saved to {folder}: {error.strerror}. Set DETECTOR_CACHE."
+        ) from None
+    return str(image)
 
 
 def _with_groups_joined(shapes: Sequence[_Shape]) -> Iterable[_Shape]:

@@ -3,6 +3,8 @@
 import math
 import re
 from collections.abc import Sequence
+from contextlib import suppress
+from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
@@ -10,20 +12,24 @@ from xml.etree import ElementTree
 
 import msgspec
 from msgspec import Struct
+from msgspec.structs import replace
 
-from detector.datasets.discovery.finder import from_url
+from detector.datasets.discovery.finder import before_upload, from_url
 from detector.datasets.discovery.folders import suffix_of
+from detector.datasets.formats.brush import painted_box
 from detector.datasets.formats.output import OutputSplit, require_plain_names, write_class_names, write_xml
 from detector.datasets.formats.records import Collector, RecordReader
 from detector.datasets.formats.shapes import Corners, around_ellipse, around_points, cos_sin
 from detector.datasets.images.decode import IMAGE_SUFFIXES
-from detector.datasets.index import Dataset, base_name
+from detector.datasets.index import Dataset
 from detector.datasets.parsing import peek, read_json, stated_side
 from detector.datasets.problems import Kind
 from detector.errors import DataError, some_of
 from detector.files import write_json
 
-_UPLOAD_PREFIX = re.compile(r"^[0-9a-f]{8}-")
+_USUAL_KEYS = frozenset(("image", "img"))
+_UNKNOWN_TAG = "?"
+"""JSON-MIN does not say which image a control draws on, so this and the control's name stand for that tag."""
 _TASK_KEY = re.compile(r'"(data|result)"\s*:')
 _SYNCED_KEY = re.compile(r'"task"\s*:\s*\{')
 
@@ -37,11 +43,13 @@ class _Value(Struct, gc=False, rename={"x_radius": "radiusX", "y_radius": "radiu
     y_radius: float | None = None
     rotation: float | None = None
     points: list[tuple[float, float]] | None = None
+    rle: list[int] | None = None
     rectanglelabels: list[str] | None = None
     polygonlabels: list[str] | None = None
     ellipselabels: list[str] | None = None
+    brushlabels: list[str] | None = None
     labels: list[str] | None = None
-    choices: list[str] | None = None
+    choices: list[str | list[str]] | None = None
     taxonomy: list[list[str]] | None = None
     # JSON-MIN has these here.
     original_width: float | None = None
@@ -49,11 +57,27 @@ class _Value(Struct, gc=False, rename={"x_radius": "radiusX", "y_radius": "radiu
 
     def names(self) -> list[str]:
         """Return the region's classes."""
-        return self.rectanglelabels or self.polygonlabels or self.ellipselabels or self.labels or []
+        shaped = self.rectanglelabels or self.polygonlabels or self.ellipselabels or self.brushlabels
+        return shaped or self.labels or []
 
     def answers(self) -> list[str]:
         """Return what was chosen for the region from a list or a tree, which is its class if it has no other."""
-        return self.choices or [name for path in self.taxonomy or [] for name in path[-1:]]
+        paths = ([each] if isinstance(each, str) else each for each in self.choices or self.taxonomy or [])
+        return [name for path in paths for name in path[-1:]]
+
+    def geometry(self) -> str:
+        """Return the same text for two values of one region, or nothing for a value that is no region."""
+        numbers = [
+            self.x,
+            self.y,
+            self.width,
+            self.height,
+            self.x_radius,
+            self.y_radius,
+            self.points,
+            self.rle,
+        ]
+        return str(numbers) if any(each is not None for each in numbers) else ""
 
 
 class _Result(Struct, gc=False):
@@ -62,6 +86,10 @@ class _Result(Struct, gc=False):
     value: _Value | None = None
     original_width: float | None = None
     original_height: float | None = None
+    to_name: str | None = None
+    """The tag of the labelling interface that shows the region's image."""
+    item_index: int | None = None
+    """Which image of a list it is."""
 
 
 class _Annotation(Struct, gc=False):
@@ -69,6 +97,12 @@ class _Annotation(Struct, gc=False):
     was_cancelled: bool | None = None
     ground_truth: bool | None = None
     updated_at: str | float | None = None
+    created_at: str | float | None = None
+    id: str | float | None = None
+
+    def rank(self) -> tuple[bool, float, float]:
+        """Return what is greatest for the annotation that holds: the ground truth, or else the latest."""
+        return bool(self.ground_truth), _as_number(self.updated_at or self.created_at), _as_number(self.id)
 
 
 class _Task(Struct, gc=False):
@@ -98,21 +132,25 @@ class LabelStudioReader(RecordReader):
         collector.normalized = True
         tasks = _tasks(file)
         is_reviewed = any(task.annotations or task.completions for task in tasks)
+        annotated = [
+            [each for each in found if isinstance(each, _Annotation) and not each.was_cancelled]
+            for found in (
+                [*task.annotations, *task.completions] if is_reviewed else task.predictions for task in tasks
+            )
+        ]
+        results = (result for some in annotated for annotation in some for result in annotation.result)
+        tags = {result.to_name or "" for result in results if result.value and result.value.geometry()}
         images: dict[str, list[_Annotation]] = {}
-        for position, task in enumerate(tasks):
-            found = [*task.annotations, *task.completions] if is_reviewed else task.predictions
-            usable = [each for each in found if isinstance(each, _Annotation) and not each.was_cancelled]
-            images.setdefault(_image_name(task, f"{file}, task {position}"), []).extend(usable)
+        for position, (task, usable) in enumerate(zip(tasks, annotated, strict=True)):
+            for name, annotations in _by_image(task, usable, tags, f"{file}, task {position}").items():
+                images.setdefault(name, []).extend(annotations)
         before = len(collector)
         for name, annotations in images.items():
             if not annotations:
                 collector.note(Kind.UNREVIEWED_IMAGE, name)
                 continue
             collector.note(Kind.OTHER_ANNOTATION, name, len(annotations) - 1)
-            chosen = max(
-                reversed(annotations), key=lambda each: (bool(each.ground_truth), str(each.updated_at))
-            )
-            _collect(name, chosen.result, collector)
+            _collect(name, max(reversed(annotations), key=_Annotation.rank).result, collector)
         if not is_reviewed:
             collector.note(Kind.PREDICTED_BOX, times=len(collector) - before)
 
@@ -128,40 +166,103 @@ def _tasks(file: Path) -> list[_Task]:
     tasks = []
     for position, row in enumerate(read_json(file, list[dict[str, Any]], "Label Studio")):
         # JSON-MIN has a task's data and each control's regions side by side.
-        regions = [
-            each for cell in row.values() if isinstance(cell, list) for each in cell if isinstance(each, dict)
-        ]
-        try:
-            values = msgspec.convert(regions, list[_Value], strict=False)
-        except msgspec.ValidationError as error:
-            raise DataError(f"{file}, task {position}: {error}. Correct that region.") from None
-        results = [_Result(None, "", each, each.original_width, each.original_height) for each in values]
+        results = []
+        for control, cell in row.items():
+            regions = [each for each in cell if isinstance(each, dict)] if isinstance(cell, list) else []
+            try:
+                values = msgspec.convert(regions, list[_Value], strict=False)
+            except msgspec.ValidationError as error:
+                raise DataError(f"{file}, task {position}: {error}. Correct that region.") from None
+            for value in values:  # It has no ids, so only its place ties a region's class to its shape.
+                result = _Result(value.geometry() or None, value=value, to_name=_UNKNOWN_TAG + control)
+                result.original_width, result.original_height = value.original_width, value.original_height
+                results.append(result)
+        times = {key: row.get(key) for key in ("updated_at", "created_at")}
         is_done = bool(results or row.get("annotation_id"))
-        tasks.append(_Task(row, [_Annotation(results)] if is_done else []))
+        tasks.append(
+            _Task(row, [_Annotation(results, **times, id=row.get("annotation_id"))] if is_done else [])
+        )
     return tasks
 
 
-def _image_name(task: _Task, where: str) -> str:
-    """Return the path of a task's image, whose key in the data is the user's choice."""
-    texts = {key: from_url(value) for key, value in task.data.items() if isinstance(value, str)}
-    images = [text for text in texts.values() if suffix_of(text) in IMAGE_SUFFIXES]
-    if name := texts.get("image") or texts.get("img") or (images[0] if len(images) == 1 else ""):
-        return name
-    remedy = "Call the right one 'image'." if images else "Only projects of images are read."
-    raise DataError(f"{where} does not name one image in {some_of(map(repr, task.data))}. {remedy}")
+def _as_number(value: object) -> float:
+    """Return a time or an id as a number that orders it, or 0."""
+    with suppress(ValueError):
+        return float(str(value))
+    with suppress(ValueError):
+        time = datetime.fromisoformat(str(value))
+        return time.replace(tzinfo=time.tzinfo or UTC).timestamp()
+    return 0
+
+
+def _by_image(
+    task: _Task, annotations: Sequence[_Annotation], tags: set[str], where: str
+) -> dict[str, list[_Annotation]]:
+    """Return a task's annotations for each of its images, with only the regions that were drawn on that one.
+
+    `tags` are those on which any task has regions. Each is tied to the key of the same name in a task's data.
+    """
+    shown = _images(task)
+    usual = shown.keys() & _USUAL_KEYS
+    if len(set(map(tuple, shown.values()))) == 1:
+        key_of = dict.fromkeys(tags or [""], next(iter(shown)))
+    elif tags and tags <= shown.keys():
+        key_of = {tag: tag for tag in tags}
+    elif len(tags) <= 1 and usual and all(tag in _USUAL_KEYS or tag[:1] in _UNKNOWN_TAG for tag in tags):
+        key_of = dict.fromkeys(tags or [""], min(usual))
+    else:
+        remedy = (
+            "Give each the name of its Image tag, and export as JSON." if shown else "Only images are read."
+        )
+        raise DataError(
+            f"{where} does not name one image in {some_of(map(repr, shown or task.data))}. {remedy}"
+        )
+
+    def image_of(result: _Result) -> str:
+        names = shown[key_of.get(result.to_name or "") or min(key_of.values())]
+        if len(names) == 1 or not (result.value and result.value.geometry()):
+            return names[0]
+        if result.item_index is None or not 0 <= result.item_index < len(names):
+            raise DataError(
+                f"{where} has a list of {len(names)} images, and no item_index says which of them a region is on. "
+                "Export it as JSON, or keep one image in each task."
+            )
+        return names[result.item_index]
+
+    return {
+        name: [replace(each, result=[r for r in each.result if image_of(r) == name]) for each in annotations]
+        for key in sorted(set(key_of.values()))
+        for name in shown[key]
+    }
+
+
+def _images(task: _Task) -> dict[str, list[str]]:
+    """Return the paths of a task's images by their keys in its data, which are the user's choice."""
+    found = {}
+    for key, value in task.data.items():
+        names = [
+            from_url(each)
+            for each in (value if isinstance(value, list) else [value])
+            if isinstance(each, str)
+        ]
+        if any(names) and (key in _USUAL_KEYS or all(suffix_of(name) in IMAGE_SUFFIXES for name in names)):
+            found[key] = names
+    return found
 
 
 def _collect(name: str, results: Sequence[_Result], collector: Collector) -> None:
     sizes = ((stated_side(each.original_height), stated_side(each.original_width)) for each in results)
     height, width = size = next(filter(all, sizes), (0, 0))
-    collector.image(name, size, _UPLOAD_PREFIX.sub("", base_name(name)))  # An upload's name gets a prefix.
+    collector.image(name, size, before_upload(name))
     # A shape and its class may be two results of one id.
     regions: dict[object, list[_Result]] = {}
     for position, result in enumerate(results):
         regions.setdefault(result.id or (position,), []).append(result)
     for parts in regions.values():
         values = [part.value for part in parts if part.value]
-        shapes = ((value, _corners(value, width / height if height else 1)) for value in values)
+        shapes = (
+            (value, _corners(value, height, width, f"{collector.file}, image {name!r}")) for value in values
+        )
         value, corners = next((shape for shape in shapes if shape[1]), (None, None))
         if value is None or corners is None:
             collector.note(Kind.NOT_A_BOX, parts[0].type)
@@ -174,9 +275,17 @@ def _collect(name: str, results: Sequence[_Result], collector: Collector) -> Non
             collector.box(label, corners)
 
 
-def _corners(value: _Value, aspect: float) -> Corners | None:
-    """Return the upright box around a region, in fractions of an image whose width is `aspect` times its height."""
-    angle = math.radians(value.rotation or 0)
+def _corners(value: _Value, height: int, width: int, where: str) -> Corners | None:
+    """Return the upright box around a region, in fractions of its image's size, which is 0 if it is not stated."""
+    if value.rle:
+        try:
+            return [
+                at / side
+                for at, side in zip(painted_box(value.rle, height, width), (width, height) * 2, strict=True)
+            ]
+        except (ValueError, ZeroDivisionError) as error:
+            raise DataError(f"{where}: a brush region is damaged ({error}). Export it again.") from None
+    angle, aspect = math.radians(value.rotation or 0), width / height if height else 1
     if value.points:
         box = around_points([x * aspect for x, _ in value.points], [y for _, y in value.points])
     elif value.x is None or value.y is None:

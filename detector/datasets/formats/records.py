@@ -33,6 +33,8 @@ class Collector:
         """The file that is being read."""
         self.normalized = False
         """Whether boxes are fractions of the image's size."""
+        self.may_be_corners = False
+        """Whether nothing said that some boxes end with a width and a height."""
         self._images: dict[str, int] = {}
         self._image = -1
         self._origins: list[str] = []
@@ -57,6 +59,11 @@ class Collector:
         elif self._origins[self._image] != self.file:
             raise DataError(
                 f"{self._origins[self._image]} and {self.file} both label {name!r}. Keep only one."
+            )
+        elif size != self._sizes[self._image] and all(size) and all(self._sizes[self._image]):
+            raise DataError(
+                f"{self.file} states two sizes for {name!r}, so two images may share that name. "
+                "Give each its own, or correct the size."
             )
 
     def box(self, label: object, corners: Sequence[float], flags: Mapping[str, object] | None = None) -> None:
@@ -95,7 +102,8 @@ class Collector:
             difficult=np.array(self._difficult, np.bool_),
         )
         problems = [Problem(*key, times) for key, times in self._problems.items() if times]
-        return Draft(index, self._origins, list(watched), problems, self._aliases, self.normalized)
+        draft = Draft(index, self._origins, list(watched), problems, self._aliases, self.normalized)
+        return replace(draft, may_be_corners=self.may_be_corners)
 
     def _class_names(self, declared: Sequence[str]) -> list[str]:
         """Return a name for each class as written. Where all are numbers, they count the `declared` from 0."""
@@ -129,7 +137,7 @@ class RecordReader(SplitReader):
     """Classes that come first, in this order."""
 
     lists_every_image: ClassVar[bool] = False
-    """Whether an image without boxes has a record too. If not, any image among the others is background."""
+    """Whether an image without boxes has a record too. If not, other files may label the images among its own."""
     named_by_labels: ClassVar[bool] = False
 
     @classmethod

@@ -1,11 +1,13 @@
-"""CSV with a row for each box and named columns, as TensorFlow, Roboflow, Open Images and DeepForest have it."""
+"""CSV with a row for each box or each image, as TensorFlow, Roboflow, Open Images, DeepForest and Kaggle have it."""
 
 import csv
 import io
 import re
 from array import array
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -14,8 +16,12 @@ import numpy as np
 from detector.datasets.discovery import columns
 from detector.datasets.discovery.columns import TableHeader, find_header
 from detector.datasets.discovery.draft import Draft
+from detector.datasets.discovery.finder import fold, from_url, stem
 from detector.datasets.discovery.folders import Folder, split_of
+from detector.datasets.discovery.inventory import Inventory
 from detector.datasets.discovery.layout import Request
+from detector.datasets.formats.cells import Box, boxes_in_cell
+from detector.datasets.formats.fields import class_field, state_class_field
 from detector.datasets.formats.records import ONLY_CLASS, Collector, RecordReader
 from detector.datasets.formats.shapes import Corners, around_centre, around_points
 from detector.datasets.parsing import class_name, number, peek, read_lines, read_text, stated_side
@@ -25,12 +31,17 @@ from detector.errors import DataError, did_you_mean, some_of
 _FLAGS = ("crowd", "ignore", "difficult")
 _BLANK = ("", "na", "n/a", "nan", "null", "none")
 _FRACTION = re.compile(r"0?[.,]\d*[1-9]")
+_PERCENT = re.compile(r"(?i)%|pct|percent")
+_UNQUOTED_LIST = r'(?m)^((?:[^"\[{{\r\n]*{0})?) *([\[{{][^\r\n]*[\]}}])(?={0}|\r?$)'
+_END = "\x1a"
+"""A last line that is added to a table. If it lands in a cell, a quote was left open."""
+_ROWS_SAMPLED = 1000
 _DESCRIPTIONS = re.compile(r"(LabelName,DisplayName\s+)?/[mg]/\w+,\"?[^\W\d]")
 
 
 @dataclass(frozen=True)
 class CsvReader(RecordReader):
-    """Reads CSV files, whose boxes are all in pixels or all fractions of the image's size."""
+    """Reads CSV files, whose boxes are all in pixels, or all fractions or percentages of the image's size."""
 
     split: str | None = None
     """Which rows to read, where a column names their split; None for all."""
@@ -38,19 +49,21 @@ class CsvReader(RecordReader):
     """The split of rows that name none."""
     descriptions: Path | None = None
     """Open Images' table of what its class ids, such as /m/01yrx, stand for."""
+    image_column: int | None = None
+    """The position of the column whose values name the images, if its own name does not say so."""
 
     @classmethod
     def splits_in(
         cls, request: Request, files: Sequence[str], split: str | None
     ) -> dict[str | None, dict[str, Any]]:
         """Return the splits that the table's own column names, if it has one."""
-        start, default = peek(Path(files[0])), split or "train"
+        start, default = peek(Path(files[0]), 2**18), split or "train"
         header, named = find_header(start), set[str]()
         if header and "split" in header.columns and Path(files[0]) not in request.annotations.values():
-            rows = (row for file in files for _, row in _rows(Path(file), needs_image=False)[1])
-            named = _splits({row.get("split", "") for row in rows}, default, files[0])
+            named = _splits({name for file in files for name in _split_names(Path(file))}, default, files[0])
         options = {
             "default": default,
+            "image_column": _image_column(request, start, header) if header and len(files) == 1 else None,
             "descriptions": _find_descriptions(request.root) if ",/m/" in start else None,
         }
         return {own: options | {"split": own} for own in sorted(named)} or {split: options}
@@ -67,17 +80,12 @@ class CsvReader(RecordReader):
 
     def read_file(self, file: Path, collector: Collector) -> None:
         """Pass the file's rows to the collector. A row without a box lists a background image."""
-        header, rows = _rows(file, needs_image=len(self.files) == 1)  # Or else there is one for each image.
-        if "class" not in header.columns:
-            unused = _unused(header)
-            collector.note(
-                Kind.ONE_CLASS, f"if one of {some_of(unused)} is the class, call it so" if unused else ""
-            )
-        has_corner_and_size = header.shape == columns.CORNER_AND_SIZE
-        if has_corner_and_size and columns.plain(header.names[header.columns["x1"]]) == "x":
-            collector.note(Kind.ASSUMED_CORNER, "call the columns xmin and ymin, or cx and cy")
-        before, coordinates, is_scored = len(collector), array("d"), False
-        for line, row in rows:
+        text = read_text(file)
+        header, fields = self._header(file, text, collector)
+        is_percent = any(_PERCENT.search(header.names[header.columns[meaning]]) for meaning in header.shape)
+        before, coordinates, is_scored, has_class = len(collector), array("d"), False, False
+        for line, cells in _rows(file, text, header):
+            row = {meaning: cells[at] for meaning, at in header.columns.items()}
             if self.split and self.split != (split_of(row.get("split", "")) or self.default):
                 continue
             where = f"{file}, line {line}"
@@ -86,18 +94,22 @@ class CsvReader(RecordReader):
             collector.image(
                 image, (stated_side(row.get("image height")), stated_side(row.get("image width")))
             )
-            if all(row[meaning].lower() in _BLANK for meaning in header.shape):
-                continue
-            values = [number(row[meaning], where) for meaning in header.shape]
-            if header.shape == columns.CENTRE_AND_SIZE and _is_rotated(row, where):
-                raise DataError(
-                    f"{where} has a rotated box, whose angle could be in degrees or radians. Write its corners "
-                    "as x1, y1 to x4, y4, or remove that column if the box is upright."
-                )
-            coordinates.extend(values)
-            flags = {flag: row[flag] for flag in _FLAGS if flag in row}
-            collector.box(row.get("class", ONLY_CLASS), _corners(values, header.shape), flags)
-            is_scored = is_scored or bool(_FRACTION.match(row.get("score", "")))
+            for shape, box in _boxes(row, header, where):
+                collector.may_be_corners |= not shape
+                shape = shape or columns.CORNER_AND_SIZE
+                values = [_coordinate(box[meaning], is_percent, where) for meaning in shape]
+                if shape == columns.CENTRE_AND_SIZE and _is_rotated(box, where):
+                    raise DataError(
+                        f"{where} has a rotated box, whose angle could be in degrees or radians. Write its "
+                        "corners as x1, y1 to x4, y4, or remove that column if the box is upright."
+                    )
+                coordinates.extend(values)
+                flags = {flag: box[flag] for flag in _FLAGS if flag in box}
+                collector.box(box.get("class", ONLY_CLASS), _corners(values, shape), flags)
+                is_scored = is_scored or bool(_FRACTION.match(box.get("score", "")))
+                has_class = has_class or "class" in box
+        if str(file) == self.files[0]:
+            _state_reading(header, fields, has_class, collector)
         if is_scored:
             collector.note(Kind.PREDICTED_BOX, times=len(collector) - before)
         if coordinates:
@@ -108,6 +120,105 @@ class CsvReader(RecordReader):
                     f"{file} and the files beside it mix pixels with fractions. Use one or the other."
                 )
             collector.normalized = normalized
+
+    def _header(self, file: Path, text: str, collector: Collector) -> tuple[TableHeader, list[str]]:
+        """Return the header with the image's and the class's columns, and the names of all that may be a class."""
+        header = find_header(text)
+        if header is None:
+            raise DataError(
+                f"{file} has no row that names a box's columns. Add one, with xmin, ymin, xmax and ymax."
+            )
+        taken = {meaning: at for meaning, at in header.columns.items() if meaning != "class"}
+        if self.image_column is not None:
+            taken["image"] = self.image_column
+        free = {
+            name.strip(): at
+            for at, name in enumerate(header.names)
+            if name.strip() and at not in taken.values()
+        }
+        sample = [cells for _, cells in islice(_rows(file, text, header), _ROWS_SAMPLED)]
+        values = {name: {cells[at] for cells in sample} - {""} for name, at in free.items()}
+        if chosen := class_field(values, collector, any_name=False):
+            taken["class"] = free[chosen]
+        header = header._replace(columns=taken)
+        _refuse_incomplete(
+            header, file, needs_image=len(self.files) == 1
+        )  # Or else there is one for each image.
+        return header, list(free)
+
+
+def _state_reading(
+    header: TableHeader, fields: Collection[str], has_class: bool, collector: Collector
+) -> None:
+    """Say what was taken for the class, and for the box where the header does not tell."""
+    if "class" in header.columns:
+        state_class_field(header.names[header.columns["class"]].strip(), fields, collector)
+    elif has_class:
+        collector.note(Kind.CLASS_FIELD, f"the labels inside {header.names[header.columns['box']]!r}")
+    else:
+        state_class_field(None, fields, collector)
+    if header.line < 0:
+        collector.note(Kind.ASSUMED_COLUMNS, ", ".join(header.names))
+    if header.shape == columns.CORNER_AND_SIZE and columns.plain(header.names[header.columns["x1"]]) == "x":
+        collector.note(Kind.ASSUMED_CORNER, "call the columns xmin and ymin, or cx and cy")
+
+
+def _image_column(request: Request, start: str, header: TableHeader) -> int | None:
+    """Return the column whose values name the most images, unless the one with an image's name does about as well."""
+    named = header.columns.get("image")
+    taken = {at for meaning, at in header.columns.items() if meaning not in ("image", "class")}
+    candidates = [at for at in range(len(header.names)) if at not in taken]
+    if candidates == [named]:
+        return None
+    given = [
+        *filter(None, [request.images]),
+        *(folder for some in request.image_dirs.values() for folder in some),
+    ]
+    stems = set().union(*(each.image_stems for each in (request.inventory, *map(Inventory, given))))
+    rows = []
+    with suppress(DataError):  # This is only the file's start, and reading it will say what is wrong.
+        for _, cells in islice(_rows(Path(), start, header), _ROWS_SAMPLED):
+            rows.append(cells)
+    found = {at: {row[at] for row in rows if fold(stem(from_url(row[at]))) in stems} for at in candidates}
+    hits = {at: sum(row[at] in found[at] for row in rows) for at in candidates}
+    best = max(hits.values(), default=0)
+    good = [at for at in candidates if best and 2 * hits[at] > best]
+    # Row numbers and other ids may happen to be the names of numbered images.
+    files = [at for at in good if any(stem(value) != value for value in found[at])]
+    good = files or [at for at in good if not all(map(str.isdecimal, found[at]))] or good
+    if named in good or (named is not None and 2 * best < len(rows)):
+        return None
+    good = [
+        at
+        for at in good
+        if header.names[at].strip() and (files or len(good) == 1 or at != header.columns.get("class"))
+    ]
+    return good[0] if len({tuple(stem(row[at]) for row in rows) for at in good}) == 1 else None
+
+
+def _boxes(row: dict[str, str], header: TableHeader, where: str) -> list[Box]:
+    if header.shape != columns.CELL:
+        return (
+            [] if all(row[meaning].lower() in _BLANK for meaning in header.shape) else [(header.shape, row)]
+        )
+    boxes, name = boxes_in_cell(row, where), columns.plain(header.names[header.columns["box"]])
+    if stated := columns.CORNERS if "xyxy" in name else columns.CORNER_AND_SIZE if "xywh" in name else ():
+        return [
+            (shape, box) if shape else (stated, box | {"x2": box["box width"], "y2": box["box height"]})
+            for shape, box in boxes
+        ]
+    return boxes
+
+
+def _coordinate(text: str, is_percent: bool, where: str) -> float:
+    return number(text.removesuffix("%"), where) / (100 if is_percent or text.endswith("%") else 1)
+
+
+def _split_names(file: Path) -> set[str]:
+    header = find_header(text := read_text(file))
+    if header is None or "split" not in header.columns:
+        return {""}
+    return {cells[header.columns["split"]] for _, cells in _rows(file, text, header)}
 
 
 def _splits(names: set[str], default: str, file: str) -> set[str]:
@@ -123,44 +234,54 @@ def _find_descriptions(root: Folder) -> Path | None:
     return next((file for file in files if _DESCRIPTIONS.match(peek(file))), None)
 
 
-def _rows(file: Path, needs_image: bool) -> tuple[TableHeader, Iterator[tuple[int, dict[str, str]]]]:
-    """Return a table's header, and each row's line number and cells by their meaning."""
-    text = read_text(file)
-    header = _complete(find_header(text), file, needs_image)
+def _rows(file: Path, text: str, header: TableHeader) -> Iterator[tuple[int, list[str]]]:
+    """Yield the number of each row's first line, and its cells, as many as the header has."""
+    if header.shape == columns.CELL:  # Some programs put no quotes around a list.
+        pattern = _UNQUOTED_LIST.format(re.escape(header.separator))
+        text = re.sub(pattern, lambda match: match[1] + '"' + match[2].replace('"', '""') + '"', text)
+    stream, width = io.StringIO(f"{text}\n{_END}", newline=""), len(header.names)
+    for _ in range(header.line + 1):
+        stream.readline()
+    reader = csv.reader(stream, delimiter=header.separator, skipinitialspace=True)
+    line = end = header.line + 1
+    try:
+        for cells in reader:
+            line, end = end + 1, header.line + 1 + reader.line_num
+            if end > line and _has_open_quote(cells, header):
+                raise DataError(
+                    f"{file}, line {line} opens a quote that swallows the rows after it. Close it."
+                )
+            if cells == header.names or not "".join(cells).strip().strip(_END) or _is_comment(cells):
+                continue
+            if "".join(cells[width:]).strip():
+                raise DataError(
+                    f"{file}, line {line} has {len(cells)} cells under {width} column names. "
+                    f"Put quotes around cells that hold {header.separator!r}."
+                )
+            yield line, [cell.strip() for cell in cells[:width]] + [""] * (width - len(cells))
+    except csv.Error as error:
+        raise DataError(
+            f"{file}, line {end + 1} is not valid CSV: {error}. Close its quote, or mend it."
+        ) from None
 
-    def rows() -> Iterator[tuple[int, dict[str, str]]]:
-        stream = io.StringIO(text, newline="")
-        for _ in range(header.line + 1):
-            stream.readline()
-        reader = csv.reader(stream, delimiter=header.separator, skipinitialspace=True)
-        try:
-            for cells in reader:
-                line = header.line + 1 + reader.line_num
-                if cells == header.names or not "".join(cells).strip() or _is_comment(cells):
-                    continue
-                if "".join(cells[len(header.names) :]).strip():
-                    raise DataError(
-                        f"{file}, line {line} has {len(cells)} cells under {len(header.names)} column names. "
-                        f"Put quotes around cells that hold {header.separator!r}."
-                    )
-                cells += [""] * (len(header.names) - len(cells))
-                yield line, {meaning: cells[at].strip() for meaning, at in header.columns.items()}
-        except csv.Error as error:
-            raise DataError(f"{file} is not valid CSV: {error}. Mend it or export it again.") from None
 
-    return header, rows()
+def _has_open_quote(cells: list[str], header: TableHeader) -> bool:
+    """Tell whether a row of several lines runs to the file's end, or has lines in a cell that look like rows."""
+    later_lines = (
+        line for cell in cells if not cell.startswith(("[", "{")) for line in cell.splitlines()[1:]
+    )
+    least = min(len(header.names) - 1, 4)
+    return cells[-1].endswith(_END) or any(
+        line.count(header.separator) >= least and re.search(r"\d", line) for line in later_lines
+    )
 
 
 def _is_comment(cells: list[str]) -> bool:
     return cells[0].startswith("#") and not "".join(cells[1:]).strip()
 
 
-def _complete(header: TableHeader | None, file: Path, needs_image: bool) -> TableHeader:
-    """Return the header if it names an image and a box. Raises `DataError` with what it lacks."""
-    if header is None:
-        raise DataError(
-            f"{file} has no row that names a box's columns. Add one, with xmin, ymin, xmax and ymax."
-        )
+def _refuse_incomplete(header: TableHeader, file: Path, needs_image: bool) -> None:
+    """Raise `DataError`, with what the header lacks, unless it names an image and a box."""
     needed, unused = header.shape or columns.CORNERS, _unused(header)
     if needs_image:
         needed = ("image", *needed)
@@ -168,11 +289,14 @@ def _complete(header: TableHeader | None, file: Path, needs_image: bool) -> Tabl
         if meaning not in header.columns:
             spellings = columns.SPELLINGS[meaning]
             usual = "class" if meaning == "class" else spellings[0]
-            typo = next((name for name in unused if did_you_mean(columns.plain(name), spellings, 0.75)), None)
+            typo = next((name for name in unused if _is_typo(columns.plain(name), spellings)), None)
             if typo or meaning in needed:
                 remedy = f"If {typo!r} is meant, rename it." if typo else "Add or rename one."
                 raise DataError(f"{file} has no column {usual!r} among {some_of(header.names, 12)}. {remedy}")
-    return header
+
+
+def _is_typo(name: str, spellings: Collection[str]) -> bool:
+    return name not in spellings and bool(did_you_mean(name, spellings, 0.75))
 
 
 def _unused(header: TableHeader) -> list[str]:

@@ -1,18 +1,18 @@
 """The VGG Image Annotator's JSON, versions 1 and 2: its export, or its project file."""
 
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from msgspec import Struct, field
 
+from detector.datasets.formats.fields import class_field, state_class_field
 from detector.datasets.formats.records import ONLY_CLASS, Collector, RecordReader, marks
 from detector.datasets.formats.shapes import Corners, around_ellipse, around_points
 from detector.datasets.parsing import is_set, peek, read_json
 from detector.datasets.problems import Kind
-from detector.errors import DataError, some_of
-
-_CLASS_ATTRIBUTES = "class classes label labels category object objects name names type"
+from detector.errors import DataError
 
 
 class _Shape(Struct, gc=False):
@@ -42,14 +42,32 @@ class _Region(Struct, gc=False):
 class _Image(Struct, gc=False):
     filename: str
     regions: list[_Region | None] | dict[str, _Region | None]
+    size: Any = None
+    """The file's length, by which VIA tells images of one name apart."""
 
     def drawn(self) -> list[_Region]:
         """Return the regions, which version 1 numbers in an object."""
         return list(filter(None, self.regions.values() if isinstance(self.regions, dict) else self.regions))
 
 
+class _Attribute(Struct):
+    type: str = ""
+    options: dict[str, Any] = {}
+
+    def names(self) -> dict[str, str]:
+        """Return what the options stand for, where they are mere numbers."""
+        if self.type == "image" or not all(map(str.isdecimal, self.options)):
+            return {}
+        return {option: str(text) for option, text in self.options.items() if text}
+
+
+class _Attributes(Struct):
+    region: dict[str, _Attribute] = {}
+
+
 class _Project(Struct):
     images: dict[str, _Image] = field(name="_via_img_metadata")
+    attributes: _Attributes = field(name="_via_attributes", default_factory=_Attributes)
 
 
 class ViaReader(RecordReader):
@@ -59,14 +77,18 @@ class ViaReader(RecordReader):
 
     def read_file(self, file: Path, collector: Collector) -> None:
         """Pass the file's images to the collector, with an upright box for each shape that has an inside."""
+        declared: Mapping[str, _Attribute] = {}
         if '"_via_' in peek(file):
-            images = list(read_json(file, _Project, "VIA").images.values())
+            project: _Project = read_json(file, _Project, "VIA")
+            images, declared = list(project.images.values()), project.attributes.region
         else:
             document = read_json(file, dict[str, _Image] | list[_Image], "VIA")
             images = list(document.values()) if isinstance(document, dict) else document
-        attribute = _class_attribute(file, images)
-        if attribute is None:
-            collector.note(Kind.ONE_CLASS)
+        _refuse_namesakes(file, images)
+        fields = _fields(images)
+        attribute = class_field(fields, collector, any_name=True)
+        state_class_field(attribute, fields, collector)
+        names = declared.get(attribute or "", _Attribute()).names()
         for image in images:
             collector.image(image.filename)
             for region in image.drawn():
@@ -78,23 +100,26 @@ class ViaReader(RecordReader):
                     collector.note(Kind.BOX_FROM_POLYGON)
                 labels = [ONLY_CLASS] if attribute is None else _labels(attributes.get(attribute))
                 for label in labels or [""]:
-                    collector.box(label, corners, attributes)
+                    collector.box(names.get(label, label), corners, attributes)
 
 
-def _class_attribute(file: Path, images: Sequence[_Image]) -> str | None:
-    """Return the attribute that holds the class, or None if the regions have none."""
-    attributes = (region.region_attributes for image in images for region in image.drawn())
-    used = {name for each in attributes for name, value in each.items() if _labels(value)}
-    names = sorted(name for name in used if not any(marks({name: True})))
-    if len(names) <= 1:
-        return names[0] if names else None
-    for usual in _CLASS_ATTRIBUTES.split():
-        if found := [name for name in names if name.lower() == usual]:
-            return found[0]
-    raise DataError(
-        f"{file}: the class could be any of the region attributes {some_of(map(repr, names))}. "
-        "Rename the right one to 'class'."
-    )
+def _refuse_namesakes(file: Path, images: Sequence[_Image]) -> None:
+    sizes: dict[str, str] = {}
+    for image in images:
+        if sizes.setdefault(image.filename, str(image.size)) != str(image.size):
+            raise DataError(
+                f"{file} has two images called {image.filename!r}, of {sizes[image.filename]} and {image.size} "
+                "bytes, so each would get the other's boxes. Add its folder to each filename, or remove one."
+            )
+
+
+def _fields(images: Sequence[_Image]) -> dict[str, set[str]]:
+    """Return the values of each attribute that has any, other than the flags."""
+    fields = defaultdict(set)
+    for region in (region for image in images for region in image.drawn()):
+        for name, value in region.region_attributes.items():
+            fields[name].update(_labels(value))
+    return {name: values for name, values in fields.items() if values and not any(marks({name: True}))}
 
 
 def _labels(value: object) -> list[str]:

@@ -1,10 +1,13 @@
 """Pascal VOC: an XML file for each image."""
 
 import math
+import os
 import re
+from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import cast
 from xml.etree import ElementTree
 
 from detector.datasets.discovery.draft import Draft, index_by_class_name
@@ -25,6 +28,7 @@ from detector.datasets.formats.sidecars import SidecarReader
 from detector.datasets.index import Dataset, Record
 from detector.datasets.parsing import class_name, number, read_xml, stated_side
 from detector.datasets.problems import Kind, Problem
+from detector.datasets.spelling import common_spellings, respellings
 from detector.errors import DataError, some_of
 from detector.files import write_json
 
@@ -48,10 +52,22 @@ class VocReader(SidecarReader):
         files, origins, watched = self.sidecars.gather(".xml")
         problems: list[Problem] = []
         parsed = [_read_file(name, file, problems) for name, file in files]
-        index = index_by_class_name([record for record, _ in parsed], self.declared)
+        records = [record for record, _ in parsed]
+        by_folder = defaultdict[str, set[str]](set)
+        for record, origin in zip(records, origins, strict=True):
+            by_folder[origin.rpartition(os.sep)[0]].update(cast(list[str], record.labels))
+        spelling = common_spellings(lists := [self.declared, *by_folder.values()])
+        if merged := respellings(lists):
+            problems += [Problem(Kind.MERGED_CLASS, self.location, each) for each in sorted(merged)]
+            records = [
+                replace(each, labels=[spelling[name] for name in cast(list[str], each.labels)])
+                for each in records
+            ]
+        index = index_by_class_name(records, self.declared)
         # The XML file's own name comes first, because `filename` goes stale when files are renamed.
         aliases = {i: filename for i, (_, filename) in enumerate(parsed) if filename}
-        return Draft(index, origins, watched, problems, aliases, named_by_labels=True)
+        unlabelled = [i for i, (_, file) in enumerate(files) if not file]
+        return Draft(index, origins, watched, problems, aliases, named_by_labels=True, unlabelled=unlabelled)
 
 
 def _read_file(image: str, file: str | None, problems: list[Problem]) -> tuple[Record, str]:

@@ -53,10 +53,10 @@ class YoloReader(SidecarReader):
         if not keypoints and _look_like_poses([file for _, file in entries if file]):
             keypoints = True
             problems.append(Problem(Kind.POSE_ROWS, self.location, "state kpt_shape in data.yaml"))
-        records, highest = [], -1
+        records, highest, further = [], -1, set[str]()
         for name, file in entries:
             try:
-                boxes, labels = self._rows(Path(file), keypoints) if file else ([], [])
+                boxes, labels = self._rows(Path(file), keypoints, further) if file else ([], [])
             except DataError as error:
                 if not (other := identify(Path(file or ""))) or not other.remedy:
                     raise
@@ -66,16 +66,23 @@ class YoloReader(SidecarReader):
         classes = self.classes or [str(label) for label in range(highest + 1)]
         if self.classes is None:
             problems.append(Problem(Kind.UNNAMED_CLASSES, self.location, "add a classes.txt", len(classes)))
+        problems += [Problem(Kind.UNUSED_FIELD, self.location, name) for name in sorted(further)]
         index = Index.from_records(classes, records)
         # Notepad adds a suffix to a name that was typed with one.
         aliases = {
             i: name.removesuffix(".txt") for i, (name, _) in enumerate(entries) if name.endswith(".txt.txt")
         }
-        draft = Draft(index, origins, watched, problems, aliases)
+        unlabelled = [i for i, (_, file) in enumerate(entries) if not file]
+        draft = Draft(
+            index, origins, watched, problems, aliases, unlabelled=unlabelled, implies_background=True
+        )
         return replace(draft, normalized=True, named_by_labels=True, written_with_sides=True)
 
-    def _rows(self, file: Path, keypoints: bool) -> tuple[list[list[float]], list[int]]:
-        """Return a label file's corners, as fractions of the image's size, and its labels."""
+    def _rows(self, file: Path, keypoints: bool, further: set[str]) -> tuple[list[list[float]], list[int]]:
+        """Return a label file's corners, as fractions of the image's size, and its labels.
+
+        `further` gains what else its rows hold.
+        """
         if file.parts[-2:] in (("gt", "gt.txt"), ("det", "det.txt")):
             raise DataError(f"{file} is in MOTChallenge's text format, which is not read. Export it as COCO.")
         local = next((names for folder, names in self.local_names if file.is_relative_to(folder)), None)
@@ -83,7 +90,10 @@ class YoloReader(SidecarReader):
         for line_number, line in read_lines(file):
             where = f"{file}, line {line_number}"
             label, *values = _numbers(line, where)
-            boxes.append(_corners(values[:4] if keypoints or _is_pose(values) else values, where))
+            is_pose = keypoints or _is_pose(values)
+            boxes.append(_corners(values[:4] if is_pose else values, where))
+            if len(values) > 4:
+                further.add("keypoints" if is_pose else "polygons")
             labels.append(_label(label, local or self.classes, where))
         if local and self.classes:
             labels = [self.classes.index(local[label]) for label in labels]

@@ -4,7 +4,7 @@ import re
 import struct
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from io import BytesIO
 from pathlib import Path
 from typing import IO, Any
@@ -84,6 +84,8 @@ class Header:
     height: int
     width: int
     orientation: int = 1
+    unused: str = field(default="", compare=False)
+    """What the file holds besides the picture that is decoded."""
 
     @property
     def turned_size(self) -> Size:
@@ -189,7 +191,7 @@ def _inspect(file: IO[bytes]) -> tuple[ImageFile | Tiff, Header]:
         raise UnreadableImage(_TOO_MANY_PIXELS)
     if not (image.is_whole if isinstance(image, Tiff) else _is_whole(image, file)):
         raise UnreadableImage("the file is cut off. Copy or download it again")
-    return image, Header(image.height, image.width, _orientation(image))
+    return image, Header(image.height, image.width, _orientation(image), _unused(image))
 
 
 def _open(file: IO[bytes]) -> ImageFile | Tiff:
@@ -239,6 +241,17 @@ def _orientation(image: ImageFile | Tiff) -> int:
             exif.load(image.info["exif"])
             orientation = exif.get(Tag.Orientation)
     return int(orientation) if isinstance(orientation, int) and 1 <= orientation <= 8 else 1
+
+
+def _unused(image: ImageFile | Tiff) -> str:
+    if isinstance(image, JpegImageFile):
+        return ""
+    with suppress(OSError, *_PARSER_ERRORS):  # Damage past the first picture does no harm.
+        if isinstance(image, Tiff):
+            return image.unused
+        if getattr(image, "is_animated", False):
+            return "the frames after the first"
+    return ""
 
 
 def _is_whole(image: ImageFile, file: IO[bytes]) -> bool:

@@ -65,6 +65,21 @@ class Tiff:
             return f"the compression {getattr(page.compression, 'name', page.compression)}"
         return ""
 
+    @property
+    def unused(self) -> str:
+        """The bands and pages that give no colour, or nothing."""
+        page, parts = self._page, []
+        bands = page.imagewidth if self._bands_in_rows else page.samplesperpixel
+        used = 4 if page.photometric == PHOTOMETRIC.SEPARATED else 3 if bands >= 3 else 1
+        if bands > used:
+            extra = f"band {bands}" if bands == used + 1 else f"bands {used + 1} to {bands}"
+            may_be_alpha = any(page.extrasamples) or (not page.extrasamples and bands == used + 1)
+            parts.append(f"{extra} of {bands}" + (", unless it is transparency" if may_be_alpha else ""))
+        pages = self._file.pages
+        if not self._bands_in_rows and pages.is_multipage and not pages[1].aspage().subfiletype & 5:
+            parts.append("the pages after the first")  # Not overviews or masks, which have those two bits.
+        return "; ".join(parts)
+
     def samples_as_bgr(self) -> NDArray[np.uint8]:
         """Return (height, width, 3) BGR pixels as stored. Of three or more bands, the first are red, green and blue."""
         page, samples = self._page, self._samples()

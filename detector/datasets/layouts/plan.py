@@ -5,36 +5,33 @@ might add to a split become its supplements, on which `merging` decides once the
 """
 
 import os
-import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-import numpy as np
-
 from detector.datasets.discovery.draft import SplitReader
-from detector.datasets.discovery.finder import fold, places, stem
-from detector.datasets.discovery.folders import MAX_SET_FILES, Folder, has_meaning, split_of
+from detector.datasets.discovery.finder import fold, stem
+from detector.datasets.discovery.folders import MAX_SET_FILES, Folder, has_meaning
 from detector.datasets.discovery.inventory import Inventory, LabelFile
 from detector.datasets.discovery.layout import Layout, Request, Supplement
-from detector.datasets.discovery.signatures import format_of, identify
+from detector.datasets.discovery.signatures import format_of
 from detector.datasets.formats import ANNOTATION_SUFFIXES, FORMATS, Format
 from detector.datasets.formats.records import RecordReader
-from detector.datasets.index import Index
+from detector.datasets.layouts.parts import divided, with_exclusive_folders
 from detector.datasets.layouts.sidecars import declared_classes, find_voc, voc_readers
 from detector.datasets.layouts.split_files import TASKS_WITHOUT_BOXES, find_coco, find_cvat, other_task
 from detector.datasets.layouts.yolo import find_described, find_yolo, yolo_readers
-from detector.datasets.parsing import peek
 from detector.datasets.problems import Kind, Problem
 from detector.errors import DataError, some_of
 
 _BY_NAME = {format.name: format for format in FORMATS.values()}
 _LAYOUTS = {"COCO": find_coco, "CVAT": find_cvat, "VOC": find_voc, "YOLO": find_yolo}
 """The formats that have a layout of their own, in order of preference."""
+_CORRECTED_IN = {"LabelMe": _BY_NAME.keys() - {"LabelMe"}, "VOC": {"YOLO"}}
+"""The formats that labelling tools save beside an image, and those in which its pre-labels may have come."""
 _MAX_WRAPPERS = 3
-_SPLIT_LIST = re.compile(r"(?i)(val|valid|validation|test)(_list)?\.txt")
 
 _Source = tuple[Format, list[str], str | None]
 """Files that are read together, and the split that their path names."""
@@ -61,11 +58,12 @@ def find_layout(request: Request) -> Layout:
             supplements={**layout.supplements, split: own.supplements.get(split, ())},
         )
     if request.file and layout.name in ("COCO", "CVAT"):  # The user asked for this file, not for a folder.
-        return layout
+        return divided(request, layout)
     layout = _account(request, layout)
     if not layout.readers:
         raise DataError(_nothing_to_read(request, layout.problems))
-    return layout
+    layout = divided(request, layout)
+    return layout if request.file or request.annotations else with_exclusive_folders(layout)
 
 
 def unread_summary(problems: Iterable[Problem]) -> str:
@@ -75,24 +73,6 @@ def unread_summary(problems: Iterable[Problem]) -> str:
         if problem.kind is Kind.UNREAD_LABELS:
             files[problem.detail].append(problem.file)
     return "".join(f" Not read: {some_of(some, 3)}: {reason.rstrip('.')}." for reason, some in files.items())
-
-
-def false_backgrounds(splits: Mapping[str, Index], problems: Sequence[Problem]) -> list[Problem]:
-    """Return a problem for each image without boxes that has an unread label file of its own name."""
-
-    def key(file: str) -> tuple[str, ...]:
-        return *places(file), fold(stem(stem(file)))  # The labels of a.jpg may be in a.jpg.txt.
-
-    unread = {key(problem.file): problem.file for problem in problems if problem.kind is Kind.UNREAD_LABELS}
-    if not unread:
-        return []
-    named = {problem.file for problem in problems if problem.kind is Kind.FALSE_BACKGROUND}
-    return [
-        Problem(Kind.FALSE_BACKGROUND, file, f"labelled in {unread[key(file)]}", split=split)
-        for split, index in splits.items()
-        for file in index.files.select(np.flatnonzero(np.diff(index.offsets) == 0))
-        if key(file) in unread and file not in named
-    ]
 
 
 def _given(request: Request, path: Path, split: str | None) -> Layout | None:
@@ -258,7 +238,8 @@ class _Plan:
         is_peer = may_add and is_main and self._formats[home] == format.name
         if not self._readers[home].images.whole:
             reader = _without_backgrounds(reader)
-        self._supplements.setdefault(home, []).append(Supplement(reader, may_add, is_peer))
+        is_edited = self._formats[home] in _CORRECTED_IN.get(format.name, ())
+        self._supplements.setdefault(home, []).append(Supplement(reader, may_add, is_peer, is_edited))
 
 
 def _account(request: Request, main: Layout) -> Layout:
@@ -277,18 +258,7 @@ def _account(request: Request, main: Layout) -> Layout:
             plan.list_unread([file], f"it is COCO's file for another task ({task})")
     for source in _sources(request, readable):
         plan.add(*source)
-    layout = plan.layout()
-    return replace(layout, problems=[*layout.problems, *_unused_lists(request.root, layout)])
-
-
-def _unused_lists(root: Folder, layout: Layout) -> list[Problem]:
-    """Return a problem for each list of images, such as `val.txt`, whose split the layout lacks."""
-    if layout.name in ("VOC", "YOLO"):
-        return []
-    lists = (file for file in root.files(".txt") if _SPLIT_LIST.fullmatch(file.name))
-    unused = (file for file in lists if split_of(file.stem) not in layout.readers and not identify(file))
-    reason = "lists of images split only VOC and YOLO labels; give each split a folder or a label file"
-    return [Problem(Kind.UNREAD_SPLIT, str(file), reason) for file in unused if peek(file)]
+    return plan.layout()
 
 
 def _without_backgrounds(reader: SplitReader) -> SplitReader:

@@ -18,6 +18,7 @@ from detector.datasets.formats.yolo import YoloReader, is_label_file
 from detector.datasets.layouts.sidecars import SplitPaths, arrange, by_folder, loose_files
 from detector.datasets.parsing import class_name, peek, read_lines, read_yaml
 from detector.datasets.problems import Kind, Problem
+from detector.datasets.spelling import common_spellings, spelled_as
 from detector.errors import DataError, some_of
 
 _SUFFIXES = (".yaml", ".yml", ".data")
@@ -121,7 +122,8 @@ def _loose_names(root: Folder, folders: Sequence[Folder]) -> tuple[_Names | None
             f"{some_of(unnamed, 3)}: no class names, and the other label folders disagree about theirs. "
             "Add a classes.txt there."
         )
-    return tuple(dict.fromkeys(chain(*distinct))), local
+    classes = tuple(dict.fromkeys(common_spellings(distinct).values()))
+    return classes, {path: tuple(spelled_as(names, classes)) for path, names in local.items()}
 
 
 def _names_in(folder: Folder) -> _Names:

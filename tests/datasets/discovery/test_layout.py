@@ -210,7 +210,7 @@ def test_layouts_are_found_from_the_folder_alone(tmp_path, name):
     assert {split: contents(index) for split, index in dataset.splits.items()} == right
     assert name.startswith(dataset.layout)
     assert dataset.classes == ("cat", "dog")
-    assert set(counts(dataset)) - {Kind.RENAMED_IMAGE} == (
+    assert set(counts(dataset)) - {Kind.RENAMED_IMAGE, Kind.UNLABELLED_IMAGE} == (
         {Kind.UNREAD_LABELS} if name in WITH_SPARE_FILES else set()
     )
     assert all(index.path(0).is_file() for index in dataset.splits.values())
@@ -271,7 +271,7 @@ def test_a_listed_image_never_takes_the_labels_of_its_namesake_in_another_split(
     files = pictures("images/train", "ab") | pictures("images/val", "ab") | yolos("labels/train", "ab")
     files |= {"labels/val/b.txt": yolo("c"), "classes.txt": "cat\ndog"}
     files |= {f"{split}.txt": f"images/{split}/a.jpg\nimages/{split}/b.jpg" for split in ("train", "val")}
-    assert contents(load_dataset(write(tmp_path, files)).splits["val"]) == {"a": [], "b": BOXES["c"]}
+    assert contents(load_dataset(write(tmp_path, files)).splits["val"]) == {"b": BOXES["c"]}
 
 
 @pytest.mark.parametrize(("suffix", "labels"), [("xml", voc), ("txt", yolo)])

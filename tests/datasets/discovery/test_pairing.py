@@ -31,8 +31,8 @@ def test_a_listed_frame_never_takes_another_clips_labels(tmp_path):
     labels = yolos("labels/one", "a") | yolos("labels/two", "bc") | yolos("labels/three", "c")
     files = {"data.yaml": f"train: train.txt\n{NAMES}", "train.txt": "\n".join(frames)}
     dataset = load_dataset(write(tmp_path, files | labels | dict.fromkeys(frames, picture())))
-    assert contents(dataset.splits["train"]) == {"a": BOXES["a"], "b": [], "c": []}
-    assert counts(dataset) == {Kind.UNREAD_LABELS: 3}
+    assert contents(dataset.splits["train"]) == {"a": BOXES["a"]}
+    assert counts(dataset) == {Kind.UNREAD_LABELS: 3, Kind.UNLABELLED_IMAGE: 2}
 
 
 @pytest.mark.parametrize("inner", ["", "/img1"])

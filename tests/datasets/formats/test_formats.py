@@ -154,7 +154,7 @@ def test_coco_values_may_be_spelled_loosely(load, document):
     dataset = load("result.json", document)
     index = dataset.splits["train"]
     assert contents(index) == BOXES
-    assert dataset.problems == ()
+    assert counts(dataset) == {}
     assert index.areas[0] == 1600
     assert not index.crowd.any()
     assert index.sizes[0].tolist() == [80, 100]
@@ -207,7 +207,7 @@ def test_classes_with_one_name_are_merged(load):
 
 
 def test_too_few_boxes_to_be_sure_of_corners_are_only_suspected(load):
-    document = coco("a")
+    document = coco()
     document["annotations"] = [{"image_id": 1, "category_id": 1, "bbox": [30, 30, 90, 70]}]
     assert counts(load("result.json", document)) == {Kind.SUSPECT_BOXES: 1, Kind.CLIPPED_BOX: 1}
 
@@ -240,7 +240,7 @@ PART = (
 def test_other_spellings_give_the_same_boxes(load, name, text):
     dataset = load(name, text)
     assert boxes(dataset) == BOXES
-    assert dataset.problems == ()
+    assert counts(dataset) == {}
 
 
 @pytest.mark.parametrize("name", ["result.json", "Annotations/a.xml", "data.yaml", "annotations.xml"])
@@ -292,7 +292,12 @@ def test_cvat_shapes_become_their_upright_box_or_are_counted(load):
     dataset = load("annotations.xml", cvat("a", shapes=shapes))
     right = [("cat", 10, 20, 50, 60), ("cat", 40, 20, 60, 60), ("dog", 30, 30, 70, 50), ("dog", 1, 2, 4, 6)]
     assert boxes(dataset) == {"a": right}
-    assert counts(dataset) == {Kind.NOT_A_BOX: 3, Kind.UNNAMED_BOX: 1}
+    assert counts(dataset) == {
+        Kind.NOT_A_BOX: 3,
+        Kind.UNNAMED_BOX: 1,
+        Kind.BOX_FROM_POLYGON: 4,
+        Kind.UNLABELLED_IMAGE: 2,
+    }
 
 
 def tags(**values):
@@ -356,7 +361,7 @@ MASK = {"iscrowd": 1, "segmentation": {"size": [80, 100], "counts": [8000]}}
     ("rows", "fields", "suspected"),
     [
         ([0], MASK, 0),
-        ([0], MASK | {"attributes": {"occluded": False}}, 1),
+        ([0], MASK | {"attributes": {"blurred": False}}, 1),
         ([0, 3], MASK, 2),
         ([0, 3], {"iscrowd": 1}, 0),
     ],
@@ -369,7 +374,7 @@ def test_masks_marked_as_crowds_are_named_and_can_be_trained_on(load, tmp_path, 
     assert counts(dataset).get(Kind.MASK_CROWD, 0) == suspected
     assert dataset.splits["train"].crowd.sum() == len(rows)
     dataset = load_dataset(tmp_path, train_on_crowds=True)
-    assert dataset.problems == ()
+    assert counts(dataset) == {}
     assert dataset.splits["train"].crowd.sum() == 0
 
 
@@ -507,7 +512,7 @@ def test_label_studios_target_storage_is_read(tmp_path):
 @pytest.mark.parametrize(
     ("files", "hint"),
     [
-        ({"a.json": labelme("a") | {"imageData": "AAAA"}}, "imageData"),
+        ({"a.json": labelme("a") | {"imageData": "AAAA"}}, "damaged"),
         ({"a.json": json.dumps(coco()).replace("file_name", "filename")}, "'filename', where 'file_name'"),
         ({"a.json": labelme("a")}, r"`images`\.$"),
     ],
@@ -523,7 +528,7 @@ def test_csv_rows_without_a_box_are_background_and_those_without_a_class_have_on
     )
     dataset = load_dataset(tmp_path)
     assert boxes(dataset) == {"b": [("object", 5, 4, 25, 44)], "c": []}
-    assert counts(dataset) == {Kind.ONE_CLASS: 1}
+    assert counts(dataset) == {Kind.ONE_CLASS: 1, Kind.UNLABELLED_IMAGE: 1}
 
 
 def test_label_studio_regions_become_their_upright_box_or_are_counted(load):
@@ -544,7 +549,7 @@ def test_label_studio_regions_become_their_upright_box_or_are_counted(load):
         [{"data": {"photo": "/data/upload/1/0a1b2c3d-a.jpg"}, "annotations": [{"result": results}]}],
     )
     assert boxes(dataset) == {"a": [("cat", 10, 20, 50, 40)] * 4}
-    assert counts(dataset) == {Kind.BOX_FROM_POLYGON: 3, Kind.NOT_A_BOX: 2}
+    assert counts(dataset) == {Kind.BOX_FROM_POLYGON: 3, Kind.NOT_A_BOX: 2, Kind.UNLABELLED_IMAGE: 2}
 
 
 def test_label_studio_gives_one_annotation_of_each_image_that_was_reviewed(load):
@@ -615,7 +620,7 @@ def test_class_numbers_that_begin_at_1_are_not_shifted_in_silence(tmp_path):
 def test_a_shapes_name_may_have_any_letter_case(load, name, shape):
     dataset = load(name, misspelled(splitless(FILES[name])[name], shape, f"{shape.title()} "))
     assert boxes(dataset) == BOXES
-    assert dataset.problems == ()
+    assert counts(dataset) == {}
 
 
 @pytest.mark.parametrize(("other", "is_alike"), [("Cat", True), ("\uff43at", True), ("cats", False)])
@@ -643,7 +648,7 @@ def with_attributes(make):
 def test_vias_versions_and_kinds_of_attribute_give_the_same_boxes(load, document):
     dataset = load("via.json", document)
     assert boxes(dataset) == BOXES
-    assert dataset.problems == ()
+    assert counts(dataset) == {}
 
 
 def test_via_shapes_become_their_upright_box_or_are_counted(load):
@@ -657,7 +662,12 @@ def test_via_shapes_become_their_upright_box_or_are_counted(load):
         "via.json", {"a": {"filename": "a.jpg", "regions": [{"shape_attributes": s} for s in shapes]}}
     )
     assert [box[1:] for box in boxes(dataset)["a"]] == [(10, 20, 50, 60), (20, 20, 40, 60), (10, 20, 50, 60)]
-    assert counts(dataset) == {Kind.BOX_FROM_POLYGON: 3, Kind.NOT_A_BOX: 1, Kind.ONE_CLASS: 1}
+    assert counts(dataset) == {
+        Kind.BOX_FROM_POLYGON: 3,
+        Kind.NOT_A_BOX: 1,
+        Kind.ONE_CLASS: 1,
+        Kind.UNLABELLED_IMAGE: 2,
+    }
 
 
 def misspelled(document, key, typo):

@@ -73,10 +73,10 @@ def test_six_exports_of_one_set_hold_the_same_boxes(real_data, name):
 # Images, boxes and the kinds of problem.
 OTHER_TOOLS = {
     "real_createml": (2, 7, {"MERGED_LABELS"}),
-    "real_cvat_ellipses_crowd": (4, 23, {"MASK_CROWD"}),
+    "real_cvat_ellipses_crowd": (4, 23, {"CVAT_MASK", "UNUSED_FIELD"}),
     "real_labelme_json": (1, 4, {"BOX_FROM_POLYGON", "NOT_A_BOX"}),
-    "real_via_json": (1, 4, {"BOX_FROM_POLYGON", "NOT_A_BOX", "UNREADABLE_IMAGE"}),
-    "real_voc_beside_csv": (2, 44, {"MERGED_LABELS"}),
+    "real_via_json": (1, 4, {"BOX_FROM_POLYGON", "NOT_A_BOX", "UNREADABLE_IMAGE", "CLASS_FIELD"}),
+    "real_voc_beside_csv": (2, 44, {"MERGED_LABELS", "CLASS_FIELD"}),
     "real_labelstudio_json": (2, 4, {"OTHER_ANNOTATION"}),
 }
 
