@@ -19,6 +19,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from detector.boxes import area
 from detector.datasets.problems import Problem
+from detector.datasets.spelling import common_spellings, spelled_as
 from detector.errors import DataError
 from detector.images import Image, Size
 from detector.objects import Objects
@@ -234,8 +235,9 @@ class Index:
         if tuple(names) == self.classes:
             return self
         position = {name: label for label, name in enumerate(names)}
-        labels = np.array([position.get(name, -1) for name in self.classes], np.int32)[self.labels]
-        own_id = dict(zip(self.classes[::-1], self.category_ids[::-1], strict=True))  # the first one wins
+        own = spelled_as(self.classes, names)
+        labels = np.array([position.get(name, -1) for name in own], np.int32)[self.labels]
+        own_id = dict(zip(own[::-1], self.category_ids[::-1], strict=True))  # the first one wins
         unused = count(1 + max((int(i) for i in self.category_ids if str(i).isdecimal()), default=-1))
         category_ids = tuple(own_id[name] if name in own_id else next(unused) for name in names)
         relabelled = replace(self, classes=tuple(names), category_ids=category_ids, labels=labels)
@@ -287,7 +289,7 @@ def order_classes(declared: Sequence[str], found: Iterable[str]) -> list[str]:
 
 def join_classes(lists: Iterable[Sequence[str]]) -> tuple[str, ...]:
     """Return the classes of several splits or datasets, matched by name, in order of appearance."""
-    return tuple(dict.fromkeys(name for names in lists for name in names))
+    return tuple(dict.fromkeys(common_spellings(lists).values()))
 
 
 def join_indexes(indexes: Sequence[Index]) -> Index:

@@ -8,6 +8,7 @@ from loguru import logger
 
 from detector.boxes import area
 from detector.datasets.index import Dataset, Index, join_classes, join_indexes
+from detector.datasets.spelling import respellings, spelled_as
 from detector.errors import some_of
 
 
@@ -23,7 +24,10 @@ def join_datasets(datasets: Sequence[Dataset], splits: Collection[str] | None = 
         sizes = ", ".join(f"{len(index):,} images in {split}" for split, index in dataset.splits.items())
         note = " (val is held out)" if dataset.held_out else ""
         logger.info(f"Joining {dataset.root}: {sizes}{note}")
-        if lacking := [name for name in classes if name not in dataset.classes]:
+        own = spelled_as(dataset.classes, classes)
+        if merged := respellings([classes, dataset.classes]):
+            logger.info(f"In {dataset.root}, {some_of(merged)}.")
+        if lacking := [name for name in classes if name not in own]:
             logger.warning(
                 f"{dataset.root} has no labels for {some_of(lacking, 100)}: where its images show these, they are "
                 "taught as background, and are not scored."

@@ -21,9 +21,11 @@ from detector.datasets.holdout import hold_out
 from detector.datasets.images.decode import IMAGE_SUFFIXES
 from detector.datasets.index import Dataset, Index, join_classes, join_indexes
 from detector.datasets.index_cache import Checked, cached
-from detector.datasets.layouts.plan import false_backgrounds, find_layout, unread_summary
+from detector.datasets.layouts.plan import find_layout, unread_summary
 from detector.datasets.merging import merge
 from detector.datasets.problems import Kind, Problem
+from detector.datasets.spelling import respellings
+from detector.datasets.unlabelled import without_false_backgrounds, without_unlabelled
 from detector.errors import DataError, SettingError, did_you_mean, some_of
 
 
@@ -88,7 +90,7 @@ def load_dataset(
     except _NoBoxes as error:
         raise DataError(f"{error}{unread_summary(layout.problems)}") from None
     problems = [*dict.fromkeys(layout.problems), *problems]
-    problems += false_backgrounds(indexes, problems)
+    indexes, problems = without_false_backgrounds(indexes, problems)
     indexes = {split: _relabelled(index, classes, layout) for split, index in indexes.items()}
     if held_out and "train" in indexes:
         indexes["train"], indexes["val"] = hold_out(indexes["train"], val_fraction)
@@ -142,6 +144,7 @@ def _read_splits(
                 raise
             found = [Problem(Kind.UNREAD_SPLIT, reader.location, str(error))]
         problems += [problem._replace(split=split) for problem in found]
+    problems += [Problem(Kind.MERGED_CLASS, str(layout.root), each) for each in respellings(names)]
     return indexes, join_classes(names), problems
 
 
@@ -173,6 +176,7 @@ def read_split(
         draft = checked(reader)
         if supplements:
             draft = merge(draft, supplements, checked, split)
+        draft = without_unlabelled(draft)
         draft.watched += [folder for finder in finders.values() for folder in finder.listed]
         if train_on_crowds:  # A box that is to be ignored is a difficult crowd, and stays one.
             draft.index = replace(draft.index, crowd=draft.index.crowd & draft.index.difficult)

@@ -13,6 +13,7 @@ from detector.datasets import Dataset
 from detector.datasets.images.digests import image_digests
 from detector.datasets.index import join_classes
 from detector.datasets.join import join_datasets
+from detector.datasets.spelling import spelled_as
 from detector.errors import DataError, SettingError, UsageError, did_you_mean, some_of
 from detector.exp.derived import inherit
 from detector.exp.experiment import Exp, call_hook
@@ -63,7 +64,7 @@ def select_classes(sources: dict[str, Dataset], chosen: tuple[str, ...]) -> dict
         raise SettingError(f"classes names {unknown[0]!r}, which the data does not have.{hint}")
     selected = {}
     for source, dataset in sources.items():
-        classes = tuple(name for name in dict.fromkeys(chosen) if name in dataset.classes)
+        classes = tuple(name for name in dict.fromkeys(chosen) if name in spelled_as(dataset.classes, known))
         if not classes:
             raise SettingError(
                 f"{source} has none of the classes {some_of(chosen)}. Leave it out of sources."

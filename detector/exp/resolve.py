@@ -20,6 +20,7 @@ from detector.datasets import Dataset, Index
 from detector.datasets.analysis.findings import Finding, scale_finding, symmetry_findings
 from detector.datasets.images.cache import reclaim_memory, room_in_ram
 from detector.datasets.images.store import decoded_bytes
+from detector.datasets.spelling import spelled_as
 from detector.errors import CheckpointError, SettingError, some_of
 from detector.exp import recipes
 from detector.exp.auto_batch import fit_batch_size
@@ -181,7 +182,7 @@ def _classes_to_train(sources: dict[str, Dataset], resumed: Checkpoint | None) -
     """Return the sources' classes. A resumed run keeps its own order of them."""
     classes = classes_of(sources)
     for source, dataset in sources.items():
-        if lacking := [name for name in classes if name not in dataset.classes]:
+        if lacking := [name for name in classes if name not in spelled_as(dataset.classes, classes)]:
             logger.warning(
                 f"{source} has no labels for {some_of(lacking, 100)}: where its images show these, they are "
                 "taught as background."

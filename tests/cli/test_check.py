@@ -23,6 +23,7 @@ def untidy(tmp_path):
     """VOC with a repeated box, an empty and a tiny one, a repeated image, and one in both splits."""
     boxes = [*BOXES["b"], *BOXES["b"], ("cat", 5, 5, 5, 9), ("cat", 1, 1, 1.5, 9)]
     files = vocs("train", "ab") | pictures("train", "ab") | vocs("val", "ac") | pictures("val", "ac")
+    files["train/copy.xml"] = voc("copy", [])
     return write(tmp_path / "set", files | {"train/b.xml": voc("b", boxes), "train/copy.jpg": picture("b")})
 
 
@@ -86,6 +87,7 @@ def test_a_hold_out_is_announced(cli, tmp_path):
 
 def test_long_lists_are_cut_unless_all_is_asked_for(cli, tmp_path):
     write(tmp_path, splitless("voc") | {f"images/{i}.jpg": picture("a") for i in range(12)})
+    write(tmp_path, {f"Annotations/{i}.xml": voc("a") for i in range(12)})
     assert "and 2 more" in cli("check", tmp_path).stdout
     assert cli("check", tmp_path, "--all").stdout.count("same as") == 12
 

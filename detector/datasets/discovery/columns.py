@@ -53,7 +53,7 @@ _NUMBERED_FROM_0 = {"x0": "x1", "y0": "y1", "x1": "x2", "y1": "y2"}
 _UNIT = re.compile(r"(in)?(px|pixels?|pct|percent(age)?|norm(ali[sz]ed)?)$")
 _NUMBERS_IN_A_CELL = re.compile(r"[\[({][^\n]{0,200}?\d|(\d[\d.]*,? +){3}\d|\"([\d.]+,){3}[\d.]+\"")
 _IMAGE_FILE = re.compile(r"(?i)\.(jpe?g|png|bmp|tiff?|webp|p[pg]m|gif|avif)$")
-_NUMBER = re.compile(r"[-+]?\d+([.,]\d*)?")
+_NUMBER = re.compile(r"[-+]?\d+([.,]\d*)?([eE][-+]?\d+)?")
 _ROWS_SAMPLED = 200
 
 
@@ -61,13 +61,15 @@ class TableHeader(NamedTuple):
     """A table's row of column names."""
 
     line: int
-    """How many lines come before it, or -1 if the table has none."""
+    """How many lines come before it."""
     separator: str
     names: list[str]
     columns: dict[str, int]
     """The position of the column with each meaning."""
     shape: tuple[str, ...]
     """The meanings that make up a box, or nothing if some are missing."""
+    is_implied: bool = False
+    """Whether the table has no such row, and `line` is where it would be, before the first."""
 
 
 def find_header(text: str) -> TableHeader | None:
@@ -87,7 +89,7 @@ def find_header(text: str) -> TableHeader | None:
                     continue
                 if shape or len(columns.keys() & set(CORNERS)) == 3:
                     return TableHeader(line, separator, names, columns, shape)
-    whole = [line for line in lines[: -1 if lines[2:] else None] if line.strip()]  # The last may be cut off.
+    whole = lines[: -1 if lines[2:] else None]  # The last may be cut off.
     return next(filter(None, (_implied_header(whole, separator) for separator in ",;\t")), None)
 
 
@@ -107,11 +109,18 @@ def _implied_header(lines: Sequence[str], separator: str) -> TableHeader | None:
         rows = [[cell.strip() for cell in row] for row in csv.reader(lines, delimiter=separator)]
     except csv.Error:
         return None
-    if not rows or not 5 <= len(rows[0]) <= 6:
+    first = next(
+        (at for at, row in enumerate(rows[:_MAX_TITLE_ROWS]) if len(list(filter(None, row))) >= 5), None
+    )
+    if first is None:
         return None
-    cells = list(zip(*(row for row in rows if len(row) == len(rows[0]) and all(row)), strict=True))
+    width = max(at + 1 for row in rows[first:] for at, cell in enumerate(row) if cell)
+    # A title may come before the first box, but so may a background image.
+    first = next((at for at in range(first) if any(map(_IMAGE_FILE.search, rows[at]))), first)
+    rows = [row[:width] for row in rows[first:]]
+    cells = list(zip(*(row for row in rows if len(row) == width <= 6 and all(row)), strict=True))
     images = [at for at, column in enumerate(cells) if all(map(_IMAGE_FILE.search, column))]
-    if len(images) != 1 or not _IMAGE_FILE.search(rows[0][images[0]]):
+    if len(images) != 1 or not any(map(_IMAGE_FILE.search, rows[0])):
         return None
 
     def are_corners(run: Sequence[Sequence[str]]) -> bool:
@@ -127,7 +136,7 @@ def _implied_header(lines: Sequence[str], separator: str) -> TableHeader | None:
     names[images[0]], names[starts[0] : starts[0] + 4] = "filename", ["xmin", "ymin", "xmax", "ymax"]
     if "class" in names and any(re.fullmatch(r"0?[.,]\d+", cell) for cell in cells[names.index("class")]):
         return None  # A score.
-    return TableHeader(-1, separator, names, meanings(names), CORNERS)
+    return TableHeader(first - 1, separator, names, meanings(names), CORNERS, is_implied=True)
 
 
 def plain(name: str) -> str:

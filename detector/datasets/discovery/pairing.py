@@ -59,12 +59,16 @@ def pair(
     `finders` gains any listing of images that is made, since a thousand label files may share one.
     """
     draft = replace(draft, index=replace(draft.index, files=Strings.pack(_presumed_files(draft, search))))
-    is_stale = not need_images and _sample_has_other_sizes(draft)
+
+    def finder() -> Finder:
+        if search.folders not in finders:
+            finders[search.folders] = Finder(search.folders, IMAGE_SUFFIXES)
+        return finders[search.folders]
+
+    is_stale = not need_images and _sample_has_other_sizes(draft, finder, search.base_dirs)
     if not (need_images or is_stale or locate or search.whole or search.part or _in_doubt(draft.index).any()):
         return _in_pixels(draft)
-    if search.folders not in finders:
-        finders[search.folders] = Finder(search.folders, IMAGE_SUFFIXES)
-    draft, matches = _locate(draft, search, finders[search.folders])
+    draft, matches = _locate(draft, search, finder())
     unsized = (draft.index.sizes == 0).any(axis=1)
     needed = need_images | (unsized & (need_sizes or draft.normalized))
     inspected = needed | is_stale | _in_doubt(draft.index)
@@ -107,12 +111,16 @@ def with_distinct_ids(index: Index) -> Index:
     return replace(index, ids=Strings.pack(distinct))
 
 
-def _sample_has_other_sizes(draft: Draft) -> bool:
+def _sample_has_other_sizes(draft: Draft, finder: Callable[[], Finder], base_dirs: Sequence[Path]) -> bool:
     """Tell from a few headers whether the images were resized, so that scoring must scale the boxes too."""
     index = draft.index
     sample = [i for i in range(0, len(index), len(index) // _HEADERS_SAMPLED + 1) if index.sizes[i].all()]
-    draft.watched = [*draft.watched, *(index.files[i] for i in sample)]
-    headers = ((i, _header_or_fault(index.files[i])) for i in sample)
+    files = [index.files[i] for i in sample]
+    if not all(map(os.path.isfile, files)):
+        matches = finder().find_all([index.names[i] for i in sample], base_dirs)
+        files = [match.file or file for match, file in zip(matches, files, strict=True)]
+    draft.watched = [*draft.watched, *files]
+    headers = zip(sample, map(_header_or_fault, files), strict=True)
     return any(
         isinstance(h, Header) and {h.height, h.width} != set(index.sizes[i].tolist()) for i, h in headers
     )

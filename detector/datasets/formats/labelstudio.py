@@ -65,19 +65,14 @@ class _Value(Struct, gc=False, rename={"x_radius": "radiusX", "y_radius": "radiu
         paths = ([each] if isinstance(each, str) else each for each in self.choices or self.taxonomy or [])
         return [name for path in paths for name in path[-1:]]
 
-    def geometry(self) -> str:
-        """Return the same text for two values of one region, or nothing for a value that is no region."""
-        numbers = [
-            self.x,
-            self.y,
-            self.width,
-            self.height,
-            self.x_radius,
-            self.y_radius,
-            self.points,
-            self.rle,
-        ]
-        return str(numbers) if any(each is not None for each in numbers) else ""
+    def is_region(self) -> bool:
+        """Tell whether this has a place on an image."""
+        return self.x is not None or bool(self.points or self.rle)
+
+    def geometry(self) -> str | None:
+        """Return the same text for two values of one region."""
+        sizes = self.width, self.height, self.x_radius, self.y_radius
+        return str((self.x, self.y, sizes, self.points, self.rle)) if self.is_region() else None
 
 
 class _Result(Struct, gc=False):
@@ -139,7 +134,7 @@ class LabelStudioReader(RecordReader):
             )
         ]
         results = (result for some in annotated for annotation in some for result in annotation.result)
-        tags = {result.to_name or "" for result in results if result.value and result.value.geometry()}
+        tags = {result.to_name or "" for result in results if result.value and result.value.is_region()}
         images: dict[str, list[_Annotation]] = {}
         for position, (task, usable) in enumerate(zip(tasks, annotated, strict=True)):
             for name, annotations in _by_image(task, usable, tags, f"{file}, task {position}").items():
@@ -174,7 +169,7 @@ def _tasks(file: Path) -> list[_Task]:
             except msgspec.ValidationError as error:
                 raise DataError(f"{file}, task {position}: {error}. Correct that region.") from None
             for value in values:  # It has no ids, so only its place ties a region's class to its shape.
-                result = _Result(value.geometry() or None, value=value, to_name=_UNKNOWN_TAG + control)
+                result = _Result(value.geometry(), value=value, to_name=_UNKNOWN_TAG + control)
                 result.original_width, result.original_height = value.original_width, value.original_height
                 results.append(result)
         times = {key: row.get(key) for key in ("updated_at", "created_at")}
@@ -203,8 +198,10 @@ def _by_image(
     `tags` are those on which any task has regions. Each is tied to the key of the same name in a task's data.
     """
     shown = _images(task)
+    if len(distinct := {name for names in shown.values() for name in names}) == 1:
+        return {distinct.pop(): list(annotations)}
     usual = shown.keys() & _USUAL_KEYS
-    if len(set(map(tuple, shown.values()))) == 1:
+    if len(shown) == 1:
         key_of = dict.fromkeys(tags or [""], next(iter(shown)))
     elif tags and tags <= shown.keys():
         key_of = {tag: tag for tag in tags}
@@ -220,7 +217,7 @@ def _by_image(
 
     def image_of(result: _Result) -> str:
         names = shown[key_of.get(result.to_name or "") or min(key_of.values())]
-        if len(names) == 1 or not (result.value and result.value.geometry()):
+        if len(names) == 1 or not (result.value and result.value.is_region()):
             return names[0]
         if result.item_index is None or not 0 <= result.item_index < len(names):
             raise DataError(

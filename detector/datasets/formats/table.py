@@ -97,7 +97,7 @@ class CsvReader(RecordReader):
             for shape, box in _boxes(row, header, where):
                 collector.may_be_corners |= not shape
                 shape = shape or columns.CORNER_AND_SIZE
-                values = [_coordinate(box[meaning], is_percent, where) for meaning in shape]
+                values = _coordinates([box[meaning] for meaning in shape], is_percent, where)
                 if shape == columns.CENTRE_AND_SIZE and _is_rotated(box, where):
                     raise DataError(
                         f"{where} has a rotated box, whose angle could be in degrees or radians. Write its "
@@ -157,7 +157,7 @@ def _state_reading(
         collector.note(Kind.CLASS_FIELD, f"the labels inside {header.names[header.columns['box']]!r}")
     else:
         state_class_field(None, fields, collector)
-    if header.line < 0:
+    if header.is_implied:
         collector.note(Kind.ASSUMED_COLUMNS, ", ".join(header.names))
     if header.shape == columns.CORNER_AND_SIZE and columns.plain(header.names[header.columns["x1"]]) == "x":
         collector.note(Kind.ASSUMED_CORNER, "call the columns xmin and ymin, or cx and cy")
@@ -210,8 +210,10 @@ def _boxes(row: dict[str, str], header: TableHeader, where: str) -> list[Box]:
     return boxes
 
 
-def _coordinate(text: str, is_percent: bool, where: str) -> float:
-    return number(text.removesuffix("%"), where) / (100 if is_percent or text.endswith("%") else 1)
+def _coordinates(texts: list[str], is_percent: bool, where: str) -> list[float]:
+    if is_percent or "%" in "".join(texts):
+        return [number(text.removesuffix("%"), where) / 100 for text in texts]
+    return [number(text, where) for text in texts]
 
 
 def _split_names(file: Path) -> set[str]:

@@ -33,6 +33,13 @@ def test_boxes_are_scaled_with_their_image(tmp_path, format, factor, need_images
     assert counts(dataset) == {Kind.RESIZED_IMAGE: 3}
 
 
+def test_scoring_notices_resized_images_that_are_not_where_the_labels_say(tmp_path):
+    files = {
+        name.replace("images/", "images/small/"): each for name, each in resized("coco", (50, 40)).items()
+    }
+    assert contents(load_dataset(write(tmp_path, files), need_images=False).splits["train"]) == scaled(0.5)
+
+
 def test_a_resized_image_may_have_been_labelled_before_its_rotation(tmp_path):
     index = load_dataset(write(tmp_path, resized("coco", (50, 40), orientation=6))).splits["train"]
     assert contents(index) == scaled(0.5)

@@ -30,6 +30,7 @@ TABLES = {
     ),
     "no header": table("", lambda f, c, a, b, x, y: f"/old/{f}.jpg;{a};{b};{x};{y};{c}").strip(),
     "no header, and the class first": table("", corners).strip(),
+    "no header, but a title": table("Pets, 2024\n", lambda *row: corners(*row) + ","),
     "a wide header": table(
         "".join(f"feature_{i}," for i in range(600)) + "file,class,x1,y1,x2,y2",
         lambda *row: "," * 600 + corners(*row),
