@@ -9,12 +9,11 @@ from pathlib import Path
 from loguru import logger
 
 from detector.cli.outputs import check_json_destination
-from detector.datasets import Dataset, Index, load_dataset
+from detector.datasets import Dataset, load_dataset
 from detector.datasets.analysis.findings import scale_finding, symmetry_findings
 from detector.datasets.analysis.sheets import write_sheets
-from detector.datasets.holdout import DEFAULT_VAL_FRACTION, hold_out
 from detector.datasets.summary import as_json, audit, describe
-from detector.errors import DataError, SettingError, some_of
+from detector.errors import SettingError, some_of
 from detector.files import cache_folder, write_json
 from detector.outputs import check_outputs
 
@@ -67,19 +66,10 @@ def run(args: argparse.Namespace) -> None:
         print("\nWhat training chooses for this data, unless you set it:", *findings, "", sep="\n")
     if "train" not in dataset.splits:
         print("There is no training split: this data serves for evaluation.")
-    elif "val" not in dataset.splits:
-        print(_about_the_hold_out(dataset.splits["train"]))
+    elif report.hold_out:
+        print(report.hold_out)
     if sheets := _draw_sheets(dataset, args.output):
         print(f"Look over the labels in {sheets[0].parent}: {some_of(sheet.name for sheet in sheets)}")
-
-
-def _about_the_hold_out(train: Index) -> str:
-    """Say what training does for want of a validation split: hold some images out, or refuse."""
-    try:
-        hold_out(train, DEFAULT_VAL_FRACTION)
-    except DataError as error:
-        return str(error)
-    return "There is no validation split: training will hold out a share of train (val_fraction)."
 
 
 def _draw_sheets(dataset: Dataset, output: Path | None) -> list[Path]:

@@ -1,38 +1,156 @@
 """A validation split for data that comes without one."""
 
 import hashlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Literal
 
 import numpy as np
+from numpy.typing import NDArray
 
+from detector.datasets.analysis.copies import copies_among
+from detector.datasets.analysis.groups import Groups, find_groups
+from detector.datasets.analysis.near_duplicates import SIMILARITY, most_alike, signatures
 from detector.datasets.discovery.finder import fold, stem
-from detector.datasets.index import Index
+from detector.datasets.images.thumbnails import Thumbnails, thumbnails
+from detector.datasets.index import Index, join_indexes
+from detector.datasets.unchanged import unchanged_prelabels
 from detector.errors import DataError
 
 DEFAULT_VAL_FRACTION = 0.1
 
-_SEED = b"hold-out 1"  # Changing it would move images between the splits of every existing run.
+SplitRule = Literal["group", "name"]
+SPLIT_RULE: ContextVar[SplitRule] = ContextVar("split_rule", default="group")
+"""A run's `split_by`. It is no argument, since it must also reach the `load_dataset` in a custom `get_data`."""
+
+# Changing any of these would move images between the splits of every existing run.
+_SEED = b"hold-out 1"
+_LARGEST, _FEWEST_FRAMES = 0.4, 20
+"""A group with more than this share of the images, and at least so many, is split in time."""
+_FIRST_PERIOD, _LEAST_GAP = 64, 3
+
+_Mask = NDArray[np.bool_]
+
+
+@contextmanager
+def splitting_by(rule: SplitRule) -> Iterator[None]:
+    """Read datasets under this rule."""
+    token = SPLIT_RULE.set(rule)
+    try:
+        yield
+    finally:
+        SPLIT_RULE.reset(token)
 
 
 def hold_out(index: Index, fraction: float) -> tuple[Index, Index]:
-    """Split an index into train and val, with about `fraction` of the images in val.
+    """Split an index into train and val, with about `fraction` of its groups in val, each whole.
 
-    An image's side follows from its file's stem alone, so adding or moving files or folders changes no other's.
-    The one exception is a set so small that one side would get no boxes, and is lent an image until it has its own.
+    A group's side follows from the name of its clip or its first image, so adding other data does not change it. A
+    group that is much of the data, or all of its main class, is split in stretches of time, and the frames in the gaps
+    are in neither split. A side that would get no boxes is lent a group until it has its own. Unchanged pre-labels are
+    never in val, which is empty if there are no others.
     """
-    draws = np.array([_draw(name) for name in index.names])
-    labelled = draws[np.unique(index.owners()[~index.crowd])]
-    if len(np.unique(labelled)) < 2:
-        raise DataError(
-            "There is no validation split, and too few labelled images to hold some out. "
-            "Add images, or a validation split."
-        )
-    # However few the images, each side gets one with boxes.
-    held = (draws < min(fraction, labelled.max())) | (draws == labelled.min())
-    return index.select(~held), index.select(held)
+    labelled = np.zeros(len(index), np.bool_)
+    labelled[index.owners()[~index.crowd]] = True
+    draws = np.array([_draw(fold(stem(name)).partition(".rf.")[0]) for name in index.names])
+    if SPLIT_RULE.get() == "name":
+        held = _lowest(draws, fraction, labelled, labelled)
+        return index.select(~held), index.select(held)
+    checked = ~unchanged_prelabels(index)
+    if not checked.all() and not (labelled & checked).any():
+        return index, index.select([])
+    if labelled.sum() < 2:
+        raise _too_few()
+
+    found = find_groups(index, _LARGEST)
+    groups, firsts = np.unique(found.groups[found.order], return_index=True)
+    for group, first in zip(groups, found.order[firsts], strict=True):
+        draws[group] = _draw(found.clips[first]) if found.clips[first] else draws[first]
+    draws = draws[found.groups]
+    held, gaps, whole = np.zeros_like(labelled), np.zeros_like(labelled), np.ones_like(labelled)
+    for frames in _long_groups(index, found, labelled):
+        wanted = (labelled & checked)[frames]
+        held[frames], gaps[frames] = _in_stretches(found.photos[frames], wanted, fraction)
+        gaps[frames] |= _revisits(thumbnails(index)[frames], held[frames])
+        whole[frames] = False
+    if (held & labelled & checked).any():
+        held |= whole & (draws < fraction)
+    else:
+        held = _lowest(draws, fraction, labelled, labelled & checked)
+        gaps[:] = False
+    held &= np.isin(found.groups, found.groups[held & checked])
+    if not (labelled & ~held & ~gaps).any():
+        gaps[:] = False
+    if not (labelled & ~held).any():
+        raise _too_few()
+    return index.select(~held & ~gaps), index.select(held & checked)
+
+
+def pooled_if_same(train: Index, val: Index) -> Index | None:
+    """Return the images of both splits, once each, if most training images are in `val`, which is then no split."""
+    if 2 * len(val) <= len(train) or 2 * copies_among(train, val).sum() <= len(train):
+        return None
+    return join_indexes([train, val.select(~copies_among(val, train))])
+
+
+def _lowest(draws: NDArray[np.float64], fraction: float, labelled: _Mask, fit_for_val: _Mask) -> _Mask:
+    """Return the images whose draws are below `fraction`. However few they are, each side gets one with boxes."""
+    if len(np.unique(draws[labelled])) < 2:
+        raise _too_few()
+    return (draws < min(fraction, draws[labelled].max())) | (draws == draws[fit_for_val].min())
+
+
+def _long_groups(index: Index, found: Groups, labelled: _Mask) -> Iterator[NDArray[np.int64]]:
+    """Yield the frames of each group that neither side could do without: it is much of the data, or all of a class."""
+    is_alone = len(np.unique(found.groups[labelled])) == 1
+    totals = np.bincount(index.labels, minlength=len(index.classes))
+    for frames in found.members(1 if is_alone else _FEWEST_FRAMES):
+        own = np.bincount(np.concatenate([index.labels[index.rows(i)] for i in frames]))
+        is_much = labelled[frames].sum() > _LARGEST * labelled.sum()
+        if not own.size or not (is_much or own.max() == totals[own.argmax()]):
+            continue
+        if len(np.unique(found.photos[frames])) >= (2 if is_alone else _FEWEST_FRAMES):
+            yield frames
+
+
+def _in_stretches(photos: NDArray[np.int64], wanted: _Mask, fraction: float) -> tuple[_Mask, _Mask]:
+    """Return which of a group's frames, in their order, are held out, and which lie in the gaps around those.
+
+    Time is cut into periods that double in length, and the middle of each is held out. So frames that are appended
+    move no other, and a long clip gets long gaps. If no `wanted` frame is held out thus, the last ones are.
+    """
+    _, firsts, photo = np.unique(photos, return_index=True, return_inverse=True)
+    times = firsts.argsort().argsort()[photo]
+    starts = 2.0 ** np.floor(np.log2(times.clip(1))) * (times >= _FIRST_PERIOD)
+    periods = starts.clip(_FIRST_PERIOD)
+    lengths = np.maximum(fraction * periods, 1)
+    beyond = np.abs(times + 0.25 - starts - periods / 2) - lengths / 2
+    if wanted.any() and (not (wanted & (beyond < 0)).any() or (beyond < 0).all()):
+        lengths = np.full(len(times), np.clip(round(fraction * len(firsts)), 1, len(firsts) - 1))
+        beyond = np.abs(times - times[wanted].max() + (lengths - 1) / 2) - lengths / 2
+    gap = np.maximum(
+        min(fraction, (1 - fraction) / 4) / fraction * lengths / 2, min(_LEAST_GAP, len(firsts) // 4)
+    )
+    return beyond < 0, (beyond >= 0) & (beyond < gap)
+
+
+def _revisits(frames: Thumbnails, held: _Mask) -> _Mask:
+    """Return the frames that are near-duplicates of held-out ones, unless most are, as with a fixed camera."""
+    if not held.any():
+        return held
+    alike = ~held & (most_alike(frames, signatures(frames[held]))[1].max(axis=1) >= SIMILARITY)
+    return alike & (3 * alike.sum() <= 2 * (~held).sum())
+
+
+def _too_few() -> DataError:
+    return DataError(
+        "There is no validation split, and too few labelled images to hold some out. Copies count as one. "
+        "Add images, or a validation split."
+    )
 
 
 def _draw(name: str) -> float:
-    """Hash a name to [0, 1). Roboflow's augmented copies of a photo, `photo.rf.<hash>`, get the same."""
-    photo = fold(stem(name)).partition(".rf.")[0]
-    digest = hashlib.blake2b(photo.encode(errors="surrogatepass"), digest_size=6, key=_SEED).digest()
+    """Hash a name to [0, 1)."""
+    digest = hashlib.blake2b(name.encode(errors="surrogatepass"), digest_size=6, key=_SEED).digest()
     return int.from_bytes(digest) / 2**48

@@ -270,6 +270,10 @@ class Dataset:
     """Whether val, or some of it, was taken out of train; or in "all", whether training images were left out."""
     parts: tuple[Dataset, ...] = ()
     """The folders that it was joined from, as they were read."""
+    reserved: Index | None = None
+    """The test split, if train was asked for without it. A run does not train on copies of its images."""
+    near_duplicates: frozenset[str] = frozenset()
+    """The files of the scored images that are near-duplicates of a run's training images."""
 
     def scored_split(self, asked: str) -> str:
         """Return the split to score: the one asked for, or "all" for a folder that was read whole in its place."""

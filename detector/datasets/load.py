@@ -17,7 +17,7 @@ from detector.datasets.discovery.pairing import pair, with_distinct_ids
 from detector.datasets.discovery.signatures import refuse_unread_format
 from detector.datasets.drawn import refuse_marked
 from detector.datasets.formats import ANNOTATION_SUFFIXES
-from detector.datasets.holdout import hold_out
+from detector.datasets.holdout import SPLIT_RULE, hold_out, pooled_if_same
 from detector.datasets.images.decode import IMAGE_SUFFIXES
 from detector.datasets.index import Dataset, Index, join_classes, join_indexes
 from detector.datasets.index_cache import Checked, cached
@@ -55,7 +55,8 @@ def load_dataset(
         splits: The splits to read, each of which must exist; by default, all there are. The classes and
             the hold-out do not depend on it. `["all"]` gives one split of that name, which joins every
             split that has boxes and holds nothing out.
-        val_fraction: The share of train to hold out when there is no validation split.
+        val_fraction: The share of train to hold out when there is no validation split, or it repeats train.
+            The images decide which, so they are read if they are there, whatever `need_images` says.
         need_images: If false, an image is opened only where its stated size is missing or leaves a box
             outside it.
         need_sizes: If false too, boxes in pixels need neither an image nor a size. Enough for scoring.
@@ -74,7 +75,13 @@ def load_dataset(
         read_split, need_images=need_images, need_sizes=need_sizes, train_on_crowds=train_on_crowds
     )
     layout = _without_unreadable(find_layout(request), read)
-    held_out = val_fraction > 0 and "train" in layout.readers and "val" not in layout.readers
+    may_hold_out = val_fraction > 0 and "train" in layout.readers
+    by_content = may_hold_out and SPLIT_RULE.get() == "group"
+    with_images = partial(read, need_images=True, need_sizes=True)
+    pooled = _pooled_if_same(layout, with_images) if by_content and "val" in layout.readers else None
+    held_out = may_hold_out and ("val" not in layout.readers or pooled is not None)
+    if held_out and by_content and not need_images and _readable(layout, "train", with_images):
+        read = with_images
     available = [split for split in SPLITS if split in layout.readers or (split == "val" and held_out)]
     wanted = available if splits is None else splits
     for split in wanted:
@@ -93,11 +100,36 @@ def load_dataset(
     indexes, problems = without_false_backgrounds(indexes, problems)
     indexes = {split: _relabelled(index, classes, layout) for split, index in indexes.items()}
     if held_out and "train" in indexes:
-        indexes["train"], indexes["val"] = hold_out(indexes["train"], val_fraction)
+        train = indexes["train"] if pooled is None else _relabelled(pooled, classes, layout)
+        indexes["train"], indexes["val"] = hold_out(train, val_fraction)
     chosen = {split: indexes[split] for split in SPLITS if split in wanted and split in indexes}
     if whole:
         chosen = {"all": _joined(chosen, layout)}
-    return Dataset(layout.name, layout.root, classes, chosen, tuple(problems), held_out)
+    reserves = need_images and "train" in wanted and "test" in layout.readers and "test" not in wanted
+    reserved = _readable(layout, "test", read) if reserves else None
+    return Dataset(layout.name, layout.root, classes, chosen, tuple(problems), held_out, reserved=reserved)
+
+
+def _readable(layout: Layout, split: str, read: Callable[..., Checked]) -> Index | None:
+    """Return a split that was not asked for, unless it cannot be read."""
+    with suppress(DataError):
+        return read(layout.readers[split], split, supplements=layout.supplements.get(split, ()))[0]
+    return None
+
+
+def _pooled_if_same(layout: Layout, read: Callable[..., Checked]) -> Index | None:
+    """Return train and val as one if val repeats train. If val has far fewer labels it cannot, and neither is read."""
+
+    def label_bytes(split: str) -> int:
+        return sum(
+            path.stat().st_size for path in map(Path, layout.readers[split].label_files()) if path.is_file()
+        )
+
+    with suppress(DataError):
+        if 3 * label_bytes("val") >= label_bytes("train"):
+            train, val = (_readable(layout, split, read) for split in ("train", "val"))
+            return pooled_if_same(train, val) if train and val else None
+    return None
 
 
 def _joined(splits: Mapping[str, Index], layout: Layout) -> Index:

@@ -3,7 +3,6 @@
 import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import Any
@@ -13,7 +12,7 @@ from numpy.typing import NDArray
 
 from detector.datasets.analysis.near_duplicates import NearDuplicate, find_near_duplicates
 from detector.datasets.checks import repeated_boxes, repeated_images
-from detector.datasets.holdout import DEFAULT_VAL_FRACTION, hold_out
+from detector.datasets.holdout import DEFAULT_VAL_FRACTION, hold_out, pooled_if_same
 from detector.datasets.index import Dataset, Index
 from detector.datasets.problems import Kind, Problem
 from detector.errors import DataError, some_of
@@ -39,6 +38,8 @@ class Audit:
     near_duplicates: list[NearDuplicate]
     compared: dict[str, int]
     """How many images of each split were compared with the training images."""
+    hold_out: str = ""
+    """What training does for want of a validation split, in words."""
 
 
 def summarize(dataset: Dataset, input_size: Size) -> list[str]:
@@ -61,15 +62,31 @@ def audit(dataset: Dataset) -> Audit:
     """Read every image, and look for repeated boxes, repeated images and near-duplicates across splits."""
     found = (*repeated_boxes(dataset.splits), *repeated_images(dataset.splits, thorough=True))
     others = dict(dataset.splits)
-    train, pairs = others.pop("train", None), []
+    train, pairs, plan = others.pop("train", None), [], ""
     if train is not None:
+        lack = "There is no validation split"
+        if "val" in others and (pooled := pooled_if_same(train, others["val"])):
+            train, lack = pooled, "The validation split repeats the training split"
+            del others["val"]
         if "val" not in others:
-            with suppress(DataError):
+            try:
                 train, others[_HELD_OUT] = hold_out(train, DEFAULT_VAL_FRACTION)
+                plan = _about_the_hold_out(lack, train, others[_HELD_OUT])
+            except DataError as error:
+                plan = str(error)
         exact = {(problem.split, problem.file) for problem in found if problem.kind is Kind.LEAKED_IMAGE}
         pairs = [pair for pair in find_near_duplicates(train, others) if (pair.split, pair.file) not in exact]
     compared = {split: len(index) for split, index in others.items()}
-    return Audit(replace(dataset, problems=dataset.problems + found), pairs, compared)
+    return Audit(replace(dataset, problems=dataset.problems + found), pairs, compared, plan)
+
+
+def _about_the_hold_out(lack: str, train: Index, val: Index) -> str:
+    if not len(val):
+        return "These are pre-labels that nobody has changed: they can be extra_data, but validate nothing."
+    return (
+        f"{lack}: training will hold out {_counted(len(val), 'image')} (val_fraction) and train on {len(train):,}, "
+        "keeping clips, scenes and copies together."
+    )
 
 
 def describe(report: Audit, input_size: Size, examples: int | None) -> list[str]:
@@ -149,11 +166,9 @@ def overview(dataset: Dataset) -> list[str]:
         if split == "val" and dataset.held_out:
             held_out = len(dataset.held_out_files())
             if held_out == len(index):
-                line += "; held out of train by file name, as there is no validation split"
+                line += "; held out of train, as there is no separate validation split"
             else:
-                line += (
-                    f"; {held_out:,} held out of train by file name, in folders without a validation split"
-                )
+                line += f"; {held_out:,} held out of train, in folders without a separate validation split"
         lines.append(line)
     return lines
 
@@ -196,7 +211,7 @@ def _near_duplicates(report: Audit, examples: int | None) -> list[str]:
             lines.append(
                 f"{split} images that are near-duplicates of training images (resized or recompressed copies, "
                 f"neighbouring video frames): {len(pairs):,} of {total:,}, which flatters AP; "
-                "keep each video or scene in one split"
+                "training leaves out the copies, and also gives the AP without the rest"
             )
             lines += _first([f"{pair.file}: like {pair.train_file}" for pair in pairs], examples)
     return lines

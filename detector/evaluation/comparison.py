@@ -157,7 +157,7 @@ class Comparison:
 def _verdict(difference: Difference, first: str, other: str) -> str:
     figures = f"AP {difference.before:.3f} to {difference.after:.3f}, {difference.change:+.3f}"
     if difference.interval is None:
-        return f"{other} against {first}: {figures}. There are too few images to tell whether that is real."
+        return f"{other} against {first}: {figures}. There are too few images or clips to tell whether that is real."
     low, high = difference.interval
     if max(-low, high) < _NEGLIGIBLE:
         return f"{other} scores the same as {first}: AP {difference.after:.3f}."

@@ -1,7 +1,8 @@
 """Reading an experiment's datasets, and telling which images a model has met."""
 
 import os
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -9,14 +10,17 @@ from typing import Any
 
 from detector import distributed
 from detector.checkpoint.info import Lineage
-from detector.datasets import Dataset
+from detector.datasets import Dataset, Index
+from detector.datasets.holdout import splitting_by
 from detector.datasets.images.digests import image_digests
 from detector.datasets.index import join_classes
 from detector.datasets.join import join_datasets
 from detector.datasets.spelling import spelled_as
+from detector.datasets.leaks import near_duplicate_files, without_copies, without_prelabels
 from detector.errors import DataError, SettingError, UsageError, did_you_mean, some_of
 from detector.exp.derived import inherit
 from detector.exp.experiment import Exp, call_hook
+from detector.exp.settings import settings_of
 
 
 def load_sources(
@@ -25,15 +29,57 @@ def load_sources(
     """Read each dataset with the splits asked for, and name it after its folder. `read` replaces `read_folder`.
 
     `extra_data` is joined with `data_dir`, except for the test split, which thus stays the same from round to round.
+    With both train and val, no copy of a scored image is in train, and val's near-duplicates of train are noted.
     """
     read = read or partial(read_folder, exp, splits=splits)
+    folders = data_folders(exp, splits)
+    extras = [] if "test" in splits else [*map(Path, exp.extra_data)]
+    datasets, is_run = [*map(read, folders + extras)], {"train", "val"} <= set(splits)
+    if is_run and exp.split_by == "group":
+        datasets = distributed.main_first(partial(without_copies, datasets))
     sources: dict[str, Dataset] = {}
-    for number, folder in enumerate(data_folders(exp, splits), 1):
-        dataset = read(folder)
-        if exp.extra_data and "test" not in splits:
-            dataset = join_datasets([dataset, *(read(Path(extra)) for extra in exp.extra_data)], splits)
+    for number, (folder, dataset) in enumerate(zip(folders, datasets, strict=False), 1):
+        if extras:
+            dataset = join_datasets([dataset, *datasets[len(folders) :]], splits)
+        if is_run and dataset.splits["train"].crowd.all():
+            raise DataError(
+                f"All labelled training images of {folder} are copies of validation or test images. "
+                "Give it other images, or no validation split, so that some are held out."
+            )
         sources[f"{folder.name}-{number}" if folder.name in sources else folder.name] = dataset
-    return sources
+    if not is_run:
+        return sources
+    return _with_near_duplicates(sources, lambda: [dataset.splits["train"] for dataset in datasets])
+
+
+def note_near_duplicates(
+    exp: Exp, sources: dict[str, Dataset], lineages: Iterable[Lineage | None]
+) -> dict[str, Dataset]:
+    """Note the scored images that are near-duplicates of what these models were trained on in the same folders."""
+    digests = frozenset().union(*(lineage.trained for lineage in lineages if lineage))
+
+    def trained() -> list[Index]:
+        indexes = []
+        for folder in folders_in(settings_of(exp)):
+            with suppress(UsageError), splitting_by(exp.split_by):
+                if train := call_hook(exp.get_data, Dataset, folder, ["train"]).splits.get("train"):
+                    indexes.append(train.select([digest in digests for digest in image_digests(train)]))
+        return indexes
+
+    return _with_near_duplicates(sources, trained) if digests else sources
+
+
+def _with_near_duplicates(
+    sources: dict[str, Dataset], trained: Callable[[], list[Index]]
+) -> dict[str, Dataset]:
+    """Rank 0 looks for all."""
+
+    def find() -> dict[str, frozenset[str]]:
+        indexes = trained()
+        return {name: near_duplicate_files(dataset, indexes) for name, dataset in sources.items()}
+
+    found = distributed.on_main(find)
+    return {name: replace(dataset, near_duplicates=found[name]) for name, dataset in sources.items()}
 
 
 def data_folders(exp: Exp, splits: Collection[str]) -> list[Path]:
@@ -45,13 +91,17 @@ def data_folders(exp: Exp, splits: Collection[str]) -> list[Path]:
 
 def read_folder(exp: Exp, folder: Path, splits: Collection[str]) -> Dataset:
     """Read one folder through `Exp.get_data`, on every rank. Each of the splits must have images."""
-    dataset: Dataset = distributed.main_first(partial(call_hook, exp.get_data, Dataset, folder, splits))
-    if missing := [split for split in splits if not len(dataset.splits.get(split, ()))]:
+    with splitting_by(exp.split_by):
+        dataset: Dataset = distributed.main_first(partial(call_hook, exp.get_data, Dataset, folder, splits))
+    missing = [split for split in splits if not len(dataset.splits.get(split, ()))]
+    if missing and not (missing == ["val"] and dataset.held_out):  # Pre-labels alone hold nothing out.
         split = missing[0]
         if split == "all":
             raise DataError(f"The experiment cannot read {folder} whole. Score train, val or test.")
         raise DataError(f"{folder} has no {split} images. Name them with {split}_ann and {split}_images.")
-    return dataset
+    if exp.split_by == "name":
+        return dataset
+    return distributed.main_first(partial(without_prelabels, dataset, str(folder) in exp.extra_data))
 
 
 def select_classes(sources: dict[str, Dataset], chosen: tuple[str, ...]) -> dict[str, Dataset]:
@@ -97,7 +147,8 @@ def recover_lineage(settings: Mapping[str, Any]) -> Lineage | None:
     """Return the lineage of a model that records none, if the data that its `settings` name is still there."""
     inherit(exp := Exp(), settings, set())
     try:
-        sources = {str(folder): exp.get_data(folder, ["train", "val"]) for folder in folders_in(settings)}
+        with splitting_by(exp.split_by):
+            sources = {str(folder): exp.get_data(folder, ["train", "val"]) for folder in folders_in(settings)}
     except UsageError:
         return None
     return lineage_of(sources) if sources else None

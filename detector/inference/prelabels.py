@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from detector.datasets import Dataset, Index, Record
 from detector.datasets.drawn import refuse_marked
 from detector.datasets.formats import FORMATS
+from detector.datasets.unchanged import record_prelabels
 from detector.datasets.write import prepare_destination, write_dataset
 from detector.inference.frames import Prediction
 from detector.inference.inputs import Input
@@ -50,6 +51,7 @@ class DatasetWriter(Writer):
         dataset = Dataset(FORMATS[self._to].name, self._out, self._classes, {_SPLIT: index})
         scores = {_SPLIT: np.concatenate(self._scores)}
         write_dataset(dataset, self._out, self._to, copy_images=True, scores=scores)
+        record_prelabels(self._out, index)
         logger.info(f"Written as {dataset.layout} to {self._out}. The labels are the model's: correct them.")
 
     def close(self) -> None:

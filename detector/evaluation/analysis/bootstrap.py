@@ -1,6 +1,7 @@
 """The bootstrap: how far mAP, or the difference between two models, would move with another sample of images.
 
 An image drawn twice has the same matches twice, so boxes are matched once and each resample only weights them.
+Whole groups are drawn, since the frames of a clip succeed and fail together, and are one piece of evidence.
 """
 
 import math
@@ -11,6 +12,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from detector.datasets.analysis.groups import independent_parts
 from detector.evaluation.analysis.matching import RECALLS, Matcher, ratio
 from detector.evaluation.coco import envelope
 from detector.evaluation.results import Floats, Ints, Mask, groups
@@ -21,7 +23,7 @@ Weights = NDArray[np.uint16]
 _IOUS = np.linspace(0.5, 0.95, 10)
 _TAILS = 0.025, 0.975
 _SEED = 0
-_FEWEST_IMAGES = 5
+_FEWEST_GROUPS = 5
 _MOST_CELLS = 1 << 20
 """Resamples × boxes worked on at a time."""
 
@@ -33,7 +35,7 @@ class Difference:
     before: float
     after: float
     interval: tuple[float, float] | None
-    """The 95% interval of `change`, or None with too few images to tell."""
+    """The 95% interval of `change`, or None with too few groups of images to tell."""
 
     @property
     def change(self) -> float:
@@ -63,43 +65,56 @@ def paired_difference(
     Both are scored on each resample, so the luck of the draw that they share cancels out. Returns None if the
     classes have no ground truth.
     """
-    random, aps, images = np.random.default_rng(_SEED), [], 0
+    random, aps, count = np.random.default_rng(_SEED), [], 0
     for pair in zip(first, second, strict=True):
         index = pair[0].index
         among = np.array([classes is None or name in classes for name in index.classes])
-        images += len(np.unique(index.owners()[pair[0].ground_truth & among[index.labels]]))
-        weights = _draw(len(index), resamples, random)
+        parts = independent_parts(index)
+        count += len(np.unique(parts[index.owners()[pair[0].ground_truth & among[index.labels]]]))
+        weights = _draw(parts, resamples, random)
         aps.append([weighted_ap(matcher, weights, among) for matcher in pair])
-    if not images:
+    if not count:
         return None
     before, after = ratio(np.nansum(aps, axis=0), (~np.isnan(aps)).sum(axis=0))
-    if images < _FEWEST_IMAGES:
+    if count < _FEWEST_GROUPS:
         return Difference(float(before[0]), float(after[0]), None)
     changes = after - before
-    # A small sample understates its own spread. This is about Student's t over the normal's 1.96, and Bessel's factor.
-    widening = (1 + 1.3 / (images - 1)) * math.sqrt(images / (images - 1))
-    low, high = changes[0] + widening * (np.nanquantile(changes[1:], _TAILS) - np.nanmedian(changes[1:]))
+    low, high = changes[0] + _widening(count) * (
+        np.nanquantile(changes[1:], _TAILS) - np.nanmedian(changes[1:])
+    )
     return Difference(float(before[0]), float(after[0]), (float(low), float(high)))
 
 
 def ap_interval(matcher: Matcher, resamples: int) -> tuple[float, float] | None:
-    """Return the 95% bootstrap interval of mAP, or None without ground truth."""
-    weights = _draw(len(matcher.index), resamples, np.random.default_rng(_SEED))
+    """Return the 95% bootstrap interval of mAP, or None without ground truth. A few clips leave it 0 to 1."""
+    parts = independent_parts(matcher.index)
+    labelled = np.unique(matcher.index.owners()[matcher.ground_truth])
+    count = len(np.unique(parts[labelled]))
+    weights = _draw(parts, resamples, np.random.default_rng(_SEED))
     aps = weighted_ap(matcher, weights)
     measured, resampled = aps[0], aps[1:][~np.isnan(aps[1:])]
     if not len(resampled):
         return None
+    if count < min(_FEWEST_GROUPS, len(labelled)):
+        return 0.0, 1.0
     # A resample has fewer distinct boxes, which flatters interpolated AP: with rare classes, the plain
     # percentiles can both lie above the measured value. So only their spread is taken.
-    low, high = (measured + (np.quantile(resampled, _TAILS) - np.median(resampled))).clip(0, 1)
+    low, high = (
+        measured + _widening(max(count, 2)) * (np.quantile(resampled, _TAILS) - np.median(resampled))
+    ).clip(0, 1)
     return float(low), float(high)
 
 
-def _draw(images: int, resamples: int, random: np.random.Generator) -> Weights:
-    """Return the weights of the sample itself, then those of each resample."""
-    weights = np.ones((1 + resamples, images), np.uint16)
+def _widening(groups: int) -> float:
+    """A small sample understates its own spread. This is about Student's t over 1.96, times Bessel's factor."""
+    return (1 + 1.3 / (groups - 1)) * math.sqrt(groups / (groups - 1))
+
+
+def _draw(parts: Ints, resamples: int, random: np.random.Generator) -> Weights:
+    """Return the weights of the sample itself, then those of each resample. `parts` numbers each image's group."""
+    weights, count = np.ones((1 + resamples, len(parts)), np.uint16), parts.max() + 1
     for row in weights[1:]:
-        row[:] = np.bincount(random.integers(images, size=images), minlength=images)
+        row[:] = np.bincount(random.integers(count, size=count), minlength=count)[parts]
     return weights
 
 

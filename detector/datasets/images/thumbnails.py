@@ -1,0 +1,65 @@
+"""Small grey pictures of a split's images, which is all that comparing them needs."""
+
+from base64 import b64decode, b64encode
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+
+import cv2
+import numpy as np
+from numpy.typing import NDArray
+
+from detector.datasets.images.decode import EncodedImage, UnreadableImage
+from detector.datasets.index import Index
+from detector.datasets.index_cache import cached_strings
+from detector.errors import DataError
+from detector.images import Image
+from detector.progress import progress
+
+Thumbnails = NDArray[np.uint8]
+"""(images, SIDE, SIDE)."""
+
+SIDE = 32
+
+_THREADS, _READ_AHEAD = 8, 256
+
+
+def thumbnails(index: Index) -> Thumbnails:
+    """Return each image's thumbnail. An unreadable one's is black. Those of files are cached."""
+    files = list(index.files)
+
+    def build() -> tuple[list[str], list[str]]:
+        encoded: list[str] = []
+        with progress("Comparing images", len(index)) as advance, ThreadPoolExecutor(_THREADS) as pool:
+            read_all = map if index.reader else pool.map  # Custom code need not be thread-safe.
+            for start in range(0, len(index), _READ_AHEAD):
+                some = range(len(index))[start : start + _READ_AHEAD]
+                encoded += read_all(partial(_encoded, index), some)
+                advance(len(some))
+        return encoded, files
+
+    encoded = build()[0] if index.reader else cached_strings(f"{files} thumbnails", build)
+    return np.frombuffer(b"".join(map(b64decode, encoded)), np.uint8).reshape(-1, SIDE, SIDE)
+
+
+def thumbnail(image: Image) -> Thumbnails:
+    """Return the (SIDE, SIDE) thumbnail of BGR pixels."""
+    grey = cv2.cvtColor(image, cv2.COLOR_BGR2GRAY)
+    return np.asarray(cv2.resize(grey, (SIDE, SIDE), interpolation=cv2.INTER_AREA), np.uint8)
+
+
+def read_reduced(index: Index, i: int, least_side: int) -> Image | None:
+    """Decode image `i` at the smallest size that keeps `least_side` pixels, or return None if it is unreadable."""
+    try:
+        if index.reader:
+            return index.reader(index.files[i])
+        image = EncodedImage(index.path(i))
+        surplus = max(min(image.header.turned_size) // least_side, 1)
+        reduction = min(1 << (surplus.bit_length() - 1), 8)
+        return image.decode(apply_exif=bool(index.apply_exif[i]), reduction=reduction)
+    except (UnreadableImage, DataError):  # Whatever needs its pixels will say what is wrong.
+        return None
+
+
+def _encoded(index: Index, i: int) -> str:
+    image = read_reduced(index, i, 4 * SIDE)
+    return b64encode(bytes(SIDE**2) if image is None else thumbnail(image).tobytes()).decode()
