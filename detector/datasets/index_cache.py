@@ -50,7 +50,10 @@ def cached(key: str, build: Callable[[], Draft]) -> Checked:
 
 
 def cached_strings(key: str, build: Callable[[], tuple[list[str], list[str]]]) -> list[str]:
-    """Return the strings that `build` gives, from the cache if none of the paths that it names has changed."""
+    """Return the strings that `build` gives, from the cache if none of the paths that it names has changed.
+
+    `build` runs under a lock that many keys share, so it must not use the cache itself.
+    """
 
     def as_draft() -> Draft:
         strings, watched = build()

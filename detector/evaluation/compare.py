@@ -13,6 +13,7 @@ from loguru import logger
 
 from detector import distributed
 from detector.checkpoint import load_checkpoint
+from detector.datasets.images.digests import image_digests
 from detector.errors import CheckpointError, DataError, SettingError, UsageError
 from detector.evaluation.analysis.bootstrap import paired_difference
 from detector.evaluation.analysis.matching import MATCH_IOU, Matcher, precision_curves
@@ -20,7 +21,7 @@ from detector.evaluation.candidate import Candidate, load_images
 from detector.evaluation.comparison import ComparedModel, Comparison
 from detector.evaluation.evaluate import has_boxes
 from detector.evaluation.report.comparison import MOST_MODELS, write_comparison
-from detector.evaluation.results import Floats, flatten
+from detector.evaluation.results import Floats, Mask, flatten
 from detector.evaluation.scores import check_bootstrap
 from detector.evaluation.validator import Validator
 from detector.exp import Exp
@@ -42,6 +43,8 @@ class _Scored:
 
     model: ComparedModel
     matchers: list[Matcher]
+    trained: list[Mask]
+    """Which images of each dataset it was trained on."""
 
 
 def compare(
@@ -128,7 +131,11 @@ def _score(letter: str, candidate: Candidate, validator: Validator, watchdog: Wa
         precision_curve=_mean_precision_curve(matchers),
         history=read_history(detector.path.parent) if has_history else [],
     )
-    return _Scored(model, matchers)
+    known = detector.info.lineage.trained if detector.info.lineage else frozenset()
+    trained = distributed.on_main(
+        lambda: [np.array([each in known for each in image_digests(index)]) for index in indexes.values()]
+    )
+    return _Scored(model, matchers, trained)
 
 
 def _mean_precision_curve(matchers: Sequence[Matcher]) -> Floats:
@@ -144,7 +151,10 @@ def _mean_precision_curve(matchers: Sequence[Matcher]) -> Floats:
 
 
 def _with_differences(scored: Sequence[_Scored], data: str, resamples: int) -> Comparison:
-    """Hold each model against the first: over all classes and, if they know different ones, over those they share."""
+    """Hold each model against the first: over all classes and, if they know different ones, over those they share.
+
+    An image that only one of the two was trained on says nothing about which is better, and does not count.
+    """
     first, *others = scored
     boxes: dict[str, int] = {}
     for matcher in first.matchers:
@@ -153,9 +163,13 @@ def _with_differences(scored: Sequence[_Scored], data: str, resamples: int) -> C
     models = [first.model]
     for other in others:
         shared = first.model.per_class.keys() & other.model.per_class.keys()
-        difference = paired_difference(first.matchers, other.matchers, resamples)
+        unfair = [ours ^ theirs for ours, theirs in zip(first.trained, other.trained, strict=True)]
+        difference = paired_difference(first.matchers, other.matchers, resamples, left_out=unfair)
         on_shared = None
         if any(boxes[name] for name in first.model.per_class.keys() ^ other.model.per_class.keys()):
-            on_shared = paired_difference(first.matchers, other.matchers, resamples, shared)
-        models.append(replace(other.model, difference=difference, shared_difference=on_shared))
+            on_shared = paired_difference(first.matchers, other.matchers, resamples, shared, unfair)
+        left_out = sum(int(mask.sum()) for mask in unfair)
+        models.append(
+            replace(other.model, difference=difference, shared_difference=on_shared, left_out=left_out)
+        )
     return Comparison(data, boxes, models)

@@ -43,6 +43,8 @@ class ComparedModel:
     """Its AP against the first model's."""
     shared_difference: Difference | None = None
     """The same over the classes that both know, if they know different ones."""
+    left_out: int = 0
+    """How many images these differences leave out, because only one of the two models was trained on them."""
 
 
 @dataclass(frozen=True)
@@ -74,6 +76,12 @@ class Comparison:
         for model in self.models[1:]:
             if model.difference:
                 lines.append(_verdict(model.difference, first.name, model.name))
+            if model.left_out:
+                outcome = "That leaves out" if model.difference else "There is no verdict without"
+                lines.append(
+                    f"{outcome} the {model.left_out:,} images that only one of {first.name} and {model.name} "
+                    "was trained on."
+                )
             for one, other in ((first, model), (model, first)):
                 only = [name for name in one.per_class if name not in other.per_class and self.boxes[name]]
                 if only:

@@ -1,10 +1,16 @@
+import shutil
+from pathlib import Path
+
+import numpy as np
 import pytest
 
 from detector.datasets import Index, Record, load_dataset
 from detector.datasets.discovery.finder import stem
-from detector.datasets.holdout import hold_out
+from detector.datasets.holdout import hold_out, splitting_by
 from detector.datasets.index import join_indexes
+from detector.datasets.summary import audit
 from detector.errors import DataError
+from tests.datasets.footage import clip, fixed_camera, jpeg, photo, yolo
 from tests.datasets.samples import BOXES, coco, contents, pictures, splitless, vocs, write
 
 
@@ -80,3 +86,115 @@ def test_folders_of_any_format_join_by_class_name(tmp_path):
     assert joined.classes == ("dog", "ant", "cat")
     assert contents(joined) == BOXES
     assert len(set(joined.ids)) == 5
+
+
+def sides(root, fraction=0.25, **options):
+    """Return the paths within `root` of the training images, and of the held-out ones."""
+    splits = load_dataset(root, val_fraction=fraction, **options).splits.values()
+    return [{Path(file).relative_to(root).as_posix() for file in index.files} for index in splits]
+
+
+def scrambled(number, frame):
+    return "".join(np.random.default_rng([number, frame]).choice(list("bcdfghjk"), 10)) + ".jpg"
+
+
+NAMES = {
+    "clip and frame": lambda number, frame: f"s{number}_{frame}.jpg",
+    "a folder for each": lambda number, frame: f"walk {number}/{frame}.jpg",
+    "one numbering for all": lambda number, frame: f"frame_{5 * number + frame}.jpg",
+    "names that say nothing": scrambled,
+}
+
+
+@pytest.mark.parametrize("naming", NAMES)
+def test_clips_are_held_out_whole_and_keep_their_side_as_more_are_added(tmp_path, naming):
+    name, before = NAMES[naming], set()
+    for numbers in (range(12), range(12, 20)):
+        yolo(tmp_path, {name(n, i): frame for n in numbers for i, frame in enumerate(clip(n, 5))})
+        train, val = sides(tmp_path)
+        clips = [{name(n, i) for i in range(5)} for n in range(numbers.stop)]
+        assert all(each <= train or each <= val for each in clips)
+        assert 0 < len(val) < len(train)
+        assert not before or val & set().union(*clips[:12]) == before
+        before = val
+    assert not audit(load_dataset(tmp_path)).near_duplicates
+
+
+def test_a_clip_keeps_its_side_as_earlier_and_later_frames_are_labelled(tmp_path):
+    clips, held_out = [clip(n, 6) for n in range(12)], []
+    for frames in ((2, 3), range(6)):
+        yolo(tmp_path, {f"s{n}_{i}.jpg": clips[n][i] for n in range(12) for i in frames})
+        held_out.append({name.split("_")[0] for name in sides(tmp_path)[1]})
+    assert held_out[0] == held_out[1]
+
+
+@pytest.mark.parametrize(
+    "patterns",
+    [
+        ("video{}_frame_1", "video{}_frame_90"),
+        ("v{}_mp4-1_jpg.rf.a", "v{}_mp4-2_jpg.rf.b"),
+        ("img{}", "img{}_aug3", "img{}_flip_rot90", "img{} - Copy (2)", "aug_img{}", "img{}_b"),
+    ],
+)
+def test_names_alone_can_keep_images_together(patterns):
+    val = held([f"{pattern.format(i)}.jpg" for i in range(40) for pattern in patterns], 0.2)
+    assert {sum(f"{pattern.format(i)}.jpg" in val for pattern in patterns) for i in range(40)} == {
+        0,
+        len(patterns),
+    }
+
+
+def test_photos_that_are_numbered_by_class_are_no_clips_or_copies(tmp_path):
+    kinds = "leaf_rot", "floor_tile", "class3"
+    yolo(tmp_path, {f"{kind}_{i}.jpg": photo(100 * n + i) for n, kind in enumerate(kinds) for i in range(15)})
+    with splitting_by("name"):
+        by_name = sides(tmp_path)
+    assert sides(tmp_path) == by_name
+
+
+@pytest.mark.parametrize("edit", [jpeg, lambda x: jpeg(x, 30), np.fliplr, np.flipud, lambda x: x // 2])
+def test_copies_under_other_names_stay_together(tmp_path, edit):
+    images = {scrambled(n, 0): photo(n) for n in range(15)} | {
+        scrambled(n, 1): edit(photo(n)) for n in range(15)
+    }
+    val = sides(yolo(tmp_path, images))[1]
+    assert all((scrambled(n, 0) in val) == (scrambled(n, 1) in val) for n in range(15))
+
+
+@pytest.mark.parametrize("count", [12, 40, 150])
+@pytest.mark.parametrize("film", [fixed_camera, lambda count: clip(0, count)], ids=["fixed", "panning"])
+def test_one_clip_is_split_in_stretches_with_gaps(tmp_path, film, count):
+    yolo(tmp_path, {f"{i}.jpg": frame for i, frame in enumerate(film(count))})
+    train, val = (np.array([int(name[:-4]) for name in side]) for side in sides(tmp_path, 0.1))
+    assert 0.05 <= len(val) / count <= 0.2
+    assert len(train) >= count / 4
+    assert np.abs(train[:, None] - val).min() > 2
+
+
+def test_appended_frames_move_no_other(tmp_path):
+    frames = {f"{i}.jpg": frame for i, frame in enumerate(fixed_camera(140))}
+    first = dict(list(frames.items())[:70])
+    before = sides(yolo(tmp_path, first))
+    assert [side & first.keys() for side in sides(yolo(tmp_path, frames))] == before
+
+
+def test_a_class_that_one_clip_shows_is_on_both_sides(tmp_path):
+    images = {f"clip{n}_{i}.jpg": frame for n in range(3) for i, frame in enumerate(fixed_camera(20, n))}
+    for index in load_dataset(yolo(tmp_path, images, lambda name: name[4]), val_fraction=0.1).splits.values():
+        assert set(index.labels) == {0, 1, 2}
+
+
+@pytest.mark.parametrize("how", ["named twice", "copied"])
+def test_where_val_is_train_some_are_held_out_for_training_and_scoring_alike(tmp_path, how):
+    yolo(tmp_path, {f"train/{i}.jpg": photo(i) for i in range(20)})
+    if how == "copied":
+        shutil.copytree(tmp_path / "train", tmp_path / "val")
+    else:
+        write(tmp_path, {"data.yaml": "train: train\nval: train\nnames: [cat]"})
+    train, val = sides(tmp_path)
+    assert sorted(train | val) == sorted(f"train/{i}.jpg" for i in range(20))
+    assert not train & val
+    assert sides(tmp_path, splits=["val"], need_images=False) == [val]
+    assert audit(load_dataset(tmp_path)).hold_out
+    with splitting_by("name"):
+        assert [*map(len, sides(tmp_path))] == [20, 20]

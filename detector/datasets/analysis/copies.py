@@ -1,12 +1,14 @@
 """The same picture in another file: renamed, resized or recompressed."""
 
+from collections.abc import Iterator
+
 import cv2
 import numpy as np
 from numpy.typing import NDArray
 
 from detector.datasets.analysis.near_duplicates import candidates, signatures
 from detector.datasets.images.digests import image_digests
-from detector.datasets.images.thumbnails import read_reduced, thumbnails
+from detector.datasets.images.thumbnails import Thumbnails, read_reduced, thumbnails
 from detector.datasets.index import Index
 from detector.datasets.index_cache import cached_strings
 from detector.images import Image
@@ -24,27 +26,35 @@ def copies_among(index: Index, originals: Index) -> NDArray[np.bool_]:
     A near-duplicate is not enough: the frames of a fixed camera are all that, and differ in what is to be detected.
     So no small part of a copy may differ.
     """
-    files = [*index.files, *originals.files]
-
-    def build() -> tuple[list[str], list[str]]:
-        digests = set(image_digests(originals))
-        found = [digest in digests for digest in image_digests(index)]
-        ours, theirs = thumbnails(index), thumbnails(originals)
-        own, known = signatures(ours), signatures(theirs)
-        for i, rows in enumerate(candidates(own, known, _CANDIDATES)):
-            if found[i] or not len(rows := rows[known[rows] @ own[i] >= _SIMILARITY]):
-                continue
-            differences = np.abs(theirs[rows].astype(np.int16) - ours[i]).max(axis=(1, 2))
-            if differences.min() <= _TOLERANCE:
-                pair = (index, i), (originals, int(rows[differences.argmin()]))
-                found[i] = _are_same(*(read_reduced(*each, _LEAST_CELL * _MOST_CELLS) for each in pair))
-        return [file for file, is_copy in zip(index.files, found, strict=True) if is_copy], files
-
     if not len(index) or not len(originals):
         return np.zeros(len(index), np.bool_)
-    from_code = index.reader or originals.reader
-    copies = set(build()[0] if from_code else cached_strings(f"{files} {len(index)} copies", build))
-    return np.array([file in copies for file in index.files], np.bool_)
+    digests = set(image_digests(originals))
+    found = np.array([digest in digests for digest in image_digests(index)], np.bool_)
+    suspects = {
+        i: original for i, original in _suspects(thumbnails(index), thumbnails(originals)) if not found[i]
+    }
+    files = [file for i, original in suspects.items() for file in (index.files[i], originals.files[original])]
+
+    def compare(i: int) -> str:
+        pair = (index, i), (originals, suspects[i])
+        return "same" if _are_same(*(read_reduced(*each, _LEAST_CELL * _MOST_CELLS) for each in pair)) else ""
+
+    def build() -> tuple[list[str], list[str]]:
+        return [*map(compare, suspects)], files
+
+    verdicts = build()[0] if index.reader or originals.reader else cached_strings(f"{files} copies", build)
+    found[list(suspects)] = [*map(bool, verdicts)]
+    return found
+
+
+def _suspects(images: Thumbnails, originals: Thumbnails) -> Iterator[tuple[int, int]]:
+    """Yield each image whose thumbnail is all but that of an original, with the closest such one."""
+    own, known = signatures(images), signatures(originals)
+    for i, rows in enumerate(candidates(own, known, _CANDIDATES)):
+        if len(rows := rows[known[rows] @ own[i] >= _SIMILARITY]):
+            differences = np.abs(originals[rows].astype(np.int16) - images[i]).max(axis=(1, 2))
+            if differences.min() <= _TOLERANCE:
+                yield i, int(rows[differences.argmin()])
 
 
 def _are_same(first: Image | None, second: Image | None) -> bool:

@@ -98,8 +98,8 @@ def group_thumbnails(
         ):
             continue
         # Scenes of a frame or two are no cuts, but a video that was sampled sparsely.
-        count = len(set(scenes[frames].tolist()))
-        if len(frames) > largest * len(names) and 1 < count <= (len(steps) + 1) / 3:
+        cuts = np.count_nonzero(np.diff(scenes[frames]))
+        if len(frames) > largest * len(names) and 0 < cuts < len(steps) / 3:
             continue
         for i in frames:
             clips[i] = name

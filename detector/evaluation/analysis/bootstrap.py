@@ -59,19 +59,21 @@ def paired_difference(
     second: Sequence[Matcher],
     resamples: int,
     classes: Collection[str] | None = None,
+    left_out: Sequence[Mask] | None = None,
 ) -> Difference | None:
     """Compare two models, each with a matcher for every dataset, on all classes or on the given ones.
 
-    Both are scored on each resample, so the luck of the draw that they share cancels out. Returns None if the
-    classes have no ground truth.
+    Both are scored on each resample, so the luck of the draw that they share cancels out. `left_out` marks the
+    images of each dataset that do not count. Returns None if the classes have no ground truth.
     """
     random, aps, count = np.random.default_rng(_SEED), [], 0
-    for pair in zip(first, second, strict=True):
+    for number, pair in enumerate(zip(first, second, strict=True)):
         index = pair[0].index
         among = np.array([classes is None or name in classes for name in index.classes])
-        parts = independent_parts(index)
-        count += len(np.unique(parts[index.owners()[pair[0].ground_truth & among[index.labels]]]))
-        weights = _draw(parts, resamples, random)
+        counts = ~left_out[number] if left_out else np.ones(len(index), np.bool_)
+        parts, owners = independent_parts(index), index.owners()
+        count += len(np.unique(parts[owners[pair[0].ground_truth & among[index.labels] & counts[owners]]]))
+        weights = _draw(parts, resamples, random) * counts
         aps.append([weighted_ap(matcher, weights, among) for matcher in pair])
     if not count:
         return None

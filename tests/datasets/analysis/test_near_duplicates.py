@@ -7,28 +7,9 @@ import pytest
 from detector.datasets import load_dataset
 from detector.datasets.analysis import near_duplicates
 from detector.datasets.analysis.near_duplicates import are_near_duplicates, signature
+from detector.datasets.images.thumbnails import thumbnail
 from detector.datasets.summary import audit
-from tests.datasets.samples import write
-
-
-def scene(seed):
-    """Noise with a photo's spectrum: large forms are stronger than small ones."""
-    rng = np.random.default_rng(seed)
-    layers = [
-        cv2.resize(rng.normal(0, 22, (n, n, 3)), (320, 240), interpolation=cv2.INTER_CUBIC)
-        for n in (3, 7, 15, 31)
-    ]
-    return (128 + sum(layers)).clip(0, 255).astype(np.uint8)
-
-
-def jpeg(image, quality=90):
-    return cv2.imencode(".jpg", image, [cv2.IMWRITE_JPEG_QUALITY, quality])[1].tobytes()
-
-
-def yolo(root, images):
-    labels = {name.replace(".jpg", ".txt"): "0 .5 .5 .2 .2" for name in images}
-    return write(root, images | labels | {"classes.txt": "cat"})
-
+from tests.datasets.footage import fixed_camera, jpeg, scene, yolo
 
 COPIES = {
     "smaller": lambda image: cv2.resize(image, (100, 75), interpolation=cv2.INTER_AREA),
@@ -80,9 +61,16 @@ def test_check_names_copies_and_panned_frames_across_splits(cli, tmp_path, monke
 
 
 def test_without_a_validation_split_the_share_to_be_held_out_is_compared(tmp_path):
-    frames = {f"{i}.jpg": jpeg(scene(0)[:, i : i + 280]) for i in range(20)}
-    report = audit(load_dataset(yolo(tmp_path, frames)))
+    report = audit(load_dataset(yolo(tmp_path, {f"{i}.jpg": x for i, x in enumerate(fixed_camera(20))})))
     assert len(report.near_duplicates) == report.compared["held-out"] > 0
+
+
+def test_among_many_images_a_window_of_them_is_enough_to_find_the_copy(monkeypatch):
+    monkeypatch.setattr(near_duplicates, "_WINDOW", 32)
+    images = np.stack([thumbnail(scene(seed, (32, 32))) for seed in range(400)])
+    noisy = np.random.default_rng(0).normal(images, 4).clip(0, 255).astype(np.uint8)
+    rows, alike = near_duplicates.most_alike(noisy, near_duplicates.signatures(images))
+    assert (rows[np.arange(400), alike.argmax(axis=1)] == np.arange(400)).mean() > 0.97
 
 
 @pytest.mark.parametrize(("name", "least", "most"), [("football", 25, 49), ("bccd", 1, 3), ("coco", 0, 0)])

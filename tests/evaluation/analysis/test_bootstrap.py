@@ -1,10 +1,11 @@
 import json
+from dataclasses import replace
 
 import numpy as np
 import pytest
 
 from detector.datasets import load_dataset
-from detector.datasets.index import Index, Record
+from detector.datasets.index import Index, Record, Strings
 from detector.errors import SettingError
 from detector.evaluation import score, write_results
 from detector.evaluation.analysis import bootstrap
@@ -116,3 +117,43 @@ def test_the_luck_that_two_models_share_cancels_out():
     assert forth.interval == pytest.approx([-end for end in back.interval[::-1]])
     assert bootstrap.paired_difference(first, second, 100, ["eel"]) is None
     assert bootstrap.paired_difference(*two_models(0, 4, (0, 1)), 100).interval is None
+
+
+def as_clips(matchers, frames):
+    """Repeat each image, with its detections, as the frames of a clip."""
+    [matcher] = matchers
+    repeated = np.repeat(np.arange(len(matcher.index)), frames)
+    names = Strings.pack(f"clip{clip}_{i}.jpg" for i, clip in enumerate(repeated))
+    index, results = replace(matcher.index.select(repeated), names=names), matcher.results
+    rows = (results.images == i for i in repeated)
+    detections = [
+        found(*zip(results.boxes[r], results.labels[r], results.scores[r], strict=True)) for r in rows
+    ]
+    return [Matcher(index, flatten(index, detections), 100)]
+
+
+def test_more_frames_of_the_same_clips_are_no_more_evidence():
+    def widths(frames):
+        first, second = (as_clips(each, frames) for each in two_models(0, 12, (0.6, 0.7)))
+        intervals = (
+            bootstrap.paired_difference(first, second, 200).interval,
+            bootstrap.ap_interval(*first, 200),
+        )
+        return np.diff(intervals).ravel()
+
+    assert widths(10) == pytest.approx(widths(1), rel=0.05)
+
+
+def test_three_clips_decide_nothing_but_one_long_one_counts_as_its_stretches():
+    first, second = (as_clips(each, 10) for each in two_models(0, 3, (0.5, 1)))
+    assert bootstrap.paired_difference(first, second, 100).interval is None
+    assert bootstrap.ap_interval(*first, 100) == (0, 1)
+    long = (as_clips(each, 49) for each in two_models(0, 1, (0.5, 1)))
+    assert bootstrap.paired_difference(*long, 100).interval is not None
+
+
+def test_images_that_are_left_out_do_not_count():
+    pair, left_out = two_models(0, 20, (0.5, 0.9)), np.arange(20) < 8
+    difference = bootstrap.paired_difference(*pair, 100, left_out=[left_out])
+    assert difference.after == pytest.approx(bootstrap.weighted_ap(*pair[1], np.uint16([~left_out]))[0])
+    assert bootstrap.paired_difference(*pair, 100, left_out=[np.ones(20, bool)]) is None
