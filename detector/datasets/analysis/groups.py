@@ -62,7 +62,7 @@ def find_groups(index: Index, largest: float) -> Groups:
     A clip with more than the share `largest` of the images counts as its scenes, if it has cuts.
     """
     images = thumbnails(index)
-    readable = images.any(axis=(1, 2))
+    readable = images.max(axis=(1, 2)) > 0
     digests = [digest if readable[i] else i for i, digest in enumerate(image_digests(index))]
     return group_thumbnails(list(index.names), images, digests, largest)
 
