@@ -637,6 +637,7 @@ def upgrade(metadata: Mapping[str, Any]) -> dict[str, Any]:
             "flips": [flip for flip, used in flips.items() if used],
         }
         metadata = {**_UNSTATED, **metadata, "task": "boxes", "search": search, "format_version": 2}
+        metadata["settings"] = {**settings, "split_by": "name"}
     return dict(metadata)
 
 

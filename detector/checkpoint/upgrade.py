@@ -16,6 +16,7 @@ def _from_format_1(content: dict[str, Any]) -> dict[str, Any]:
     """Two releases wrote format 1. What the first one left out gets the value that says what it did."""
     settings = {
         "mosaic_window": 0,
+        "split_by": "name",
         "train_on_crops": False,
         "test_tile": 0,
         "box_voting": False,

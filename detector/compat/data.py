@@ -126,7 +126,7 @@ def _read_splits(file: YoloxFile, pipelines: Mapping[str, Pipeline]) -> dict[str
                 raise
             file.warn(
                 f"{pipeline.dataset.json_file} has no boxes, so a tenth of the training images is scored in its "
-                "place. They are trained on too, which flatters the mAP."
+                "place, and not trained on."
             )
             read[split] = hold_out(read["train"][0], DEFAULT_VAL_FRACTION)[1], []
     return read

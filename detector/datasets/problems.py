@@ -46,7 +46,7 @@ class Kind(Enum):
     UNREVIEWED_IMAGE = "images that were skipped or not yet labelled: left out"
     FALSE_BACKGROUND = "images whose labels are in a file that was not read: left out"
     DUPLICATE_IMAGE = "images that repeat another of their split: kept"
-    LEAKED_IMAGE = "validation images that are also trained on: which flatters AP"
+    LEAKED_IMAGE = "validation images that are in the training split too: new runs do not train on them"
 
     MERGED_CLASS = "classes that share a name with another: merged"
     PARENT_CLASS = "unused parent categories: not taken as classes"

@@ -29,6 +29,7 @@ from detector.exp.data import (
     classes_of,
     folders_in,
     load_sources,
+    note_near_duplicates,
     read_folder,
     recover_lineage,
     select_classes,
@@ -165,6 +166,7 @@ def load_images(
     models = [candidate.detector.info for candidate in candidates]
     asked = split if split != "val" or hold_out else None
     everything = load_sources(exp, [split], partial(_fair_images, exp, models, asked))
+    everything = note_near_duplicates(exp, everything, (model.lineage for model in models))
     classes = exp.classes if is_given(exp, "classes") else ()
     if not classes and any(model.settings.get("classes") for model in models):
         known = join_classes(model.classes for model in models)

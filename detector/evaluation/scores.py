@@ -11,6 +11,7 @@ from detector.datasets.index import Dataset, Index
 from detector.errors import DataError, SettingError, some_of
 from detector.evaluation.analysis.bootstrap import ap_interval
 from detector.evaluation.analysis.matching import Matcher
+from detector.evaluation.analysis.unseen import WithoutNearDuplicates
 from detector.evaluation.coco import UNDEFINED, Scorer, accumulate, ignored_boxes
 from detector.evaluation.results import flatten
 from detector.evaluation.voc import VocAP, voc_ap
@@ -44,6 +45,8 @@ class Scores:
     voc_all_point: VocAP | None = None
     ap_interval: tuple[float, float] | None = None
     """The 95% bootstrap interval of `ap`, if one was asked for."""
+    without_near_duplicates: WithoutNearDuplicates | None = None
+    """The AP of the other images, if some are near-duplicates of training images."""
 
     @property
     def ap(self) -> float:
@@ -65,6 +68,8 @@ class Scores:
         }
         if self.ap_interval:
             document["ap_interval"] = list(self.ap_interval)
+        if self.without_near_duplicates:
+            document["without_near_duplicates"] = vars(self.without_near_duplicates)
         for kind, voc in self._voc().items():
             document[f"voc_{kind.replace('-', '_')}"] = {"mean": voc.mean, "per_class": voc.per_class}
         return document
@@ -88,6 +93,8 @@ class Scores:
         parts = [table(summary), table(classes)]
         if self.ap_interval:
             parts.insert(1, f"95% interval of AP: {' to '.join(map(_cell, self.ap_interval))}")
+        if self.without_near_duplicates:
+            parts.insert(1, str(self.without_near_duplicates))
         return "\n\n".join(parts)
 
     def _voc(self) -> dict[str, VocAP]:

@@ -16,6 +16,7 @@ from detector.errors import UsageError
 from detector.evaluation import Scores, explain_zero_ap, score, warn_about_cap
 from detector.evaluation.analysis.analyze import Analysis
 from detector.evaluation.analysis.operating_point import best_confidence, operating_point
+from detector.evaluation.analysis.unseen import without_near_duplicates
 from detector.evaluation.evaluator import Evaluator, ValidationLoss
 from detector.evaluation.outcome import Results
 from detector.evaluation.report import Evaluated, History, write_report
@@ -56,6 +57,7 @@ class Validator:
         self.description = "; ".join(describe_split(*source, split) for source in sources.items())
         """Which images are scored, in words."""
         indexes = {name: dataset.splits[dataset.scored_split(split)] for name, dataset in sources.items()}
+        self._near_duplicates = {name: dataset.near_duplicates for name, dataset in sources.items()}
         self.stores = {
             name: ImageStore(index, size, exp.cache, fitted=True) for name, index in indexes.items()
         }
@@ -130,7 +132,13 @@ class Validator:
                     index, found, confidence=self._options.confidence, steps=steps, pretrained=pretrained
                 )
                 logger.warning(f"AP on {name} is about 0. The likeliest causes:\n- " + "\n- ".join(causes))
-            return result
+            rest = without_near_duplicates(
+                index,
+                found,
+                self._near_duplicates[name],
+                lambda *part: score(*part, scorer=exp.scorer, max_detections=result.max_detections).ap,
+            )
+            return replace(result, without_near_duplicates=rest)
 
         def results() -> Results:
             sources = {name: scores(name) for name in detections}
@@ -166,6 +174,9 @@ class Validator:
             "Confidence threshold": f"{self._options.confidence:g}",
             "NMS at IoU": f"{self._options.nms:g}",
         }
+        for name, scores in results.sources.items():
+            if scores.without_near_duplicates:
+                facts[f"Near-duplicates in {name}"] = str(scores.without_near_duplicates)
         try:
             logger.info(f"The report is {write_report(folder, title, sources, history, facts)}")
         except (OSError, UsageError) as error:

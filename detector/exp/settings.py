@@ -11,6 +11,7 @@ from pydantic import Field
 
 from detector.data.erasing import EraseMode
 from detector.datasets import DEFAULT_VAL_FRACTION
+from detector.datasets.holdout import SplitRule
 from detector.devices import Precision
 from detector.errors import SettingError, did_you_mean
 from detector.exp.parse import (
@@ -130,6 +131,9 @@ class Settings:
     """Repeat-factor sampling: repeat the images of classes that fewer than this fraction of the images show."""
     val_fraction: Annotated[Scoring[Model[Positive]], Field(ge=0.001, le=0.9)] = DEFAULT_VAL_FRACTION
     """The fraction of train that is held out when there is no validation split."""
+    split_by: Scoring[Choice[SplitRule]] = "group"
+    """`group` keeps clips, scenes and copies on one side. `name`, which runs from before 0.3.0 have, holds out each
+    file by its name alone, and trains on copies of validation images."""
     max_unreadable: Probability = 0.01
     """The fraction of training images, rounded up, that may turn out unreadable in mid-run."""
     sources: Annotated[Scoring[Several[Location]], Follows(("data_dir",))] = ()

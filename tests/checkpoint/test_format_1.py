@@ -43,6 +43,7 @@ def test_its_checkpoints_open_whole_and_detect_the_same(stored, expected, name):
     written, read = torch.load(path, weights_only=True), load_checkpoint(path)
     assert written["format_version"] == 1
     assert list(read.classes) == written["classes"]
+    assert detector.load(path, device="cpu").info.settings["split_by"] == "name"  # Its exports carry these.
     assert read.step == written["step"]
     torch.testing.assert_close(dict(read.model), written["model"], rtol=0, atol=0)
 

@@ -127,9 +127,9 @@ def test_training_images_are_scored_in_place_of_a_val_without_boxes(written, dat
         f"def get_eval_dataset(self): return MOTDataset(None, {str(tmp_path / 'test.json')!r})", HEAD
     )
     train, val = data_of(load_experiment(file)).splits.values()
-    assert len(train) == 22
-    assert {*val.files} < {*train.files}
-    assert "flatters the mAP" in logs[-1]
+    assert len(train) + len(val) == 22
+    assert {*val.files}.isdisjoint(train.files)
+    assert any("scored in its place" in line for line in logs)
     with pytest.raises(DataError, match="No boxes"):
         data_of(load_experiment(file), ["val"])
 
