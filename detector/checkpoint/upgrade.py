@@ -21,6 +21,7 @@ def _from_format_1(content: dict[str, Any]) -> dict[str, Any]:
         "test_tile": 0,
         "box_voting": False,
         "class_loss_weights": (1.0,),
+        "mixup_flip_prob": 0.5,
     }
     content = {"confidence": None, "fingerprints": {}, **content, "task": "boxes", "lineage": None}
     content["settings"] = content["settings"] and settings | content["settings"]
@@ -28,4 +29,27 @@ def _from_format_1(content: dict[str, Any]) -> dict[str, Any]:
         training = content["training"] = {"objective": {}, "baseline": {}, **content["training"]}
         training["updater"] = {"rescaled": 0, **training["updater"]}
         content["fingerprints"] = training.pop("data")
-    return content | {"format_version": 2}
+    return content | {"format_version": 2, "given": _surely_given(content["settings"])}
+
+
+def _surely_given(settings: dict[str, Any]) -> tuple[str, ...]:
+    """Format 1 does not say what the user gave, but a value that differs from a fixed default shows it.
+
+    A ban on flips or on hue shifts may have been derived instead. It counts too, since losing one is the greater harm.
+    """
+    defaults: dict[str, Any] = {
+        **dict.fromkeys(("train_ann", "val_ann", "test_ann", "train_images", "val_images", "test_images")),
+        **dict.fromkeys(("blur_prob", "noise_prob", "re_prob", "repeat_threshold"), 0),
+        **dict.fromkeys(("extra_data", "classes"), ()),
+        "flip_prob": 0.5,
+        "hsv_prob": 1.0,
+        "hsv_strength": (5.0, 30.0, 30.0),
+        "translate": 0.1,
+        "nmsthre": 0.65,
+        "test_conf": 0.01,
+        "max_detections": 100,
+        "input_size": (416, 416) if settings.get("width", 1) < 0.5 else (640, 640),
+    }
+    if not settings.get("train_on_crops"):
+        defaults |= {"test_size": settings.get("input_size"), "test_tile": 0}
+    return tuple(name for name, default in defaults.items() if settings.get(name, default) != default)

@@ -50,6 +50,8 @@ class Augmentation:
     """The greatest shifts of hue (180 go round the circle), saturation and value (both out of 255)."""
     blur_prob: float = 0.0
     noise_prob: float = 0.0
+    mixup_flip_prob: float | None = None
+    """By default a half, and 0 if `flip_prob` is."""
 
 
 @dataclass(frozen=True)
@@ -192,9 +194,11 @@ def _affine(size: Size, aug: Augmentation, rng: np.random.Generator) -> Matrix:
 
 
 def _mixup_placement(size: Size, aug: Augmentation, rng: np.random.Generator) -> Matrix:
-    """Scale a fitted image, mirror it half the time, and crop at random what no longer fits."""
+    """Scale a fitted image, perhaps mirror it, and crop at random what no longer fits."""
     scale = rng.uniform(*aug.mixup_scale)
-    mirror = _mirror(size[1]) if rng.random() < 0.5 else np.eye(3)
+    usual = 0.5 if aug.flip_prob else 0.0
+    chance = usual if aug.mixup_flip_prob is None else aug.mixup_flip_prob
+    mirror = _mirror(size[1]) if rng.random() < chance else np.eye(3)
     top, left = np.floor(rng.random(2) * max(scale - 1, 0) * np.array(size))
     return translation(-left, -top) @ scaling(scale, scale) @ mirror
 

@@ -139,6 +139,13 @@ class RunDir:
         save_checkpoint(weights, self.best)
         return self.best
 
+    def keep_best(self) -> Path:
+        """Copy `best_ckpt.pth` to the next `best_N_ckpt.pth`, which training never replaces."""
+        number = max(map(_number, self._numbered("best")), default=0) + 1
+        with atomic_write(path := self.path / f"best_{number}_ckpt.pth") as file:
+            file.write(self.best.read_bytes())
+        return path
+
     def save_epoch(self, weights: Checkpoint, epoch: int) -> Path:
         """Write the weights as `epoch_N_ckpt.pth`."""
         save_checkpoint(weights, path := self.path / f"epoch_{epoch}_ckpt.pth")
@@ -179,7 +186,7 @@ class RunDir:
 
     def _checkpoints(self) -> list[Path]:
         named = [path for path in (self.latest, self.best, self._latest_of_2021) if path.exists()]
-        return named + self._numbered("step") + self._numbered("epoch")
+        return named + self._numbered("step") + self._numbered("epoch") + self._numbered("best")
 
 
 def _number(path: Path) -> int:

@@ -31,7 +31,7 @@ class RunState:
         exp = run.exp
         self.exp, self.model, self.schedule, self.classes = exp, model, schedule, run.classes
         self.fingerprints = fingerprints_of(run)
-        self.lineage = Lineage()
+        self.lineage, self.given = Lineage(), run.given
         self.device: torch.device = next(model.parameters()).device
         self.ema = (
             ModelEMA(model, max(1 - exp.batch_size / exp.ema_images, 0), exp.ema_ramp) if exp.ema else None
@@ -76,6 +76,7 @@ class RunState:
             classes=self.classes,
             pixels=model.pixels,
             settings=settings_of(exp),
+            given=self.given,
             custom_model=exp.has_custom_model(),
             step=self.schedule.step,
             lineage=self.lineage,

@@ -11,7 +11,6 @@ import torch
 from loguru import logger
 
 from detector import distributed
-from detector.checkpoint import Checkpoint
 from detector.checkpoint.info import Lineage
 from detector.datasets import Dataset, summarize
 from detector.engine.loader import TrainLoader
@@ -25,7 +24,7 @@ from detector.engine.trainer import Trainer
 from detector.errors import SettingError
 from detector.evaluation.validator import Validator
 from detector.exp import Exp
-from detector.exp.data import lineage_of, recover_lineage
+from detector.exp.data import lineage_of
 from detector.exp.derived import as_given, publish
 from detector.exp.experiment import call_hook
 from detector.exp.network import build_network, uses_channels_last
@@ -129,7 +128,7 @@ def _train(
 
     watchdog.enter("reading the images")
     state, loader = assemble(run, start, place.device)
-    state.lineage = distributed.on_main(lambda: _lineage(run, start.resumed or start.weights))
+    state.lineage = distributed.on_main(lambda: _lineage(run))
     validator = Validator(exp, run.sources, state.detector())
     listeners = [*trackers, *_callbacks_of(exp), *callbacks]
     run_logger = Logger(state, run_dir, len(loader.dataset), listeners)
@@ -144,11 +143,10 @@ def _train(
         trainer.sum_up()
 
 
-def _lineage(run: Run, parent: Checkpoint | None) -> Lineage:
+def _lineage(run: Run) -> Lineage:
     """Return the run's own images, and those that the weights it starts from were trained on."""
     own = lineage_of(run.sources)
-    inherited = parent and (parent.lineage or recover_lineage(parent.settings))
-    return replace(own, trained=own.trained | inherited.trained) if inherited else own
+    return replace(own, trained=own.trained | run.seen_before)
 
 
 def _callbacks_of(exp: Exp) -> list[Callback]:

@@ -23,11 +23,16 @@ from detector.errors import CheckpointError, Stopped
 from detector.evaluation.evaluator import ValidationLoss
 from detector.evaluation.outcome import Results
 from detector.evaluation.validator import Validator
+from detector.exp.settings import DATA_PATHS, Scope, in_scope
 from detector.exp.start import Start
 from detector.inference.detector import Detector
+from detector.inference.load import OPTION_OF_SETTING
 from detector.runtime.signals import Decision, StopRequests
 from detector.runtime.watchdog import Watchdog
 from detector.structures import Batch, Detections
+
+_YARDSTICK = {*in_scope(Scope.SCORING), *OPTION_OF_SETTING} - {*DATA_PATHS, "bootstrap", "custom_data"}
+"""The settings that AP depends on. The data is known by its fingerprints, wherever it lies."""
 
 
 @dataclass
@@ -175,7 +180,16 @@ class Trainer:
         detections = self._detect(self.state.detector(best), "evaluating the best weights so far")
         results = self.validator.score(detections, explain=False)
         ap, has_changed = results.ap, results.ap != self.schedule.best_ap
-        if best is None or (has_changed and best.settings):
+        is_outdated = best is not None and self._was_judged_otherwise(best, has_changed)
+        if best is not None and is_outdated:
+            kept = distributed.on_main(self.run_dir.keep_best)
+            logger.info(
+                f"AP is now measured in another way, so the best checkpoint until now stays as {kept}."
+            )
+            self._save_best(
+                results, detections, replace(self.state.for_deployment(), model=best.model, step=best.step)
+            )
+        elif best is None or (has_changed and best.settings):
             self._save_best(results, detections, best)
         self._best = self.schedule.step if best is None or not best.settings else best.step, detections
         if has_changed:
@@ -183,6 +197,15 @@ class Trainer:
                 f"The weights in {self.run_dir.best} have an AP of {ap:.4f}, which is the one to beat."
             )
             self.schedule.correct_best(ap, self._best[0])
+        if is_outdated:  # Even if no step is left, so that both files have the same settings.
+            self._save_latest()
+
+    def _was_judged_otherwise(self, best: Checkpoint, has_other_ap: bool) -> bool:
+        """Whether these weights were the best under other settings, or on other validation data."""
+        if any(best.settings[name] != getattr(self.exp, name) for name in _YARDSTICK & best.settings.keys()):
+            return True
+        now = {value for split, value in self.state.fingerprints.items() if split.endswith("/val")}
+        return has_other_ap and bool(best.settings) and not now <= set(best.fingerprints.values())
 
     def _read_best(self) -> Checkpoint | None:
         if not self.run_dir.best.exists():
@@ -190,7 +213,9 @@ class Trainer:
         try:
             self.state.detector(best := load_checkpoint(self.run_dir.best))
         except CheckpointError as error:
-            logger.warning(f"The best weights so far are lost. {error}")
+            logger.warning(
+                f"The best weights so far are lost. {error} It stays as {self.run_dir.keep_best()}."
+            )
             return None
         return best
 

@@ -36,7 +36,13 @@ def derive(exp: Exp, **values: Any) -> None:
     """Give these settings derived values, whatever they were."""
     if exp._frozen and values:
         raise frozen_error(next(iter(values)))
-    vars(exp).update(values, _derived={name: name in vars(exp) for name in values} | dict(exp._derived))
+    replaced = {name: (vars(exp)[name],) if name in vars(exp) else () for name in values}
+    vars(exp).update(values, _derived=replaced | dict(exp._derived))
+
+
+def carry(exp: Exp, names: set[str]) -> None:
+    """Let these derived settings count as given for this run, since the user gave them to an earlier one."""
+    exp._carried |= names
 
 
 def fill(exp: Exp, **values: Any) -> None:
@@ -59,10 +65,11 @@ def inherit(exp: Exp, saved: Mapping[str, Any], left_out: set[str], same_data: b
 def forget_derived(exp: Exp) -> None:
     """Unset all that was derived for an earlier run."""
     vars(exp).pop("_frozen", None)
-    for name, was_none in vars(exp).pop("_derived", {}).items():
+    vars(exp).pop("_carried", None)
+    for name, replaced in vars(exp).pop("_derived", {}).items():
         vars(exp).pop(name, None)
-        if was_none:
-            vars(exp)[name] = None
+        if replaced:
+            [vars(exp)[name]] = replaced
 
 
 def frozen(exp: Exp) -> Exp:

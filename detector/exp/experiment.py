@@ -84,6 +84,10 @@ class Exp(Settings):
             train_on_crowds=self.train_on_crowds,
         )
 
+    def has_custom_data(self) -> bool:
+        """Whether the settings alone cannot repeat what `get_data` gave."""
+        return type(self).get_data is not Exp.get_data
+
     def get_model(self) -> DetectionModel:
         """Build a freshly initialised network. Outside a run, and with no data named, it has COCO's 80 classes."""
         if self.data_dir or self.sources:
@@ -112,7 +116,7 @@ class Exp(Settings):
     def get_augmentation(self) -> Augmentation:
         """Collect the settings of the built-in augmentation. To add one of your own, override `get_transform`."""
         names = [field.name for field in fields(Augmentation)]
-        self._require(*names, "enable_mixup")
+        self._require(*(name for name in names if name != "mixup_flip_prob"), "enable_mixup")
         values = {name: getattr(self, name) for name in names}
         if not self.enable_mixup:
             values["mixup_prob"] = 0.0

@@ -28,7 +28,8 @@ from detector.exp.checks import check_settings
 from detector.exp.data import classes_of, data_folders, load_sources, select_classes
 from detector.exp.derived import as_given, derive, fill, frozen, inherit
 from detector.exp.experiment import Exp
-from detector.exp.settings import SPLIT_PATHS, TYPES, Scope, followers, in_scope, is_given, settings_of
+from detector.exp.inheritance import fair_validation, inherit_settings
+from detector.exp.settings import SPLIT_PATHS, TYPES, Scope, in_scope, is_given
 from detector.exp.start import START_OVER, Start, yolox_epochs_done
 from detector.models.yolox import OWN_BACKBONES
 
@@ -52,18 +53,26 @@ class Run(NamedTuple):
     """Each source's training split, labelled with `classes`."""
     yolox_epochs: int | None
     """How far the run of YOLOX's got that this one continues, if it does."""
+    given: tuple[str, ...]
+    """The settings that the user gave, now or earlier in the run."""
+    seen_before: frozenset[str]
+    """The digests of the images that the weights it starts from were trained on."""
 
 
 def resolve(given: Exp, start: Start, device: torch.device) -> Run:
     """Give every setting of a run its value, on a copy of the experiment. All ranks call this together."""
     exp, resumed, weights = as_given(given), start.resumed, start.weights
     fill(exp, exp_name=type(exp).__name__.lower())
-    _from_checkpoint(exp, start, device)
+    inherit_settings(exp, start, device)
     _from_machine(exp, device)
 
     if not exp.sources:
         fill(exp, data_dir=str(*data_folders(exp, ["train", "val"])))
     sources = select_classes(load_sources(exp, ["train", "val"]), exp.classes)
+    sources, seen_before = fair_validation(sources, start)
+    if not is_given(exp, "custom_data"):
+        from_code = any(dataset.splits["val"].reader for dataset in sources.values())
+        derive(exp, custom_data=exp.has_custom_data() or from_code)
     classes = distributed.on_main(lambda: _classes_to_train(sources, resumed))
     distributed.main_first(lambda: _from_classes(exp, classes))
     train = {name: dataset.splits["train"].with_classes(classes) for name, dataset in sources.items()}
@@ -86,7 +95,11 @@ def resolve(given: Exp, start: Start, device: torch.device) -> Run:
         fill(exp, batch_size=fit_batch_size(trial, stats, device))
     apply_recipe(exp, stats)
     _from_memory(exp, train.values(), [dataset.splits["val"] for dataset in sources.values()])
-    return Run(frozen(exp), sources, classes, train, yolox_epochs)
+    earlier = (
+        {name for name in resumed.given if getattr(exp, name) == resumed.settings[name]} if resumed else ()
+    )
+    chosen = tuple(name for name in TYPES if is_given(exp, name) or name in earlier)
+    return Run(frozen(exp), sources, classes, train, yolox_epochs, given=chosen, seen_before=seen_before)
 
 
 def resolve_for_model(given: Exp, saved: Mapping[str, Any], device: torch.device) -> Exp:
@@ -107,11 +120,6 @@ def resolve_for_model(given: Exp, saved: Mapping[str, Any], device: torch.device
 def run_folder(exp: Exp) -> Path:
     """Return the folder that an experiment trains into."""
     return Path(exp.output_dir, exp.exp_name or type(exp).__name__.lower()).resolve()
-
-
-def names_a_model(exp: Exp) -> bool:
-    """Whether the user has said which network is meant, by a preset, a subclass or the settings."""
-    return type(exp) is not Exp or any(is_given(exp, name) for name in ("width", "depth", "backbone"))
 
 
 def apply_recipe(exp: Exp, stats: recipes.DataStats) -> None:
@@ -136,36 +144,6 @@ def rescheduled(exp: Exp, epochs: int, shrink: float) -> Exp:
         no_aug_epochs=max(round(exp.no_aug_epochs * shrink), min(exp.no_aug_epochs, epochs - 1, 1)),
     )
     return frozen(exp)
-
-
-def _from_checkpoint(exp: Exp, start: Start, device: torch.device) -> None:
-    """A resumed run keeps all. A new one keeps the weights' sizes, and their network and data if it names no model."""
-    checkpoint, before = start.resumed or start.weights, settings_of(exp)
-    if checkpoint is None or not checkpoint.settings:
-        return
-    saved = checkpoint.settings
-    if checkpoint.custom_model and not names_a_model(exp):
-        raise CheckpointError(
-            f"{checkpoint.path} is of a custom model. Give the experiment that builds it, with `exp`."
-        )
-    if start.resumed:
-        kept = TYPES.keys() - {"num_classes"} - (set() if start.began_on(device) else in_scope(Scope.DEVICE))
-    elif not names_a_model(exp):
-        kept = in_scope(Scope.MODEL) | {"data_dir", "train_on_crowds", *followers("data_dir")} - {"classes"}
-    else:
-        kept = (
-            in_scope(Scope.MODEL) - in_scope(Scope.FIXED) if has_backbone(checkpoint, exp.backbone) else set()
-        )
-    inherit(exp, saved, TYPES.keys() - kept, same_data=start.resumed is not None)
-    if taken := [name for name, value in before.items() if value not in (None, getattr(exp, name))]:
-        logger.info(
-            "Kept from the checkpoint: " + ", ".join(f"{name}={getattr(exp, name)!r}" for name in taken)
-        )
-    left_out = [folder for folder in saved.get("extra_data", ()) if folder not in exp.extra_data]
-    if left_out and not start.resumed and exp.data_dir == saved["data_dir"]:
-        logger.warning(
-            f"The weights were also trained on {some_of(left_out)}. To keep that, list it in extra_data."
-        )
 
 
 def _from_machine(exp: Exp, device: torch.device) -> None:
@@ -209,12 +187,15 @@ def _from_classes(exp: Exp, classes: Sequence[str]) -> None:
 def _from_data(exp: Exp, train: Sequence[Index]) -> None:
     """Derive the scale and the flips that suit the training data, and say why."""
     has_a_size = any(is_given(exp, name) for name in _SIZES)
-    may_crop = not has_a_size if exp.train_on_crops is None else exp.train_on_crops
+    may_crop = exp.train_on_crops or not (has_a_size or is_given(exp, "train_on_crops"))
+    # The starting weights' scale was derived from their own data, so it gives way.
+    chooses_scale = may_crop and not is_given(exp, "test_size")
+    if chooses_scale:
+        plain = {"train_on_crops": False, "test_size": exp.input_size, "test_tile": 0}
+        derive(exp, **{name: value for name, value in plain.items() if not is_given(exp, name)})
 
     def look() -> list[Finding]:
-        scale: list[Finding] = (
-            [scale_finding(train, exp.input_size)] if may_crop and exp.test_size is None else []
-        )
+        scale = [scale_finding(train, exp.input_size)] if chooses_scale else []
         return [*scale, *symmetry_findings(train)]
 
     for finding in distributed.on_main(look):

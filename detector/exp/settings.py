@@ -110,7 +110,8 @@ class Settings:
     data_dir: Annotated[Scoring[Location | None], Follows(("sources",))] = None
     """A dataset in any layout. Unset, it is `$YOLOX_DATADIR/COCO`, else `datasets/COCO`."""
     extra_data: Annotated[Scoring[Several[Location]], Follows(("data_dir", "sources"))] = ()
-    """More folders of any format, joined with `data_dir` into one dataset. Classes are matched by name."""
+    """More folders of any format, joined with `data_dir` into one dataset. Classes are matched by name. Those of
+    the run that `ckpt` is from stay, unless this is `none`."""
     train_ann: DataPath = None
     """The training annotations, if they are not found: absolute, or under `data_dir` or its `annotations/`."""
     val_ann: DataPath = None
@@ -127,6 +128,9 @@ class Settings:
     """Train on these classes only."""
     train_on_crowds: Scoring[bool] = False
     """Take boxes marked as crowds for single objects, in training and in scoring. CVAT marks every mask so."""
+    custom_data: Scoring[bool] = False
+    """A record: the run had a `get_data` of its own, so its data is read only with its experiment. Give `false` to
+    read the folder without it."""
     repeat_threshold: Probability = 0.0
     """Repeat-factor sampling: repeat the images of classes that fewer than this fraction of the images show."""
     val_fraction: Annotated[Scoring[Model[Positive]], Field(ge=0.001, le=0.9)] = DEFAULT_VAL_FRACTION
@@ -186,6 +190,8 @@ class Settings:
     """How often mixup happens, if it is enabled."""
     mixup_scale: Range[Factor] = (0.5, 1.5)
     """The least and greatest scale of the blended image."""
+    mixup_flip_prob: Annotated[Probability | None, Follows(("flip_prob",))] = None
+    """How often the blended image is mirrored. Unset, half of the time, and never with `flip_prob=0`."""
     hsv_prob: Probability = 1.0
     """How often colours are shifted."""
     hsv_strength: Annotated[Several[ColourShift], Field(min_length=3, max_length=3)] = (5.0, 30.0, 30.0)
@@ -351,8 +357,10 @@ class Settings:
     stall_minutes: Positive = 30.0
     """How long without progress ends the run."""
 
-    _derived: Mapping[str, bool] = {}
-    """The settings that `resolve.py` has derived, and for each whether it had been set to None before."""
+    _derived: Mapping[str, tuple[Any, ...]] = {}
+    """The settings that `resolve.py` has derived, each with the value that had been assigned before, if any."""
+    _carried: frozenset[str] = frozenset()
+    """Those of them that the user gave to the run whose weights this one starts from."""
     _frozen = False
     """Whether these are a run's resolved settings."""
 
@@ -400,7 +408,8 @@ def is_given(exp: Settings, name: str) -> bool:
     owner = _owner(exp, name)
     is_base_size = name == "input_size" and owner is not exp and owner.__module__ == "detector.exp.presets"
     is_default = owner is Settings or is_base_size or Defaults in getattr(owner, "__bases__", ())
-    return not is_default and name not in exp._derived and getattr(exp, name) is not None
+    is_derived = name in exp._derived and name not in exp._carried
+    return not is_default and not is_derived and getattr(exp, name) is not None
 
 
 def is_unset(exp: Settings, name: str) -> bool:

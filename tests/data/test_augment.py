@@ -306,3 +306,19 @@ def test_stored_runs_keep_the_samples_of_the_first_release(
     assert targets.mean(0, dtype=float) == pytest.approx(mean_target, abs=1e-4)
     # OpenCV's versions round differently.
     assert np.mean([sample.image for sample in samples], (0, 1, 2)) == pytest.approx(mean_colour, abs=0.3)
+
+
+@pytest.mark.parametrize(
+    ("settings", "mirrors"),
+    [
+        ({"flip_prob": 0}, False),
+        ({"flip_prob": 1e-9}, True),
+        ({"flip_prob": 0, "mixup_flip_prob": 0.5}, True),
+    ],
+)
+def test_without_flips_no_image_is_mirrored(settings, mirrors):
+    index = Index.from_records(["a"], [Record("x", (64, 64), [(8, 8, 40, 40)], [0])] * 4)
+    aug = Augmentation(**settings)
+    plans = [plan_sample(index, 0, (64, 64), True, aug, np.random.default_rng(seed)) for seed in range(20)]
+    tiles = [tile for plan in plans for tile in (*plan.tiles, *plan.blended)]
+    assert any(np.linalg.det(tile.matrix) < 0 for tile in tiles) == mirrors

@@ -294,3 +294,18 @@ def test_a_checkpoint_from_a_gpu_holds_only_cpu_tensors(run, cli):
         run.folder / "latest_ckpt.pth", map_location=lambda storage, place: places.add(place) or storage
     )
     assert places == {"cpu"}
+
+
+def test_a_best_checkpoint_is_kept_once_whenever_ap_is_measured_in_another_way(run, cli):
+    assert cli(*run.words("max_epoch=1 batch_size=16")).returncode == 0
+    first = (run.folder / "best_ckpt.pth").read_bytes()
+    for change, kept in [
+        ("hsv_prob=0", 0),
+        ("test_size=96", 1),
+        ("max_epoch=2", 1),
+        ("max_epoch=2 nmsthre=0.3", 2),
+    ]:
+        assert cli(*run.words(f"max_epoch=1 batch_size=16 --resume {change}")).returncode == 0
+        assert len([*run.folder.glob("best_?_ckpt.pth")]) == kept
+    assert (run.folder / "best_1_ckpt.pth").read_bytes() == first
+    assert run.checkpoint("best")["settings"]["nmsthre"] == 0.3

@@ -88,7 +88,8 @@ def test_extra_data_joins_formats_by_name_with_one_score_and_stable_hold_outs(
     again = cli(
         "train", "-c", run.folder / "best_ckpt.pth", *BRIEF, f"extra_data={second}", f"output_dir={tmp_path}"
     )
-    assert f"also trained on {renamed_shapes}" in again.stderr
+    assert again.returncode == 0, again.stderr
+    assert Run(run.data, tmp_path, "run_2").settings()["extra_data"] == [str(renamed_shapes), str(second)]
 
 
 def test_detections_of_a_class_that_a_folder_does_not_label_are_not_scored_there(shapes, renamed_shapes):

@@ -1,10 +1,16 @@
 import cv2
 import numpy as np
+import pytest
 
+from detector.checkpoint.info import Lineage
+from detector.datasets import load_dataset
 from detector.datasets.analysis.near_duplicates import signature
-from detector.inference.selection import select
+from detector.datasets.images.digests import image_digests
+from detector.inference.frames import Prediction
+from detector.inference.inputs import Input
+from detector.inference.selection import select, select_inputs
 from detector.structures import Detections
-from tests.inference.samples import picture
+from tests.inference.samples import picture, write_checkpoint, write_picture, write_video
 
 
 def found(*scores, label=0):
@@ -35,3 +41,47 @@ def test_without_detections_or_structure_each_image_is_still_chosen_once():
     blank = signature(np.zeros((8, 8, 3), np.uint8))
     assert sorted(select([found()] * 4, [*distinct(2), blank, blank], 9)) == [0, 1, 2, 3]
     assert select([], [], 3) == []
+
+
+def selected(images, count):
+    inputs = [Input("image", str(number), str(number), "") for number in range(len(images))]
+    predictions = [Prediction(*pair, detections=found()) for pair in zip(inputs, images, strict=True)]
+    return [int(each.name) for each in select_inputs(predictions, count)]
+
+
+def test_a_fixed_cameras_frames_are_chosen_after_new_scenes_if_they_show_something_else():
+    scene, rng = picture(0, (360, 640)), np.random.default_rng(0)
+    frames = [cv2.circle(scene.copy(), (40 + 28 * i, 180), 10, (0, 0, 0), -1) for i in range(20)]
+    noisy = (frames[0] + rng.normal(0, 4, scene.shape)).clip(0, 255).astype(np.uint8)
+    recompressed = cv2.imdecode(cv2.imencode(".jpg", frames[0], [cv2.IMWRITE_JPEG_QUALITY, 30])[1], 1)
+    copies = [
+        noisy,
+        recompressed,
+        cv2.resize(frames[0], (213, 120), interpolation=cv2.INTER_AREA),
+        frames[0] // 2,
+    ]
+    chosen = selected([*frames, picture(1), *copies], 99)
+    assert chosen[:2] == [0, 20]
+    assert sorted(chosen) == [*range(21)]
+
+
+@pytest.mark.parametrize("part", ["trained", "validated"])
+def test_photos_and_frames_that_went_into_the_model_are_not_selected_again(cli, tmp_path, part):
+    for seed in range(3):
+        write_picture(tmp_path / f"pool/{seed}.jpg", seed)
+    write_video(tmp_path / "pool/clip.avi", [picture(seed) for seed in range(3, 7)])
+
+    def pick(name, count, known):
+        model = write_checkpoint(tmp_path / f"{name}.pth", lineage=Lineage(**{part: frozenset(known)}))
+        words = "--dataset", tmp_path / name, "--to", "coco", "--select", count, "--no-save"
+        return cli("predict", "-c", model, tmp_path / "pool", *words)
+
+    def digests(name):
+        return set(image_digests(load_dataset(tmp_path / name, splits=["all"]).splits["all"]))
+
+    assert pick("first", 5, ()).returncode == 0
+    write_picture(tmp_path / "pool/copy.png", 0)
+    assert pick("second", 9, digests("first")).returncode == 0
+    assert len(digests("second")) == 2
+    assert not digests("first") & digests("second")
+    assert pick("third", 9, digests("first") | digests("second")).returncode == 2

@@ -46,7 +46,7 @@ def choose_scale(indexes: Sequence[Index], input_size: Size) -> Scale | None:
     The zoom brings the small boxes to `SMALL_BOX` pixels. It stops at the typical image's own resolution, and where
     the large boxes would fill half of a training crop. Classes weigh equally, as they do in mAP.
     """
-    indexes = [index.keep_boxes(~index.crowd) for index in indexes]
+    indexes = [index.keep_boxes(~index.crowd & (box_sides(index, input_size) > 0)) for index in indexes]
     sizes = np.concatenate([index.sizes for index in indexes])
     labels = np.concatenate([index.labels for index in indexes])
     if not len(labels):
@@ -76,8 +76,13 @@ def choose_scale(indexes: Sequence[Index], input_size: Size) -> Scale | None:
 
 
 def box_sides(index: Index, input_size: Size) -> NDArray[np.float64]:
-    """Return each box's side in pixels, as a square of its area, once its image is fitted into `input_size`."""
-    return np.sqrt(area(index.boxes)) * (input_size / index.sizes).min(axis=1)[index.owners()]
+    """Return each box's side in pixels, as a square of its area, once its image is fitted into `input_size`.
+
+    Only the part within the image counts, as in training.
+    """
+    owners = index.owners()
+    boxes = index.boxes.clip(0, np.tile(index.sizes[owners, ::-1], 2))
+    return np.sqrt(area(boxes)) * (input_size / index.sizes).min(axis=1)[owners]
 
 
 def _quantiles(values: NDArray[np.float64], weights: NDArray[np.float64], at: Sequence[float]) -> list[float]:

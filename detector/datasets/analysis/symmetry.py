@@ -9,11 +9,13 @@ import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import cv2
 import numpy as np
 from numpy.typing import NDArray
 
+from detector.datasets.analysis.near_duplicates import SIGNATURE_LENGTH, are_near_duplicates, signature
 from detector.datasets.images.decode import UnreadableImage
 from detector.datasets.images.store import ImageStore
 from detector.datasets.index import Index
@@ -32,11 +34,16 @@ _SHARP = 0.95
 _MOST_IMAGES, _MOST_PIXELS, _BOXES_PER_IMAGE = 400, 400_000_000, 4
 _SIDE, _CELL, _BINS = 32, 8, 6
 _COPIES = 2
-"""So many of a box's best matches are passed over: they may be the next video frame, or an augmented copy."""
-_LEAST_PER_CLASS = 10
+"""So many of a box's best matches are passed over: they may be augmented copies, which pass for other scenes."""
+_LEAST_PER_CLASS, _ENOUGH_PER_CLASS = 3, 10
+"""A class with fewer boxes than the second needs a clearer majority."""
 
+_BETWEEN_WORDS = r"[\W_]+|(?<=[a-z])(?=[A-Z]|left|right)|(?<=left)(?=[a-z])|(?<=right)(?=[a-z])"
 _COLOURS = ("red orange yellow amber green blue purple pink brown",)
-_SIDEWAYS, _UPRIGHT = ("left right", "l r"), ("up down", "upper lower", "top bottom")
+_SIDEWAYS, _UPRIGHT = (
+    ("left right", "l r", "east west", "cw ccw", "clockwise anticlockwise counterclockwise"),
+    ("up down", "upper lower", "top bottom"),
+)
 
 
 @dataclass(frozen=True)
@@ -74,22 +81,34 @@ class Symmetry:
     """Two classes whose names differ by a colour alone."""
 
 
+class _Sample(NamedTuple):
+    crops: _Crops
+    labels: _Labels
+    places: NDArray[np.float64]
+    """(boxes, 4) corners, as fractions of the image's sides."""
+    images: _Labels
+    """Each box's row in `signatures`."""
+    signatures: NDArray[np.float32]
+
+
 def measure_symmetry(indexes: Sequence[Index]) -> Symmetry:
     """Measure an evenly spread sample of the boxes of indexes that share their classes. Nothing is random."""
-    classes, (crops, labels, images) = indexes[0].classes, _sample(indexes)
-    features, of_other_images = _gradient_histograms(crops), images[:, None] != images
+    classes, sample = indexes[0].classes, _sample(indexes)
+    crops, labels = sample.crops, sample.labels
+    features, (are_others, count) = _gradient_histograms(crops), _other_objects(sample)
 
     def matches(candidates: _Crops) -> tuple[NDArray[np.float32], _Labels]:
         """Return how close each box comes to the candidates, and the class of its best match."""
-        similarities = np.where(of_other_images, features @ _gradient_histograms(candidates).T, 0)
+        similarities = np.where(are_others, features @ _gradient_histograms(candidates).T, 0)
         ranked = np.argsort(-similarities, axis=1)[:, : _COPIES + 1]
         return np.take_along_axis(similarities, ranked[:, -1:], axis=1).ravel(), labels[ranked[:, :1]].ravel()
 
     closeness, matched = matches(crops)
-    count = max(len(crops), 1)
 
     def preference(changed: NDArray[np.float32]) -> float:
-        return 0.5 + float(np.sign((closeness - changed).round(5)).sum()) / (2 * count)  # A tie counts half.
+        return 0.5 + float(np.sign((closeness - changed).round(5)).sum()) / (
+            2 * max(len(crops), 1)
+        )  # A tie counts half.
 
     sharp = preference(matches(np.roll(crops, _SIDE // 2, axis=(1, 2)))[0]) >= _SHARP
 
@@ -106,10 +125,31 @@ def measure_symmetry(indexes: Sequence[Index]) -> Symmetry:
     )
 
 
-def _sample(indexes: Sequence[Index]) -> tuple[_Crops, _Labels, _Labels]:
-    """Return crops, their labels and a number for each one's image. An image gives its rarest classes first."""
+def _other_objects(sample: _Sample) -> tuple[NDArray[np.bool_], float]:
+    """Return which pairs of boxes show different objects, and how many independent boxes there are.
+
+    An object's next frame always matches it best as it is. So boxes are matched across scenes, which are chains of
+    near-duplicates. If one scene is most of the data, as with a fixed camera, they are matched across time and place.
+    """
+    images, count = sample.images, len(sample.signatures)
+    linked = are_near_duplicates(sample.signatures, sample.signatures) | np.eye(count, dtype=np.bool_)
+    for _ in range(count.bit_length()):
+        linked = linked.astype(np.float32) @ linked.astype(np.float32) > 0
+    frames = linked.sum(axis=1)[images]
+    is_most = frames > count / 2
+    starts, ends = sample.places[:, :2], sample.places[:, 2:]
+    centres = ((starts + ends) / 2)[:, None]
+    in_place = ((starts <= centres) & (centres <= ends)).all(axis=2)
+    elsewhere = is_most & ~in_place & (abs(images[:, None] - images) > count // 10)
+    independent = float(np.where(is_most, 1, 1 / frames).sum())
+    return ~linked[images][:, images] | elsewhere, max(independent, 1)
+
+
+def _sample(indexes: Sequence[Index]) -> _Sample:
+    """Take a few boxes of each of some images. An image gives its rarest classes first."""
     crops: list[Image] = []
-    labels, images = [], []
+    labels, places, images = [], [], []
+    signatures: list[NDArray[np.float32]] = []
     for index in indexes:
         store, counts = ImageStore(index, (1024, 1024)), np.bincount(index.labels)
         labelled = np.flatnonzero(np.diff(index.offsets))
@@ -118,13 +158,20 @@ def _sample(indexes: Sequence[Index]) -> tuple[_Crops, _Labels, _Labels]:
         for i in labelled[:: max(math.ceil(surplus), 1)].tolist():
             boxes, classes = index.targets(i)
             with suppress(UnreadableImage):  # Training reports it.
-                pixels, number = store.read(i), len(crops)
+                pixels = store.read(i)
                 for row in np.argsort(counts[classes], kind="stable")[:_BOXES_PER_IMAGE]:
                     crops.append(_crop(pixels, boxes[row] * pixels.shape[0] / index.sizes[i, 0]))
                     labels.append(classes[row])
-                    images.append(number)
-    stacked = np.array(crops, np.uint8).reshape(-1, _SIDE, _SIDE, 3)
-    return stacked, np.array(labels, np.int64), np.array(images, np.int64)
+                    places.append(boxes[row] / np.tile(index.sizes[i, ::-1], 2))
+                    images.append(len(signatures))
+                signatures.append(signature(pixels))
+    return _Sample(
+        crops=np.array(crops, np.uint8).reshape(-1, _SIDE, _SIDE, 3),
+        labels=np.array(labels, np.int64),
+        places=np.array(places, np.float64).reshape(-1, 4),
+        images=np.array(images, np.int64),
+        signatures=np.array(signatures, np.float32).reshape(-1, SIGNATURE_LENGTH),
+    )
 
 
 def _crop(pixels: Image, box: NDArray[np.floating]) -> Image:
@@ -158,7 +205,8 @@ def _swapped_pairs(
     for label in np.flatnonzero(np.bincount(labels) >= _LEAST_PER_CLASS).tolist():
         own = labels == label
         votes = np.bincount(rematched[own]) / own.sum()
-        if (matched[own] == label).mean() > 0.5 and votes.max() > 0.5:
+        majority = 0.5 if own.sum() >= _ENOUGH_PER_CLASS else 0.65
+        if (matched[own] == label).mean() > majority and votes.max() > majority:
             becomes[label] = int(votes.argmax())
     for one, other in becomes.items():
         if one < other and becomes.get(other) == one:
@@ -167,7 +215,7 @@ def _swapped_pairs(
 
 def _named_pairs(classes: Sequence[str], groups: Sequence[str]) -> Iterator[Pair]:
     """Yield two names that are the same but for words of one group, as `turn_l` and `turn_r` are."""
-    names = {name: re.split(r"[\W_]+|(?<=[a-z])(?=[A-Z])", name) for name in classes}
+    names = {name: re.split(_BETWEEN_WORDS, name) for name in classes}
     for group in map(str.split, groups):
         first_of: dict[tuple[str | None, ...], str] = {}
         for name, words in names.items():

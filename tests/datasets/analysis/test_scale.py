@@ -61,3 +61,9 @@ def test_the_scale_grows_but_never_passes_the_images_resolution(height, width, s
     )
     assert 416 / max(height, width) < shown <= 1
     assert not np.any(np.mod(scale.test_size, 32))
+
+
+@pytest.mark.parametrize("stray", [(1270, 710, 4000, 3000), (-3000, -3000, 12, 12), (2000, 2000, 4000, 4000)])
+def test_what_lies_outside_the_image_does_not_count(stray):
+    index = Index.from_records(["a"], [Record("x", (720, 1280), [(0, 0, 12, 12), stray], 0)] * 30)
+    assert choose_scale([index], PRESET).test_size == (736, 1280)

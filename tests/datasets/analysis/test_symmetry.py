@@ -7,6 +7,7 @@ import pytest
 from detector.datasets import Index, Record, load_dataset
 from detector.datasets.analysis.findings import symmetry_findings
 from detector.datasets.analysis.symmetry import measure_symmetry
+from tests.inference.samples import picture
 
 LETTER_F = np.array([(0, 0), (8, 0), (8, 2), (2, 2), (2, 4), (6, 4), (6, 5), (2, 5), (2, 8), (0, 8)]) / 8
 LETTER_T = np.array([(0, 0), (8, 0), (8, 2), (5, 2), (5, 8), (3, 8), (3, 2), (0, 2)]) / 8
@@ -70,6 +71,7 @@ def test_two_classes_that_mirror_each_other_are_found_though_the_whole_is_symmet
         (("turn_l", "turn_r"), {"flip_prob": 0}),
         (("Left hand", "Right hand"), {"flip_prob": 0}),
         (("noLeftTurn", "noRightTurn"), {"flip_prob": 0}),
+        (("turnleft", "turnright"), {"flip_prob": 0}),
         (("red light", "green light"), {"hsv_strength": (0, 30, 30)}),
         (("red blood cell", "white blood cell"), {}),
         (("leftovers", "copyright"), {}),
@@ -117,3 +119,35 @@ def test_check_shows_the_findings_and_their_settings(cli, real_data, tmp_path):
     assert settings["train_on_crops"] is True
     assert max(settings["test_size"]) == 1280
     assert "decline with train_on_crops=false" in result.stdout
+
+
+def filmed(folder, scenes, frames):
+    """Each scene has a background and four random shapes of its own, which drift from frame to frame."""
+    rng, records = np.random.default_rng(0), []
+    for scene in range(scenes):
+        outlines, starts = rng.random((4, 7, 2)) * 30, rng.integers((0, 0), (16, 50), (4, 2))
+        for frame in range(frames):
+            image, corners = (
+                picture(scene, (96, 192)) // 2,
+                starts + [(44 * i + frame // 2, 0) for i in range(4)],
+            )
+            for outline, corner in zip(outlines, corners, strict=True):
+                cv2.fillPoly(image, [(outline + corner).astype(np.int32)], (220, 220, 220))
+            cv2.imwrite(str(path := folder / f"{scene}_{frame}.png"), image)
+            records.append(Record(path, (96, 192), np.hstack([corners, corners + 30]), 0))
+    return Index.from_records(["shape"], records)
+
+
+@pytest.mark.parametrize(("scenes", "frames"), [(30, 4), (8, 12), (1, 20)])
+def test_frames_of_one_scene_prove_no_asymmetry(tmp_path, scenes, frames):
+    flip = measure_symmetry([filmed(tmp_path, scenes, frames)]).flip
+    assert flip.preference < 0.7
+    assert not flip.harmful
+
+
+@pytest.mark.parametrize("images", [3, 4, 6, 10])
+@pytest.mark.parametrize("are_mirrored", [True, False])
+def test_a_few_boxes_show_whether_two_classes_mirror_each_other(tmp_path, images, are_mirrored):
+    other = mirrored(LETTER_F) if are_mirrored else LETTER_T
+    index = drawn(tmp_path, lambda label, _: other if label else LETTER_F, ("one", "other"), images)
+    assert (measure_symmetry([index]).flip.pair is not None) == are_mirrored

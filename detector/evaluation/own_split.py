@@ -1,0 +1,44 @@
+"""Scoring a model on its own data as its run did, or not at all."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from loguru import logger
+
+from detector import distributed
+from detector.checkpoint.info import ModelInfo
+from detector.datasets import Dataset
+from detector.datasets.images.digests import image_digests
+from detector.exp import Exp
+from detector.exp.inheritance import require_get_data, without_validation_images
+
+
+def check_own_folder(exp: Exp, models: Sequence[ModelInfo], folder: Path) -> None:
+    """Ask for the experiment of a model that read this folder with a `get_data` of its own."""
+    for model in models:
+        if model.settings.get("custom_data") and folder.resolve() in map(Path.resolve, model.folders):
+            require_get_data(exp, "The model")
+
+
+def as_validated(dataset: Dataset, exp: Exp, models: Sequence[ModelInfo]) -> Dataset:
+    """Know a model's own data by its images, wherever it lies, in a dataset of one split.
+
+    A run's validation images lose those that an ancestor was trained on, as they did in the run.
+    """
+    [(split, index)] = dataset.splits.items()
+    if not any(model.lineage and model.lineage.trained for model in models):
+        return dataset
+    digests = distributed.on_main(lambda: frozenset(image_digests(index)))
+    for model in models:
+        if (lineage := model.lineage) is None:
+            continue
+        if model.settings.get("custom_data") and digests & (lineage.trained | lineage.validated):
+            require_get_data(exp, "The model")
+        seen = digests & lineage.trained - lineage.validated
+        is_its_split = digests & lineage.validated and digests - seen <= lineage.validated
+        if split == "val" and seen and is_its_split:
+            fair = without_validation_images(dataset, seen)
+            if len(fair.splits["val"]):
+                logger.info(f"Leaving out {len(seen):,} validation images that a model was trained on.")
+                dataset = fair
+    return dataset

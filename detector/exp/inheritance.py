@@ -1,0 +1,156 @@
+"""What a run takes over from the checkpoint of ours that it resumes, or whose weights it starts from."""
+
+from dataclasses import fields, replace
+from pathlib import Path
+
+import numpy as np
+import torch
+from loguru import logger
+
+from detector import distributed
+from detector.checkpoint import Checkpoint
+from detector.checkpoint.weights import has_backbone
+from detector.data import Augmentation
+from detector.datasets import Dataset
+from detector.datasets.images.digests import image_digests
+from detector.errors import CheckpointError, DataError
+from detector.exp.data import recover_lineage
+from detector.exp.derived import carry, derive, fill, inherit
+from detector.exp.experiment import Exp
+from detector.exp.settings import TYPES, Scope, followers, in_scope, is_given, settings_of
+from detector.exp.start import Start
+
+_SIZES = {"multiscale_range", "random_size", *in_scope(Scope.MODEL) - in_scope(Scope.FIXED)}
+_LASTING = {
+    *(field.name for field in fields(Augmentation)),
+    *("enable_mixup", "re_prob", "re_mode", "re_count", "repeat_threshold", "buckets", "bucket_sizes"),
+    *("nmsthre", "multi_label", "box_voting"),
+    *in_scope(Scope.SCORING) - followers("data_dir") - {"data_dir", "recipe", "custom_data"},
+}
+"""Choices about the data and the model's use. The schedule and the optimiser are each run's own."""
+
+
+def names_a_model(exp: Exp) -> bool:
+    """Whether the user has said which network is meant, by a preset, a subclass or the settings."""
+    return type(exp) is not Exp or any(is_given(exp, name) for name in ("width", "depth", "backbone"))
+
+
+def inherit_settings(exp: Exp, start: Start, device: torch.device) -> None:
+    """A resumed run keeps all its settings. A new one keeps the weights' sizes and what their user chose."""
+    checkpoint, before = start.resumed or start.weights, settings_of(exp)
+    if checkpoint is None or not checkpoint.settings:
+        return
+    saved = checkpoint.settings
+    if checkpoint.custom_model and not names_a_model(exp):
+        raise CheckpointError(
+            f"{checkpoint.path} is of a custom model. Give the experiment that builds it, with `exp`."
+        )
+    if start.resumed:
+        kept = TYPES.keys() - {"num_classes"} - (set() if start.began_on(device) else in_scope(Scope.DEVICE))
+        inherit(exp, saved, TYPES.keys() - kept, same_data=True)
+    else:
+        kept = _kept_by_a_new_run(exp, checkpoint)
+        inherit(exp, saved, TYPES.keys() - kept)
+        carry(
+            exp, {name for name in kept.intersection(checkpoint.given) if getattr(exp, name) == saved[name]}
+        )
+    if "test_size" in kept:
+        _keep_scale(exp, checkpoint)
+    has_its_data = (exp.data_dir, exp.sources) == (saved.get("data_dir"), saved.get("sources"))
+    if has_its_data and (saved.get("started_from") or not start.resumed):
+        _keep_extra_data(exp, saved.get("extra_data", ()))
+    if (has_its_data or start.resumed) and saved.get("custom_data"):
+        require_get_data(exp, checkpoint.path)
+    changed = [name for name, value in before.items() if value != getattr(exp, name)]
+    if taken := [name for name in changed if before[name] is not None or is_given(exp, name)]:
+        logger.info(
+            "Kept from the checkpoint: " + ", ".join(f"{name}={getattr(exp, name)!r}" for name in taken)
+        )
+
+
+def require_get_data(exp: Exp, model: object) -> None:
+    """Refuse to read the data of a model that had a `get_data` of its own with the built-in one."""
+    if type(exp).get_data is Exp.get_data and (exp.custom_data or not is_given(exp, "custom_data")):
+        raise CheckpointError(
+            f"{model} read its data with a get_data of its own, so its splits and labels may not be the folder's. "
+            "Give that experiment with `exp`, or add custom_data=false to take the folder as it is."
+        )
+
+
+def fair_validation(sources: dict[str, Dataset], start: Start) -> tuple[dict[str, Dataset], frozenset[str]]:
+    """Leave out the validation images that the starting weights or their ancestors were trained on.
+
+    They would make those weights the best for good. Also return the digests of all that the weights were trained on.
+    """
+    if (parent := start.resumed or start.weights) is None:
+        return sources, frozenset()
+    lineage = distributed.on_main(lambda: parent.lineage or recover_lineage(parent.settings))
+    if lineage is None:
+        return sources, frozenset()
+    # A resumed run goes on with the images that it has been validated on.
+    seen = lineage.trained - lineage.validated if start.resumed else lineage.trained
+    fair = {name: without_validation_images(dataset, seen) for name, dataset in sources.items()}
+    for name, dataset in sources.items():
+        whole, rest = dataset.splits["val"], fair[name].splits["val"]
+        if len(rest) < len(whole) and rest.crowd.all():
+            raise DataError(
+                f"{parent.path} was trained on all the labelled validation images of {name}, so they cannot tell "
+                "whether training improves it. Name images that are new to it with val_ann and val_images, go back "
+                "to the split that it had, or start from other weights."
+            )
+        if len(rest) < len(whole):
+            logger.info(
+                f"{parent.path} was trained on {len(whole) - len(rest):,} of the {len(whole):,} validation images "
+                f"of {name}, so only the other {len(rest):,} are scored."
+            )
+    return fair, lineage.trained
+
+
+def without_validation_images(dataset: Dataset, digests: frozenset[str]) -> Dataset:
+    """Return the dataset without the validation images that have these digests. All ranks call this together."""
+    if not digests:
+        return dataset
+    index = dataset.splits["val"]
+    keep = distributed.on_main(lambda: np.array([each not in digests for each in image_digests(index)], bool))
+    if keep.all():
+        return dataset
+    parts = tuple(without_validation_images(part, digests) for part in dataset.parts)
+    return replace(dataset, splits=dataset.splits | {"val": index.select(keep)}, parts=parts)
+
+
+def _kept_by_a_new_run(exp: Exp, checkpoint: Checkpoint) -> set[str]:
+    """One that names no model has the weights' network and data too. `auto` as a value asks for a fresh choice."""
+    saved, of_the_data = checkpoint.settings, followers("data_dir")
+    kept, lasting = set(), set(_LASTING)
+    if not names_a_model(exp):
+        kept = in_scope(Scope.MODEL) | {"data_dir", "train_on_crowds", *of_the_data} - {"classes"}
+    elif has_backbone(checkpoint, exp.backbone):
+        kept = in_scope(Scope.MODEL) - in_scope(Scope.FIXED)
+    if kept:
+        lasting |= _SIZES
+    if not names_a_model(exp) or exp.data_dir == saved.get("data_dir") is not None:
+        adds_folders = not set(exp.extra_data) <= set(saved.get("extra_data", ()))  # And perhaps classes.
+        lasting |= of_the_data - {"classes"} if adds_folders else of_the_data
+    return kept | {name for name in lasting.intersection(checkpoint.given) if name not in vars(exp)}
+
+
+def _keep_scale(exp: Exp, checkpoint: Checkpoint) -> None:
+    """With crops, another `input_size` only changes their size. And a `test_size` that was given stays."""
+    saved = checkpoint.settings
+    had_crops = saved.get("train_on_crops")
+    if had_crops:
+        fill(exp, train_on_crops=True)
+    if exp.test_size is None and (exp.train_on_crops if had_crops else "test_size" in checkpoint.given):
+        fill(exp, test_size=saved["test_size"], test_tile=saved["test_tile"])
+        carry(exp, {"test_size", "test_tile"}.intersection(checkpoint.given))
+
+
+def _keep_extra_data(exp: Exp, earlier: tuple[str, ...]) -> None:
+    """Folders are added to those of earlier rounds. An empty list drops those."""
+    left_out = [folder for folder in earlier if folder not in exp.extra_data] if exp.extra_data else []
+    for folder in left_out:
+        if not Path(folder).exists():
+            logger.warning(f"The weights were also trained on {folder}, which is no longer there.")
+    if found := [folder for folder in left_out if Path(folder).exists()]:
+        derive(exp, extra_data=(*found, *exp.extra_data))
+        carry(exp, {"extra_data"})
