@@ -11,6 +11,7 @@ from detector.datasets import Dataset
 from detector.datasets.images.digests import image_digests
 from detector.exp import Exp
 from detector.exp.inheritance import require_get_data, without_validation_images
+from detector.exp.settings import is_given
 
 
 def check_own_folder(exp: Exp, models: Sequence[ModelInfo], folder: Path) -> None:
@@ -34,11 +35,12 @@ def as_validated(dataset: Dataset, exp: Exp, models: Sequence[ModelInfo]) -> Dat
             continue
         if model.settings.get("custom_data") and digests & (lineage.trained | lineage.validated):
             require_get_data(exp, "The model")
-        seen = digests & lineage.trained - lineage.validated
-        is_its_split = digests & lineage.validated and digests - seen <= lineage.validated
-        if split == "val" and seen and is_its_split:
-            fair = without_validation_images(dataset, seen)
-            if len(fair.splits["val"]):
-                logger.info(f"Leaving out {len(seen):,} validation images that a model was trained on.")
-                dataset = fair
+        seen = digests & (lineage.trained - lineage.validated)
+        rest = digests - seen
+        is_its_split = rest <= lineage.validated
+        if dataset.held_out:  # Another hold-out of its folder, as after renaming, is not the run's.
+            is_its_split = rest == lineage.validated and not is_given(exp, "val_fraction")
+        if split == "val" and is_its_split and seen and rest:
+            logger.info(f"Leaving out {len(seen):,} validation images that a model was trained on.")
+            dataset, digests = without_validation_images(dataset, seen), rest
     return dataset
