@@ -24,7 +24,7 @@ from detector.pixels import PixelFormat
 BEST, LATEST = "best_ckpt.pth", "latest_ckpt.pth"
 """The names of a run's checkpoints: the weights with the best validation AP, and the one to resume."""
 
-_STORED_AS_THEY_ARE = ("custom_model", "step", "training", "confidence", "fingerprints")
+_STORED_AS_THEY_ARE = ("custom_model", "step", "training", "confidence", "fingerprints", "given")
 
 _WRAPPERS = re.compile(r"^(module\.|_orig_mod\.)+|(?<=\.)_orig_mod\.")
 """What DistributedDataParallel and torch.compile add to a state dict's keys."""
@@ -77,6 +77,8 @@ class Checkpoint:
     """`Index.fingerprint` of the data that it was trained with, under keys such as "pets/train" and "pets/val"."""
     lineage: Lineage | None = field(default_factory=Lineage)
     """The images that it has met. None if the file does not record them."""
+    given: tuple[str, ...] = ()
+    """Those of `settings` that the user gave."""
 
     @property
     def num_classes(self) -> int | None:
@@ -95,6 +97,7 @@ def save_checkpoint(checkpoint: Checkpoint, path: Path) -> None:
         "model": {key: tensor.cpu().contiguous() for key, tensor in checkpoint.model.items()},
         **store_model(checkpoint.classes, checkpoint.pixels, checkpoint.settings, checkpoint.lineage),
         "custom_model": checkpoint.custom_model,
+        "given": checkpoint.given,
         "step": checkpoint.step,
         "confidence": checkpoint.confidence,
         "fingerprints": dict(checkpoint.fingerprints),

@@ -21,6 +21,7 @@ from detector.cli.trained import (
 from detector.datasets.discovery.folders import RESULTS_FOLDER
 from detector.datasets.formats import WRITABLE
 from detector.errors import SettingError
+from detector.evaluation.candidate import with_origins
 from detector.exp import Exp
 from detector.exp.settings import TYPES
 from detector.inference.detector import Detector
@@ -87,6 +88,7 @@ def run(args: argparse.Namespace) -> None:
         sources = select_inputs(
             detector.with_confidence_at_most(SELECTION_CONFIDENCE).stream(sources, stride=args.stride),
             args.select,
+            with_origins(detector).lineage,
         )
     predictions = detector.stream(sources, track=args.track, stride=args.stride)
     if places := [str(place) for place in (args.dataset, folder, args.json) if place]:

@@ -84,6 +84,9 @@ class TranslatedExp(stock.YoloxDefaults, Exp):
             dataset = super().get_data(folder, splits)
         return data.with_parent_class(dataset, self.num_classes)
 
+    def has_custom_data(self) -> bool:
+        return False  # A stock dataset's paths become settings, and a run notices images that come from code.
+
     def get_model(self) -> DetectionModel:
         if not self._pipelines and not self.legacy and "legacy" not in self._given:
             self._find_pixels_without_data()

@@ -22,6 +22,7 @@ from detector.datasets.index import join_classes
 from detector.errors import CheckpointError, DataError, some_of
 from detector.evaluation.analysis.diagnosis import explain_class_order
 from detector.evaluation.outcome import Results
+from detector.evaluation.own_split import as_validated, check_own_folder
 from detector.evaluation.splits import images_to_score
 from detector.evaluation.validator import Validator
 from detector.exp import Exp
@@ -180,9 +181,11 @@ def _fair_images(exp: Exp, models: Sequence[ModelInfo], split: str | None, folde
     trained = frozenset().union(*(lineage.trained for lineage in lineages))
     validated = frozenset().union(*(lineage.validated for lineage in lineages))
 
+    check_own_folder(exp, models, folder)
+
     def read(split: str) -> Dataset:
         dataset = read_folder(exp, folder, [split])  # A custom `get_data` may return more than was asked for.
-        return replace(dataset, splits={split: dataset.splits[split]})
+        return as_validated(replace(dataset, splits={split: dataset.splits[split]}), exp, models)
 
     def keeps_hold_out(dataset: Dataset) -> bool:
         if len(lineages) < len(models):

@@ -19,9 +19,10 @@ from detector.errors import CheckpointError, SettingError, UsageError, some_of
 from detector.exp import Exp
 from detector.exp.data import folders_in
 from detector.exp.derived import as_given, fill
+from detector.exp.inheritance import names_a_model
 from detector.exp.network import build_network, lay_out, read_checkpoint
 from detector.exp.parse import Probability, convert
-from detector.exp.resolve import names_a_model, resolve_for_model
+from detector.exp.resolve import resolve_for_model
 from detector.exp.settings import DATA_PATHS, Scope, in_scope, is_given
 from detector.inference.backends import ExportBackend, TorchBackend
 from detector.inference.detector import Detector

@@ -61,7 +61,12 @@ class DatasetWriter(Writer):
     def _save_frame(self, frame: Prediction) -> Path:
         self._frames = self._frames or TemporaryDirectory(prefix="detector-frames-")
         path = Path(self._frames.name, f"{frame.source.name}_{frame.number:06d}.jpg")
-        write_bytes(
-            path, cv2.imencode(".jpg", frame.image, [cv2.IMWRITE_JPEG_QUALITY, _JPEG_QUALITY])[1].tobytes()
-        )
+        write_bytes(path, file_content(frame))
         return path
+
+
+def file_content(frame: Prediction) -> bytes:
+    """Return the file that a dataset gets for a photo or a video's frame."""
+    if frame.number is None:
+        return Path(frame.source.location).read_bytes()
+    return cv2.imencode(".jpg", frame.image, [cv2.IMWRITE_JPEG_QUALITY, _JPEG_QUALITY])[1].tobytes()

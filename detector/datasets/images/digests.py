@@ -13,6 +13,11 @@ DIGEST_LENGTH = 8
 """In characters. Its 48 bits keep millions of images apart."""
 
 
+def digest_of(content: bytes) -> str:
+    """Return the digest of a file's content."""
+    return b64encode(hashlib.sha256(content).digest())[:DIGEST_LENGTH].decode()
+
+
 def image_digests(index: Index) -> list[str]:
     """Return a digest of each image's file, or of its pixels if it comes from code. Those of files are cached."""
     files, reader = list(index.files), index.reader
@@ -25,7 +30,7 @@ def image_digests(index: Index) -> list[str]:
             DataError,
         ):  # It is the same as itself only. Reading its pixels will say what is wrong.
             content = ascii(file).encode()
-        return b64encode(hashlib.sha256(content).digest())[:DIGEST_LENGTH].decode()
+        return digest_of(content)
 
     def of_files() -> tuple[list[str], list[str]]:
         with ThreadPoolExecutor(4) as pool:
