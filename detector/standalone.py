@@ -1,6 +1,6 @@
 """Run an export of `detector`. Copy this file to a device: it needs only NumPy, OpenCV and the export's runtime.
 
-    python standalone.py model.onnx photo.jpg ... [--conf best]    # or model_openvino, model_ncnn, model_litert
+    python standalone.py model.onnx photo.jpg ... [--conf best | --recall 0.95]    # or model_openvino, model_ncnn, ...
 
 or, in a program: `boxes, scores, labels = Model("model.onnx")(read_image("photo.jpg"))`.
 
@@ -13,6 +13,8 @@ import contextlib
 import json
 import math
 import os
+import re
+import sys
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -30,6 +32,8 @@ from numpy.typing import NDArray
 Array = NDArray[Any]
 Size = tuple[int, int]
 Flip = Literal["horizontal", "vertical"]
+Confidence = float | str | Mapping[Any, float]
+"""A number, "best", or the thresholds of some classes by name or label, as a mapping or as "cat=0.3,dog=0.1"."""
 
 FORMAT_VERSION = 2
 """Of an export's metadata."""
@@ -47,6 +51,10 @@ PAIRS_AT_A_TIME = 2**20
 """How many overlaps are held at once."""
 FARTHEST = 1e6
 """Boxes are clamped to this before they are averaged: an infinite one would spoil a sum even with no weight."""
+MAX_TILES = 10_000
+"""An image that would be cut into more is refused."""
+ONE_OBJECT_IOU = 0.65
+"""The IoU above which boxes of two classes are taken for one object, unless NMS allows more within a class."""
 
 _UNSTATED: dict[str, Any] = {"box_voting": False, "best_confidence": None, "settings": {}, "lineage": None}
 _TTA_SCALE_STEP = 1.2
@@ -61,7 +69,7 @@ class InferenceOptions:
     size: Size
     """The network's input, as (height, width)."""
     confidence: float = 0.25
-    """The least score that is kept."""
+    """The least score that is kept, unless `class_confidence` says that for each class."""
     nms: float = 0.65
     """The IoU above which the weaker of two boxes of a class is dropped."""
     multi_label: bool = False
@@ -78,18 +86,44 @@ class InferenceOptions:
     """Those that training used. Any other could turn one class into another."""
     labels: Sequence[int] | None = None
     """The classes to keep, if not all."""
-    agnostic: bool = False
-    """Whether NMS also drops a box that overlaps a better one of another class."""
+    agnostic: bool | None = None
+    """Whether NMS also drops a box that overlaps a better one of another class. With None, it does so only where both
+    are one object, which thus gets one class of each of the `class_groups`."""
     clip: bool = True
     """Whether boxes are clipped to the image."""
+    class_confidence: Sequence[float] | None = None
+    """The least score that is kept of each class."""
+    class_groups: Sequence[int] | None = None
+    """Each class's group, if not all have one. Classes that share objects in the training labels are kept apart."""
 
     def __post_init__(self) -> None:
         if not 0 <= self.confidence <= 1 or not 0 <= self.nms <= 1:
             raise ValueError(f"confidence and nms are from 0 to 1, but are {self.confidence} and {self.nms}.")
+        if wrong := [each for each in self.class_confidence or () if not 0 <= each <= 1]:
+            raise ValueError(f"A class's confidence threshold is from 0 to 1, but one is {wrong[0]}.")
         if self.tile and self.tile < 32:
             raise ValueError(f"tile is a side in pixels of at least 32, or 0 for none, but is {self.tile}.")
         if not 0 < self.overlap <= 0.9:
             raise ValueError(f"overlap is a share of the tile above 0 and up to 0.9, but is {self.overlap}.")
+
+    @property
+    def least_confidence(self) -> float:
+        """The lowest threshold of any class. Backends cut there, and `narrow` applies each class's own."""
+        return min(self.class_confidence or [self.confidence])
+
+    def thresholds(self, classes: int) -> tuple[float, ...]:
+        """Return the confidence threshold of each class."""
+        return tuple(self.class_confidence or [self.confidence] * classes)
+
+    def passes(self, scores: Array, labels: Array) -> Array:
+        """Return which scores reach the threshold of their class."""
+        if self.class_confidence is None:
+            return scores >= self.confidence
+        return scores >= np.array(self.class_confidence, scores.dtype)[labels]
+
+
+class TooManyTiles(ValueError):
+    """An image would be cut into more than `MAX_TILES`."""
 
 
 class Found(NamedTuple):
@@ -123,6 +157,99 @@ class Backend(Protocol):
 
     def detect(self, images: Any, options: InferenceOptions) -> list[Found]:
         """Detect in (batch, 3, height, width) uint8 BGR images, with NMS. The boxes are in the pixels of these."""
+
+
+# Choosing confidence thresholds
+
+
+def choose_thresholds(
+    options: InferenceOptions,
+    model: Mapping[str, Any],
+    confidence: Confidence | None,
+    recall: float | None,
+    warn: Callable[[str], object],
+) -> InferenceOptions:
+    """Return the options with the thresholds that `confidence` or `recall` ask for. Classes left out keep theirs.
+
+    `model` has the `classes`, `best_confidence` and `by_class` of an export's metadata.
+    """
+    classes, best, by_class = model["classes"], model["best_confidence"], model.get("by_class")
+    if recall is not None:
+        if confidence is not None:
+            raise ValueError("A recall chooses the confidence thresholds. Give one or the other.")
+        if by_class is None:
+            raise ValueError(
+                "This model holds no validated recall: training stores it in best_ckpt.pth. Give a threshold."
+            )
+        return replace(options, confidence=best, class_confidence=_for_recall(recall, model, warn))
+    if confidence is None:
+        return options
+    if confidence == "best":
+        if best is None:
+            raise ValueError(
+                "This model holds no validated confidence threshold: training stores one in best_ckpt.pth. "
+                "Give a number, such as the one with the best F1 in an evaluation's report."
+            )
+        return replace(options, confidence=best, class_confidence=by_class and tuple(by_class["confidence"]))
+    if isinstance(confidence, Mapping):
+        given = list(confidence.items())
+    elif isinstance(confidence, str) and "=" in confidence:
+        if "".join(map("".join, entries := re.findall(r"(.+?)(=[^,=]*)(,|$)", confidence))) != confidence:
+            raise ValueError(f"Thresholds by class are like cat=0.3,dog=0.1, not {confidence}.")
+        given = [(name.strip(), value[1:]) for name, value, _ in entries]
+    else:
+        return replace(options, confidence=_probability(confidence), class_confidence=None)
+    own: dict[int, float] = {}
+    for name, value in given:
+        if not (labels := labels_named(name, classes)):
+            raise ValueError(f"The model has no class {name!r}. Its first are {', '.join(classes[:10])}.")
+        if labels[0] in own:
+            raise ValueError(f"The class {name!r} is given two confidence thresholds.")
+        own |= dict.fromkeys(labels, _probability(value))
+    before = enumerate(options.thresholds(len(classes)))
+    return replace(options, class_confidence=tuple(own.get(label, each) for label, each in before))
+
+
+def labels_named(name: str | int, classes: Sequence[str]) -> list[int]:
+    """Return the labels that have this name, else have it in another letter case, else this number."""
+    exact = [label for label, each in enumerate(classes) if each == name]
+    loose = [
+        label
+        for label, each in enumerate(classes)
+        if isinstance(name, str) and each.casefold() == name.casefold()
+    ]
+    return exact or loose or [label for label in range(len(classes)) if str(label) == str(name)]
+
+
+def _probability(value: Any) -> float:
+    with contextlib.suppress(TypeError, ValueError):
+        if not isinstance(value, bool) and 0 <= float(value) <= 1:
+            return float(value)
+    raise ValueError(f"A confidence threshold is a number from 0 to 1, or best, but is {value!r}.")
+
+
+def _for_recall(recall: float, model: Mapping[str, Any], warn: Callable[[str], object]) -> tuple[float, ...]:
+    """Return each class's highest threshold that finds this share of its validation boxes, or as many as any does.
+
+    A class of which nothing was found takes the threshold of all boxes together.
+    """
+    if not 0 < recall <= 1:
+        raise ValueError(f"recall is a share above 0 and up to 1, such as 0.95, but is {recall}.")
+    found, boxes = (np.array(model["by_class"][key]) for key in ("true_positives", "boxes"))
+
+    def highest(counts: Array, total: int) -> float:
+        return float(np.flatnonzero(counts >= min(recall * total - 1e-9, counts[0]))[-1] / (len(counts) - 1))
+
+    rows = list(zip(model["classes"], found, boxes, strict=True))
+    if short := [f"{name} ({row[0]} of {n})" for name, row, n in rows if row[0] < recall * n - 1e-9]:
+        warn(
+            f"A recall of {recall:g} is out of reach for {', '.join(short)}: no threshold finds more of their "
+            "validation boxes, so they get the highest that finds those."
+        )
+    if unknown := [name for name, _, n in rows if not n]:
+        warn(f"The recall of {', '.join(unknown)} is not known, since the validation data has no such boxes.")
+    common = highest(found.sum(axis=0), boxes.sum())
+    return tuple(highest(row, n) if row[0] else common for _, row, n in rows)
 
 
 # From a file to a network's input
@@ -208,10 +335,17 @@ def search(
     if not options.tile:
         yield from _detect_in_views(backend, images, options, batch_size)
         return
+    # Two tiles may give one object different classes, so it gets its class once they are merged.
+    loose = replace(
+        options, confidence=options.least_confidence, class_confidence=None, agnostic=False, labels=None
+    )
     for image in images:
         regions = windows(image.shape[:2], options.tile, options.overlap)
         tiles = (image[y1:y2, x1:x2] for x1, y1, x2, y2 in regions)
-        yield merge(list(_detect_in_views(backend, tiles, options, batch_size)), regions, options.agnostic)
+        in_tiles = list(_detect_in_views(backend, tiles, options if options.agnostic else loose, batch_size))
+        yield (
+            merge(in_tiles, regions, True) if options.agnostic else narrow(merge(in_tiles, regions), options)
+        )
 
 
 def to_image(found: Found, image_size: Sequence[int], fit: Size, clip: bool) -> Found:
@@ -225,12 +359,25 @@ def to_image(found: Found, image_size: Sequence[int], fit: Size, clip: bool) -> 
 
 
 def narrow(found: Found, options: InferenceOptions) -> Found:
-    """Apply `labels` and `agnostic`. That follows the backend's NMS, so that a graph with NMS in it gives the same."""
+    """Apply what follows the backend's NMS: one class an object, the thresholds, `labels` and `agnostic`.
+
+    An object's class comes first. So no threshold or filter changes it, and what was measured at a low threshold
+    holds at any higher one.
+    """
+    if options.agnostic is None:
+        found = found.select(one_class_each(found, options))
+    found = found.select(options.passes(found.scores, found.labels))
     if options.labels is not None:
         found = found.select(np.isin(found.labels, options.labels))
     if options.agnostic:
         found = found.select(suppress(found._replace(labels=0 * found.labels), options.nms))
     return found
+
+
+def one_class_each(found: Found, options: InferenceOptions) -> Array:
+    """Return the rows that remain, best first, when each object keeps its best class of each of the `class_groups`."""
+    groups = np.array(options.class_groups)[found.labels] if options.class_groups else 0 * found.labels
+    return suppress(found._replace(labels=groups), max(options.nms, ONE_OBJECT_IOU))
 
 
 class View(NamedTuple):
@@ -277,14 +424,14 @@ def views_of(options: InferenceOptions, resizable: bool) -> list[View]:
 
 def _view_confidence(options: InferenceOptions) -> float:
     """With TTA, weak boxes count in the mean score."""
-    return min(options.confidence, 0.01) if options.tta else options.confidence
+    return min(options.least_confidence, 0.01) if options.tta else options.least_confidence
 
 
 def _detect_in_views(
     backend: Backend, images: Iterable[Array], options: InferenceOptions, batch_size: int
 ) -> Iterator[Found]:
     views = views_of(options, backend.resizable)
-    of_a_view = replace(options, confidence=_view_confidence(options))
+    of_a_view = replace(options, confidence=_view_confidence(options), class_confidence=None)
     # Each is letterboxed as it arrives: only one is held at full size, and a video may reuse its buffer.
     rendered = ((image.shape[:2], *(view.render(image) for view in views)) for image in images)
     while batch := list(islice(rendered, batch_size)):
@@ -296,7 +443,6 @@ def _detect_in_views(
             )
             if options.tta:
                 found = fuse([found, *others], options.nms)
-                found = found.select(found.scores >= options.confidence)
             yield narrow(found, options)
 
 
@@ -332,7 +478,13 @@ def windows(size: Sequence[int], tile: int, overlap: float) -> list[tuple[int, i
         steps = math.ceil(spare / max(tile * (1 - overlap), 1))
         return np.linspace(0, spare, steps + 1).round().astype(int).tolist()
 
-    corners = [(x, y) for y in starts(height) for x in starts(width)] if tile < max(size) else []
+    rows, columns = starts(height), starts(width)
+    if (count := len(rows) * len(columns)) > MAX_TILES:
+        raise TooManyTiles(
+            f"Tiles of {tile} that overlap by {overlap:g} cut an image of {width}×{height} into {count:,}, and the "
+            f"limit is {MAX_TILES:,}. Use larger tiles, or less overlap."
+        )
+    corners = [(x, y) for y in rows for x in columns] if tile < max(size) else []
     return [(0, 0, width, height), *((x, y, min(x + tile, width), min(y + tile, height)) for x, y in corners)]
 
 
@@ -407,7 +559,7 @@ def _neighbours(mine: Array, theirs: Array) -> tuple[Array, Array]:
 def postprocess(output: Array, options: InferenceOptions, anchors: Array | None = None) -> Found:
     """Turn one image's (anchors, 5 + classes) output into detections. With `anchors`, it is in the `raw` form."""
     # No score is above its objectness, which rules out most anchors before their classes are read.
-    likely = output[:, 4] >= options.confidence
+    likely = output[:, 4] >= options.least_confidence
     centres, sides, objectness, classes = np.split(output[likely], [2, 4, 5], axis=1)
     with np.errstate(over="ignore", invalid="ignore"):  # An untrained model's boxes can be of any size.
         if anchors is not None:
@@ -415,7 +567,7 @@ def postprocess(output: Array, options: InferenceOptions, anchors: Array | None 
             centres, sides = (centres + cells) * strides, np.exp(sides) * strides
         boxes = np.hstack([centres - sides / 2, centres + sides / 2])
     scores = objectness * classes
-    passes = (scores >= options.confidence) & np.isfinite(boxes).all(axis=1, keepdims=True)
+    passes = (scores >= options.least_confidence) & np.isfinite(boxes).all(axis=1, keepdims=True)
     if not options.multi_label:
         passes &= np.arange(scores.shape[1]) == scores.argmax(axis=1)[:, None]
     rows, labels = np.nonzero(passes)
@@ -635,6 +787,7 @@ def upgrade(metadata: Mapping[str, Any]) -> dict[str, Any]:
         search = {
             "tile": settings.get("test_tile") or 0,
             "flips": [flip for flip, used in flips.items() if used],
+            "agnostic": False,
         }
         metadata = {**_UNSTATED, **metadata, "task": "boxes", "search": search, "format_version": 2}
         metadata["settings"] = {**settings, "split_by": "name"}
@@ -644,9 +797,10 @@ def upgrade(metadata: Mapping[str, Any]) -> dict[str, Any]:
 class Model:
     """An export, file or folder, in its own runtime. Call it on an image.
 
-    `confidence` is a number, or "best" for the threshold with the best F1 on the validation data. `overrides` are
-    other `InferenceOptions`. What is left out is as it was at export. `gpu` and `threads` are wishes, and `pixels`
-    is for a file from YOLOX's exporter, which states nothing about itself.
+    `confidence` is a number, one for each of some classes, or "best" for those with the best F1 on the validation
+    data. `recall` takes those that found this share of each class there. `overrides` are other `InferenceOptions`.
+    What is left out is as it was at export. `gpu` and `threads` are wishes, and `pixels` is for a file from YOLOX's
+    exporter, which states nothing about itself.
     """
 
     resizable = False
@@ -654,8 +808,9 @@ class Model:
     def __init__(
         self,
         path: str | Path,
-        confidence: float | Literal["best"] | None = None,
+        confidence: Confidence | None = None,
         *,
+        recall: float | None = None,
         gpu: int | None = None,
         threads: int = 0,
         pixels: Mapping[str, Any] | None = None,
@@ -674,13 +829,14 @@ class Model:
         self.metadata = metadata = upgrade(self.session.metadata or self._describe_yolox(size, pixels))
         self.classes, (height, width) = metadata["classes"], metadata["size"]
         stored = {**metadata["thresholds"], "box_voting": metadata["box_voting"], **metadata["search"]}
-        if confidence == "best" and (confidence := metadata["best_confidence"]) is None:
-            raise ValueError(f"{path} holds no validated confidence threshold. Give a number.")
-        if confidence is not None:
-            overrides["confidence"] = float(confidence)
-        self.exported = InferenceOptions((height, width), **stored)
-        self.least_confidence = self.exported.confidence if metadata["form"] == "nms" else 0.0
-        self.options = replace(self.exported, **overrides)
+        stored = {name: tuple(value) if isinstance(value, list) else value for name, value in stored.items()}
+        exported = InferenceOptions((height, width), **stored)
+        self.built_in = exported if metadata["form"] == "nms" else None
+        """The options that the graph applies itself, if it has NMS in it."""
+        chosen = choose_thresholds(
+            exported, metadata, confidence, recall, lambda text: print(text, file=sys.stderr)
+        )
+        self.options = replace(chosen, **overrides)
         self.check(self.options)
         self._anchors = _anchors((height, width), metadata["strides"]) if metadata["form"] == "raw" else None
         if self.runtime.folder:
@@ -692,12 +848,22 @@ class Model:
 
     def check(self, options: InferenceOptions) -> None:
         """Refuse options that the graph has fixed otherwise."""
-        fixed = ("size", "nms", "multi_label", "box_voting") if self.metadata["form"] == "nms" else ("size",)
-        for name in fixed:
-            if (built := getattr(self.exported, name)) != (wish := getattr(options, name)):
-                raise ValueError(f"This export takes only the {name} {built}. For {wish}, export it again.")
-        if (needed := _view_confidence(options)) < (least := self.least_confidence):
-            raise ValueError(f"This export drops scores below {least}. Export it again with --conf {needed}.")
+        built = self.built_in or replace(options, size=tuple(self.metadata["size"]))
+        for name in ("size", "nms", "multi_label", "box_voting"):
+            if (fixed := getattr(built, name)) != (wish := getattr(options, name)):
+                raise ValueError(f"This export takes only the {name} {fixed}. For {wish}, export it again.")
+        if self.built_in is None:
+            return
+        if built.agnostic is None and options.agnostic is False:
+            raise ValueError("This export gives an object one class. Export it again with --no-agnostic.")
+        count = len(self.classes)
+        wishes = [_view_confidence(options)] * count if options.tta else options.thresholds(count)
+        for name, needed, least in zip(self.classes, wishes, built.thresholds(count), strict=True):
+            if needed < least:
+                scores = f"scores of {name}" if built.class_confidence else "scores"
+                raise ValueError(
+                    f"This export drops {scores} below {least}. Export it again with --conf {min(wishes)}."
+                )
 
     def detect(self, images: Any, options: InferenceOptions) -> list[Found]:
         """Detect in (batch, 3, height, width) uint8 BGR images. A fixed batch is filled up with copies."""
@@ -707,7 +873,7 @@ class Model:
             output = self.run(part[np.arange(batch).clip(max=len(part) - 1)])
             for image in range(len(part)):
                 if self.metadata["form"] == "nms":
-                    rows = output[(output[:, 0] == image) & (output[:, 5] >= options.confidence)]
+                    rows = output[(output[:, 0] == image) & (output[:, 5] >= options.least_confidence)]
                     found.append(Found(rows[:, 1:5], rows[:, 5], rows[:, 6].astype(np.int64)))
                 else:
                     found.append(postprocess(output[image], options, self._anchors))
@@ -779,10 +945,15 @@ def main() -> None:
     )
     parser.add_argument("model")
     parser.add_argument("images", nargs="+")
-    parser.add_argument("--conf", metavar="X|best", help="the confidence threshold (default: as at export)")
+    parser.add_argument(
+        "--conf", metavar="X|best|A=X,B=Y", help="the confidence thresholds (default: as at export)"
+    )
+    parser.add_argument(
+        "--recall", type=float, metavar="X", help="take those that find this share of each class"
+    )
     args = parser.parse_args()
     try:
-        model = Model(args.model, args.conf)
+        model = Model(args.model, args.conf, recall=args.recall)
         for file in args.images:
             for box, score, label in zip(*(each.tolist() for each in model(read_image(file))), strict=True):
                 row = {"file": file, "name": model.classes[label], "label": label, "score": score, "box": box}

@@ -25,6 +25,7 @@ BEST, LATEST = "best_ckpt.pth", "latest_ckpt.pth"
 """The names of a run's checkpoints: the weights with the best validation AP, and the one to resume."""
 
 _STORED_AS_THEY_ARE = ("custom_model", "step", "training", "confidence", "fingerprints", "given")
+_OPTIONAL = ("by_class", "class_groups")
 
 _WRAPPERS = re.compile(r"^(module\.|_orig_mod\.)+|(?<=\.)_orig_mod\.")
 """What DistributedDataParallel and torch.compile add to a state dict's keys."""
@@ -79,6 +80,10 @@ class Checkpoint:
     """The images that it has met. None if the file does not record them."""
     given: tuple[str, ...] = ()
     """Those of `settings` that the user gave."""
+    by_class: Mapping[str, Any] | None = None
+    """What validation measured of each class, as `ModelInfo` has it."""
+    class_groups: tuple[int, ...] | None = None
+    """Which classes share objects in the training labels, as `InferenceOptions` has it."""
 
     @property
     def num_classes(self) -> int | None:
@@ -100,6 +105,8 @@ def save_checkpoint(checkpoint: Checkpoint, path: Path) -> None:
         "given": checkpoint.given,
         "step": checkpoint.step,
         "confidence": checkpoint.confidence,
+        "by_class": checkpoint.by_class,
+        "class_groups": checkpoint.class_groups,
         "fingerprints": dict(checkpoint.fingerprints),
         "training": map_tensors(Tensor.cpu, checkpoint.training),
     }
@@ -141,9 +148,10 @@ def load_checkpoint(path: str | Path) -> Checkpoint:
         )
     try:
         content = upgrade(content)
-        return Checkpoint(
-            weights, path=path, **restore_model(content), **{key: content[key] for key in _STORED_AS_THEY_ARE}
-        )
+        stored = {key: content[key] for key in _STORED_AS_THEY_ARE} | {
+            key: content.get(key) for key in _OPTIONAL
+        }
+        return Checkpoint(weights, path=path, **restore_model(content), **stored)
     except KeyError as error:
         raise DamagedCheckpoint(f"{path} is not a whole checkpoint: it has no {error}.") from None
 

@@ -48,6 +48,9 @@ class ModelInfo:
     """How it is run unless a caller says otherwise."""
     best_confidence: float | None = None
     """The confidence threshold with the best F1 on the validation data, if these weights were validated."""
+    by_class: Mapping[str, Any] | None = field(default=None, repr=False)
+    """Lists with an entry for each label: its best `confidence` threshold, its validation `boxes`, and its
+    `true_positives` among those at each threshold from 0 to 1, in steps of 0.01."""
     lineage: Lineage | None = field(default_factory=Lineage)
     """None if its file is one of ours that does not record it."""
     settings: Mapping[str, Any] = field(default_factory=dict, repr=False)

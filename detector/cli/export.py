@@ -52,9 +52,9 @@ def run(args: argparse.Namespace) -> None:
     args.precision = "fp32"
     if args.int8 and precision != "fp32":
         raise SettingError(f"An export has one precision. Choose --int8 or {precision}.")
-    if args.conf is not None and args.form != "nms":
-        logger.warning(
-            "--conf changes the graph only with --form nms. Other forms hold it in their metadata."
+    if (args.conf or args.recall) and args.form != "nms":
+        logger.info(
+            "The thresholds go into the metadata, for the runner. --form nms builds them into the graph."
         )
     # Tracing happens on the CPU, so a GPU would only be held for nothing.
     detector, exp = model_from(args, device=settings.get("device", "cpu"))

@@ -48,7 +48,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_model_arguments(parser, "a checkpoint, an export")
     add("-b", "--batch-size", metavar="N", help="the batch size, in images, frames or tiles")
     add("--classes", metavar="A,B", help="keep only these classes, by name or number")
-    add("--agnostic", action="store_true", help="let NMS drop overlapping boxes of different classes too")
     add_search_arguments(parser)
     add("--stride", type=int, default=1, metavar="N", help="take every Nth frame of a video")
     add("--track", action="store_true", help="give objects ids, and write MOTChallenge text into DIR/tracks")
@@ -74,9 +73,7 @@ def run(args: argparse.Namespace) -> None:
     sources = find_inputs(words, args.output)
     _check_sources(args, sources)
     detector, exp = model_from(args, eval_batch_size=args.batch_size)
-    detector = detector.with_options(
-        classes=_classes(args.classes, detector), agnostic=args.agnostic or None, **search_options(args)
-    )
+    detector = detector.with_options(classes=_classes(args.classes, detector), **search_options(args))
     if detector.options_summary:
         logger.info(f"Using {detector.options_summary}")
     if exp.num_threads:

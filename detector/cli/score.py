@@ -11,7 +11,6 @@ from detector.datasets import DEFAULT_VAL_FRACTION, Dataset, load_dataset
 from detector.errors import DataError
 from detector.evaluation import explain_zero_ap, read_results, score, warn_about_cap
 from detector.evaluation.scores import (
-    MAX_DETECTIONS,
     NEARLY_ZERO,
     SCORERS,
     SPLITS,
@@ -39,8 +38,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--max-detections",
         metavar="N",
         type=int,
-        default=MAX_DETECTIONS,
-        help="max_detections: how many of a class count in an image (default: %(default)s)",
+        help="max_detections: how many of a class count in an image (default: 100, or more if the labels have more)",
     )
     add("--voc", action="store_true", help="add Pascal VOC's metrics, as is done for data in VOC's layout")
     add(
@@ -82,7 +80,7 @@ def run(args: argparse.Namespace) -> None:
     if dataset.problems:
         logger.warning("Some annotations were repaired or skipped. `detector check` lists them.")
     warn_about_split(index, name)
-    warn_about_cap(index, args.max_detections)
+    warn_about_cap(index, scores.max_detections)
     if scores.ap < NEARLY_ZERO:
         for cause in explain_zero_ap(index, detections):
             logger.warning(cause)

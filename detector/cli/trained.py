@@ -29,8 +29,19 @@ def add_model_arguments(parser: argparse.ArgumentParser, files: str) -> None:
     add("-expn", "--experiment-name", metavar="NAME", help="the run's folder in output_dir")
     add(
         "--conf",
-        metavar="X|best",
-        help="the confidence threshold; best has the best validation F1 (default: 0.25, or an export's own)",
+        metavar="X|best|A=X,B=Y",
+        help="the threshold; best has each class's best validation F1 (default: 0.25, or an export's own)",
+    )
+    add(
+        "--recall",
+        type=float,
+        metavar="X",
+        help="take the thresholds that found this share of each class in validation",
+    )
+    add(
+        "--agnostic",
+        action=argparse.BooleanOptionalAction,
+        help="whether NMS works across classes (default: an object gets one class, unless the labels overlap so)",
     )
     add("--nms", metavar="X", help="the IoU threshold of NMS")
     add("--tsize", metavar="N", help="the input size, as 640 or HEIGHTxWIDTH")
@@ -66,10 +77,14 @@ def model_from(args: argparse.Namespace, **flags: Any) -> tuple[Detector, Exp]:
     An experiment file's `test_conf` is meant for evaluation, so only one that is typed counts here.
     """
     typed = args.conf or parse_overrides(args.settings).get("test_conf")
-    flags |= {"test_conf": None if typed == "best" else typed, "nmsthre": args.nms, "test_size": args.tsize}
+    is_number = typed not in (None, "best") and "=" not in str(typed)
+    flags |= {"test_conf": typed if is_number else None, "nmsthre": args.nms, "test_size": args.tsize}
     exp = experiment_from(args, required=False, exp_name=args.experiment_name, **flags)
-    confidence: Any = typed if typed in (None, "best") else exp.test_conf
-    return load(args.ckpt or best_of_run(exp), exp, confidence=confidence, names=names_from(args.names)), exp
+    confidence, names = exp.test_conf if is_number else typed, names_from(args.names)
+    detector = load(
+        args.ckpt or best_of_run(exp), exp, confidence=confidence, recall=args.recall, names=names
+    )
+    return detector.with_options(agnostic=args.agnostic), exp
 
 
 def best_of_run(exp: Exp) -> Path:

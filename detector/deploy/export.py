@@ -4,38 +4,29 @@ import os
 import time
 from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from statistics import median
 from typing import Any
 
-import numpy as np
-import torch
 from loguru import logger
 from torch import Tensor
 
 from detector import distributed
-from detector.datasets import ImageStore
-from detector.datasets.images.decode import UnreadableImage, read_image
+from detector.deploy.calibration import calibration_images, images_of
 from detector.deploy.graph import ExportPrecision, Form, has_raw_form
-from detector.deploy.quantize import CALIBRATION_IMAGES
 from detector.deploy.write import ExportFormat, ExportRequest, check_request, format_of, size_of, write_export
 from detector.errors import CheckpointError, DataError, RunError, UsageError
 from detector.evaluation.candidate import with_origins
 from detector.evaluation.compare import compare
 from detector.evaluation.scores import FEWEST_RESAMPLES
 from detector.exp import Exp
-from detector.exp.data import load_sources
 from detector.exp.derived import as_given
 from detector.exp.resolve import resolve_for_model
 from detector.exp.settings import SPLIT_PATHS, Scope, in_scope, is_given
-from detector.images import Image, Size
 from detector.inference.backends import ExportBackend, TorchBackend
 from detector.inference.detector import Detector
-from detector.inference.inputs import find_inputs
 from detector.inference.load import OPTION_OF_SETTING
 from detector.runtime.ownership import is_launched_rank
-from detector.standalone import letterbox
 from detector.text import table
 
 LARGE_LOSS = 0.01
@@ -96,7 +87,7 @@ def export(
     if precision == "int8" and not has_data:
         raise DataError(f"INT8 needs images to calibrate on, and {detector.path} names none. Give data_dir.")
 
-    calibration = _calibration_images(resolved, detector.size) if precision == "int8" else None
+    calibration = calibration_images(resolved, detector.options) if precision == "int8" else None
     portable = replace(detector.info, settings=_portable_settings(detector, exp))
     write_export(request, replace(detector, info=portable), calibration)
     if not score:
@@ -147,50 +138,18 @@ def milliseconds(
     return [median(own) for own in times]
 
 
-def images_of(exp: Exp, split: str, size: Size, count: int) -> Tensor:
-    """Return up to `count` readable images from all over a split, letterboxed, as (n, 3, height, width) uint8 BGR."""
-    stores = [
-        ImageStore(data.splits[split], size, fitted=True) for data in load_sources(exp, [split]).values()
-    ]
-    return _sample([partial(store.read, i) for store in stores for i in range(len(store.index))], size, count)
-
-
-def _calibration_images(exp: Exp, size: Size) -> Tensor:
-    """Calibration needs no labels, so where there is no training split, any images in data_dir will do."""
-    try:
-        return images_of(exp, "train", size, CALIBRATION_IMAGES)
-    except DataError as error:
-        if not (exp.data_dir and Path(exp.data_dir).is_dir()):
-            raise DataError(f"INT8 needs images to calibrate on, so give data_dir. {error}") from error
-    logger.info(
-        f"{exp.data_dir} has no training split that can be read, so all its images serve for calibration."
-    )
-    files = [found.location for found in find_inputs([exp.data_dir]) if found.kind == "image"]
-    return _sample([partial(read_image, Path(file)) for file in files], size, CALIBRATION_IMAGES)
-
-
-def _sample(readers: list[Callable[[], Image]], size: Size, count: int) -> Tensor:
-    images = []
-    for number in np.random.default_rng(0).permutation(len(readers)):
-        try:
-            images.append(letterbox(readers[number](), size, size))
-        except UnreadableImage as error:
-            logger.warning(f"An image is left out: {error}")
-        if len(images) == count:
-            break
-    if not images:
-        raise DataError("There is no image that can be read. Give another data_dir.")
-    return torch.from_numpy(np.stack(images)).permute(0, 3, 1, 2)
-
-
 def _log_cost(request: ExportRequest, detector: Detector, exp: Exp, resolved: Exp) -> None:
     """Score and time the checkpoint and the export alike, and warn if the export lost much."""
     assert isinstance(detector.backend, TorchBackend)
     logger.info("Scoring the checkpoint and the export, which `score=False` skips.")
     backend = ExportBackend(request.path)
-    original = replace(detector, backend=replace(detector.backend, precision="fp32"))
+    original = replace(
+        detector, backend=replace(detector.backend, precision="fp32", built_in=backend.built_in)
+    )
     exported = replace(detector, backend=backend, path=request.path)
-    confidence = backend.least_confidence or Exp.test_conf
+    confidence = (
+        max(backend.built_in.thresholds(len(detector.classes))) if backend.built_in else Exp.test_conf
+    )
     settings = {name: getattr(detector.options, option) for name, option in OPTION_OF_SETTING.items()}
     settings |= {
         "test_conf": confidence,

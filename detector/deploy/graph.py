@@ -12,7 +12,7 @@ from detector.deploy.quantize import Layer
 from detector.inference.postprocess import candidates, vote
 from detector.models import YOLOX, DetectionModel, Grid
 from detector.models.grid import activate
-from detector.standalone import InferenceOptions
+from detector.standalone import ONE_OBJECT_IOU, InferenceOptions
 
 Form = Literal["raw", "decoded", "nms"]
 ExportPrecision = Literal["fp32", "fp16", "int8"]
@@ -30,6 +30,8 @@ class Deployed(nn.Module):
 
     anchors: Tensor
     decoys: Tensor
+    thresholds: Tensor
+    class_groups: Tensor
 
     def __init__(self, model: DetectionModel, form: Form, options: InferenceOptions) -> None:
         super().__init__()
@@ -38,6 +40,9 @@ class Deployed(nn.Module):
         self.levels, self.dtype = grid.levels, torch.float32
         self.register_buffer("anchors", grid.anchors)
         self.register_buffer("decoys", torch.tensor([[x, far, x + 1, far + 1, 2] for x in (0, 2)]))
+        if form == "nms":
+            self.register_buffer("thresholds", torch.tensor(options.class_confidence or [0.0]).float())
+            self.register_buffer("class_groups", torch.tensor(options.class_groups or [0]))
 
     def in_fp16(self) -> Self:
         """Return a copy whose network is fp16. Input, decoding and NMS stay fp32: a box's area would overflow."""
@@ -54,18 +59,30 @@ class Deployed(nn.Module):
         return self._suppress(decoded) if self.form == "nms" else decoded
 
     def _suppress(self, decoded: Tensor) -> Tensor:
-        """Run NMS over a whole batch in one call, since a graph cannot loop over images."""
-        image, boxes, scores, label = candidates(decoded, self.options)
-        # Classes move apart sideways and images downwards, which keeps the shifts small enough for fp32.
-        shift = torch.stack([label, image, label, image], dim=1).float() * (3 * self.side)
+        """Do what the runner's `postprocess` does, then give each object its class and apply the thresholds."""
+        options = self.options
+        image, boxes, scores, label = candidates(decoded, options)
+        kept = self._nms(boxes, scores, label, image, options.nms)
+        groups = image * decoded.shape[2] + label
+        final = vote(kept, boxes, scores, groups) if options.box_voting else boxes[kept]
+        image, scores, label = image[kept], scores[kept], label[kept]
+        rows = torch.cat([image[:, None].float(), final, scores[:, None], label[:, None].float()], dim=1)
+        if options.agnostic is None:
+            groups = self.class_groups[label] if options.class_groups else torch.zeros_like(label)
+            kept = self._nms(final, scores, groups, image, max(options.nms, ONE_OBJECT_IOU))
+            rows, scores, label = rows[kept], scores[kept], label[kept]
+        if options.class_confidence:
+            rows = rows[(scores >= self.thresholds[label]).nonzero()[:, 0]]
+        return rows
+
+    def _nms(self, boxes: Tensor, scores: Tensor, group: Tensor, image: Tensor, threshold: float) -> Tensor:
+        """Run NMS within each group of each image in one call, since a graph cannot loop over them."""
+        # Groups move apart sideways and images downwards, which keeps the shifts small enough for fp32.
+        shift = torch.stack([group, image, group, image], dim=1).float() * (3 * self.side)
         apart = boxes.clamp(-self.side, 2 * self.side) + shift
         # Traced, torchvision's NMS asserts that it keeps two boxes or more. Two decoys lead, and are dropped.
         all_boxes, all_scores = torch.cat([self.decoys[:, :4], apart]), torch.cat([self.decoys[:, 4], scores])
-        kept = nms(all_boxes, all_scores, self.options.nms)[2:] - 2
-        groups = image * decoded.shape[2] + label
-        final = vote(kept, boxes, scores, groups) if self.options.box_voting else boxes[kept]
-        columns = image[kept][:, None].float(), final, scores[kept][:, None], label[kept][:, None].float()
-        return torch.cat(columns, dim=1)
+        return nms(all_boxes, all_scores, threshold)[2:] - 2
 
 
 @dataclass(frozen=True)

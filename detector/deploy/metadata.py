@@ -25,6 +25,7 @@ def metadata_of(
         "detector_version": __version__,
         **store_model(info.classes, info.pixels, info.settings, info.lineage),
         "best_confidence": info.best_confidence,
+        "by_class": info.by_class,
         "form": form,
         "output": _OUTPUTS[form],
         "precision": precision,

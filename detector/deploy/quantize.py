@@ -19,8 +19,6 @@ from detector.models import DetectionModel
 from detector.models.grid import pack_decoded, split
 from detector.progress import progress
 
-CALIBRATION_IMAGES = 64
-
 _PROBED_IMAGES = 24
 """So many of the calibration images take part in the second pass."""
 _ERROR_BUDGET = 0.03

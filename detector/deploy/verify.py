@@ -17,7 +17,7 @@ from detector.images import Size
 from detector.inference.backends import ExportBackend, TorchBackend
 from detector.models import DetectionModel
 from detector.models.grid import split
-from detector.standalone import PADDING
+from detector.standalone import PADDING, narrow
 
 TOLERANCE = 1e-3
 """The difference allowed, as a share of each column's largest value, or of 1 if that is more."""
@@ -89,7 +89,8 @@ def _with_lower_threshold(reference: Deployed, pixels: Tensor) -> Deployed | Non
     if not gap > 1 + TOLERANCE:
         logger.warning("The model scores all boxes alike, so NMS was only checked on empty outputs.")
         return None
-    options = replace(reference.options, confidence=float(scores[rank] + scores[rank + 1]) / 2)
+    confidence = float(scores[rank] + scores[rank + 1]) / 2
+    options = replace(reference.options, confidence=confidence, class_confidence=None)
     return Deployed(reference.model, "nms", options).eval()
 
 
@@ -97,10 +98,12 @@ def _compare_scores(export: ExportBackend, reference: Deployed, images: Tensor) 
     """Return by what share the scores of the best detections change. One that is lost changes by all of its score."""
     options = reference.options
     if reference.form != "nms":
-        options = replace(options, confidence=0, multi_label=False, box_voting=False)
+        options = replace(options, confidence=0, class_confidence=None, multi_label=False, box_voting=False)
     change = total = 0.0
     originals = TorchBackend(reference.model).detect(images, options)
     for found, original in zip(export.detect(images, options), originals, strict=True):
+        if reference.form == "nms":
+            original = narrow(original, replace(options, labels=None))
         best = original.select(slice(_BEST_DETECTIONS))
         same = iou(best.boxes[:, None], found.boxes) > _SAME_OBJECT_IOU
         gaps = np.where(same, abs(best.scores[:, None] - found.scores), np.inf).min(axis=1, initial=np.inf)

@@ -15,16 +15,18 @@ from numpy.typing import NDArray
 
 from detector import distributed
 from detector.checkpoint import load_checkpoint
+from detector.checkpoint.coco_classes import COCO_CLASSES
 from detector.checkpoint.info import ModelInfo
 from detector.datasets import Dataset, Index
 from detector.datasets.images.digests import image_digests
 from detector.datasets.index import join_classes
 from detector.errors import CheckpointError, DataError, some_of
 from detector.evaluation.analysis.diagnosis import explain_class_order
+from detector.evaluation.classes import respelled
 from detector.evaluation.outcome import Results
 from detector.evaluation.own_split import as_validated, check_own_folder
 from detector.evaluation.splits import images_to_score
-from detector.evaluation.validator import Validator
+from detector.evaluation.validator import Validator, detection_cap
 from detector.exp import Exp
 from detector.exp.data import (
     classes_of,
@@ -35,6 +37,7 @@ from detector.exp.data import (
     recover_lineage,
     select_classes,
 )
+from detector.exp.derived import derive
 from detector.exp.resolve import resolve_for_model
 from detector.exp.settings import DATA_PATHS, is_given
 from detector.inference.backends import ExportBackend
@@ -66,17 +69,23 @@ class Candidate:
         detector = replace(detector, info=distributed.on_main(partial(with_origins, detector)))
         if isinstance(detector.backend, ExportBackend):  # It may have learnt where its data is.
             exp = resolve_for_model(given, detector.info.settings, device)
-        least = detector.backend.least_confidence
-        if exp.test_conf < least and not is_given(exp, "test_conf"):
-            logger.info(f"{detector.path} drops scores below {least:g}, so its AP is that of the rest.")
-        confidence = exp.test_conf if is_given(exp, "test_conf") else max(exp.test_conf, least)
-        return cls(detector.with_options(confidence=confidence, **overrides), exp)
+        if is_given(exp, "test_conf"):
+            return cls(detector.with_options(confidence=exp.test_conf, **overrides), exp)
+        detector = detector.with_options(confidence=1, **overrides).with_confidence_at_most(exp.test_conf)
+        if (highest := max(detector.thresholds.values())) > exp.test_conf:
+            logger.info(f"{detector.path} drops scores below {highest:g}, so its AP is that of the rest.")
+        return cls(detector, exp)
 
     def matched_with(self, everything: dict[str, Dataset], selected: dict[str, Dataset]) -> Self:
         """Match the model's classes with the data's by name. One without names takes those of `everything` in order."""
         info, path, labelled = self.detector.info, self.detector.path, classes_of(selected)
-        if not info.names_classes and set(info.classes) != set(in_order := classes_of(everything)):
-            if len(info.classes) == len(in_order):
+        in_order, is_coco = classes_of(everything), info.classes == COCO_CLASSES
+        info = replace(info, classes=respelled(info.classes, in_order))
+        if not info.names_classes and set(info.classes) != set(in_order):
+            # As in training, the data's classes may be mostly COCO's, in another order.
+            known = [info.classes.index(name) == i for i, name in enumerate(in_order) if name in info.classes]
+            is_reordered = is_coco and len(known) > len(in_order) / 2 and not all(known)
+            if len(info.classes) == len(in_order) and not is_reordered:
                 info = replace(info, classes=in_order)
             elif set(labelled).isdisjoint(info.classes) or info.classes[0].isdecimal():
                 raise CheckpointError(
@@ -140,6 +149,15 @@ class Candidate:
         return count
 
 
+def give_one_cap(candidates: Sequence[Candidate], sources: dict[str, Dataset]) -> None:
+    """Let all these models be scored with the same cap on detections: the largest that any would have."""
+    indexes = [index for dataset in sources.values() for index in dataset.splits.values()]
+    cap = detection_cap(max((each.exp for each in candidates), key=lambda exp: exp.max_detections), indexes)
+    for candidate in candidates:
+        if not is_given(candidate.exp, "max_detections"):
+            derive(candidate.exp, max_detections=cap)
+
+
 def with_origins(detector: Detector) -> ModelInfo:
     """Return its info, with what its file leaves out about its data, where that can be found out.
 
@@ -170,7 +188,7 @@ def load_images(
     everything = note_near_duplicates(exp, everything, (model.lineage for model in models))
     classes = exp.classes if is_given(exp, "classes") else ()
     if not classes and any(model.settings.get("classes") for model in models):
-        known = join_classes(model.classes for model in models)
+        known = join_classes(respelled(model.classes, classes_of(everything)) for model in models)
         classes = tuple(name for name in known if name in classes_of(everything))
     return everything, select_classes(everything, classes)
 

@@ -1,5 +1,6 @@
 """Evaluating a checkpoint, an export or a loaded detector."""
 
+from collections import Counter
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
@@ -8,7 +9,7 @@ from loguru import logger
 
 from detector import distributed
 from detector.datasets import Dataset
-from detector.errors import DataError, SettingError
+from detector.errors import SettingError, some_of
 from detector.evaluation import write_results
 from detector.evaluation.analysis.analyze import DEFAULT_THRESHOLD
 from detector.evaluation.candidate import Candidate, load_images
@@ -45,8 +46,9 @@ def evaluate(
     `hold_out` is true: then only on the images that training holds out. `names` are the model's classes in the
     order of its labels, in place of any that it has. `tile`, `overlap` and `tta` are as for calling a `Detector`.
 
-    `results_file` receives the detections in COCO's format, and `report_dir` the report. A split without labels
-    gives None, and its detections go into `report_dir` if there is no other place for them.
+    `results_file` receives the detections in COCO's format, and `report_dir` the report. Images without boxes
+    are background, and give their false positives. But where the detections of a test split without boxes can be
+    written, into `report_dir` if there is no other place for them, that is all that is done, and it gives None.
     """
     exp = as_given(exp, device=str(ckpt.backend.device) if isinstance(ckpt, Detector) else None)
     watchdog = Watchdog(exp.stall_minutes)
@@ -61,10 +63,7 @@ def evaluate(
         labelled = has_boxes(sources)
         if not labelled and split == "test" and report_dir is not None and len(sources) == 1:
             results_file = results_file or Path(report_dir, "detections.json")
-        if not labelled and results_file is None:
-            raise DataError(
-                f"The {split} split has no boxes to score against. Write detections with `results_file`."
-            )
+        only_writes = not labelled and split == "test" and results_file is not None
         candidate = candidate.matched_with(everything, sources)
         detector = candidate.detector
         validator = Validator(exp, sources, detector, split)
@@ -72,16 +71,16 @@ def evaluate(
 
         if results_file is not None:
             [(name, found)] = detections.items()
-            most = None if labelled else _MAX_PER_IMAGE_FOR_SERVERS
+            most = _MAX_PER_IMAGE_FOR_SERVERS if only_writes else None
             distributed.on_main(
                 partial(write_results, Path(results_file), validator.stores[name].index, found, most)
             )
             logger.info(f"Wrote {results_file}")
-        if not labelled:
+        if only_writes:
             return None
         results = candidate.score(validator, detections, exp.bootstrap)
         candidate.warn_if_trained_on(validator)
-        _log_operating_point(results, validator.is_validation)
+        _log_operating_point(results, validator)
         if report_dir is not None and exp.report:
             images = split if validator.is_validation or split != "val" else ", ".join(sources)
             title = f"{detector.path.name} on {images}"
@@ -96,12 +95,27 @@ def has_boxes(sources: dict[str, Dataset]) -> bool:
     return any(len(index.boxes) for dataset in sources.values() for index in dataset.splits.values())
 
 
-def _log_operating_point(results: Results, chosen_here: bool) -> None:
+def _log_operating_point(results: Results, validator: Validator) -> None:
     if results.confidence is None:
         threshold = f"{DEFAULT_THRESHOLD}, the default"
     else:
+        chosen_here = validator.chooses_thresholds
         origin = "the best for F1 here" if chosen_here else "chosen on validation data in training"
         threshold = f"{results.confidence:.2f}, {origin}"
-    figures = {"precision": results.precision, "recall": results.recall, "F1": results.f1}
-    shown = ", ".join(f"{name} {'-' if value is None else f'{value:.3f}'}" for name, value in figures.items())
+        own = [f"{name} {x:.2f}" for name, x in results.class_confidence.items() if x != results.confidence]
+        if own:
+            threshold += f" (by class: {some_of(own, 10)})"
+    if results.recall is None:
+        wrong = Counter({name: count for (_, name), count in results.counts.items()})
+        classes = some_of((f"{count:,} {name}" for name, count in wrong.most_common()), 10)
+        shown = f"{results.false_positives:,} false positives in {len(validator):,} images"
+        shown += f" ({classes})" if wrong else ""
+        logger.info("These images have no boxes to find, so there is no AP.")
+    else:
+        figures = {"precision": results.precision, "recall": results.recall, "F1": results.f1}
+        shown = ", ".join(f"{name} {'-' if x is None else f'{x:.3f}'}" for name, x in figures.items())
     logger.info(f"At a confidence threshold of {threshold}: {shown}")
+    if len(found := results.found()) > 1:
+        worst_first = sorted(found.items(), key=lambda item: item[1][0] / item[1][1])
+        listed = (f"{name} {count:,} of {boxes:,}" for name, (count, boxes) in worst_first)
+        logger.info(f"Found, the lowest recall first: {some_of(listed, 10)}")

@@ -1,6 +1,7 @@
 """What an evaluation returns."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from statistics import fmean
 from typing import Any
 
@@ -16,10 +17,12 @@ class Results(OperatingPoint):
     """What `evaluate` returns: the scores of each dataset.
 
     With several, each AP is their mean, while precision, recall and the confusion matrix count all their boxes.
-    Their `confidence` has the best F1 on validation data. On any other split it is the one stored with the model.
+    Their thresholds have the best F1 on validation data. On any other split they are those stored with the model.
     """
 
     sources: dict[str, Scores]
+    by_class: Mapping[str, Any] | None = field(default=None, repr=False)
+    """What a checkpoint stores for choosing thresholds, as `ModelInfo` has it."""
 
     @property
     def ap(self) -> float:
@@ -49,12 +52,14 @@ class Results(OperatingPoint):
         return self.matrix(list(self.per_class))
 
     def to_json(self) -> dict[str, Any]:
-        """Return COCO's 12 metrics as `stats` and each class's AP as `per_class`, in plain values."""
+        """Return COCO's 12 metrics as `stats`, each class's AP as `per_class`, and the figures at the thresholds."""
+        figures = "confidence", "class_confidence", "precision", "recall", "f1", "false_positives"
+        counted = {name: getattr(self, name) for name in figures}
         each = {name: scores.to_json() for name, scores in self.sources.items()}
         if len(each) == 1:
-            return next(iter(each.values()))
+            return next(iter(each.values())) | counted
         stats = [self._mean(metric) for metric in range(12)]
-        return {"stats": stats, "per_class": self.per_class, "sources": each}
+        return {"stats": stats, "per_class": self.per_class, "sources": each} | counted
 
     def table(self) -> str:
         """Return the metrics as text."""

@@ -46,6 +46,24 @@ class DetectionTable(PerObject):
     """How many detections were left out because a coordinate or the score is NaN or infinite."""
 
 
+@dataclass(frozen=True, kw_only=True)
+class ScoredDetections(Detections):
+    """An image's detections with the second-best classes of its objects, which raise AP but are not deployed."""
+
+    deployed: Mask
+    """(n,): those that prediction gives too."""
+
+
+def as_deployed(found: Detections) -> Detections:
+    """Return those of an image's detections that prediction gives."""
+    return found[found.deployed] if isinstance(found, ScoredDetections) else found
+
+
+def most_per_image(max_detections: int) -> int:
+    """Return how many of an image's detections are kept for scoring, of all classes together."""
+    return max(_CAPS_PER_IMAGE * max_detections, _LEAST_PER_IMAGE)
+
+
 def flatten(index: Index, detections: Sequence[Detections]) -> DetectionTable:
     """Join one `Detections` for each image of `index`. Raises ValueError if they do not fit it."""
     if len(detections) != len(index):
@@ -71,7 +89,7 @@ def scorable(found: Detections, max_detections: int, per_class: bool = True) -> 
     best_first = np.argsort(-found.scores, kind="stable")
     if per_class:
         best_first = within_cap(best_first, found.labels[best_first].astype(np.int64), max_detections)
-    return found[np.sort(best_first[: max(_CAPS_PER_IMAGE * max_detections, _LEAST_PER_IMAGE)])]
+    return found[np.sort(best_first[: most_per_image(max_detections)])]
 
 
 def within_cap(rows: Ints, keys: Ints, cap: int) -> Ints:

@@ -1,6 +1,7 @@
 """Scoring detections against an index, and presenting the result."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, get_args
 
@@ -13,7 +14,7 @@ from detector.evaluation.analysis.bootstrap import ap_interval
 from detector.evaluation.analysis.matching import Matcher
 from detector.evaluation.analysis.unseen import WithoutNearDuplicates
 from detector.evaluation.coco import UNDEFINED, Scorer, accumulate, ignored_boxes
-from detector.evaluation.results import flatten
+from detector.evaluation.results import Ints, flatten
 from detector.evaluation.voc import VocAP, voc_ap
 from detector.structures import Detections
 from detector.text import table
@@ -107,17 +108,20 @@ def score(
     detections: Sequence[Detections],
     *,
     scorer: Scorer = "hotcoco",
-    max_detections: int = MAX_DETECTIONS,
+    max_detections: int | None = None,
     voc: bool = False,
     bootstrap: int = 0,
 ) -> Scores:
     """Score one `Detections` for each image of `index`, whose labels are positions in `index.classes`.
 
-    COCO's metrics count the best `max_detections` of each class in each image. VOC's count them all.
+    COCO's metrics count the best `max_detections` of each class in each image: by default 100, or more if the
+    labels have more. VOC's count them all.
     `bootstrap` is how many resamples of the images give `ap_interval`; 1,000 is usual.
     """
     if scorer not in SCORERS:
         raise SettingError(f"There is no scorer {scorer!r}. The scorers are {' and '.join(SCORERS)}.")
+    if max_detections is None:
+        max_detections = cap_for([index])
     if max_detections < 1:
         raise SettingError(f"max_detections must be at least 1, not {max_detections}.")
     check_bootstrap(bootstrap)
@@ -146,10 +150,29 @@ def check_bootstrap(resamples: int) -> None:
         )
 
 
+def cap_for(indexes: Iterable[Index], usual: int = MAX_DETECTIONS) -> int:
+    """Return the cap on detections for these labels: the `usual` one, unless an image has more boxes of a class.
+
+    Then it is twice those, in whole hundreds, so that false positives do not crowd out the true ones.
+    """
+    most = max(int(_boxes_by_image_and_class(index)[1].max(initial=0)) for index in indexes)
+    if most <= usual:
+        return usual
+    cap = MAX_DETECTIONS * math.ceil(2 * most / MAX_DETECTIONS)
+    logger.info(
+        f"An image has {most:,} boxes of one class, so {cap:,} detections of a class count, not {usual:,}."
+    )
+    return cap
+
+
+def _boxes_by_image_and_class(index: Index) -> tuple[Ints, Ints]:
+    pairs = index.owners() * len(index.classes) + index.labels
+    return np.unique(pairs[~ignored_boxes(index)], return_counts=True)
+
+
 def warn_about_cap(index: Index, max_detections: int = MAX_DETECTIONS) -> None:
     """Log a warning if the cap on detections would keep even a perfect model from a full score."""
-    pairs = index.owners() * len(index.classes) + index.labels
-    pairs, counts = np.unique(pairs[~ignored_boxes(index)], return_counts=True)
+    pairs, counts = _boxes_by_image_and_class(index)
     if crowded := len(np.unique(pairs[counts > max_detections] // len(index.classes))):
         image, label = divmod(int(pairs[counts.argmax()]), len(index.classes))
         logger.warning(

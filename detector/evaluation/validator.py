@@ -1,8 +1,8 @@
 """Scoring a detector on each of an experiment's datasets."""
 
 import math
-from collections.abc import Callable
 from dataclasses import replace
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -11,27 +11,36 @@ from loguru import logger
 
 from detector import distributed
 from detector.checkpoint.coco_classes import COCO_CLASSES
-from detector.datasets import Dataset, ImageStore
+from detector.datasets import Dataset, ImageStore, Index
 from detector.errors import UsageError
 from detector.evaluation import Scores, explain_zero_ap, score, warn_about_cap
 from detector.evaluation.analysis.analyze import Analysis
-from detector.evaluation.analysis.operating_point import best_confidence, operating_point
 from detector.evaluation.analysis.unseen import without_near_duplicates
+from detector.evaluation.analysis.operating_point import best_thresholds, operating_point
+from detector.evaluation.classes import respelled
 from detector.evaluation.evaluator import Evaluator, ValidationLoss
 from detector.evaluation.outcome import Results
 from detector.evaluation.report import Evaluated, History, write_report
-from detector.evaluation.results import scorable
+from detector.evaluation.results import ScoredDetections, most_per_image, scorable
 from detector.evaluation.scores import (
     NEARLY_ZERO,
+    cap_for,
     check_bootstrap,
     describe_split,
     folder_names,
     warn_about_split,
 )
 from detector.exp import Exp
+from detector.exp.settings import is_given
 from detector.inference.detector import Detector
 from detector.runtime.workers import validation_options
+from detector.standalone import Found, one_class_each
 from detector.structures import Detections
+
+
+def detection_cap(exp: Exp, indexes: Iterable[Index]) -> int:
+    """Return how many detections of a class count in an image: as many as were asked for, or as the labels need."""
+    return exp.max_detections if is_given(exp, "max_detections") else cap_for(indexes, exp.max_detections)
 
 
 class Validator:
@@ -51,6 +60,7 @@ class Validator:
     ) -> None:
         check_bootstrap(exp.bootstrap)
         self._exp, self._options, size = exp, detector.options, detector.size
+        self._info = detector.info
         self._voc = {name for name, dataset in sources.items() if "voc" in dataset.layout.lower()}
         folders = [folder for dataset in sources.values() for folder in dataset.parts or [dataset]]
         self.is_validation = all(folder.scored_split(split) == "val" for folder in folders)
@@ -58,6 +68,8 @@ class Validator:
         """Which images are scored, in words."""
         indexes = {name: dataset.splits[dataset.scored_split(split)] for name, dataset in sources.items()}
         self._near_duplicates = {name: dataset.near_duplicates for name, dataset in sources.items()}
+        self._cap = detection_cap(exp, indexes.values())
+        self.chooses_thresholds = self.is_validation and any(len(index.boxes) for index in indexes.values())
         self.stores = {
             name: ImageStore(index, size, exp.cache, fitted=True) for name, index in indexes.items()
         }
@@ -75,7 +87,7 @@ class Validator:
         logger.info(f"Scoring on {self.description}")
         for name, store in self.stores.items():
             warn_about_split(store.index, " + ".join(folder_names(name, sources[name])))
-            warn_about_cap(store.index, exp.max_detections)
+            warn_about_cap(store.index, self._cap)
 
     def __len__(self) -> int:
         return sum(len(store.index) for store in self.stores.values())
@@ -86,15 +98,18 @@ class Validator:
             few = store.index.select(range(min(len(store.index), self._exp.eval_batch_size)))
             evaluator = self._evaluator(ImageStore(few, detector.size), {})
             found = evaluator.detect(detector, lambda images: True, self._keeper(name, detector)) or []
-            score(few, found, scorer=self._exp.scorer, voc=name in self._voc)
+            score(few, found, scorer=self._exp.scorer, max_detections=self._cap, voc=name in self._voc)
 
     def detect(
         self, detector: Detector, should_continue: Callable[[int], bool], loss: ValidationLoss | None = None
     ) -> dict[str, list[Detections]] | None:
         """Return each dataset's detections, labelled with its own classes; or None if that was broken off."""
-        detections = {}
+        detections, built_in = {}, detector.backend.built_in
+        # An object's second-best class raises AP, so it is scored wherever the backend gives it.
+        gives_all = built_in is None or built_in.agnostic is not None
+        agnostic = bool(detector.options.agnostic) if gives_all else None
         for name, evaluator in self._evaluators.items():
-            scored = detector.with_options(clip=self._clips(name))
+            scored = detector.with_options(clip=self._clips(name), agnostic=agnostic)
             if (
                 found := evaluator.detect(scored, should_continue, self._keeper(name, detector), loss)
             ) is None:
@@ -123,11 +138,11 @@ class Validator:
                 index,
                 found,
                 scorer=exp.scorer,
-                max_detections=exp.max_detections,
+                max_detections=self._cap,
                 voc=voc,
                 bootstrap=bootstrap,
             )
-            if explain and result.ap < NEARLY_ZERO:
+            if explain and len(index.boxes) and result.ap < NEARLY_ZERO:
                 causes = explain_zero_ap(
                     index, found, confidence=self._options.confidence, steps=steps, pretrained=pretrained
                 )
@@ -142,10 +157,24 @@ class Validator:
 
         def results() -> Results:
             sources = {name: scores(name) for name in detections}
-            cap = self._exp.max_detections
-            analyses = [Analysis(self.stores[name].index, found, cap) for name, found in detections.items()]
-            confidence = best_confidence(analyses) if self.is_validation else validated
-            return Results(sources, **vars(operating_point(analyses, confidence)))
+            analyses = [
+                Analysis(self.stores[name].index, found, self._cap) for name, found in detections.items()
+            ]
+            classes, confidence, by_class = self._info.classes, validated, self._info.by_class
+            if self.chooses_thresholds:
+                confidence, by_class = best_thresholds(analyses, classes)
+            thresholds = (
+                {
+                    name: threshold
+                    for each in analyses
+                    for name, threshold in zip(
+                        respelled(classes, each.index.classes), by_class["confidence"], strict=True
+                    )
+                }
+                if by_class
+                else {}
+            )
+            return Results(sources, by_class, **vars(operating_point(analyses, confidence, thresholds)))
 
         return distributed.on_main(results)
 
@@ -163,7 +192,12 @@ class Validator:
             return
         sources = {
             name: Evaluated(
-                self.stores[name].index, detections[name], s, self.is_validation, results.confidence
+                self.stores[name].index,
+                detections[name],
+                s,
+                self.chooses_thresholds,
+                results.confidence,
+                results.class_confidence,
             )
             for name, s in results.sources.items()
         }
@@ -191,12 +225,20 @@ class Validator:
         return Evaluator(store, self._options.size, self._exp.eval_batch_size, self._exp.rect_eval, options)
 
     def _keeper(self, name: str, detector: Detector) -> Callable[[Detections], Detections]:
-        """Return a function that gives detections a dataset's labels, and drops those that scoring cannot use."""
-        own = {each: label for label, each in enumerate(self.stores[name].index.classes)}
-        to_own = np.array([own.get(each, -1) for each in detector.classes])
+        """Return a function that marks the detections that are deployed, and gives them a dataset's labels.
+
+        It drops those that scoring cannot use.
+        """
+        classes, options = self.stores[name].index.classes, detector.options
+        own = {each: label for label, each in enumerate(classes)}
+        to_own = np.array([own.get(each, -1) for each in respelled(detector.classes, classes)])
 
         def keep(found: Detections) -> Detections:
-            found = replace(found, labels=to_own[found.labels], classes=())
-            return scorable(found[found.labels >= 0], self._exp.max_detections, name not in self._voc)
+            deployed = np.full(len(found), options.agnostic is not None)
+            if options.agnostic is None:
+                best = Found(found.boxes, found.scores, found.labels).select(slice(most_per_image(self._cap)))
+                deployed[one_class_each(best, options)] = True
+            found = ScoredDetections(found.boxes, found.scores, to_own[found.labels], deployed=deployed)
+            return scorable(found[found.labels >= 0], self._cap, name not in self._voc)
 
         return keep

@@ -28,9 +28,10 @@ class TorchBackend:
     precision: Precision = "fp32"
     on_output: Callable[[Tensor, Grid], None] | None = None
     """Is shown each batch's raw output and its grid."""
+    built_in: InferenceOptions | None = None
+    """The options of an export with NMS in it, if this is to be scored within the same limits."""
 
     resizable = True
-    least_confidence = 0.0
 
     @property
     def device(self) -> torch.device:
@@ -46,7 +47,9 @@ class TorchBackend:
         grid = self.model.grid(images)
         if self.on_output is not None:
             self.on_output(raw, grid)
-        return [postprocess(self.model.decode(output, grid)[0], options) for output in raw.split(1)]
+        # MPS keeps a graph for every shape, and the number of candidates differs from image to image.
+        place = _CPU if self.device.type == "mps" else self.device
+        return [postprocess(self.model.decode(output, grid)[0].to(place), options) for output in raw.split(1)]
 
     def check(self, options: InferenceOptions) -> None:
         """Refuse a size that the network's strides do not divide."""

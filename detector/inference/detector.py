@@ -1,12 +1,13 @@
 """A trained model that is called on images."""
 
-from collections.abc import Generator, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, overload
 
 import numpy as np
+from loguru import logger
 
 from detector.checkpoint.info import ModelInfo
 from detector.datasets.images.pictures import Picture, to_bgr
@@ -16,7 +17,17 @@ from detector.inference.backends import ExportBackend, TorchBackend
 from detector.inference.frames import Frame, Prediction, batch_frames, read_frames
 from detector.inference.inputs import Input, Location, as_inputs
 from detector.inference.tracking import TRACKING_CONFIDENCE, Tracker
-from detector.standalone import InferenceOptions, narrow, search, to_image, views_of
+from detector.standalone import (
+    Confidence,
+    InferenceOptions,
+    TooManyTiles,
+    choose_thresholds,
+    labels_named,
+    narrow,
+    search,
+    to_image,
+    views_of,
+)
 from detector.structures import Detections
 
 ClassFilter = str | int | Iterable[str | int]
@@ -87,21 +98,35 @@ class Detector:
         frames, detector = read_frames(as_inputs(sources), stride), self.with_options(**overrides)
         if not track:
             return detector._predictions(frames, None)
-        tracker = Tracker(detector.options.confidence)
-        return detector.with_confidence_at_most(TRACKING_CONFIDENCE)._predictions(frames, tracker)
+        tracker = Tracker(detector.options.least_confidence)
 
-    def with_options(self, *, classes: ClassFilter | None = None, **overrides: Any) -> "Detector":
+        def tracked(frame: Frame, found: Detections) -> Detections:
+            found = tracker.update(frame, found)
+            return found[detector.options.passes(found.scores, found.labels)]
+
+        return detector.with_confidence_at_most(TRACKING_CONFIDENCE)._predictions(frames, tracked)
+
+    def with_options(
+        self,
+        *,
+        confidence: Confidence | None = None,
+        recall: float | None = None,
+        classes: ClassFilter | None = None,
+        **overrides: Any,
+    ) -> "Detector":
         """Return this detector with other `InferenceOptions`. One that is None stays as it is.
 
-        With `tile`, squares of that side that share `overlap` of it are searched too, which finds small objects in
-        large images. `classes` keeps only those names or labels. With `agnostic`, NMS also drops a box that overlaps
-        a better one of another class. `tta` fuses the boxes of up to three scaled and flipped views.
+        `confidence` and `recall` are as for `load`. With `tile`, squares of that side that share `overlap` of it are
+        searched too, which finds small objects in large images. `classes` keeps only those names or labels. With
+        `agnostic`, NMS drops a box that overlaps a better one of any class, and with False an object may get several
+        classes. `tta` fuses the boxes of up to three scaled and flipped views.
         """
         given = {name: value for name, value in overrides.items() if value is not None}
         if classes is not None:
             given["labels"] = _labels_of(classes, self.classes)
         try:
-            options = replace(self.options, **given)
+            options = choose_thresholds(self.options, vars(self.info), confidence, recall, logger.warning)
+            options = replace(options, **given)
             self.backend.check(options)
         except ValueError as error:
             raise SettingError(str(error)) from None
@@ -112,9 +137,18 @@ class Detector:
         return replace(self, options=options)
 
     def with_confidence_at_most(self, confidence: float) -> "Detector":
-        """Return this detector with its confidence threshold lowered to this, or as far as its backend goes."""
-        lowered = max(confidence, self.backend.least_confidence)
-        return self.with_options(confidence=min(lowered, self.options.confidence))
+        """Return this detector with its confidence thresholds lowered to this, or as far as its backend goes."""
+        count, floor = len(self.classes), self.backend.built_in or InferenceOptions(self.size, confidence=0)
+        pairs = zip(self.options.thresholds(count), floor.thresholds(count), strict=True)
+        lowered = tuple(min(own, max(confidence, least)) for own, least in pairs)
+        return self.with_options(
+            confidence=min(lowered), class_confidence=lowered if len(set(lowered)) > 1 else None
+        )
+
+    @property
+    def thresholds(self) -> dict[str, float]:
+        """The confidence threshold of each class, by name."""
+        return dict(zip(self.classes, self.options.thresholds(len(self.classes)), strict=True))
 
     @property
     def options_summary(self) -> str:
@@ -134,31 +168,29 @@ class Detector:
         return [Detections(*narrow(found, self.options), classes=self.classes) for found in restored]
 
     def _search(self, images: Iterable[Image]) -> Iterator[Detections]:
-        for found in search(self.backend, images, self.options, self.batch_size):
-            yield Detections(*found, classes=self.classes)
+        try:
+            for found in search(self.backend, images, self.options, self.batch_size):
+                yield Detections(*found, classes=self.classes)
+        except TooManyTiles as error:
+            raise SettingError(str(error)) from None
 
     def _predictions(
-        self, frames: Generator[Frame, None, None], tracker: Tracker | None
+        self, frames: Generator[Frame, None, None], track: Callable[[Frame, Detections], Detections] | None
     ) -> Generator[Prediction, None, None]:
         with closing(frames):  # That frees a camera as soon as the caller has had enough.
             for batch in batch_frames(
                 frames, 1 if self.options.tile else self.batch_size
             ):  # Tiles fill the batches.
                 for frame, found in zip(batch, self._search(frame.image for frame in batch), strict=True):
-                    yield Prediction(
-                        **vars(frame), detections=tracker.update(frame, found) if tracker else found
-                    )
+                    yield Prediction(**vars(frame), detections=track(frame, found) if track else found)
 
 
 def _labels_of(wanted: ClassFilter, classes: Sequence[str]) -> tuple[int, ...]:
     """Return the labels of classes given by name or by label. Text is a name first, since names can be digits."""
     labels: list[int] = []
     for each in wanted if isinstance(wanted, Iterable) and not isinstance(wanted, str) else [wanted]:
-        if each in classes:
-            labels += [label for label, name in enumerate(classes) if name == each]
-        elif str(each).isdecimal() and int(each) < len(classes):
-            labels.append(int(each))
-        else:
+        if not (named := labels_named(each, classes)):
             hint = did_you_mean(str(each), classes) or f" It has {some_of(classes, 10)}."
             raise SettingError(f"The model has no class {each!r}.{hint}")
+        labels += named
     return tuple(labels)

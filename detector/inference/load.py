@@ -4,7 +4,6 @@ import os
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Literal
 
 import torch
 from loguru import logger
@@ -21,14 +20,13 @@ from detector.exp.data import folders_in
 from detector.exp.derived import as_given, fill
 from detector.exp.inheritance import names_a_model
 from detector.exp.network import build_network, lay_out, read_checkpoint
-from detector.exp.parse import Probability, convert
 from detector.exp.resolve import resolve_for_model
 from detector.exp.settings import DATA_PATHS, Scope, in_scope, is_given
 from detector.inference.backends import ExportBackend, TorchBackend
 from detector.inference.detector import Detector
 from detector.models import DetectionModel
 from detector.pixels import LEGACY_PIXELS
-from detector.standalone import RUNTIMES, Flip, InferenceOptions, find_export
+from detector.standalone import RUNTIMES, Confidence, Flip, InferenceOptions, find_export
 
 AnyModel = str | os.PathLike[str] | Detector
 """A checkpoint, a run's folder, "pretrained", an export, or a model that is loaded already."""
@@ -48,7 +46,8 @@ def load(
     ckpt: str | os.PathLike[str],
     exp: Exp | None = None,
     *,
-    confidence: float | Literal["best"] | None = None,
+    confidence: Confidence | None = None,
+    recall: float | None = None,
     device: str | None = None,
     names: Sequence[str] | None = None,
 ) -> Detector:
@@ -56,10 +55,10 @@ def load(
 
     YOLOX's checkpoints and custom models need `exp`, which also sets `test_size`, `nmsthre` and the like. It is not
     changed. `names` are the classes in the order of their labels, in place of any that the file has. `confidence` is
-    by default 0.25, or what an export was made with. "best" is the one with the best F1 on the validation data.
+    by default 0.25, or what an export was made with. A mapping sets it for some classes, and "best" gives each the
+    one with the best F1 on the validation data. `recall` gives each the highest that found this share of its boxes.
     """
     exp = as_given(exp or Exp(), device=device)
-    given = None if confidence in (None, "best") else convert("confidence", confidence, Probability)
     may_use_gpu = exp.device != "cpu" and torch.cuda.is_available()
     # The caller's GPU stays current.
     with torch.cuda.device(torch.cuda.current_device() if may_use_gpu else -1):
@@ -72,7 +71,11 @@ def load(
         detector = replace(detector, info=replace(detector.info, classes=_guess_names(detector, resolved)))
     elif names is None and exp.classes and set(exp.classes) != set(detector.classes):
         logger.warning("classes chooses what to train on or to score. Every class of the model is detected.")
-    return detector.with_options(confidence=_best_confidence(detector) if confidence == "best" else given)
+    detector = detector.with_options(confidence=confidence, recall=recall)
+    if detector.options.class_confidence or confidence == "best":
+        listed = (f"{name} {threshold:.3g}" for name, threshold in detector.thresholds.items())
+        logger.info(f"The confidence thresholds are: {some_of(listed, 20)}")
+    return detector
 
 
 def open_model(
@@ -146,10 +149,14 @@ def _open_checkpoint(checkpoint: Checkpoint, given: Exp, device: torch.device) -
     with torch.random.fork_rng(devices=[]):  # The initial weights that are drawn are never used.
         model = build_network(exp, device, checkpoint)
     load_weights(model, checkpoint)
-    detector = detector_of(model, exp, classes, exp.precision)
+    detector = detector_of(model, exp, classes, exp.precision).with_options(
+        class_groups=checkpoint.class_groups
+    )
     info = replace(
         detector.info,
+        options=detector.options,
         best_confidence=checkpoint.confidence,
+        by_class=checkpoint.by_class,
         lineage=checkpoint.lineage,
         folders=folders_in(checkpoint.settings),
         settings={
@@ -175,8 +182,8 @@ def _open_export(path: Path, given: Exp, device: torch.device) -> Detector:
     stored["settings"] = {
         name: tuple(v) if isinstance(v, list) else v for name, v in stored["settings"].items()
     }
-    best = backend.metadata["best_confidence"]
-    info = ModelInfo(options=backend.options, best_confidence=best, names_classes=is_ours, **stored)
+    stored |= {name: backend.metadata.get(name) for name in ("best_confidence", "by_class")}
+    info = ModelInfo(options=backend.options, names_classes=is_ours, **stored)
     return Detector(backend, info, info.options, path, batch_size=1)
 
 
@@ -200,17 +207,6 @@ def _check_export_fits(export: Detector, exp: Exp) -> None:
         raise SettingError(
             f"{export.path} states its pixels, which are not the legacy ones. Leave legacy unset."
         )
-
-
-def _best_confidence(detector: Detector) -> float:
-    best = detector.info.best_confidence
-    if best is None:
-        raise CheckpointError(
-            f"{detector.path} holds no validated confidence threshold: training stores one in best_ckpt.pth. "
-            "Give a number, such as the one with the best F1 in an evaluation's report."
-        )
-    logger.info(f"The confidence threshold is {best:.3g}, which had the best F1 on the validation data.")
-    return best
 
 
 def _default_names(count: int) -> tuple[str, ...]:

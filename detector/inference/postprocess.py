@@ -16,7 +16,7 @@ def postprocess(decoded: Tensor, options: InferenceOptions) -> Found:
     """Turn one image's (anchors, 5 + classes) decoded output into detections, best first, in the input's pixels."""
     boxes, objectness, _ = split(decoded)
     # No score is above its objectness, which rules out most anchors before their classes are read.
-    likely = (objectness[:, 0] >= options.confidence) & boxes.isfinite().all(dim=1)
+    likely = (objectness[:, 0] >= options.least_confidence) & boxes.isfinite().all(dim=1)
     _, boxes, scores, labels = candidates(decoded[likely][None], options)
     if options.multi_label and len(scores) > MAX_CANDIDATES:
         scores, best = scores.topk(MAX_CANDIDATES)
@@ -41,21 +41,23 @@ def vote(kept: Tensor, boxes: Tensor, scores: Tensor, groups: Tensor) -> Tensor:
     overlap = iou(own[:, None], boxes[None])
     votes = (overlap > VOTING_IOU) & (groups[kept][:, None] == groups[None])
     weights = votes * overlap * scores[None]
-    total = weights.sum(dim=1, keepdim=True)
-    return own + (weights @ boxes - total * own) / total.clamp(min=1e-12)  # With no weight at all, it stays.
+    # Not a matmul, which a GPU may run in TF32: its 10 bits would move a coordinate by a pixel.
+    shifts = [(weights * (boxes[None, :, side] - own[:, side, None])).sum(dim=1) for side in range(4)]
+    total = weights.sum(dim=1, keepdim=True).clamp(min=1e-12)  # With no weight at all, a box stays.
+    return own + torch.stack(shifts, dim=1) / total
 
 
 def candidates(decoded: Tensor, options: InferenceOptions) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """Return the image, corner box, score and class of all that passes the confidence threshold in a batch.
+    """Return the image, corner box, score and class of all that passes the lowest confidence threshold in a batch.
 
     A score is objectness × class probability.
     """
     boxes, objectness, classes = split(decoded)
     scores = objectness * classes
     if options.multi_label:
-        image, anchor, label = (scores >= options.confidence).nonzero().unbind(1)
+        image, anchor, label = (scores >= options.least_confidence).nonzero().unbind(1)
     else:
         best, labels = scores.max(dim=2)
-        image, anchor = (best >= options.confidence).nonzero().unbind(1)
+        image, anchor = (best >= options.least_confidence).nonzero().unbind(1)
         label = labels[image, anchor]
     return image, to_corners(boxes[image, anchor]), scores[image, anchor, label], label

@@ -2,7 +2,7 @@
 
 import copy
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -12,7 +12,7 @@ from hotcoco.primitives import bbox_iou
 from detector.datasets.index import Index, to_xywh
 from detector.evaluation.analysis.errors import Errors, Kind, ap_lost, classify
 from detector.evaluation.analysis.matching import MATCH_IOU, Matcher, Matches, precision_curves, ratio
-from detector.evaluation.results import Floats, Ints, Mask, flatten, groups
+from detector.evaluation.results import Floats, Ints, Mask, as_deployed, flatten, groups
 from detector.structures import Detections
 
 NOTHING = -1
@@ -23,6 +23,8 @@ DEFAULT_THRESHOLD = 0.25
 """Where errors are counted when no confidence threshold has been chosen."""
 
 _CONFIDENT = 0.5
+_PULL = 10
+"""What it costs a class to leave the common threshold, in boxes × F1 for each squared unit of distance."""
 
 
 @dataclass(frozen=True)
@@ -60,6 +62,16 @@ class Sweep:
         peaks = np.flatnonzero(f1 == np.nanmax(f1))
         return self.floor + int(peaks[len(peaks) // 2])
 
+    def best_near(self, common: int) -> int:
+        """Return the position of a class's threshold: that of its best F1, drawn towards the `common` one.
+
+        The gain in F1 weighs as much as the class has boxes. So one box hardly moves it, and nine that the common
+        threshold would all miss do.
+        """
+        worth = self.boxes * np.nan_to_num(self.f1) - _PULL * (THRESHOLDS - THRESHOLDS[common]) ** 2
+        floor = min(self.floor, common)
+        return floor + int(worth[floor:].argmax())
+
 
 def sweep(matcher: Matcher, matches: Matches) -> tuple[Sweep, list[Sweep]]:
     """Count at each confidence threshold, for all classes together and for each class."""
@@ -78,11 +90,20 @@ def sweep(matcher: Matcher, matches: Matches) -> tuple[Sweep, list[Sweep]]:
     return overall, [Sweep(true_positives[i], false_positives[i], n, floor) for i, n in enumerate(totals)]
 
 
+def _level(threshold: float) -> int:
+    return int(np.abs(THRESHOLDS - threshold).argmin())
+
+
 class Analysis:
-    """One split's errors at an IoU of 0.5. Detections are numbered as in `results`, most confident first."""
+    """One split's errors at an IoU of 0.5. Detections are numbered as in `results`, most confident first.
+
+    What is counted at a threshold is of the detections that are deployed. What explains AP is of all that are scored.
+    """
 
     def __init__(self, index: Index, detections: Sequence[Detections], max_detections: int) -> None:
-        self._matcher = matcher = Matcher(index, flatten(index, detections), max_detections)
+        self._detections, self._cap = detections, max_detections
+        deployed = flatten(index, [as_deployed(each) for each in detections])
+        self._matcher = matcher = Matcher(index, deployed, max_detections)
         self._matches = matcher.match(MATCH_IOU)
         self.index, self.results, self.ground_truth = index, matcher.results, matcher.ground_truth
         self.overall, self.by_class = sweep(matcher, self._matches)
@@ -90,43 +111,57 @@ class Analysis:
         """The classes that have ground-truth boxes."""
         self.chooses = True
         """Whether thresholds are chosen on this split, which only validation data may be used for."""
-        self._count_at(None if self.overall.best is None else float(THRESHOLDS[self.overall.best]))
+        best = self.overall.best
+        self._count_at(best, [] if best is None else [each.best_near(best) for each in self.by_class])
 
-    def at(self, confidence: float | None) -> "Analysis":
-        """Return the analysis at a threshold that was chosen elsewhere, or else at `DEFAULT_THRESHOLD`."""
+    def at(
+        self, confidence: float | None, class_confidence: Mapping[str, float] = {}, chooses: bool = False
+    ) -> "Analysis":
+        """Return the analysis at thresholds that were chosen elsewhere, or else at `DEFAULT_THRESHOLD`."""
         other = copy.copy(self)
-        other.chooses = False
-        other._count_at(confidence)
+        other.chooses = chooses
+        if confidence is None:
+            other._count_at(None, [])
+        else:
+            levels = [_level(class_confidence.get(name, confidence)) for name in self.index.classes]
+            other._count_at(_level(confidence), levels)
         return other
 
-    def _count_at(self, confidence: float | None) -> None:
-        self.is_default = confidence is None
-        self.level = int(
-            np.abs(THRESHOLDS - (DEFAULT_THRESHOLD if confidence is None else confidence)).argmin()
-        )
-        """The position of `threshold` in a sweep. What follows counts only the detections that reach it."""
+    def _count_at(self, level: int | None, levels: Sequence[int]) -> None:
+        self.is_default = level is None
+        self.level = _level(DEFAULT_THRESHOLD) if level is None else level
+        """The position in a sweep of `threshold`, the common one."""
+        self.levels = np.array(levels or [self.level] * len(self.by_class), np.int64)
+        """That of each class's threshold. What follows counts only the detections that reach theirs."""
         self.threshold = float(THRESHOLDS[self.level])
-        self.kept = self.results.scores >= self.threshold
+        self.kept = self.results.scores >= THRESHOLDS[self.levels][self.results.labels]
         self.true_positives = self._matches.true_positives & self.kept
         self.false_positives = self._matches.false_positives & self.kept
         self.missed = self._matcher.missed(self._matches, among=self.kept)
         self.confident = max(self.threshold, _CONFIDENT)
 
     @cached_property
+    def scored(self) -> tuple[Matcher, Matches]:
+        """All the detections that AP counts, and their matches."""
+        matcher = Matcher(self.index, flatten(self.index, self._detections), self._cap)
+        return matcher, matcher.match(MATCH_IOU)
+
+    @cached_property
     def curves(self) -> Floats:
         """The interpolated precision, as (classes, recall levels)."""
-        verdicts = self._matches.true_positives, self._matches.false_positives
-        return precision_curves(self.results.labels, *verdicts, self._matcher.totals)
+        matcher, matches = self.scored
+        verdicts = matches.true_positives, matches.false_positives
+        return precision_curves(matcher.results.labels, *verdicts, matcher.totals)
 
     @cached_property
     def errors(self) -> Errors:
         """The kind of every error, at any confidence."""
-        return classify(self._matcher, self._matches)
+        return classify(*self.scored)
 
     @cached_property
     def ap_lost(self) -> dict[Kind, float]:
         """The AP50 that each kind of error costs."""
-        return ap_lost(self._matcher, self._matches, self.errors)
+        return ap_lost(*self.scored, self.errors)
 
     def confusion(self) -> Counter[tuple[int, int]]:
         """Count by (true, detected) label. The diagonal holds the true positives, and the rest the errors."""

@@ -45,6 +45,7 @@ def evaluation_plots(
         "classes": _ap_by_class(analysis, scores, name),
         "precision-recall": _precision_recall(analysis, name),
         "f1": _f1(analysis),
+        "thresholds": _f1_by_class(analysis, name),
         "errors": _errors(analysis),
         "confusion": _confusion(confusion, name),
     }
@@ -114,7 +115,26 @@ def _f1(analysis: Analysis) -> Axes:
         mark = axes.axvline(analysis.threshold, color=MUTED, linewidth=1, linestyle=(0, (2, 2)))
         point = analysis.threshold, sweep.f1[analysis.level]
         axes.plot(*point, "o", color=INK, markeredgecolor="white", markersize=8)
-        entries.append((mark, f"{'best' if analysis.chooses else 'used'}: {analysis.threshold:.2f}"))
+        entries.append((mark, f"common: {analysis.threshold:.2f}"))
+    canvas.legend(axes, entries)
+    return axes
+
+
+def _f1_by_class(analysis: Analysis, name: _Namer) -> Axes:
+    """Plot each class's F1, with a dot at its threshold. Of many classes, those whose thresholds stand out most."""
+    distance = abs(analysis.levels - analysis.level)
+    shown = sorted(sorted(analysis.labelled.tolist(), key=lambda label: -distance[label])[: len(PALETTE)])
+    is_whole = len(shown) == len(analysis.labelled)
+    title = "Thresholds by class" if is_whole else f"The {len(shown)} thresholds farthest from the common one"
+    captions = [f"{THRESHOLDS[analysis.levels[label]]:.2f} {name(label)}" for label in shown]
+    axes = chart(title, "confidence threshold", "F1", right=canvas.widest(captions) + 0.55)
+    axes.set(**_UNIT_SQUARE)
+    axes.axvline(analysis.threshold, color=MUTED, linewidth=1, linestyle=(0, (2, 2)))
+    entries = []
+    for label, caption, colour in zip(shown, captions, PALETTE, strict=False):
+        f1, level = analysis.by_class[label].f1, analysis.levels[label]
+        entries.append((_line(axes, THRESHOLDS, f1, colour, 1.3), caption))
+        axes.plot(THRESHOLDS[level], f1[level], "o", color=colour, markeredgecolor="white", markersize=8)
     canvas.legend(axes, entries)
     return axes
 

@@ -7,6 +7,8 @@ from collections.abc import Mapping, Sequence
 from io import StringIO
 from typing import Any
 
+import numpy as np
+
 from detector.evaluation.analysis.analyze import NOTHING, THRESHOLDS, Analysis, Sweep
 from detector.evaluation.analysis.matching import RECALLS
 from detector.evaluation.scores import Scores
@@ -29,17 +31,18 @@ def to_csv(rows: Sequence[Mapping[str, Any]]) -> bytes:
 
 
 def summary(analysis: Analysis, scores: Scores) -> Row:
-    """Return COCO's 12 metrics, the interval of mAP, and the figures at the suggested confidence threshold."""
+    """Return COCO's 12 metrics, the interval of mAP, and the figures at the classes' confidence thresholds."""
     stats = dict(zip(_METRICS.split(), (None if value < 0 else value for value in scores.stats), strict=True))
     low, high = scores.ap_interval or (None, None)
-    overall = analysis.overall
-    counts = {"images": len(analysis.index), "boxes": overall.boxes, "detections": len(analysis.results)}
-    at_threshold = {"threshold": analysis.threshold, **_operating_point(overall, analysis.level)}
+    boxes, (matcher, _) = analysis.overall.boxes, analysis.scored
+    counts = {"images": len(analysis.index), "boxes": boxes, "detections": len(matcher.results)}
+    right, wrong = (np.array([each.sum()]) for each in (analysis.true_positives, analysis.false_positives))
+    at_threshold = {"threshold": analysis.threshold, **_operating_point(Sweep(right, wrong, boxes, 0), 0)}
     return {**stats, "ap_low": low, "ap_high": high, **counts, **at_threshold}
 
 
 def classes(analysis: Analysis, scores: Scores) -> list[Row]:
-    """Return a row for each class: its AP, its figures at the suggested threshold, and its own best one."""
+    """Return a row for each class: its AP, its threshold and its figures there, and where its own F1 peaks."""
     return [
         {
             "label": label,
@@ -48,8 +51,9 @@ def classes(analysis: Analysis, scores: Scores) -> list[Row]:
             "ap": scores.per_class[name],
             "ap50": _defined(analysis.curves[label].mean()),
             "ar": scores.per_class_ar[name],
-            **_operating_point(sweep, analysis.level),
+            **_operating_point(sweep, analysis.levels[label]),
             "best_threshold": THRESHOLDS[sweep.best] if analysis.chooses and sweep.best is not None else None,
+            "threshold": THRESHOLDS[analysis.levels[label]],
         }
         for label, (name, sweep) in enumerate(zip(analysis.index.classes, analysis.by_class, strict=True))
     ]

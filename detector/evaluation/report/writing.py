@@ -3,7 +3,7 @@
 import re
 from base64 import b64encode
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
 
@@ -33,7 +33,8 @@ class Evaluated:
     is_validation: bool = True
     """Whether the report may choose confidence thresholds on it."""
     confidence: float | None = None
-    """If not, the model's validated threshold."""
+    """The common threshold that is deployed. Without one, validation data chooses its own."""
+    class_confidence: Mapping[str, float] = field(default_factory=dict)
 
 
 def write_report(
@@ -70,8 +71,8 @@ class _Section:
     def __init__(self, name: str, evaluated: Evaluated, prefix: str) -> None:
         index, scores = evaluated.index, evaluated.scores
         analysis = Analysis(index, evaluated.detections, scores.max_detections)
-        if not evaluated.is_validation:
-            analysis = analysis.at(evaluated.confidence)
+        if evaluated.confidence is not None or not evaluated.is_validation:
+            analysis = analysis.at(evaluated.confidence, evaluated.class_confidence, evaluated.is_validation)
         confusion = analysis.confusion()
         self.name, self.prefix, self.scores, self.analysis = name, prefix, scores, analysis
         self.plots = evaluation_plots(analysis, scores, confusion)

@@ -1,0 +1,60 @@
+"""How classes relate: a model's to a dataset's by name, and a dataset's to each other by the objects they share."""
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from itertools import count
+
+import numpy as np
+
+from detector.boxes import iou
+from detector.datasets.index import Index
+from detector.standalone import ONE_OBJECT_IOU
+
+_LEAST_SHARED, _LEAST_SHARE = 2, 0.05
+"""Two classes share objects if they do so this often, and in this share of the rarer one's boxes. Less is a slip."""
+
+
+def respelled(names: Sequence[str], known: Sequence[str]) -> tuple[str, ...]:
+    """Return `names`, each as `known` spells it if that has it in another letter case. Exact matches come first."""
+    exact = set(names) & set(known)
+    spelling = {name.casefold(): name for name in known if name not in exact}
+    return tuple(name if name in exact else spelling.pop(name.casefold(), name) for name in names)
+
+
+def class_groups(indexes: Iterable[Index], classes: Sequence[str]) -> tuple[int, ...] | None:
+    """Put each class into the first group where none shares objects with it, or return None if one holds them all.
+
+    With boxes that are labelled as a car or a van, and again as red or blue, those are the two groups.
+    """
+    boxes, shared = np.zeros(len(classes), np.int64), Counter[tuple[int, int]]()
+    for index in indexes:
+        index = index.with_classes(classes)
+        index = index.keep_boxes(~index.crowd)
+        boxes += np.bincount(index.labels, minlength=len(classes))
+        shared += _coinciding(index)
+    groups = [0] * len(classes)
+    taken: list[set[int]] = [set() for _ in classes]
+    for (later, earlier), times in sorted(shared.items()):
+        if later != earlier and times >= max(_LEAST_SHARED, _LEAST_SHARE * min(boxes[later], boxes[earlier])):
+            taken[later].add(groups[earlier])
+            groups[later] = next(group for group in count() if group not in taken[later])
+    return tuple(groups) if any(groups) else None
+
+
+def _coinciding(index: Index) -> Counter[tuple[int, int]]:
+    """Count the pairs of boxes that are one object, by (higher, lower) label.
+
+    With each image's boxes in order from the left, a box need only meet those that start within its left part.
+    """
+    order = np.lexsort((index.boxes[:, 0], index.owners()))
+    boxes, labels, owners = index.boxes[order], index.labels[order], index.owners()[order]
+    reach = boxes[:, 0] + (1 - ONE_OBJECT_IOU) * (boxes[:, 2] - boxes[:, 0])
+    pairs, rows, step = Counter[tuple[int, int]](), np.arange(len(order)), 0
+    while len(rows):
+        step += 1
+        rows = rows[rows + step < len(order)]
+        rows = rows[(owners[rows] == owners[rows + step]) & (boxes[rows + step, 0] <= reach[rows])]
+        same = rows[iou(boxes[rows], boxes[rows + step]) > ONE_OBJECT_IOU]
+        both = np.sort([labels[same], labels[same + step]], axis=0)
+        pairs.update(zip(both[1].tolist(), both[0].tolist(), strict=True))
+    return pairs
