@@ -177,7 +177,7 @@ def choose_thresholds(
     if recall is not None:
         if confidence is not None:
             raise ValueError("A recall chooses the confidence thresholds. Give one or the other.")
-        if by_class is None:
+        if by_class is None or best is None:
             raise ValueError(
                 "This model holds no validated recall: training stores it in best_ckpt.pth. Give a threshold."
             )

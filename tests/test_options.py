@@ -1,7 +1,8 @@
 """Each inference option, crossed with each kind of model and with `predict`, `eval` and `compare`.
 
 Files go through the command line, and a loaded `Detector` through Python. A cell agrees with what the checkpoint
-predicts, or it is refused and listed as such.
+predicts, or it is refused and listed as such. AP counts an object's second-best classes too, so the cells predict
+with `agnostic=False`. The options that only act on what is deployed have a table of their own.
 """
 
 import json
@@ -14,6 +15,8 @@ import numpy as np
 import pytest
 
 import detector
+from detector import standalone
+from detector.boxes import iou
 from detector.checkpoint.coco_classes import COCO_CLASSES
 from detector.errors import UsageError
 from detector.evaluation.scores import FEWEST_RESAMPLES
@@ -98,7 +101,9 @@ def root(tmp_path_factory):
     }.items():
         model = detector.load(write_checkpoint(root / name / FILES["checkpoint"], **changes), device="cpu")
         for form in EXPORTS:
-            detector.export(model, root / name / FILES[form], form=form, opset=17)
+            detector.export(
+                model.with_options(agnostic=False), root / name / FILES[form], form=form, opset=17
+            )
     return root
 
 
@@ -122,7 +127,7 @@ class Table:
 
     def predict(self, option, kind):
         if kind in LOADED:
-            model = self._load(option, option.settings)
+            model = self._load(option, option.settings).with_options(agnostic=False)
             if kind == "loaded with it":
                 found = model.with_options(**option.arguments)(self.pictures)
             else:
@@ -130,6 +135,7 @@ class Table:
             pairs = [(image, row) for image, each in enumerate(found) for row in each.to_dicts()]
         else:
             words = "-c", self._path(option, kind), "--no-save", *self.pictures
+            words += () if "agnostic" in option.arguments else ("--no-agnostic",)
             pairs = [(int(Path(row["file"]).stem), row) for row in self._command("predict", option, *words)]
         return np.array([[i, CLASSES.index(row["name"]), *row["bbox"], row["score"]] for i, row in pairs])
 
@@ -280,3 +286,112 @@ def test_eval_clips_boxes_as_predict_does_unless_its_figures_are_published(
     _, scored = table.eval(option, kind)
     assert (scored[:, 2:4].min() >= 0) == clipped
     assert (agreement(scored, predicted) > SAME_BOXES) == clipped
+
+
+# What only acts on deployed detections: thresholds by class, and one class an object
+
+BY_CLASS = {
+    "confidence": [0.34, 0.22, 0.28],
+    "boxes": [10, 10, 10],
+    "true_positives": [[10] * (last + 1) + [5] * (100 - last) for last in (21, 33, 26)],
+}
+WISHES = {
+    "best": ({"confidence": "best"}, [0.34, 0.22, 0.28]),
+    "by name": ({"confidence": "CAT=0.36,traffic light=0.2"}, [0.36, 0.25, 0.2]),
+    "recall": ({"recall": 0.95}, [0.21, 0.33, 0.26]),
+}
+SEARCHES = [{}, {"tile": 80}, {"classes": "cat"}]
+
+
+def flags_of(arguments):
+    return [f"--{'conf' if name == 'confidence' else name}={value}" for name, value in arguments.items()]
+
+
+def rows_of(found):
+    return np.array(
+        [
+            [i, label, *box[:2], *box[2:] - box[:2], score]
+            for i, each in enumerate(found)
+            for box, score, label in zip(each.boxes, each.scores, each.labels, strict=True)
+        ]
+    )
+
+
+@pytest.fixture(scope="module")
+def validated(root):
+    """A model that gives objects several classes, of which the last may share them, and its raw export."""
+    settings = SETTINGS | {"multi_label": True, "flip_prob": 0.5}
+    path = write_checkpoint(
+        root / "validated/best_ckpt.pth",
+        settings=settings,
+        confidence=0.3,
+        by_class=BY_CLASS,
+        class_groups=(0, 0, 1),
+    )
+    detector.export(detector.load(path, device="cpu"), path.with_name("raw.onnx"), opset=17)
+    return path
+
+
+@pytest.mark.parametrize(("wish", "thresholds"), WISHES.values(), ids=WISHES)
+def test_thresholds_by_class_reach_every_kind_of_model(table, cli, validated, tmp_path, wish, thresholds):
+    everything = detector.load(validated, confidence=min(thresholds), device="cpu")
+
+    def expected(**search):
+        rows = rows_of(everything(table.pictures, **search))
+        return rows[rows[:, 6] >= np.array(thresholds)[rows[:, 1].astype(int)]]
+
+    assert agreement(expected(), rows_of(everything(table.pictures))) < OTHER_BOXES
+    form = "nms" if "confidence" in wish else "decoded"
+    raw, built = validated.with_name("raw.onnx"), tmp_path / "built.onnx"
+    done = cli("export", "-c", validated, "--form", form, "--opset=17", "--output", built, *flags_of(wish))
+    assert done.returncode == 0, done.stderr
+
+    for path, given in ((validated, wish), (raw, wish), (built, {})):
+        model = detector.load(path, device="cpu", **given)
+        for search in SEARCHES if path != built and "recall" in wish else [{}]:
+            assert agreement(rows_of(model(table.pictures, **search)), expected(**search)) > SAME_BOXES, path
+        file = tmp_path / "found.json"
+        cli("predict", *table.pictures, "-c", path, "--no-save", "--json", file, *flags_of(given))
+        assert len(json.loads(file.read_text())) == pytest.approx(len(expected()), rel=1 - SAME_BOXES), path
+        if path != validated:
+            runner = standalone.Model(path, **given)
+            found = [runner(standalone.read_image(each)) for each in table.pictures]
+            assert agreement(rows_of(found), expected()) > SAME_BOXES, path
+
+    model = everything.with_options(confidence=0.25).with_options(**wish)
+    assert agreement(rows_of(model(table.pictures, tta=True)), expected(tta=True)) == 1
+    tracked = [each.detections for each in model.stream(table.pictures, track=True)]
+    assert agreement(rows_of(tracked), expected()) == 1
+
+
+def test_the_nms_form_holds_the_thresholds_and_the_one_class_in_its_graph(table, validated, tmp_path):
+    model = detector.load(validated, confidence="best", device="cpu")
+    path = detector.export(model, tmp_path / "m.onnx", form="nms", opset=17)
+    image = standalone.letterbox(standalone.read_image(table.pictures[0]), model.size, model.size)
+    rows = standalone.Model(path).run(image.transpose(2, 0, 1)[None].astype(np.float32))
+    labels = rows[:, 6].astype(int)
+    assert (rows[:, 5] >= np.float32(BY_CLASS["confidence"])[labels]).all()
+    one_object = np.triu(iou(rows[:, None, 1:5], rows[:, 1:5]) > 0.66, 1)
+    assert {frozenset(pair) for pair in labels[np.argwhere(one_object)].tolist()} <= {
+        frozenset({0, 2}),
+        frozenset({1, 2}),
+    }
+    assert one_object.any()
+
+    exported = detector.load(path)
+    for options in ({"confidence": 0.3}, {"recall": 0.95}, {"agnostic": False}, {"tta": True}):
+        with pytest.raises(UsageError, match="Export it again"):
+            exported.with_options(**options)
+    table.label(rows_of(model(table.pictures)))
+    assert detector.evaluate(Exp().update(**COMMON, data_dir=table.data), path).recall > SAME_BOXES
+
+
+@pytest.mark.parametrize("search", [{}, {"tile": 80}, {"tta": True}], ids=str)
+def test_eval_counts_what_predict_gives_and_scores_the_other_classes_too(table, validated, search):
+    model = detector.load(validated, device="cpu").with_options(**search)
+    table.label(rows_of(model(table.pictures, confidence=0.22, agnostic=False)))
+    results = detector.evaluate(Exp().update(**COMMON, data_dir=table.data, test_conf=0.2), model)
+    deployed = model(table.pictures, confidence=results.class_confidence)
+    assert results.confusion_matrix[:, :-1].sum() == pytest.approx(sum(map(len, deployed)), rel=0.02)
+    assert results.ap50 > 0.95
+    assert results.recall < 0.9

@@ -163,17 +163,11 @@ class Validator:
             classes, confidence, by_class = self._info.classes, validated, self._info.by_class
             if self.chooses_thresholds:
                 confidence, by_class = best_thresholds(analyses, classes)
-            thresholds = (
-                {
-                    name: threshold
-                    for each in analyses
-                    for name, threshold in zip(
-                        respelled(classes, each.index.classes), by_class["confidence"], strict=True
-                    )
-                }
-                if by_class
-                else {}
-            )
+            thresholds: dict[str, float] = {}
+            if by_class and confidence is not None:
+                for analysis in analyses:
+                    names = respelled(classes, analysis.index.classes)
+                    thresholds.update(zip(names, by_class["confidence"], strict=True))
             return Results(sources, by_class, **vars(operating_point(analyses, confidence, thresholds)))
 
         return distributed.on_main(results)

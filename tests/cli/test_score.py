@@ -122,14 +122,14 @@ def test_voc_data_gets_vocs_metrics_and_its_difficult_boxes_are_ignored(score, t
     assert "VOC 11-point" in outcome.stdout
 
 
-def test_the_cap_is_warned_about_and_can_be_raised(score, tmp_path):
+def test_the_cap_follows_the_labels_unless_it_is_given(score, tmp_path):
     crowded, boxes = truth([1]), [[n, 0, 1, 1] for n in range(200)]
     crowded["annotations"] = [crowded["annotations"][0] | {"bbox": box} for box in boxes]
     data, perfect = write(tmp_path / "data/truth.json", crowded), [results([1], box=box)[0] for box in boxes]
-    outcome, scores = score(data, perfect)
+    outcome, scores = score(data, perfect, "--max-detections", 100)
     assert scores["stats"][8] == 0.5
     assert "Raise max_detections to 200" in outcome.stderr
-    outcome, scores = score(data, perfect, "--max-detections", 200)
+    outcome, scores = score(data, perfect)
     assert scores["stats"][8] == 1
     assert "Raise max_detections to 200" not in outcome.stderr
 

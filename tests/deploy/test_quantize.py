@@ -66,14 +66,14 @@ def test_a_timm_backbone_is_quantized_on_unlabelled_images(tmp_path, backbone, l
     path = write_checkpoint(
         tmp_path / "m.pth", model=model.state_dict(), pixels=model.pixels, settings=settings
     )
-    for seed in range(2):
+    for seed in range(8):
         write_picture(tmp_path / f"photos/{seed}.jpg", seed)
     (tmp_path / "photos/broken.jpg").write_bytes(b"no image")
     options = {"precision": "int8", "data_dir": tmp_path / "photos", "opset": 17}
     graph = onnx.load(
         detector.export(detector.load(path, device="cpu"), tmp_path / "m.onnx", **options)
     ).graph
-    assert any("Calibrated on 2 images" in line for line in logs)
+    assert any("Calibrated on 8 images" in line for line in logs)
     counts = [
         (np.prod(tensor.dims), tensor.data_type == onnx.TensorProto.INT8) for tensor in graph.initializer
     ]

@@ -167,8 +167,9 @@ def test_the_values_agree_with_each_other_and_with_the_ground_truth(fitted, tmp_
     assert results.recall == pytest.approx(matrix.trace() / len(index.boxes))
     assert results.precision == pytest.approx(matrix.trace() / matrix[:, :-1].sum())
     assert results.f1 == pytest.approx(2 / (1 / results.precision + 1 / results.recall))
-    scores = [row["score"] for row in json.loads((tmp_path / "found.json").read_text())]
-    assert matrix[:, :-1].sum() == sum(score >= results.confidence for score in scores) < len(scores)
+    deployed = detector.load(fitted.folder, confidence=results.class_confidence)(index.files)
+    scored = json.loads((tmp_path / "found.json").read_text())
+    assert matrix[:, :-1].sum() == sum(map(len, deployed)) < len(scored)
 
 
 def test_a_runs_history_is_read_even_while_it_is_written(learnt, tmp_path):

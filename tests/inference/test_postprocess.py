@@ -1,10 +1,12 @@
 import numpy as np
 import pytest
 import torch
+from torch.utils.flop_counter import FlopCounterMode
 
 from detector import standalone
 from detector.boxes import to_centres
 from detector.inference.postprocess import postprocess as in_torch
+from detector.inference.postprocess import vote
 from detector.models.grid import Grid, activate, encode, with_decoded_boxes
 from detector.standalone import InferenceOptions
 
@@ -81,3 +83,11 @@ def test_thousands_of_boxes_are_each_voted_on_by_their_own(postprocess):
     weight = 0.5 * 19 / 21
     shift = weight / (0.9 + weight)
     np.testing.assert_allclose(voted.boxes - plain.boxes, [[shift, 0, shift, 0]] * 1600, atol=1e-3)
+
+
+def test_box_voting_has_no_matmul_for_tf32_to_round():
+    boxes = torch.tensor([[1000.0, 1000, 1100, 1100], [1002, 1000, 1102, 1100]])
+    with FlopCounterMode(display=False) as counter:  # It counts only matmuls and convolutions.
+        voted = vote(torch.tensor([0]), boxes, torch.ones(2), torch.zeros(2))
+    assert counter.get_total_flops() == 0
+    assert voted[0, 0] == pytest.approx(1000.98, abs=0.01)

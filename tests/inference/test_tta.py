@@ -73,7 +73,7 @@ def test_a_model_is_shown_only_the_flips_that_it_was_trained_with(tmp_path, flip
     settings = SETTINGS | {"flip_prob": flip_prob, "vflip_prob": vflip_prob}
     model = detector.load(write_checkpoint(tmp_path / "a.pth", settings=settings), device="cpu")
     model = replace(model, backend=FindsWhite(model.backend.model))
-    assert sorted(model(arrow(), channels="bgr", tta=True).labels) == labels
+    assert sorted(model(arrow(), channels="bgr", tta=True, agnostic=False).labels) == labels
 
 
 def test_released_weights_and_their_export_are_mirrored(real_data):
@@ -157,14 +157,14 @@ def test_eval_scores_what_predict_finds(cli, small, labelled, tmp_path, flags):
     evaluated, predicted = tmp_path / "evaluated.json", tmp_path / "predicted.json"
     for result in (
         cli("eval", *common, *data, "--results", evaluated),
-        cli("predict", labelled, *common, "--no-save", "--json", predicted),
+        cli("predict", labelled, *common, "--no-save", "--no-agnostic", "--json", predicted),
     ):
         assert result.returncode == 0, result.stderr
         assert ("test-time augmentation at 64×96" in result.stderr) == ("--tta" in flags)
     expected = detections_in(predicted, lambda row: CLASSES.index(row["name"]))
     found = detections_in(evaluated, lambda row: row["category_id"])
     assert_same(found, expected)
-    assert len(expected.scores) != len(small.with_confidence_at_most(0.18)(labelled))
+    assert len(expected.scores) != len(small.with_confidence_at_most(0.18)(labelled, agnostic=False))
 
 
 def test_boxes_found_in_a_resized_copy_are_scaled_to_its_labels(small, labelled):
@@ -180,4 +180,5 @@ def test_a_detector_with_tiles_of_its_own_uses_them_everywhere(small, labelled, 
     assert_same(next(model.stream(labelled)).detections, expected)
     exp = Exp().update(data_dir=tmp_path / "data", test_conf=0.25, max_detections=999)
     detector.evaluate(exp, model, results_file=tmp_path / "found.json")
-    assert len(json.loads((tmp_path / "found.json").read_text())) == len(expected) != len(small(labelled))
+    scored = len(json.loads((tmp_path / "found.json").read_text()))
+    assert scored == len(model(labelled, agnostic=False)) != len(small(labelled, agnostic=False))

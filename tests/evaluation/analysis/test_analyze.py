@@ -108,8 +108,8 @@ def test_confusion_prefers_the_right_class_and_counts_each_box_once():
 
 def test_confusion_adds_up_to_the_counts_of_each_class():
     analysis = Analysis(*random_scene(1), 100)
-    confusion, level = analysis.confusion(), analysis.level
-    for label, sweep in enumerate(analysis.by_class):
+    confusion = analysis.confusion()
+    for label, (sweep, level) in enumerate(zip(analysis.by_class, analysis.levels, strict=True)):
         assert confusion[label, label] == sweep.true_positives[level]
         assert sum(n for (true, _), n in confusion.items() if true == label) == sweep.boxes
         assert (

@@ -121,7 +121,7 @@ def test_the_tables_hold_what_was_worked_out_on_paper(paper):
 
 def test_the_page_needs_no_other_file_and_the_plots_lie_beside_it(paper):
     folder, page = paper
-    drawn = {"loss", "ap", "classes", "precision-recall", "f1", "errors", "confusion"}
+    drawn = {"loss", "ap", "classes", "precision-recall", "f1", "thresholds", "errors", "confusion"}
     assert {path.stem for path in folder.glob("*.png")} == drawn
     sources = [attrs["src"] for tag, attrs in page.tags if tag == "img"]
     embedded = {b64decode(source.removeprefix("data:image/png;base64,")) for source in sources}
