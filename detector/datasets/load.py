@@ -92,6 +92,8 @@ def load_dataset(
             )
 
     needed = {"train" if held_out and split == "val" else split for split in wanted}
+    if whole or needed == {"val"}:  # They are only to be scored, and background gives false positives.
+        read = partial(read, may_be_background=True)
     try:
         indexes, classes, problems = _read_splits(layout, needed, read, optional_test=splits is None)
     except _NoBoxes as error:
@@ -136,7 +138,7 @@ def _joined(splits: Mapping[str, Index], layout: Layout) -> Index:
     """Join the splits that have boxes. An image that is in several counts once."""
     parts, seen = [], set[str]()
     for index in splits.values():
-        if len(index.boxes):
+        if len(index.boxes) or not any(len(each.boxes) for each in splits.values()):
             parts.append(index.select([file not in seen for file in index.files]))
             seen.update(index.files)
     if not parts:
@@ -188,15 +190,20 @@ def read_split(
     *,
     supplements: Sequence[Supplement] = (),
     train_on_crowds: bool = False,
+    may_be_background: bool = False,
 ) -> Checked:
     """Read one split, pair it with its images, check it and merge its supplements. The result is cached on disk."""
     finders: dict[tuple[Folder, ...], Finder] = {}
     scored = split != "train"
     locate = bool(supplements)
 
+    def needs_boxes(draft: Draft) -> bool:
+        is_background = len(draft.index) and not len(draft.index.boxes) and not draft.problems
+        return split != "test" and not (may_be_background and is_background)
+
     def checked(own: SplitReader) -> Draft:
         draft = own.read()
-        if split != "test" and not supplements and not len(draft.index.boxes):
+        if needs_boxes(draft) and not supplements and not len(draft.index.boxes):
             raise _no_boxes(draft, split, own)
         draft = pair(draft, own.images, finders, need_images, need_sizes, scored=scored, locate=locate)
         draft = check(draft)
@@ -213,11 +220,12 @@ def read_split(
         if train_on_crowds:  # A box that is to be ignored is a difficult crowd, and stays one.
             draft.index = replace(draft.index, crowd=draft.index.crowd & draft.index.difficult)
             draft.problems = [problem for problem in draft.problems if problem.kind is not Kind.MASK_CROWD]
-        if split != "test" and draft.index.crowd.all():
+        if needs_boxes(draft) and draft.index.crowd.all():
             raise _no_boxes(draft, split, reader)
         return draft
 
-    return cached(f"{reader!r} {supplements!r} {split} {need_images} {need_sizes} {train_on_crowds}", build)
+    options = need_images, need_sizes, train_on_crowds, may_be_background
+    return cached(f"{reader!r} {supplements!r} {split} {options}", build)
 
 
 def _no_boxes(draft: Draft, split: str, reader: SplitReader) -> _NoBoxes:

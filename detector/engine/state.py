@@ -13,6 +13,7 @@ from detector.checkpoint import Checkpoint, load_weights
 from detector.checkpoint.info import Lineage
 from detector.engine.schedule import Schedule
 from detector.errors import CheckpointError
+from detector.evaluation.classes import class_groups
 from detector.exp.experiment import call_hook
 from detector.exp.resolve import Run
 from detector.exp.settings import Scope, in_scope, settings_of
@@ -32,6 +33,7 @@ class RunState:
         self.exp, self.model, self.schedule, self.classes = exp, model, schedule, run.classes
         self.fingerprints = fingerprints_of(run)
         self.lineage, self.given = Lineage(), run.given
+        self.class_groups = class_groups((each.splits["train"] for each in run.sources.values()), run.classes)
         self.device: torch.device = next(model.parameters()).device
         self.ema = (
             ModelEMA(model, max(1 - exp.batch_size / exp.ema_images, 0), exp.ema_ramp) if exp.ema else None
@@ -66,7 +68,8 @@ class RunState:
         model = self.deployed_model
         if weights is not None:
             load_weights(model := copy.deepcopy(model), weights)
-        return detector_of(model, self.exp, self.classes, "fp32").with_options(confidence=self.exp.test_conf)
+        detector = detector_of(model, self.exp, self.classes, "fp32")
+        return detector.with_options(confidence=self.exp.test_conf, class_groups=self.class_groups)
 
     def for_deployment(self, confidence: float | None = None) -> Checkpoint:
         """Return a checkpoint of the deployed weights alone, with the confidence threshold that suits them."""
@@ -82,6 +85,7 @@ class RunState:
             lineage=self.lineage,
             confidence=confidence,
             fingerprints=self.fingerprints,
+            class_groups=self.class_groups,
         )
 
     def for_resuming(self, history: str) -> Checkpoint:

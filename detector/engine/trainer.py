@@ -149,9 +149,8 @@ class Trainer:
         if is_best:
             self._save_best(results, detections)
         if self.exp.save_history_ckpt:
-            self._save(
-                lambda: self.run_dir.save_epoch(self.state.for_deployment(results.confidence), schedule.epoch)
-            )
+            weights = replace(self.state.for_deployment(results.confidence), by_class=results.by_class)
+            self._save(lambda: self.run_dir.save_epoch(weights, schedule.epoch))
         if schedule.out_of_patience():
             logger.info(f"AP has not risen for {self.exp.patience} epochs: going on to the final phase.")
             schedule.jump_to_final_phase()
@@ -242,7 +241,8 @@ class Trainer:
     ) -> None:
         """Write these weights, or the current ones, as `best_ckpt.pth`, with their best confidence threshold."""
         weights = weights or self.state.for_deployment()
-        self._save(lambda: self.run_dir.save_best(replace(weights, confidence=results.confidence)))
+        best = replace(weights, confidence=results.confidence, by_class=results.by_class)
+        self._save(lambda: self.run_dir.save_best(best))
         self._best = weights.step, detections
 
     def _save(self, write: Callable[[], Path]) -> None:

@@ -17,7 +17,7 @@ from detector.datasets.images.digests import image_digests
 from detector.errors import CheckpointError, DataError, SettingError, UsageError
 from detector.evaluation.analysis.bootstrap import paired_difference
 from detector.evaluation.analysis.matching import MATCH_IOU, Matcher, precision_curves
-from detector.evaluation.candidate import Candidate, load_images
+from detector.evaluation.candidate import Candidate, give_one_cap, load_images
 from detector.evaluation.comparison import ComparedModel, Comparison
 from detector.evaluation.evaluate import has_boxes
 from detector.evaluation.report.comparison import MOST_MODELS, write_comparison
@@ -79,6 +79,7 @@ def compare(
         if not has_boxes(sources):
             raise DataError(f"The {split} split has no boxes to score against.")
 
+        give_one_cap(candidates, sources)
         scored: list[_Scored] = []
         for letter, candidate in zip(ascii_uppercase, candidates, strict=False):
             candidate = candidate.matched_with(everything, sources)

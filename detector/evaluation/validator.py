@@ -23,6 +23,7 @@ from detector.evaluation.outcome import Results
 from detector.evaluation.report import Evaluated, History, write_report
 from detector.evaluation.results import ScoredDetections, most_per_image, scorable
 from detector.evaluation.scores import (
+    MAX_DETECTIONS,
     NEARLY_ZERO,
     cap_for,
     check_bootstrap,
@@ -40,7 +41,9 @@ from detector.structures import Detections
 
 def detection_cap(exp: Exp, indexes: Iterable[Index]) -> int:
     """Return how many detections of a class count in an image: as many as were asked for, or as the labels need."""
-    return exp.max_detections if is_given(exp, "max_detections") else cap_for(indexes, exp.max_detections)
+    # A model's own cap is below the default only if its run asked for that.
+    is_chosen = is_given(exp, "max_detections") or exp.max_detections < MAX_DETECTIONS
+    return exp.max_detections if is_chosen else cap_for(indexes, exp.max_detections)
 
 
 class Validator:

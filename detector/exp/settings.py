@@ -304,7 +304,7 @@ class Settings:
     rect_eval: Scoring[bool] = False
     """Pad each batch only as far as it needs. Published AP uses square inputs."""
     max_detections: Annotated[Scoring[Count], Field(ge=11)] = 100
-    """How many detections of a class count in an image."""
+    """How many detections of a class count in an image. Unset, it rises if the labels have more."""
     scorer: Scoring[Choice[Literal["hotcoco", "pycocotools"]]] = "hotcoco"
     """The library that computes mAP: `hotcoco` or `pycocotools`."""
     bootstrap: Scoring[Natural] = 0

@@ -90,7 +90,7 @@ def test_the_file_describes_itself(raw, small):
 def test_the_validated_threshold_reaches_exports(small, raw, tmp_path, logs):
     validated = write_checkpoint(tmp_path / "m.pth", confidence=0.37)
     assert detector.load(validated, confidence="best").options.confidence == 0.37
-    assert "The confidence threshold is 0.37" in logs[-1]
+    assert "cat 0.37" in logs[-1]
     path = detector.export(detector.load(validated, confidence=0.1), tmp_path / "m.onnx", opset=QUICK)
     assert detector.load(path, confidence="best").options.confidence == 0.37
     assert detector.load(path).options.confidence == 0.1

@@ -17,7 +17,8 @@ import torch
 from harness import machine
 
 import detector
-from detector.deploy.export import images_of, milliseconds, weights_size
+from detector.deploy.calibration import images_of
+from detector.deploy.export import milliseconds, weights_size
 from detector.deploy.write import TARGETS, default_name, size_of
 from detector.exp import Exp, get_exp
 

@@ -159,6 +159,11 @@ class Analysis:
         return classify(*self.scored)
 
     @cached_property
+    def kinds(self) -> Ints:
+        """The kind of error of each detection in `results`."""
+        return classify(self._matcher, self._matches).kinds
+
+    @cached_property
     def ap_lost(self) -> dict[Kind, float]:
         """The AP50 that each kind of error costs."""
         return ap_lost(*self.scored, self.errors)

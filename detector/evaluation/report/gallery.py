@@ -98,7 +98,7 @@ def _photo(analysis: Analysis, image: int, detections: list[int], window: Floats
     def detected_mark(row: int) -> Mark:
         box, name, score = within(results.boxes[row]), index.classes[results.labels[row]], results.scores[row]
         if analysis.false_positives[row]:
-            return Mark(box, "false", name, _VERDICTS[analysis.errors.kinds[row]], score)
+            return Mark(box, "false", name, _VERDICTS[analysis.kinds[row]], score)
         if analysis.true_positives[row]:
             return Mark(box, "right", name, "true positive", score)
         return Mark(box, "ignored", name, "ignored", score)
