@@ -1,8 +1,8 @@
 """Scoring a detector on each of an experiment's datasets."""
 
 import math
-from dataclasses import replace
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -15,8 +15,8 @@ from detector.datasets import Dataset, ImageStore, Index
 from detector.errors import UsageError
 from detector.evaluation import Scores, explain_zero_ap, score, warn_about_cap
 from detector.evaluation.analysis.analyze import Analysis
-from detector.evaluation.analysis.unseen import without_near_duplicates
 from detector.evaluation.analysis.operating_point import best_thresholds, operating_point
+from detector.evaluation.analysis.unseen import without_near_duplicates
 from detector.evaluation.classes import respelled
 from detector.evaluation.evaluator import Evaluator, ValidationLoss
 from detector.evaluation.outcome import Results

@@ -15,8 +15,8 @@ from detector.datasets.holdout import splitting_by
 from detector.datasets.images.digests import image_digests
 from detector.datasets.index import join_classes
 from detector.datasets.join import join_datasets
-from detector.datasets.spelling import spelled_as
 from detector.datasets.leaks import near_duplicate_files, without_copies, without_prelabels
+from detector.datasets.spelling import spelled_as
 from detector.errors import DataError, SettingError, UsageError, did_you_mean, some_of
 from detector.exp.derived import inherit
 from detector.exp.experiment import Exp, call_hook
