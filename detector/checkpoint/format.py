@@ -24,8 +24,16 @@ from detector.pixels import PixelFormat
 BEST, LATEST = "best_ckpt.pth", "latest_ckpt.pth"
 """The names of a run's checkpoints: the weights with the best validation AP, and the one to resume."""
 
-_STORED_AS_THEY_ARE = ("custom_model", "step", "training", "confidence", "fingerprints", "given")
-_OPTIONAL = ("by_class", "class_groups")
+_STORED_AS_THEY_ARE = (
+    "custom_model",
+    "step",
+    "confidence",
+    "by_class",
+    "class_groups",
+    "fingerprints",
+    "given",
+    "training",
+)
 
 _WRAPPERS = re.compile(r"^(module\.|_orig_mod\.)+|(?<=\.)_orig_mod\.")
 """What DistributedDataParallel and torch.compile add to a state dict's keys."""
@@ -148,9 +156,7 @@ def load_checkpoint(path: str | Path) -> Checkpoint:
         )
     try:
         content = upgrade(content)
-        stored = {key: content[key] for key in _STORED_AS_THEY_ARE} | {
-            key: content.get(key) for key in _OPTIONAL
-        }
+        stored = {key: content[key] for key in _STORED_AS_THEY_ARE}
         return Checkpoint(weights, path=path, **restore_model(content), **stored)
     except KeyError as error:
         raise DamagedCheckpoint(f"{path} is not a whole checkpoint: it has no {error}.") from None

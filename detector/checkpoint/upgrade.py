@@ -29,7 +29,8 @@ def _from_format_1(content: dict[str, Any]) -> dict[str, Any]:
         training = content["training"] = {"objective": {}, "baseline": {}, **content["training"]}
         training["updater"] = {"rescaled": 0, **training["updater"]}
         content["fingerprints"] = training.pop("data")
-    return content | {"format_version": 2, "given": _surely_given(content["settings"])}
+    content |= {"by_class": None, "class_groups": None, "given": _surely_given(content["settings"])}
+    return content | {"format_version": 2}
 
 
 def _surely_given(settings: dict[str, Any]) -> tuple[str, ...]:
