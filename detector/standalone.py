@@ -34,6 +34,8 @@ Size = tuple[int, int]
 Flip = Literal["horizontal", "vertical"]
 Confidence = float | str | Mapping[Any, float]
 """A number, "best", or the thresholds of some classes by name or label, as a mapping or as "cat=0.3,dog=0.1"."""
+PixelRange = tuple[float, float] | Literal["each"]
+"""The samples of images of more than 8 bits that become 0 and 255, or "each" to scale every image by its own."""
 
 FORMAT_VERSION = 2
 """Of an export's metadata."""
@@ -95,6 +97,8 @@ class InferenceOptions:
     """The least score that is kept of each class."""
     class_groups: Sequence[int] | None = None
     """Each class's group, if not all have one. Classes that share objects in the training labels are kept apart."""
+    pixel_range: PixelRange = "each"
+    """How images of more than 8 bits are scaled: as those that the model was trained on."""
 
     def __post_init__(self) -> None:
         if not 0 <= self.confidence <= 1 or not 0 <= self.nms <= 1:
@@ -105,6 +109,9 @@ class InferenceOptions:
             raise ValueError(f"tile is a side in pixels of at least 32, or 0 for none, but is {self.tile}.")
         if not 0 < self.overlap <= 0.9:
             raise ValueError(f"overlap is a share of the tile above 0 and up to 0.9, but is {self.overlap}.")
+        ends = self.pixel_range
+        if ends != "each" and (isinstance(ends, str) or np.shape(ends) != (2,) or not ends[0] < ends[1]):
+            raise ValueError(f'pixel_range is (black, white), such as (0, 4095), or "each", but is {ends!r}.')
 
     @property
     def least_confidence(self) -> float:
@@ -256,7 +263,7 @@ def _for_recall(recall: float, model: Mapping[str, Any], warn: Callable[[str], o
 
 
 def read_image(path: str | Path) -> Array:
-    """Decode an image file of any depth to upright (height, width, 3) uint8 BGR pixels."""
+    """Decode an image file to upright BGR or BGRA pixels of its own depth, which a `Model` scales as it was trained."""
     content = np.fromfile(path, np.uint8)
     if not content.size or (pixels := cv2.imdecode(content, cv2.IMREAD_ANYDEPTH | cv2.IMREAD_COLOR)) is None:
         raise ValueError(f"OpenCV cannot read {path}.")
@@ -265,14 +272,14 @@ def read_image(path: str | Path) -> Array:
     if stored is not None and stored.shape[2:] == (4,):
         turned = (np.rot90(each, turns) for each in (stored, stored[:, ::-1]) for turns in range(4))
         pixels = next((each for each in turned if np.array_equal(each[..., :3], pixels)), stored)
-    return as_bgr(pixels)
+    return pixels
 
 
-def as_bgr(pixels: Array) -> Array:
+def as_bgr(pixels: Array, pixel_range: PixelRange = "each") -> Array:
     """Convert (height, width) grey, or (height, width, 3 or 4) BGR or BGRA, to (height, width, 3) BGR uint8."""
     if pixels.ndim == 2:
-        return cv2.cvtColor(as_8_bits(pixels), cv2.COLOR_GRAY2BGR)
-    colour, alpha = as_8_bits(pixels[..., :3]), pixels[..., 3:]
+        return cv2.cvtColor(as_8_bits(pixels, pixel_range), cv2.COLOR_GRAY2BGR)
+    colour, alpha = as_8_bits(pixels[..., :3], pixel_range), pixels[..., 3:]
     # Some programs write an alpha channel that they never fill in.
     if not alpha.any() or alpha.min() == full_scale(alpha):
         return colour
@@ -285,17 +292,24 @@ def on_backdrop(colour: Array, alpha: Array) -> Array:
     return np.rint(colour * opacity + PADDING * (1 - opacity)).astype(np.uint8)
 
 
-def as_8_bits(samples: Array) -> Array:
-    """Scale samples to 0–255. Files do not say how much of their range the sensor used, so the brightest decides."""
+def as_8_bits(samples: Array, pixel_range: PixelRange) -> Array:
+    """Scale samples of any depth to 0–255. Those that are not finite count as 0."""
     if samples.dtype == np.uint8:
         return samples
     values = np.nan_to_num(samples.astype(np.float32), copy=False, posinf=0, neginf=0)
-    low, high = float(values.min()), float(values.max())
-    white = next((2**bits - 1 for bits in (1, 8, 10, 12, 14, 16) if high < 2**bits - 0.5), 0.0)
+    black, white = (
+        range_for(float(values.min()), float(values.max())) if pixel_range == "each" else pixel_range
+    )
+    return np.rint((values - black) * (255 / (white - black))).clip(0, 255).astype(np.uint8)
+
+
+def range_for(darkest: float, brightest: float) -> tuple[float, float]:
+    """Return black and white for such samples. Files do not state the sensor's bits, so the brightest decides."""
+    white = next((2**bits - 1 for bits in (1, 8, 10, 12, 14, 16) if brightest < 2**bits - 0.5), 0)
     # Thermal and medical images use a narrow or signed band, which would come out as one flat tone.
-    if not white or low < 0 or 0 < high - low < white / 8:
-        values, white = values - low, high - low or 1
-    return np.rint(values * (255 / white)).clip(0, 255).astype(np.uint8)
+    if not white or darkest < 0 or 0 < brightest - darkest < white / 8:
+        return darkest, brightest if brightest > darkest else darkest + abs(darkest) + 1
+    return 0.0, float(white)
 
 
 def full_scale(samples: Array) -> int:
@@ -847,8 +861,10 @@ class Model:
             self._check_metadata()
 
     def __call__(self, image: Array) -> Found:
-        """Return the boxes, scores and labels in a BGR or grey image, best first."""
-        return next(search(self, [as_bgr(image)], self.options, self.batch_size or 1))
+        """Return the boxes, scores and labels in a BGR or grey image of any depth, best first."""
+        return next(
+            search(self, [as_bgr(image, self.options.pixel_range)], self.options, self.batch_size or 1)
+        )
 
     def check(self, options: InferenceOptions) -> None:
         """Refuse options that the graph has fixed otherwise."""

@@ -22,6 +22,7 @@ def _from_format_1(content: dict[str, Any]) -> dict[str, Any]:
         "box_voting": False,
         "class_loss_weights": (1.0,),
         "mixup_flip_prob": 0.5,
+        "pixel_range": "each",
     }
     content = {"confidence": None, "fingerprints": {}, **content, "task": "boxes", "lineage": None}
     content["settings"] = content["settings"] and settings | content["settings"]

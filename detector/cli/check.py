@@ -10,8 +10,9 @@ from loguru import logger
 
 from detector.cli.outputs import check_json_destination
 from detector.datasets import Dataset, load_dataset
-from detector.datasets.analysis.findings import scale_finding, symmetry_findings
+from detector.datasets.analysis.findings import depth_finding, scale_finding, symmetry_findings
 from detector.datasets.analysis.sheets import write_sheets
+from detector.datasets.images.depth import Depths
 from detector.datasets.summary import as_json, audit, describe
 from detector.errors import SettingError, some_of
 from detector.files import cache_folder, write_json
@@ -58,6 +59,8 @@ def run(args: argparse.Namespace) -> None:
     report = audit(dataset)
     train = [dataset.splits["train"]] if "train" in dataset.splits else []
     findings = [scale_finding(train, input_size), *symmetry_findings(train)] if train else []
+    if len(depths := Depths.measure(train)):
+        findings.append(depth_finding(depths))
     if args.json:
         advice = [{"fact": finding.fact, "settings": finding.settings} for finding in findings]
         write_json(args.json, as_json(report, input_size) | {"findings": advice})

@@ -23,6 +23,7 @@ from detector.datasets.spelling import common_spellings, spelled_as
 from detector.errors import DataError
 from detector.images import Image, Size
 from detector.objects import Objects
+from detector.standalone import PixelRange
 
 Id = int | str
 """An image's or a category's id, as its annotation file writes it."""
@@ -105,6 +106,8 @@ class Index:
 
     reader: Callable[[str], Image] | None = None
     """For images that come from code: the BGR pixels of an entry of `files`, the same at every call."""
+    pixel_range: PixelRange | None = None
+    """How its images of more than 8 bits are scaled. With None, an `ImageStore` chooses one range for them."""
 
     @classmethod
     def from_records(

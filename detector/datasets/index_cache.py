@@ -27,7 +27,7 @@ WORTH_KEEPING_SECONDS = 0.1
 Checked = tuple[Index, list[Problem]]
 """A split's index, and what was found wrong on the way to it."""
 
-_COLUMNS = [field.name for field in fields(Index) if field.name != "reader"]
+_COLUMNS = [field.name for field in fields(Index) if field.name not in ("reader", "pixel_range")]
 _DAMAGE = (OSError, ValueError, LookupError, TypeError, EOFError, NotImplementedError, zipfile.BadZipFile)
 
 

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from itertools import islice
 from pathlib import Path
@@ -17,7 +18,7 @@ from detector.datasets.images.decode import UnreadableImage, read_image
 from detector.errors import DataError, SettingError
 from detector.exp import Exp
 from detector.exp.data import load_sources
-from detector.images import Image, Size
+from detector.images import Image
 from detector.inference.inputs import find_inputs
 from detector.standalone import InferenceOptions, TooManyTiles, letterbox, windows
 
@@ -31,9 +32,10 @@ _BLANK_RANGE = 8
 _Reader = Callable[[], Image]
 
 
-def images_of(exp: Exp, split: str, size: Size, count: int) -> Tensor:
+def images_of(exp: Exp, split: str, options: InferenceOptions, count: int) -> Tensor:
     """Return up to `count` readable images from all over a split, letterboxed, as (n, 3, height, width) uint8 BGR."""
-    images = [letterbox(each, size, size) for each in islice(_shuffled(_readers(exp, split, size)), count)]
+    readable = islice(_shuffled(_readers(exp, split, options)), count)
+    images = [letterbox(each, options.size, options.size) for each in readable]
     if not images:
         raise DataError("There is no image that can be read. Give another data_dir.")
     return _batch(images)
@@ -62,7 +64,7 @@ def calibration_images(exp: Exp, options: InferenceOptions) -> Tensor:
 def _calibration_readers(exp: Exp, options: InferenceOptions) -> list[_Reader]:
     """Calibration needs no labels, so where there is no training split, any images in data_dir will do."""
     try:
-        return _readers(exp, "train", options.size, whole=bool(options.tile))
+        return _readers(exp, "train", options, whole=bool(options.tile))
     except DataError as error:
         if not (exp.data_dir and Path(exp.data_dir).is_dir()):
             raise DataError(f"INT8 needs images to calibrate on, so give data_dir. {error}") from error
@@ -70,12 +72,13 @@ def _calibration_readers(exp: Exp, options: InferenceOptions) -> list[_Reader]:
         f"{exp.data_dir} has no training split that can be read, so all its images serve for calibration."
     )
     files = [found.location for found in find_inputs([exp.data_dir]) if found.kind == "image"]
-    return [partial(read_image, Path(file)) for file in files]
+    return [partial(read_image, Path(file), pixel_range=options.pixel_range) for file in files]
 
 
-def _readers(exp: Exp, split: str, size: Size, whole: bool = False) -> list[_Reader]:
+def _readers(exp: Exp, split: str, options: InferenceOptions, whole: bool = False) -> list[_Reader]:
     stores = [
-        ImageStore(data.splits[split], size, fitted=True) for data in load_sources(exp, [split]).values()
+        ImageStore(replace(data.splits[split], pixel_range=options.pixel_range), options.size, fitted=True)
+        for data in load_sources(exp, [split]).values()
     ]
     return [
         partial(store.read_whole if whole else store.read, i)

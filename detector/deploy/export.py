@@ -163,7 +163,7 @@ def _log_cost(request: ExportRequest, detector: Detector, exp: Exp, resolved: Ex
     )
     before, after = (model.ap for model in comparison.models)
 
-    image = images_of(resolved, "val", detector.size, 1)
+    image = images_of(resolved, "val", detector.options, 1)
     times = milliseconds([original, exported], image.expand(request.batch_size or 1, -1, -1, -1))
     columns = {
         "": [detector.path.name, request.path.name],

@@ -12,7 +12,8 @@ from loguru import logger
 from detector import distributed
 from detector.checkpoint.coco_classes import COCO_CLASSES
 from detector.datasets import Dataset, ImageStore, Index
-from detector.errors import UsageError
+from detector.datasets.images.depth import Depths
+from detector.errors import DataError, UsageError
 from detector.evaluation import Scores, explain_zero_ap, score, warn_about_cap
 from detector.evaluation.analysis.analyze import Analysis
 from detector.evaluation.analysis.operating_point import best_thresholds, operating_point
@@ -35,8 +36,9 @@ from detector.exp import Exp
 from detector.exp.settings import is_given
 from detector.inference.detector import Detector
 from detector.runtime.workers import validation_options
-from detector.standalone import Found, one_class_each
+from detector.standalone import Found, PixelRange, one_class_each
 from detector.structures import Detections
+from detector.text import as_typed
 
 
 def detection_cap(exp: Exp, indexes: Iterable[Index]) -> int:
@@ -44,6 +46,16 @@ def detection_cap(exp: Exp, indexes: Iterable[Index]) -> int:
     # A model's own cap is below the default only if its run asked for that.
     is_chosen = is_given(exp, "max_detections") or exp.max_detections < MAX_DETECTIONS
     return exp.max_detections if is_chosen else cap_for(indexes, exp.max_detections)
+
+
+def _refuse_other_depths(indexes: dict[str, Index], pixel_range: PixelRange) -> None:
+    for name, index in indexes.items():
+        if (depths := Depths.measure([index])).is_hidden_by(pixel_range):
+            raise DataError(
+                f"The images to score in {name} are not of the training images' depth: most show little or nothing "
+                f"at pixel_range={as_typed(pixel_range)}. Convert them, give their own range, "
+                f"pixel_range={as_typed(depths.choose())}, or scale every image apart, with pixel_range=each."
+            )
 
 
 class Validator:
@@ -69,7 +81,14 @@ class Validator:
         self.is_validation = all(folder.scored_split(split) == "val" for folder in folders)
         self.description = "; ".join(describe_split(*source, split) for source in sources.items())
         """Which images are scored, in words."""
-        indexes = {name: dataset.splits[dataset.scored_split(split)] for name, dataset in sources.items()}
+        indexes = {
+            name: replace(
+                dataset.splits[dataset.scored_split(split)], pixel_range=detector.options.pixel_range
+            )
+            for name, dataset in sources.items()
+        }
+        if detector.options.pixel_range != "each" and not is_given(exp, "pixel_range"):
+            distributed.on_main(lambda: _refuse_other_depths(indexes, detector.options.pixel_range))
         self._near_duplicates = {name: dataset.near_duplicates for name, dataset in sources.items()}
         self._cap = detection_cap(exp, indexes.values())
         self.chooses_thresholds = self.is_validation and any(len(index.boxes) for index in indexes.values())

@@ -13,6 +13,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, PlainValidator, Typ
 
 from detector.errors import SettingError, did_you_mean
 from detector.images import MAX_STRIDE, MIN_SIDE, snap_to_stride
+from detector.standalone import PixelRange
 
 T = TypeVar("T")
 
@@ -102,6 +103,16 @@ def _ascending(pair: tuple[float, float]) -> tuple[float, float]:
     return pair
 
 
+def _black_and_white(value: Any) -> Any:
+    if isinstance(value, str) and value.lower() == "each":
+        return "each"
+    with suppress(ValueError):  # A `ValidationError` is one.
+        black, white = _adapter(Several[Real]).validate_python(value)
+        if black < white:
+            return black, white
+    raise ValueError("should be the samples of black and of white, such as 0,4095, or each")
+
+
 def _whole_strides(side: int) -> int:
     if side % MAX_STRIDE:
         raise ValueError(f"should be a multiple of {MAX_STRIDE}. The nearest is {snap_to_stride(side)}")
@@ -125,5 +136,6 @@ Choice = Annotated[T, BeforeValidator(lambda value: str(value).lower())]
 Several = Annotated[tuple[T, ...], BeforeValidator(_items)]
 Pair = Annotated[tuple[T, T], BeforeValidator(_pair)]
 Range = Annotated[Pair[T], AfterValidator(_ascending)]
+Levels = Annotated[PixelRange, PlainValidator(_black_and_white)]
 InputSize = Pair[Annotated[Integer, Field(ge=MIN_SIDE, le=MAX_SIDE), AfterValidator(_whole_strides)]]
 InputSizes = Annotated[tuple[InputSize, ...], BeforeValidator(_pairs)]

@@ -6,6 +6,7 @@ A setting comes from the user, else from a checkpoint, else from the machine, el
 import copy
 import math
 from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -17,8 +18,9 @@ from detector.checkpoint import Checkpoint
 from detector.checkpoint.weights import has_backbone, known_classes
 from detector.data.seeding import shared_seed
 from detector.datasets import Dataset, Index
-from detector.datasets.analysis.findings import Finding, scale_finding, symmetry_findings
+from detector.datasets.analysis.findings import Finding, depth_finding, scale_finding, symmetry_findings
 from detector.datasets.images.cache import reclaim_memory, room_in_ram
+from detector.datasets.images.depth import Depths
 from detector.datasets.images.store import decoded_bytes
 from detector.datasets.spelling import spelled_as
 from detector.errors import CheckpointError, SettingError, some_of
@@ -26,7 +28,7 @@ from detector.exp import recipes
 from detector.exp.auto_batch import fit_batch_size
 from detector.exp.checks import check_settings
 from detector.exp.data import classes_of, data_folders, load_sources, select_classes
-from detector.exp.derived import as_given, derive, fill, frozen, inherit
+from detector.exp.derived import as_given, carry, derive, fill, frozen, inherit
 from detector.exp.experiment import Exp
 from detector.exp.inheritance import fair_validation, inherit_settings
 from detector.exp.settings import SPLIT_PATHS, TYPES, Scope, in_scope, is_given
@@ -76,6 +78,9 @@ def resolve(given: Exp, start: Start, device: torch.device) -> Run:
     classes = distributed.on_main(lambda: _classes_to_train(sources, resumed))
     distributed.main_first(lambda: _from_classes(exp, classes))
     train = {name: dataset.splits["train"].with_classes(classes) for name, dataset in sources.items()}
+    if exp.pixel_range is None:
+        _from_depths(exp, [*train.values()], weights)
+    train = {name: replace(index, pixel_range=exp.pixel_range) for name, index in train.items()}
 
     if weights is not None and weights.path is not None:
         fill(exp, started_from=str(weights.path.resolve()))
@@ -113,6 +118,7 @@ def resolve_for_model(given: Exp, saved: Mapping[str, Any], device: torch.device
     # Its tiles give objects the scale that it was trained at, so another input size does not turn them off.
     fill(exp, test_size=exp.input_size, test_tile=saved.get("test_tile") or 0)
     fill(exp, precision="fp32", multi_label=False, box_voting=False, pretrained_backbone=False)
+    fill(exp, pixel_range="each")
     _from_machine(exp, device)
     return exp
 
@@ -182,6 +188,19 @@ def _from_classes(exp: Exp, classes: Sequence[str]) -> None:
             "Leave num_classes unset to take it from the data."
         )
     fill(exp, num_classes=len(classes))
+
+
+def _from_depths(exp: Exp, train: Sequence[Index], weights: Checkpoint | None) -> None:
+    """Derive `pixel_range`. The weights' own stays if it fits or, if it was given, unless it hides the data."""
+    depths = distributed.on_main(lambda: Depths.measure(train))
+    earlier = weights.settings.get("pixel_range", "each") if weights else "each"
+    if weights and "pixel_range" in weights.given and not depths.is_hidden_by(earlier):
+        derive(exp, pixel_range=earlier)
+        carry(exp, {"pixel_range"})
+        return
+    derive(exp, pixel_range=depths.choose(earlier))
+    if len(depths):
+        logger.info(str(depth_finding(depths, earlier)))
 
 
 def _from_data(exp: Exp, train: Sequence[Index]) -> None:

@@ -20,6 +20,7 @@ from detector.exp.parse import (
     Count,
     InputSize,
     InputSizes,
+    Levels,
     Location,
     Natural,
     NonNegative,
@@ -105,6 +106,9 @@ class Settings:
     legacy: Fixed[bool | None] = None
     """Feed RGB with ImageNet's normalisation, for weights from before August 2021, instead of BGR 0–255.
     Unset, the checkpoint decides."""
+    pixel_range: Fixed[Levels] = AUTO
+    """The samples that become black and white in images of more than 8 bits, such as `0,4095`; or `each`, to scale
+    every image by its own. Unset, the training images decide, and the model keeps it."""
 
     # Data
     data_dir: Annotated[Scoring[Location | None], Follows(("sources",))] = None

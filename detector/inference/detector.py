@@ -3,6 +3,7 @@
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Any, overload
 
@@ -75,12 +76,14 @@ class Detector:
     ) -> Detections | list[Detections]:
         """Detect objects in paths, PIL images or (height, width, 3) uint8 arrays: best first, clipped to the image.
 
-        Arrays need `channels`: "rgb", or "bgr" as OpenCV gives them. `overrides` are as for `with_options`.
+        Arrays need `channels`: "rgb", or "bgr" as OpenCV gives them. A model with a `pixel_range` also takes deeper
+        ones, grey or in colour. `overrides` are as for `with_options`.
         """
         detector = self.with_options(**overrides)
+        read = partial(to_bgr, channels=channels, pixel_range=detector.options.pixel_range)
         if isinstance(pictures, str | np.ndarray) or not isinstance(pictures, Iterable):
-            return next(detector._search([to_bgr(pictures, channels)]))
-        return list(detector._search(to_bgr(picture, channels) for picture in pictures))
+            return next(detector._search([read(pictures)]))
+        return list(detector._search(map(read, pictures)))
 
     def stream(
         self,
@@ -95,7 +98,8 @@ class Detector:
         Memory holds one batch, however long the source. `stride` takes every Nth frame of a video. `track` gives
         the detections `track_ids`. The rest is as for a call. What cannot be read is logged and passed over.
         """
-        frames, detector = read_frames(as_inputs(sources), stride), self.with_options(**overrides)
+        detector = self.with_options(**overrides)
+        frames = read_frames(as_inputs(sources), stride, detector.options.pixel_range)
         if not track:
             return detector._predictions(frames, None)
         tracker = Tracker(detector.options.least_confidence)

@@ -10,13 +10,14 @@ from pathlib import Path
 
 from loguru import logger
 
-from detector.datasets.images.decode import read_image
+from detector.datasets.images.pictures import read_picture
 from detector.errors import DataError, SettingError
 from detector.images import Image
 from detector.inference.inputs import Input
 from detector.inference.live import LiveReader
 from detector.inference.video import MAX_FRAME_PIXELS, USUAL_RATE, VideoReader, import_av
 from detector.progress import progress
+from detector.standalone import PixelRange
 from detector.structures import Detections
 
 MAX_BATCH_BYTES = 2**27
@@ -59,7 +60,9 @@ class Prediction(Frame):
         return self.detections.draw(self.image, channels="bgr")
 
 
-def read_frames(sources: Sequence[Input], stride: int) -> Generator[Frame, None, None]:
+def read_frames(
+    sources: Sequence[Input], stride: int, pixel_range: PixelRange = "each"
+) -> Generator[Frame, None, None]:
     """Yield every image, and every `stride`th frame of each video.
 
     A source that cannot be read is logged and passed over. If that is all of them, the end is a DataError.
@@ -68,7 +71,7 @@ def read_frames(sources: Sequence[Input], stride: int) -> Generator[Frame, None,
         raise SettingError(f"stride is a number of frames, at least 1, but is {stride}.")
     if any(source.kind == "video" for source in sources):
         import_av()  # Now, and not after hours of images.
-    return _read_all(sources, stride)
+    return _read_all(sources, stride, pixel_range)
 
 
 def batch_frames(frames: Iterable[Frame], size: int) -> Iterator[list[Frame]]:
@@ -84,14 +87,14 @@ def batch_frames(frames: Iterable[Frame], size: int) -> Iterator[list[Frame]]:
         yield batch
 
 
-def _read_all(sources: Sequence[Input], stride: int) -> Generator[Frame, None, None]:
+def _read_all(sources: Sequence[Input], stride: int, pixel_range: PixelRange) -> Generator[Frame, None, None]:
     unreadable = 0
 
     def read(source: Input) -> Iterator[Frame]:
         nonlocal unreadable
         try:
             if source.kind == "image":
-                yield Frame(source, read_image(Path(source.location)))
+                yield Frame(source, read_picture(Path(source.location), pixel_range))
             else:
                 yield from _read_video(source, stride)
         except DataError as error:

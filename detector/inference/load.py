@@ -37,6 +37,7 @@ OPTION_OF_SETTING = {
     "multi_label": "multi_label",
     "box_voting": "box_voting",
     "test_tile": "tile",
+    "pixel_range": "pixel_range",
 }
 _SETTING_OF_FLIP: dict[Flip, str] = {"horizontal": "flip_prob", "vertical": "vflip_prob"}
 _CARRIED_SETTINGS = sorted({*in_scope(Scope.SCORING), *_SETTING_OF_FLIP.values()})

@@ -51,7 +51,7 @@ def main() -> None:
                 models[format, precision] = detector.load(path, exp)
                 sizes.append(size_of(path))
         aps = [detector.evaluate(exp, model).ap for model in models.values()]
-    image = images_of(exp, "val", original.size, 1)
+    image = images_of(exp, "val", original.options, 1)
     times = milliseconds([*models.values()], image, clock=time.process_time)
 
     print(f"{args.ckpt.name} at {original.size} on {args.data.name}; {machine()}\n")

@@ -6,8 +6,10 @@ from typing import Any
 
 from detector.datasets.analysis.scale import choose_scale
 from detector.datasets.analysis.symmetry import Evidence, measure_symmetry
+from detector.datasets.images.depth import Depths
 from detector.datasets.index import Index
 from detector.images import Size
+from detector.standalone import PixelRange
 from detector.text import as_typed, printable
 
 
@@ -25,6 +27,21 @@ class Finding:
         return printable(
             f"{self.fact} So {chosen}; decline with {self.declined_by}." if chosen else self.fact
         )
+
+
+def depth_finding(depths: Depths, earlier: PixelRange = "each") -> Finding:
+    """Say how images of more than 8 bits are scaled, for a run whose starting weights have the `earlier` range."""
+    chosen, fact = depths.choose(earlier), "Depth: the samples run from {:g} to {:g}".format(*depths.span)
+    if chosen == "each":
+        fact += ", and one scaling would leave many images blank, so each gets its own."
+    elif earlier == "each":
+        fact += ", and all images share one scaling."
+    else:
+        fits = "fits" if chosen == earlier else "does not fit"
+        fact += f", which the starting weights' range of {as_typed(earlier)} {fits}."
+    return Finding(
+        fact, {"pixel_range": chosen}, "pixel_range=" + ("BLACK,WHITE" if chosen == "each" else "each")
+    )
 
 
 def scale_finding(indexes: Sequence[Index], input_size: Size) -> Finding:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 import cv2
@@ -10,6 +11,7 @@ from numpy.typing import NDArray
 
 from detector.boxes import area
 from detector.datasets.images.decode import UnreadableImage
+from detector.datasets.images.depth import Depths
 from detector.datasets.images.store import ImageStore
 from detector.datasets.index import Dataset, Index, base_name, join_indexes
 from detector.drawing import class_colour, contact_sheet, draw_boxes, draw_labelled, save_sheet, with_title
@@ -26,7 +28,8 @@ _DECODED_SIZE = (1024, 1024)
 def write_sheets(dataset: Dataset, folder: Path) -> list[Path]:
     """Write a sheet of labelled images and sheets of each class's crops, from all splits, and return their paths."""
     index = join_indexes(list(dataset.splits.values()))
-    store = ImageStore(index.keep_boxes(~index.crowd), _DECODED_SIZE)
+    as_in_training = Depths.measure([dataset.splits.get("train", index)]).choose()
+    store = ImageStore(replace(index.keep_boxes(~index.crowd), pixel_range=as_in_training), _DECODED_SIZE)
     paths = []
     for name, sheet in _sheets(store):
         save_sheet(sheet, folder / name)

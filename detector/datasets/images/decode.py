@@ -21,7 +21,7 @@ from detector.datasets.images import tiff
 from detector.datasets.images.tiff import Tiff
 from detector.errors import DataError
 from detector.images import Image, Size
-from detector.standalone import as_bgr
+from detector.standalone import PixelRange, as_bgr
 
 IMAGE_SUFFIXES = frozenset(
     {".jpg", ".jpeg", ".jpe", ".jfif", ".mpo", ".png", ".webp", ".avif", ".gif"}
@@ -101,17 +101,33 @@ def read_header(path: Path) -> Header:
             return _inspect(file)[1]
 
 
-def read_image(path: Path, *, apply_exif: bool = True, reduction: int = 1) -> Image:
+def read_image(
+    path: Path, *, apply_exif: bool = True, reduction: int = 1, pixel_range: PixelRange = "each"
+) -> Image:
     """Decode a file to (height, width, 3) BGR uint8.
 
     `reduction`, a power of two, divides each side, rounding up. Raises `UnreadableImage`.
     """
-    return EncodedImage(path).decode(apply_exif=apply_exif, reduction=reduction)
+    return EncodedImage(path).decode(apply_exif=apply_exif, reduction=reduction, pixel_range=pixel_range)
 
 
-def from_pillow(image: PIL.Image.Image) -> Image:
+def read_deep_samples(path: Path) -> NDArray[np.float32] | None:
+    """Return a file's unscaled colour samples if they have more than 8 bits. Otherwise only its header is read."""
+    with _naming_errors(path):
+        _check_file_size(path)
+        with path.open("rb") as file:
+            image = _inspect(file)[0]
+            if not _is_deep(image):
+                return None
+            if isinstance(image, Tiff):
+                return image.deep_samples().astype(np.float32)
+            pixels = _deep_decode(image, path.read_bytes())
+            return np.atleast_3d(pixels)[..., :3].astype(np.float32)
+
+
+def from_pillow(image: PIL.Image.Image, pixel_range: PixelRange = "each") -> Image:
     """Convert a Pillow image to (height, width, 3) BGR uint8, as its file would be. It is not turned."""
-    return as_bgr(_pillow_decode(image))
+    return as_bgr(_pillow_decode(image), pixel_range)
 
 
 class EncodedImage:
@@ -123,40 +139,38 @@ class EncodedImage:
             _check_file_size(path)
             self._data = path.read_bytes()
             self._picture, self.header = _inspect(BytesIO(self._data))
+        self.is_deep = _is_deep(self._picture)
 
-    def decode(self, *, apply_exif: bool, reduction: int) -> Image:
+    def decode(self, *, apply_exif: bool, reduction: int, pixel_range: PixelRange = "each") -> Image:
         """Return (height, width, 3) BGR uint8 pixels, as `read_image` does."""
         if reduction < 1 or reduction.bit_count() != 1:
             raise ValueError(f"reduction must be a power of two, not {reduction}.")
         header = self.header
         with _naming_errors(self._path):
-            pixels = self._stored_pixels(reduction)
+            pixels = self._stored_pixels(reduction, pixel_range)
         height, width = -(-header.height // reduction), -(-header.width // reduction)
         if pixels.shape[:2] != (height, width):
             pixels = cv2.resize(pixels, (width, height), interpolation=cv2.INTER_AREA)
         return _turn(pixels, header.orientation if apply_exif else 1)
 
-    def _stored_pixels(self, reduction: int) -> NDArray[Any]:
+    def _stored_pixels(self, reduction: int, pixel_range: PixelRange) -> NDArray[Any]:
         """Not turned, and reduced only as far as the decoder can do so for free."""
         image = self._picture
         if isinstance(image, Tiff):
-            return self._stored_tiff_pixels(image)
+            return self._stored_tiff_pixels(image, pixel_range)
         if isinstance(image, JpegImageFile) and image.mode != "CMYK":
             data = self._data if self._data.endswith(_JPEG_END) else self._data + _JPEG_END
             return _opencv_decode(data, _JPEG_SCALES[min(reduction, 8)] | cv2.IMREAD_IGNORE_ORIENTATION)
-        if image.mode in ("RGB", "RGBA") and ";16" in str(image.tile[:1]):
-            # Pillow would keep each sample's high byte, which is nearly black for 12 bits in 16.
-            return as_bgr(_opencv_decode(self._data, cv2.IMREAD_UNCHANGED))
-        return from_pillow(image)
+        return as_bgr(_deep_decode(image, self._data), pixel_range) if self.is_deep else from_pillow(image)
 
-    def _stored_tiff_pixels(self, image: Tiff) -> NDArray[Any]:
+    def _stored_tiff_pixels(self, image: Tiff, pixel_range: PixelRange) -> NDArray[Any]:
         if image.is_ordinary:
             with suppress(OSError, *_PARSER_ERRORS):  # Pillow lacks some layouts and compressions.
                 # It turns a TIFF unasked.
                 turned = from_pillow(PIL.Image.open(BytesIO(self._data), formats=["TIFF"]))
                 return _turn(turned, {6: 8, 8: 6}.get(self.header.orientation, self.header.orientation))
         _refuse_unsupported(image)
-        return image.samples_as_bgr()
+        return image.samples_as_bgr(pixel_range)
 
 
 @contextmanager
@@ -299,6 +313,19 @@ def _lacks_only_its_end_marker(file: IO[bytes]) -> bool:
         for filler in (b"", bytes(range(1, 255)))
     )
     return first == second
+
+
+def _is_deep(image: ImageFile | Tiff) -> bool:
+    if isinstance(image, Tiff):
+        return image.is_deep
+    return image.mode.startswith(("I", "F")) or (
+        image.mode in ("RGB", "RGBA") and ";16" in str(image.tile[:1])
+    )
+
+
+def _deep_decode(image: ImageFile, data: bytes) -> NDArray[Any]:
+    # Of a colour sample, Pillow would keep the high byte, which is nearly black for 12 bits in 16.
+    return _opencv_decode(data, cv2.IMREAD_UNCHANGED) if "RGB" in image.mode else _pillow_decode(image)
 
 
 def _opencv_decode(data: bytes, flags: int) -> NDArray[Any]:

@@ -1,5 +1,6 @@
 """The pixels of an index's images, no larger than the network needs."""
 
+from functools import partial
 from typing import Literal, cast, get_args
 
 import cv2
@@ -10,6 +11,7 @@ from loguru import logger
 from detector import __version__
 from detector.datasets.images.cache import CacheKind, ImageCache, reclaim_memory
 from detector.datasets.images.decode import EncodedImage, UnreadableImage
+from detector.datasets.images.depth import Depths
 from detector.datasets.index import Index
 from detector.errors import SettingError
 from detector.images import Image, Size
@@ -39,6 +41,7 @@ class ImageStore:
             raise SettingError(f"cache must be 'ram', 'disk' or 'off', not {cache!r}.")
         self.index = index
         self._largest, self._fitted = largest, fitted
+        self._pixel_range = index.pixel_range or Depths.measure([index]).choose()
         reclaim_memory()
         self._cache = None if cache in (None, "off") else self._open_cache(cache)
 
@@ -60,7 +63,9 @@ class ImageStore:
             logger.warning("Images that come from code are not cached, since nothing tells when they change.")
             return None
         decoders = f"{__version__} {cv2.__version__} {PIL.__version__} {tuple(self._largest)} {self._fitted}"
-        recipe = decoders.encode() + index.sizes.tobytes() + index.apply_exif.tobytes()
+        recipe = (
+            f"{decoders} {self._pixel_range}".encode() + index.sizes.tobytes() + index.apply_exif.tobytes()
+        )
         try:
             return ImageCache(kind, [index.path(i) for i in range(len(index))], recipe, self._decode)
         except OSError as error:
@@ -79,12 +84,14 @@ class ImageStore:
                 f"{path}: it is {size[1]}×{size[0]} pixels, but its labels are for {width}×{height}, so its "
                 "boxes would be misplaced. Restore the image that was labelled, or correct the stated size."
             )
+        decode = partial(image.decode, apply_exif=apply_exif, pixel_range=self._pixel_range)
         if whole:
-            return image.decode(apply_exif=apply_exif, reduction=1)
+            return decode(reduction=1)
         if self._fitted:
-            pixels = image.decode(apply_exif=apply_exif, reduction=1)
-            return cast(Image, cv2.resize(pixels, fitted_size((height, width), self._largest)[::-1]))
-        return image.decode(apply_exif=apply_exif, reduction=_reduction(size, self._largest))
+            return cast(
+                Image, cv2.resize(decode(reduction=1), fitted_size((height, width), self._largest)[::-1])
+            )
+        return decode(reduction=_reduction(size, self._largest))
 
 
 def decoded_bytes(index: Index, largest: Size, *, fitted: bool = False) -> int:

@@ -7,7 +7,7 @@ import PIL.Image
 from numpy.typing import NDArray
 from tifffile import COMPRESSION, EXTRASAMPLE, PHOTOMETRIC, TIFF, TiffFile
 
-from detector.standalone import as_8_bits, full_scale, on_backdrop
+from detector.standalone import PixelRange, as_8_bits, full_scale, on_backdrop
 
 SIGNATURES = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 """How a file begins: in either byte order, as classic TIFF or BigTIFF."""
@@ -53,6 +53,12 @@ class Tiff:
         return only_colours and page.dtype in (np.uint8, np.bool_)
 
     @property
+    def is_deep(self) -> bool:
+        """Whether its samples are intensities of more than 8 bits."""
+        is_coded = self._page.photometric in (PHOTOMETRIC.PALETTE, PHOTOMETRIC.SEPARATED)
+        return self._page.dtype not in (np.uint8, np.bool_) and not is_coded
+
+    @property
     def unsupported(self) -> str:
         """What it holds that `samples_as_bgr` cannot turn into colours, or nothing."""
         page = self._page
@@ -80,11 +86,11 @@ class Tiff:
             parts.append("the pages after the first")  # Not overviews or masks, which have those two bits.
         return "; ".join(parts)
 
-    def samples_as_bgr(self) -> NDArray[np.uint8]:
+    def samples_as_bgr(self, pixel_range: PixelRange) -> NDArray[np.uint8]:
         """Return (height, width, 3) BGR pixels as stored. Of three or more bands, the first are red, green and blue."""
         page, samples = self._page, self._samples()
         colour_bands = _COLOUR_BANDS.get(page.photometric, 3)
-        rgb = self._colours(samples)
+        rgb = self._colours(samples, pixel_range)
         meanings = page.extrasamples
         if not meanings and page.samplesperpixel == colour_bands + 1:
             meanings = (EXTRASAMPLE.UNASSALPHA,)  # Older writers do not declare their alpha channel.
@@ -98,6 +104,10 @@ class Tiff:
             break
         return np.ascontiguousarray(np.broadcast_to(rgb, (self.height, self.width, 3))[..., ::-1])
 
+    def deep_samples(self) -> NDArray[Any]:
+        """Return the (height, width, 1 or 3) samples that `samples_as_bgr` scales, if it `is_deep`."""
+        return self._intensities(self._samples())
+
     def _samples(self) -> NDArray[Any]:
         """Return (height, width, bands) samples, whether the file keeps each pixel's bands together or in planes."""
         if self._bands_in_rows:
@@ -105,7 +115,7 @@ class Tiff:
         planes = self._page.asarray(squeeze=False, maxworkers=1)[:, 0]
         return np.moveaxis(planes, 0, 2).reshape(self.height, self.width, -1)
 
-    def _colours(self, samples: NDArray[Any]) -> NDArray[np.uint8]:
+    def _colours(self, samples: NDArray[Any], pixel_range: PixelRange) -> NDArray[np.uint8]:
         """Return (height, width, 1) grey or (height, width, 3) RGB."""
         page = self._page
         if page.photometric == PHOTOMETRIC.PALETTE and page.colormap is not None:
@@ -115,13 +125,18 @@ class Tiff:
             return np.asarray(
                 PIL.Image.frombytes("CMYK", (self.width, self.height), inks.tobytes()).convert("RGB")
             )
-        colours = samples[..., : 3 if samples.shape[2] >= 3 else 1]
-        if page.nodata and colours.dtype != np.uint8:  # Such as -9999, beside which all else would be white.
-            colours = np.where(colours == page.nodata, 0, colours)
+        colours = self._intensities(samples)
         if colours.dtype == np.uint8 and page.bitspersample in (2, 4):
             colours = colours * np.uint8(255 // (2**page.bitspersample - 1))
-        colours = as_8_bits(colours)
+        colours = as_8_bits(colours, "each" if colours.dtype == np.bool_ else pixel_range)
         return ~colours if page.photometric == PHOTOMETRIC.MINISWHITE else colours
+
+    def _intensities(self, samples: NDArray[Any]) -> NDArray[Any]:
+        """Return the grey or RGB bands, with NaN where a deep image states that it has no data."""
+        colours, nodata = samples[..., : 3 if samples.shape[2] >= 3 else 1], self._page.nodata
+        if nodata and colours.dtype != np.uint8:  # Such as -9999, beside which all else would be white.
+            return np.where(colours == nodata, np.float32("nan"), colours)
+        return colours
 
     def _has_a_page_for_each_row(self) -> bool:
         """Tell whether this is a (height, width, bands) array, which `tifffile.imwrite` took for a stack of images."""
