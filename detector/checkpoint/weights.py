@@ -10,9 +10,10 @@ from detector.checkpoint.format import Checkpoint
 from detector.errors import CheckpointError, some_of
 from detector.models.base import DetectionModel, is_within
 from detector.models.yolox import OWN_BACKBONES
-from detector.pixels import PixelFormat
 
 _LEAST_SHARE_TO_FINE_TUNE = 0.25
+_STEMS = ("backbone.backbone.stem.conv", "backbone.backbone.stem.0")
+"""The first layer of CSPDarknet, and of Darknet-53."""
 
 
 def load_weights(model: nn.Module, checkpoint: Checkpoint) -> None:
@@ -58,17 +59,24 @@ def load_for_fine_tuning(model: DetectionModel, checkpoint: Checkpoint, classes:
     return [*misfits, *class_keys] if new else list(misfits)
 
 
-def warn_about_pixels(weights: Checkpoint, pixels: PixelFormat) -> None:
-    """A YOLOX checkpoint does not state its pixels, but its first BatchNorm has seen their scale."""
-    variance = weights.model.get("backbone.backbone.stem.conv.bn.running_var")
-    kernel = weights.model.get("backbone.backbone.stem.conv.conv.weight")
-    if variance is None or kernel is None or variance.min() == variance.max():
-        return
-    input_variance = (variance.float() / kernel.float().square().sum((1, 2, 3))).median()
-    if input_variance < 20 and pixels.mean is None:
-        logger.warning(f"{weights.path} seems to have been trained on normalised pixels. Try legacy=true.")
-    elif input_variance > 200 and pixels.mean is not None:
-        logger.warning(f"{weights.path} seems to have been trained on 0–255 pixels. Try without legacy.")
+def were_normalised(weights: Checkpoint) -> bool | None:
+    """Tell whether weights were trained on normalised pixels or on 0–255, if their first BatchNorm shows it.
+
+    Its statistics are those of the first convolution's output, so they give away the input's.
+    """
+    state = weights.model
+    stem = next(
+        (stem for stem in _STEMS if {f"{stem}.conv.weight", f"{stem}.bn.running_var"} <= {*state}), ""
+    )
+    if not stem or (variances := state[f"{stem}.bn.running_var"].float()).min() == variances.max():
+        return None
+    kernels = state[f"{stem}.conv.weight"].float().flatten(1)
+    variance = (variances / kernels.square().sum(1)).median()
+    gains = kernels.sum(1)
+    mean = (gains @ state[f"{stem}.bn.running_mean"].float() / (gains @ gains)).abs()
+    if variance < 20 and mean < 5:  # Flat 0–255 images have as little variance, but not that mean.
+        return True
+    return False if variance > 200 else None
 
 
 def has_backbone(checkpoint: Checkpoint | None, backbone: str) -> bool:

@@ -59,22 +59,6 @@ def warn_about_the_unused(file: YoloxFile) -> None:
         )
 
 
-def warn_about_its_age(file: YoloxFile) -> None:
-    """Warn if a file that leaves its pixel format to its base seems to be from when that was normalised RGB."""
-    if file.overrides("get_data_loader", "get_eval_loader", "get_eval_dataset"):
-        return
-    if file.checkout and file.checkout.normalises_pixels():
-        sign = f"{file.checkout.package} normalises"
-    elif old := sorted(file.stated().keys() & {"scale", "mscale"} - file.names_read):
-        sign = f"it sets {old[0]}"
-    else:
-        return
-    file.warn(
-        f"{sign}, as YOLOX did until August 2021, when it took normalised RGB. Here it gets BGR 0–255. For "
-        "weights of that time, add legacy=true; legacy=false keeps BGR without this warning."
-    )
-
-
 def _yolox_settings(file: YoloxFile) -> frozenset[str]:
     """The shared settings, and those of multistep where it is in use. Elsewhere, `gamma` may be a focal loss's."""
     in_use = file.exp.scheduler == "multistep" and not file.overrides("get_lr_scheduler")

@@ -32,10 +32,6 @@ class Checkout:
         """Return the notice that edits to its base experiment do not apply."""
         return f"{self.package / _BASE} is not run. If you edited it, state in the experiment what it should keep."
 
-    def normalises_pixels(self) -> bool:
-        """Return whether its base experiment gives the transforms a mean, as it did until August 2021."""
-        return b"rgb_means" in self._source(_BASE)
-
     def class_names(self, constant: str) -> tuple[str, ...] | None:
         """Return its COCO_CLASSES or VOC_CLASSES, which users replace with the names of their own data."""
         with suppress(SyntaxError, ValueError):

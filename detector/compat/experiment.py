@@ -90,8 +90,6 @@ class TranslatedExp(stock.YoloxDefaults, Exp):
     def get_model(self) -> DetectionModel:
         if not self._pipelines and not self.legacy and "legacy" not in self._given:
             self._find_pixels_without_data()
-        if self.legacy is None:
-            attributes.warn_about_its_age(self._file)
         if self._file.builds("model", "get_model"):
             with self._running():
                 built = network.model_of(self._file)
@@ -202,6 +200,6 @@ class TranslatedExp(stock.YoloxDefaults, Exp):
             self._read(["val"])
         except UsageError as error:  # A custom dataset may open its files at once.
             self._file.warn(
-                f"its loader cannot be built ({error}), so its pixel format is unknown. If it normalises, and "
-                "the checkpoint is YOLOX's, add legacy=true."
+                f"its loader cannot be built ({error}), so the checkpoint decides the pixel format. A mean and "
+                "std of the file's own are not applied to one of YOLOX's."
             )

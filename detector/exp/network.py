@@ -3,16 +3,17 @@
 from pathlib import Path
 
 import torch
+from loguru import logger
 
 from detector import devices
 from detector.checkpoint import Checkpoint, load_checkpoint
-from detector.checkpoint.weights import has_backbone, warn_about_pixels
+from detector.checkpoint.weights import has_backbone, were_normalised
 from detector.errors import CheckpointError, SettingError
 from detector.exp.experiment import Exp, call_hook
 from detector.hub import fetch_weights
 from detector.models import ARCHITECTURES, DetectionModel
 from detector.models.yolox import OWN_BACKBONES
-from detector.pixels import LEGACY_PIXELS
+from detector.pixels import LEGACY_PIXELS, PixelFormat
 
 PRETRAINED = "pretrained"
 
@@ -37,8 +38,24 @@ def build_network(exp: Exp, device: torch.device, weights: Checkpoint | None) ->
     elif exp.legacy is None and weights is not None and weights.pixels:
         model.pixels = weights.pixels
     if weights is not None and weights.pixels is None:
-        warn_about_pixels(weights, model.pixels)
+        model.pixels = _recognised_pixels(weights, model.pixels, is_chosen=exp.legacy is not None)
     return lay_out(model.to(device), exp)
+
+
+def _recognised_pixels(weights: Checkpoint, pixels: PixelFormat, is_chosen: bool) -> PixelFormat:
+    """Return the pixels for weights that state none. Statistics can mislead, so the user's choice stands."""
+    normalised = were_normalised(weights)
+    if normalised and pixels.mean is None and not is_chosen:
+        logger.info(
+            f"{weights.path} was trained on normalised pixels, as YOLOX's were until August 2021, so it gets them. "
+            "legacy=false gives it BGR 0–255."
+        )
+        return LEGACY_PIXELS
+    if normalised and pixels.mean is None:
+        logger.warning(f"{weights.path} seems to have been trained on normalised pixels. Try without legacy.")
+    elif normalised is False and pixels.mean is not None:
+        logger.warning(f"{weights.path} seems to have been trained on 0–255 pixels. Try without legacy.")
+    return pixels
 
 
 def uses_channels_last(exp: Exp, device: torch.device) -> bool:

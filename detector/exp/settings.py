@@ -105,7 +105,7 @@ class Settings:
     """Download a timm backbone's weights. Unset, it does unless the checkpoint has them."""
     legacy: Fixed[bool | None] = None
     """Feed RGB with ImageNet's normalisation, for weights from before August 2021, instead of BGR 0–255.
-    Unset, the checkpoint decides."""
+    Unset, the checkpoint decides: by what it states, or else by its first layer's statistics."""
     pixel_range: Fixed[Levels] = AUTO
     """The samples that become black and white in images of more than 8 bits, such as `0,4095`; or `each`, to scale
     every image by its own. Unset, the training images decide, and the model keeps it."""

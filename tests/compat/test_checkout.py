@@ -6,7 +6,7 @@ import pytest
 
 from detector.compat import install, load_experiment
 from tests.compat.conftest import FILES
-from tests.compat.snippets import HEAD, data_of, loader
+from tests.compat.snippets import data_of
 
 BASE = """
 class Exp:
@@ -35,23 +35,6 @@ def test_a_script_is_told_so_too(checkout, logs):
     install()
     __import__("yolox.exp")
     assert ["yolox_base.py is not run" in each for each in logs] == [True]
-
-
-@pytest.mark.parametrize(
-    ("body", "base", "settings", "warned"),
-    [
-        ("pass", "pass", {}, False),
-        ("scale = (0.5, 1.5)", "pass", {}, True),
-        ("scale = (0.5, 1.5)", "pass", {"legacy": False}, False),
-        ("pass", "print(rgb_means=1)", {}, True),
-        ("pass", "print(rgb_means=1)", {"legacy": True}, False),
-        (loader(), "print(rgb_means=1)", {}, False),
-    ],
-)
-def test_signs_of_2021s_pixel_format(checkout, written, logs, body, base, settings, warned):
-    checkout({"exp/yolox_base.py": BASE.format(base)})
-    load_experiment(written(body, HEAD), **settings).get_model()
-    assert sum("add legacy=true" in each for each in logs) == warned
 
 
 @pytest.mark.parametrize(

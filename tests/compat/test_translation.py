@@ -54,7 +54,7 @@ def test_the_pixel_format_is_known_without_the_data(written, logs):
     assert pixels_of(load_experiment(written(only_for_training, HEAD))) == LEGACY_PIXELS
     assert not logs
     assert pixels_of(load_experiment(written("def get_eval_dataset(self): open('absent')"))) == PixelFormat()
-    assert "add legacy=true" in logs[0]
+    assert "pixel format" in logs[0]
 
 
 def test_predict_needs_no_data(cli, shapes, tmp_path):
