@@ -1,7 +1,7 @@
 """From the datasets that a file builds to one `Dataset`, and to the settings that would find it again."""
 
 import copy
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -17,6 +17,7 @@ from detector.datasets.index import join_classes, order_classes
 from detector.datasets.index_cache import Checked
 from detector.datasets.load import read_split
 from detector.datasets.problems import Kind
+from detector.datasets.spelling import spelled_as
 from detector.errors import DataError, SettingError, some_of
 
 
@@ -51,8 +52,7 @@ def read_dataset(file: YoloxFile, pipelines: Mapping[str, Pipeline]) -> Dataset:
     problems = tuple(problem._replace(split=split) for split, (_, found) in read.items() for problem in found)
     last = [*pipelines.values()][-1]
     if all(isinstance(pipeline.dataset, VOCDetection) for pipeline in pipelines.values()):
-        classes = _voc_classes(indexes, file.exp.num_classes)
-        _warn_about_class_order(file, last.dataset, classes)
+        classes = _voc_classes(file, last.dataset, indexes)
         ids = tuple(range(len(classes)))
         indexes = {split: replace(i.with_classes(classes), category_ids=ids) for split, i in indexes.items()}
     else:
@@ -159,38 +159,44 @@ def _read(file: YoloxFile, dataset: Any, split: str) -> Checked:
     return adapt(dataset, split, file.path, file.exp.num_classes)
 
 
-def _voc_classes(indexes: Mapping[str, Index], num_classes: int) -> tuple[str, ...]:
-    """A split may lack a class, and the others must keep their numbers."""
+def _voc_classes(file: YoloxFile, dataset: VOCDetection, indexes: Mapping[str, Index]) -> tuple[str, ...]:
+    """Return the classes in the order of YOLOX's package, which its checkpoints follow but do not record.
+
+    A split may lack a class, and the others must keep their numbers.
+    """
     first, *_ = (index.classes for index in indexes.values())
     seen = join_classes(index.classes for index in indexes.values())
     if list(first) != order_classes((), first):  # The order was declared.
         return seen
-    if num_classes == len(VOC_CLASSES) and {*seen} <= {*VOC_CLASSES}:
-        return VOC_CLASSES
-    return tuple(order_classes((), seen))
-
-
-def _warn_about_class_order(file: YoloxFile, dataset: VOCDetection, classes: tuple[str, ...]) -> None:
-    """Warn if we chose the order: YOLOX takes it from its own package, and its checkpoints do not record it."""
-    theirs = file.checkout.class_names("VOC_CLASSES") if file.checkout else None
     is_our_order = _is_stock(dataset) and not dataset.declared_classes()
-    if not is_our_order or len(classes) < 2 or classes in (theirs, VOC_CLASSES):
-        return
-    if theirs and {*classes} <= {*theirs}:
-        source = f"the VOC_CLASSES of its package ({some_of(theirs)})"
-    else:
-        source = "its VOC_CLASSES"
-    file.warn(
-        f"the classes are numbered alphabetically ({some_of(classes)}). A checkpoint that YOLOX trained has no "
-        f"names and follows {source}, so it may mix them up. To use one, list the names in that order in "
-        f"{Path(dataset.data_dir, 'classes.txt')}."
+    theirs = file.checkout.class_names("VOC_CLASSES") if file.checkout and is_our_order else None
+    for known in (theirs or (), VOC_CLASSES):
+        if {*seen} <= {*known} and len(known) == file.exp.num_classes:
+            return known
+    classes = tuple(order_classes(theirs if theirs and {*seen} == {*theirs} else (), seen))
+    if is_our_order and len(classes) > 1 and classes != theirs:
+        file.warn(
+            f"the classes are numbered alphabetically ({some_of(classes)}). A checkpoint that YOLOX trained has no "
+            "names and follows its VOC_CLASSES, so it may mix them up. To use one, list the names in that order in "
+            f"{Path(dataset.data_dir, 'classes.txt')}."
+        )
+    return classes
+
+
+def _are_renamed(ours: Sequence[str], theirs: Sequence[str]) -> bool:
+    """Whether two lists can be one under other names. A name that both have, in two places, shows that they are not."""
+    if len(ours) != len(theirs) or {*ours} == {*theirs}:
+        return False
+    return all(
+        name == other or name not in theirs
+        for name, other in zip(spelled_as(ours, theirs), theirs, strict=True)
     )
 
 
 def _under_one_naming(file: YoloxFile, indexes: dict[str, Index]) -> dict[str, Index]:
     """By name where that works. Trackers train on "person" and validate on "pedestrian", which YOLOX never sees."""
     train, val = indexes.get("train"), indexes.get("val")
-    if train and val and len(train.classes) == len(val.classes) and {*train.classes} != {*val.classes}:
+    if train and val and _are_renamed(train.classes, val.classes):
         file.warn(
             f"the training classes ({some_of(train.classes)}) are matched by position with those of validation, "
             f"and take their names ({some_of(val.classes)})."

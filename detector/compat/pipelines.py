@@ -1,7 +1,7 @@
 """Reading the loader and the evaluator that a file builds: their dataset, and their arguments as settings."""
 
 import warnings
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -148,6 +148,12 @@ def _evaluation(file: YoloxFile, testdev: bool) -> Pipeline:
 def _checked_loader(file: YoloxFile, loader: object) -> torch_data.DataLoader[Any]:
     if not isinstance(loader, torch_data.DataLoader):
         raise SettingError(f"a loader must be YOLOX's or torch's DataLoader, not a {type(loader).__name__}.")
+    sampler = getattr(loader.batch_sampler, "sampler", loader.sampler)
+    if isinstance(sampler, torch_data.SubsetRandomSampler | Sequence) and len(sampler) < len(loader.dataset):  # type: ignore[arg-type]
+        raise SettingError(
+            f"the loader's {type(sampler).__name__} chooses some of the images, but all would be used. Give each "
+            "split an annotation file of its own."
+        )
     unused = additions(loader, loaders.DataLoader)
     if loader.collate_fn is not torch_data.default_collate:
         unused.append("collate_fn")

@@ -24,7 +24,7 @@ from detector.errors import CheckpointError, DataError, some_of
 from detector.evaluation.analysis.diagnosis import explain_class_order
 from detector.evaluation.classes import respelled
 from detector.evaluation.outcome import Results
-from detector.evaluation.own_split import as_validated, check_own_folder
+from detector.evaluation.own_split import as_validated, check_own_folder, without_trained_images
 from detector.evaluation.splits import images_to_score
 from detector.evaluation.validator import Validator, detection_cap
 from detector.exp import Exp
@@ -185,6 +185,10 @@ def load_images(
     models = [candidate.detector.info for candidate in candidates]
     asked = split if split != "val" or hold_out else None
     everything = load_sources(exp, [split], partial(_fair_images, exp, models, asked))
+    if asked in (None, "test"):
+        everything = {
+            name: without_trained_images(name, data, split, models) for name, data in everything.items()
+        }
     everything = note_near_duplicates(exp, everything, (model.lineage for model in models))
     classes = exp.classes if is_given(exp, "classes") else ()
     if not classes and any(model.settings.get("classes") for model in models):

@@ -1,4 +1,4 @@
-"""Scoring a model on its own data as its run did, or not at all."""
+"""Scoring a model on its own data as its run did, or not at all, and never on what it was trained on."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -6,9 +6,10 @@ from pathlib import Path
 from loguru import logger
 
 from detector import distributed
-from detector.checkpoint.info import ModelInfo
+from detector.checkpoint.info import Lineage, ModelInfo
 from detector.datasets import Dataset
 from detector.datasets.images.digests import image_digests
+from detector.errors import DataError
 from detector.exp import Exp
 from detector.exp.inheritance import require_get_data, without_validation_images
 from detector.exp.settings import is_given
@@ -44,3 +45,25 @@ def as_validated(dataset: Dataset, exp: Exp, models: Sequence[ModelInfo]) -> Dat
             logger.info(f"Leaving out {len(seen):,} validation images that a model was trained on.")
             dataset, digests = without_validation_images(dataset, seen), rest
     return dataset
+
+
+def without_trained_images(name: str, dataset: Dataset, split: str, models: Sequence[ModelInfo]) -> Dataset:
+    """Leave out the images that all these models were trained on, unless their runs were validated on them too.
+
+    A split without boxes stays whole, since its detections are for someone else to score.
+    """
+    lineages = [model.lineage or Lineage() for model in models]
+    seen = frozenset.intersection(*(lineage.trained - lineage.validated for lineage in lineages))
+    if (whole := dataset.splits[dataset.scored_split(split)]).crowd.all():
+        return dataset
+    fair = without_validation_images(dataset, seen, split)
+    if (rest := fair.splits[fair.scored_split(split)]).crowd.all():
+        raise DataError(
+            f"The model was trained on all the labelled {split} images of {name}. Give it other data, or "
+            '`split="all"` to score them all the same.'
+        )
+    if len(rest) < len(whole):
+        logger.info(
+            f"Leaving out {len(whole) - len(rest):,} {split} images of {name} that a model was trained on."
+        )
+    return fair

@@ -106,16 +106,16 @@ def fair_validation(sources: dict[str, Dataset], start: Start) -> tuple[dict[str
     return fair, lineage.trained
 
 
-def without_validation_images(dataset: Dataset, digests: frozenset[str]) -> Dataset:
-    """Return the dataset without the validation images that have these digests. All ranks call this together."""
+def without_validation_images(dataset: Dataset, digests: frozenset[str], split: str = "val") -> Dataset:
+    """Return the dataset without the scored images that have these digests. All ranks call this together."""
     if not digests:
         return dataset
-    index = dataset.splits["val"]
+    index = dataset.splits[name := dataset.scored_split(split)]
     keep = distributed.on_main(lambda: np.array([each not in digests for each in image_digests(index)], bool))
     if keep.all():
         return dataset
-    parts = tuple(without_validation_images(part, digests) for part in dataset.parts)
-    return replace(dataset, splits=dataset.splits | {"val": index.select(keep)}, parts=parts)
+    parts = tuple(without_validation_images(part, digests, split) for part in dataset.parts)
+    return replace(dataset, splits=dataset.splits | {name: index.select(keep)}, parts=parts)
 
 
 def _kept_by_a_new_run(exp: Exp, checkpoint: Checkpoint) -> set[str]:

@@ -37,20 +37,26 @@ def test_a_script_is_told_so_too(checkout, logs):
     assert ["yolox_base.py is not run" in each for each in logs] == [True]
 
 
+SORTED, EDITED = ("circle", "cross", "square", "triangle"), ("square", "circle", "cross", "triangle")
+
+
 @pytest.mark.parametrize(
-    ("theirs", "declared", "named"),
+    ("theirs", "declared", "expected", "warned"),
     [
-        (None, False, "follows its VOC_CLASSES"),
-        (("square", "circle", "cross", "triangle"), False, "(square, circle, cross, triangle)"),
-        (("circle", "cross", "square", "triangle"), False, None),
-        (None, True, None),
+        (None, False, SORTED, True),
+        (("cat", "dog"), False, SORTED, True),
+        (EDITED, False, EDITED, False),
+        (SORTED, False, SORTED, False),
+        (EDITED, True, SORTED, False),
     ],
 )
-def test_voc_classes_that_we_sorted(checkout, datasets, tmp_path, monkeypatch, logs, theirs, declared, named):
+def test_voc_classes_take_the_checkouts_order(
+    checkout, datasets, tmp_path, monkeypatch, logs, theirs, declared, expected, warned
+):
     devkit = shutil.copytree(datasets / "VOCdevkit", tmp_path / "data/VOCdevkit")
     monkeypatch.setenv("YOLOX_DATADIR", str(devkit.parent))
     checkout({"data/datasets/voc_classes.py": f"VOC_CLASSES = {theirs}"})
     if declared:
         (devkit / "classes.txt").write_text("circle\ncross\nsquare\ntriangle")
-    data_of(load_experiment(FILES / "voc_2022.py"), ["val"])
-    assert [named in each for each in logs if "alphabetically" in each] == [True] * bool(named)
+    assert data_of(load_experiment(FILES / "voc_2022.py"), ["val"]).classes == expected
+    assert sum("alphabetically" in each for each in logs) == warned

@@ -110,3 +110,29 @@ STOCK_CLASSES = dict.fromkeys(
 def test_a_forks_keyword_gets_a_remedy_on_every_stock_class(kind):
     with pytest.raises(SettingError, match=r"has no argument 'of_a_fork'.*leave the argument out"):
         kind(of_a_fork=True)
+
+
+@pytest.mark.parametrize("sampler", ["torch.utils.data.SubsetRandomSampler(range(5))", "[0, 1, 2]"])
+def test_a_sampler_that_holds_images_back_is_refused(written, datadir, sampler):
+    with pytest.raises(SettingError, match="chooses some of the images"):
+        data_of(load_experiment(written(loader(sampler=sampler), HEAD)))
+
+
+@pytest.mark.parametrize(
+    ("val", "taught"), [(("kitten", "dog"), "kitten"), (("dog", "bird"), "cat"), (("Dog", "Cat"), "cat")]
+)
+def test_classes_are_matched_by_position_only_if_no_name_contradicts_it(written, val, taught):
+    body = f"""
+        def get_dataset(self): return Drawn(("cat", "dog"), 0)
+        def get_eval_dataset(self, **options): return Drawn({val}, 1)
+    """
+    head = """import numpy as np
+class Drawn:
+    def __init__(self, classes, seed): self.classes, self.seed = classes, seed
+    def __len__(self): return 2
+    def pull_item(self, i):
+        image = np.random.default_rng([self.seed, i]).integers(0, 256, (64, 64, 3), "uint8")
+        return image, np.array([[4, 4, 30, 30, 0]]), (64, 64), i
+"""
+    train = data_of(load_experiment(written(body, head))).splits["train"]
+    assert train.classes[train.labels[0]] == taught

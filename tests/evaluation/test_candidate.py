@@ -228,3 +228,15 @@ def test_a_model_knows_what_its_ancestors_were_trained_on(score, cli, small, dat
     mixed = write_data(tmp_path / "mixed", small, [*trained, 300, 301])
     for model in (parent, export(parent, tmp_path / "grandchild.onnx")):
         assert score(model, mixed)[1] == {300, 301}
+
+
+@pytest.mark.parametrize("split", ["val", "test"])
+def test_no_split_is_scored_on_the_models_training_images(score, small, data, models, tmp_path, split):
+    trained, model = sorted(set(OWN) - held_out(data))[:3], models["shipped export"]
+    mixed, seen = (write_data(tmp_path / name, small, range(200, 203)) for name in ("mixed", "seen"))
+    write_data(mixed, small, [*trained, *NEW[:3]], split=split)
+    write_data(seen, small, trained, split=split)
+    assert score(model, mixed, split=split)[1] == set(NEW[:3])
+    with pytest.raises(DataError, match="trained on all"):
+        score(model, seen, split=split)
+    assert score(model, seen, split="all")[1] > set(trained)
