@@ -34,6 +34,7 @@ from detector.exp.inheritance import fair_validation, inherit_settings
 from detector.exp.settings import SPLIT_PATHS, TYPES, Scope, in_scope, is_given
 from detector.exp.start import START_OVER, Start, yolox_epochs_done
 from detector.models.yolox import OWN_BACKBONES
+from detector.standalone import PixelRange
 
 _MOST_STEPS = 10**8
 """Every step's size is planned at launch. 300 epochs of COCO at batch 8 are 4.4 million steps."""
@@ -193,7 +194,7 @@ def _from_classes(exp: Exp, classes: Sequence[str]) -> None:
 def _from_depths(exp: Exp, train: Sequence[Index], weights: Checkpoint | None) -> None:
     """Derive `pixel_range`. The weights' own stays if it fits or, if it was given, unless it hides the data."""
     depths = distributed.on_main(lambda: Depths.measure(train))
-    earlier = weights.settings.get("pixel_range", "each") if weights else "each"
+    earlier: PixelRange = weights.settings.get("pixel_range", "each") if weights else "each"
     if weights and "pixel_range" in weights.given and not depths.is_hidden_by(earlier):
         derive(exp, pixel_range=earlier)
         carry(exp, {"pixel_range"})
