@@ -26,13 +26,13 @@ def test_a_batch_of_large_photos_is_not_held_at_full_size(small, tmp_path, monke
         write_picture(tmp_path / f"{number}.png")
     decoded, alive = [], []
 
-    def read_image(path, read=frames.read_image):
-        decoded.append(weakref.ref(image := read(path)))
+    def read_picture(path, pixel_range, read=frames.read_picture):
+        decoded.append(weakref.ref(image := read(path, pixel_range)))
         alive.append(sum(each() is not None for each in decoded))
         return image
 
     assert frames.MAX_BATCH_BYTES <= 48_000_000 * 3
     monkeypatch.setattr(frames, "MAX_BATCH_BYTES", picture().nbytes)
-    monkeypatch.setattr(frames, "read_image", read_image)
+    monkeypatch.setattr(frames, "read_picture", read_picture)
     assert sum(1 for _ in replace(small, batch_size=8).stream(tmp_path)) == 8
     assert max(alive) <= 2
