@@ -28,8 +28,8 @@ def atomic_write(path: Path) -> Iterator[BinaryIO]:
     """Open a file that takes the place of `path`, durably, once the block ends without an error."""
     partial = path.parent / f".{path.name}.{os.getpid()}{PARTIAL_SUFFIX}"
     try:
-        if path.parent == Path("/dev") or path.is_fifo() or path.is_char_device():
-            with path.open("wb") as stream:  # Such as /dev/stdout, which must not be replaced.
+        if is_stream(path):
+            with path.open("wb") as stream:
                 yield stream
             return
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -47,6 +47,11 @@ def atomic_write(path: Path) -> Iterator[BinaryIO]:
         with suppress(OSError):  # It must not hide the error that is on its way out.
             partial.unlink()
     _sync_folder(path.parent)
+
+
+def is_stream(path: Path) -> bool:
+    """Whether this is a pipe or a device such as /dev/stdout, which is written to and never replaced."""
+    return (path.parent == Path("/dev") and not path.is_dir()) or path.is_fifo() or path.is_char_device()
 
 
 def replace_file(source: Path, target: Path) -> None:

@@ -10,14 +10,17 @@ gets the boxes that were scored. That is why it imports nothing from the package
 
 import argparse
 import contextlib
+import io
 import json
 import math
 import os
 import re
 import sys
+import zipfile
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import reduce
 from importlib import import_module
 from itertools import islice
 from pathlib import Path
@@ -701,18 +704,134 @@ def _open_onnx(onnxruntime: ModuleType, path: Path, gpu: int | None, threads: in
 
 
 def _open_program(torch: ModuleType, path: Path, gpu: int | None, threads: int) -> Session:
+    """Read the archive as data, and call its operators in turn.
+
+    `torch.export.load` would run the file's own code: it unpickles weights, constants and sample inputs, evaluates
+    sizes and guards as Python, pastes names into Python source, and loads compiled libraries.
+    """
     import_module("torchvision")  # It provides the operator of the `nms` form.
-    extra = {METADATA_FILE: ""}
-    with path.open("rb") as file:
-        program = torch.export.load(file, extra_files=extra)
-    [name], module = program.graph_signature.user_inputs, program.module()
-    [images] = program.graph.find_nodes(op="placeholder", target=name)
+    with zipfile.ZipFile(path) as archive:
+        files = {name.partition("/")[2]: archive.read(name) for name in archive.namelist()}
+    for name, content in files.items():
+        if name.startswith("data/aotinductor/") or (name.endswith(".pt") and _holds_code(torch, content)):
+            raise ValueError(f"loading it would run code ({name}).")
+    program = json.loads(files["models/model.json"])["graph_module"]
+    stored = _stored_tensors(torch, files, "weights") | _stored_tensors(torch, files, "constants")
+    *held, given = program["signature"]["input_specs"]
+    weights = [stored[spec[f"{kind}_name"]] for each in held for kind, spec in each.items()]
+    images = program["graph"]["tensor_values"][given["user_input"]["arg"]["as_tensor"]["name"]]
+    forward = _as_function(torch, program["graph"])
 
     def run(pixels: Array) -> Array:
         with torch.no_grad():
-            return module(torch.from_numpy(pixels)).numpy()
+            return forward(*weights, torch.from_numpy(pixels))[-1].numpy()
 
-    return Session(run, images.meta["val"].shape, json.loads(extra[METADATA_FILE] or "null"))
+    shape = [side.get("as_int") for side in images["sizes"]]
+    return Session(run, shape, json.loads(files.get(f"extra/{METADATA_FILE}", "null")))
+
+
+_TORCH_CONSTANTS = {
+    "as_scalar_type": dict(
+        enumerate(["uint8", "int8", "int16", "int32", "int64", "half", "float", "double"], 1)
+    )
+    | {12: "bool", 13: "bfloat16"},
+    "as_memory_format": {1: "contiguous_format", 2: "channels_last", 4: "preserve_format"},
+    "as_layout": {7: "strided"},
+}
+"""What the numbers in a .pt2 file stand for."""
+_CALLABLE = re.compile(
+    r"_operator\.(eq|ne|[lg][et]|neg|pos|add|sub|mul|(floor|true)div|mod|pow|and_|or_)"
+    r"|math\.trunc|torch\.sym_(not|int|float|ite|max|min|sqrt)"
+    r"|torch\.ops\.higher_order\.(cond|wrap_with_(set_grad_enabled|autocast))"
+    r"|torch\.ops\.(aten|torchvision)\.(?!from_file\.|save\.|\w*sparse)"
+    r"([a-z]\w*|__i?(and|x?or)__|_(assert|upsample|native_batch_norm)\w+|_to_copy|_softmax|_local_scalar_dense)"
+    r"\.[A-Za-z][A-Za-z0-9_]*"
+)
+"""What a .pt2 file may call: arithmetic, and tensor operators other than those that open files or skip checks."""
+
+
+def _holds_code(torch: ModuleType, pickled: bytes) -> bool:
+    try:
+        return bool(pickled and torch.serialization.get_unsafe_globals_in_checkpoint(io.BytesIO(pickled)))
+    except Exception:  # It is not what `torch.save` writes.
+        return True
+
+
+def _stored_tensors(torch: ModuleType, files: Mapping[str, bytes], kind: str) -> dict[str, Any]:
+    """Return a .pt2 file's "weights" or "constants" by name."""
+    tensors = {}
+    for name, entry in json.loads(files[f"data/{kind}/model_{kind}_config.json"])["config"].items():
+        if entry["use_pickle"]:
+            raise ValueError(f"loading it would run code (the pickle {name}).")
+        meta, content = entry["tensor_meta"], bytearray(files[f"data/{kind}/{entry['path_name']}"])
+        dtype = getattr(torch, _TORCH_CONSTANTS["as_scalar_type"][meta["dtype"]])
+        flat = torch.frombuffer(content, dtype=dtype) if content else torch.empty(0, dtype=dtype)
+        sizes, strides = ([side["as_int"] for side in meta[key]] for key in ("sizes", "strides"))
+        tensors[name] = flat.as_strided(sizes, strides, meta["storage_offset"]["as_int"])
+    return tensors
+
+
+def _as_function(torch: ModuleType, graph: Mapping[str, Any]) -> Callable[..., tuple[Any, ...]]:
+    """Return a function that computes a graph of a .pt2 file."""
+    nodes: list[tuple[Any, Mapping[str, Any], list[str]]] = []
+    last_reader: dict[str, int] = {}
+    for number, node in enumerate(graph["nodes"]):
+        if not _CALLABLE.fullmatch(target := node["target"]):
+            raise ValueError(f"it would run code that is no tensor operator ({target}).")
+        module, *attributes = target.split(".")
+        nodes.append((reduce(getattr, attributes, import_module(module)), node, _names_in(node["outputs"])))
+        last_reader |= dict.fromkeys(_names_in([each["arg"] for each in node["inputs"]]), number)
+    spent = defaultdict(list)
+    for name in last_reader.keys() - set(_names_in(graph["outputs"])):
+        spent[last_reader[name]].append(name)
+
+    def forward(*inputs: Any) -> tuple[Any, ...]:
+        values = dict(zip(_names_in(graph["inputs"]), inputs, strict=True))
+        for number, (operator, node, results) in enumerate(nodes):
+            given = [(each, _argument(torch, each["arg"], values)) for each in node["inputs"]]
+            keywords = {each["name"]: value for each, value in given if each["kind"] == 2}
+            result = operator(*(value for each, value in given if each["kind"] != 2), **keywords)
+            values.update(
+                zip(results, result if isinstance(result, tuple | list) else [result], strict=False)
+            )
+            for name in spent.get(number, ()):
+                values.pop(name, None)
+        return tuple(_argument(torch, each, values) for each in graph["outputs"])
+
+    return forward
+
+
+def _names_in(arguments: Any) -> list[str]:
+    """Return the names of the graph's values that these arguments refer to, in order."""
+    if isinstance(arguments, list):
+        return [name for each in arguments for name in _names_in(each)]
+    if not isinstance(arguments, dict) or arguments.keys() & {"as_graph", "as_device"}:
+        return []
+    [(kind, content)] = arguments.items()
+    return [content] if kind in ("name", "as_name") else _names_in(content)
+
+
+def _argument(torch: ModuleType, argument: Any, values: Mapping[str, Any]) -> Any:
+    """Return the value of an operator's argument, which is a constant or among the graph's `values`."""
+    if isinstance(argument, list):
+        return [_argument(torch, each, values) for each in argument]
+    if not isinstance(argument, dict):
+        return argument
+    [(kind, content)] = argument.items()
+    if kind in _TORCH_CONSTANTS:
+        return getattr(torch, _TORCH_CONSTANTS[kind][content])
+    match kind:
+        case "name" | "as_name":
+            return values[content]
+        case "as_none":
+            return None
+        case "as_float":
+            return float(content)  # Infinity is stored as text.
+        case "as_device":
+            return torch.device("cpu")
+        case "as_graph":
+            return _as_function(torch, content["graph"])
+    return _argument(torch, content, values)
 
 
 def _open_openvino(openvino: ModuleType, path: Path, gpu: int | None, threads: int) -> Session:

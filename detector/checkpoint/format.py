@@ -15,6 +15,7 @@ from torch import Tensor
 
 from detector import __version__
 from detector.checkpoint.info import Lineage, restore_model, store_model
+from detector.checkpoint.paths import recall_paths
 from detector.checkpoint.upgrade import FORMAT_VERSION, upgrade
 from detector.data.prefetcher import map_tensors
 from detector.errors import CheckpointError
@@ -32,6 +33,7 @@ _STORED_AS_THEY_ARE = (
     "class_groups",
     "fingerprints",
     "given",
+    "paths_id",
     "training",
 )
 
@@ -92,6 +94,8 @@ class Checkpoint:
     """What validation measured of each class, as `ModelInfo` has it."""
     class_groups: tuple[int, ...] | None = None
     """Which classes share objects in the training labels, as `InferenceOptions` has it."""
+    paths_id: str | None = None
+    """If `settings` lack their paths, what `recall_paths` knows those by. Loading puts them back where it can."""
 
     @property
     def num_classes(self) -> int | None:
@@ -111,6 +115,7 @@ def save_checkpoint(checkpoint: Checkpoint, path: Path) -> None:
         **store_model(checkpoint.classes, checkpoint.pixels, checkpoint.settings, checkpoint.lineage),
         "custom_model": checkpoint.custom_model,
         "given": checkpoint.given,
+        "paths_id": checkpoint.paths_id,
         "step": checkpoint.step,
         "confidence": checkpoint.confidence,
         "by_class": checkpoint.by_class,
@@ -156,6 +161,8 @@ def load_checkpoint(path: str | Path) -> Checkpoint:
         )
     try:
         content = upgrade(content)
+        if content["paths_id"] and (paths := recall_paths(content["paths_id"], path.parent)):
+            content |= {"settings": content["settings"] | paths, "paths_id": None}
         stored = {key: content[key] for key in _STORED_AS_THEY_ARE}
         return Checkpoint(weights, path=path, **restore_model(content), **stored)
     except KeyError as error:

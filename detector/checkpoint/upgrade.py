@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from detector.privacy import without_secrets
+
 FORMAT_VERSION = 2
 
 
@@ -25,7 +27,9 @@ def _from_format_1(content: dict[str, Any]) -> dict[str, Any]:
         "pixel_range": "each",
     }
     content = {"confidence": None, "fingerprints": {}, **content, "task": "boxes", "lineage": None}
+    content["paths_id"] = None
     content["settings"] = content["settings"] and settings | content["settings"]
+    content["settings"] = {name: without_secrets(name, value) for name, value in content["settings"].items()}
     if content["training"]:
         training = content["training"] = {"objective": {}, "baseline": {}, **content["training"]}
         training["updater"] = {"rescaled": 0, **training["updater"]}

@@ -11,7 +11,7 @@ from loguru import logger
 from detector.cli.outputs import check_json_destination
 from detector.datasets import Dataset, load_dataset
 from detector.datasets.analysis.findings import depth_finding, scale_finding, symmetry_findings
-from detector.datasets.analysis.sheets import write_sheets
+from detector.datasets.analysis.sheets import sheet_paths, write_sheets
 from detector.datasets.images.depth import Depths
 from detector.datasets.summary import as_json, audit, describe
 from detector.errors import SettingError, some_of
@@ -52,10 +52,12 @@ def run(args: argparse.Namespace) -> None:
     """Print the report, write it as JSON if asked, and draw the sheets."""
     if args.tsize <= 0:
         raise SettingError(f"--tsize must be a positive number of pixels, not {args.tsize}.")
-    check_json_destination("--json", args.json, [args.data])
+    check_json_destination(args.json, [args.data])
     dataset = load_dataset(args.data, images=args.images, train_on_crowds=args.train_on_crowds)
     input_size = args.tsize, args.tsize
-    check_outputs("--output", filter(None, [args.output]), outside=_image_folders(dataset))
+    if args.output:
+        check_outputs("--output", [args.output], lambda _: None, outside=_image_folders(dataset))
+        check_outputs("--output", sheet_paths(dataset, args.output))
     report = audit(dataset)
     train = [dataset.splits["train"]] if "train" in dataset.splits else []
     findings = [scale_finding(train, input_size), *symmetry_findings(train)] if train else []

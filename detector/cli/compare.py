@@ -40,7 +40,7 @@ def run(args: argparse.Namespace) -> None:
     models = [*takewhile(_is_model, words)]
     args.settings = words[len(models) :]
     exp = experiment_from(args, required=False, bootstrap=args.bootstrap)
-    check_json_destination("--json", args.json, [*models, args.exp_file])
+    check_json_destination(args.json, [*models, args.exp_file])
     last = Path(*models[-1:])
     comparison = compare(
         models,

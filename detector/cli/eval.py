@@ -97,8 +97,7 @@ def run(args: argparse.Namespace) -> None:
     if args.test and args.split not in (None, "test"):
         raise SettingError(f"--test and --split {args.split} ask for different images. Give one of them.")
     ckpt, split = args.ckpt or best_of_run(exp), "test" if args.test else args.split or "val"
-    for flag, path in (("--json", args.json), ("--results", args.results)):
-        check_json_destination(flag, path, [ckpt, args.exp_file])
+    check_json_destination(args.json, [ckpt, args.exp_file])
     if args.json and args.results and args.json.resolve() == args.results.resolve():
         raise SettingError(f"--json and --results need a file each, but both name {args.json}.")
     if ran_as_ranks(args, exp, shares_batches=False):

@@ -1,20 +1,37 @@
 """Where commands may write their results as JSON."""
 
+import json
 from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 
-from detector.datasets.discovery.signatures import UNKNOWN, format_of
-from detector.datasets.layouts.split_files import looks_like_coco
-from detector.datasets.parsing import read_bytes
-from detector.outputs import check_outputs
+from detector.outputs import NOT_OURS, check_outputs
+
+_KEYS_OF_DOCUMENTS = (
+    {"layout", "root", "classes", "splits", "problems"},
+    {"stats", "per_class", "per_class_ar", "max_detections"},
+    {"stats", "per_class", "sources"},
+    {"data", "boxes", "models", "verdicts"},
+)
+"""What `check`, `eval` or `score`, `eval` on several sources, and `compare` have always written."""
+_PREDICTIONS_START = b'[\n{"file": '
 
 
-def check_json_destination(flag: str, path: Path | None, inputs: Iterable[str | Path | None]) -> None:
-    """Raise a `SettingError` if writing to `path` would replace anything but earlier results."""
-    check_outputs(flag, [path] if path and path.is_file() else [], _other_content, inputs=inputs)
+def check_json_destination(path: Path | None, inputs: Iterable[str | Path | None]) -> None:
+    """Raise a `SettingError` if `--json` would replace anything but what an earlier `--json` wrote."""
+    paths = [path] if path and not path.is_dir() else []
+    check_outputs("--json", paths, lambda path: None if _is_result(path) else NOT_OURS, inputs=inputs)
 
 
-def _other_content(path: Path) -> str | None:
-    if path.suffix.lower() != ".json" and not path.is_symlink() and read_bytes(path, 1) not in (b"", b"{"):
-        return "is not a .json file"  # As in `--json *.jpg`, where the shell hands it the first image.
-    return "holds annotations" if looks_like_coco(path) or format_of(path) not in ("", UNKNOWN.name) else None
+def _is_result(path: Path) -> bool:
+    """Predictions may take gigabytes, so they are known by their first row."""
+    with suppress(OSError, ValueError, RecursionError), path.open("rb") as file:
+        start = file.read(len(_PREDICTIONS_START))
+        if start == _PREDICTIONS_START:
+            row = json.loads(start[2:] + file.readline().rstrip(b",\n"))
+            return row.keys() >= {"file", "bbox", "score", "name"}
+        if start.startswith(b"{"):
+            document = json.loads(start + file.read())
+            return any(keys <= document.keys() for keys in _KEYS_OF_DOCUMENTS)
+        return start in (b"", b"[\n]\n")
+    return False

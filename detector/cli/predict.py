@@ -3,7 +3,8 @@
 import argparse
 import os
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext, suppress
 from itertools import count, islice
 from pathlib import Path
 
@@ -37,6 +38,7 @@ from detector.inference.writers import (
     WindowWriter,
     Writer,
     YoloWriter,
+    check_writers,
 )
 from detector.outputs import check_outputs
 
@@ -58,7 +60,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--txt", action="store_true", help="write YOLO text files into DIR/labels")
     add("--no-save", action="store_true", help="write no annotated images or videos")
     add("--show", action="store_true", help="show the annotated frames in a window; Q ends")
-    add("--overwrite", action="store_true", help="replace earlier results in DIR")
+    add("--overwrite", action="store_true", help="replace earlier results in DIR, and never other files")
 
     add = parser.add_argument_group("pre-labelling").add_argument
     add("--dataset", type=Path, metavar="OUT", help="write the untouched images and their labels here")
@@ -79,7 +81,13 @@ def run(args: argparse.Namespace) -> None:
     if exp.num_threads:
         torch.set_num_threads(exp.num_threads)
 
-    folder = (args.output or _new_folder(exp)) if _uses_folder(args) else None
+    with _new_folder(exp) if _uses_folder(args) and not args.output else nullcontext(args.output) as folder:
+        _predict(args, detector, sources, folder)
+
+
+def _predict(
+    args: argparse.Namespace, detector: Detector, sources: Sequence[Input], folder: Path | None
+) -> None:
     writers = _writers(args, detector, sources, folder)
     if args.select:
         sources = select_inputs(
@@ -125,7 +133,7 @@ def _writers(
     writers: list[Writer] = []
     if args.json:
         inputs = detector.path, args.exp_file, args.names, *(source.location for source in sources)
-        check_json_destination("--json", args.json, inputs)
+        check_json_destination(args.json, inputs)
         writers.append(JsonWriter(args.json))
     if folder and args.txt:
         writers.append(YoloWriter(folder / "labels", detector.classes, args.overwrite))
@@ -133,15 +141,11 @@ def _writers(
         writers.append(TrackWriter(folder / "tracks"))
     if folder and not args.no_save:
         writers.append(PictureWriter(folder))
-    check_outputs(
-        "The results",
-        (path for source in sources for writer in writers if (path := writer.path_for(source))),
-        lambda path: None if args.overwrite else "exists",
-        inputs=(source.location for source in sources),
-        remedy="Choose another --output, or add --overwrite.",
-    )
+    check_writers(writers, sources, args.overwrite)
     if args.dataset:
-        check_outputs("The command", filter(None, (folder, args.json)), outside=[args.dataset])
+        check_outputs(
+            "The command", filter(None, (folder, args.json)), lambda _: None, outside=[args.dataset]
+        )
         writers.append(DatasetWriter(args.dataset, args.to, detector.classes, sources))
     if args.show:
         writers.append(WindowWriter())
@@ -171,8 +175,22 @@ def _sources_and_settings(words: Sequence[str]) -> tuple[list[str], list[str]]:
     return sources, settings
 
 
-def _new_folder(exp: Exp) -> Path:
-    """Where YOLOX's demo writes."""
+@contextmanager
+def _new_folder(exp: Exp) -> Iterator[Path]:
+    """Claim a folder where YOLOX's demo writes, by making it. If nothing comes of the command, it is removed."""
     parent, now = Path(exp.output_dir, exp.exp_name or "", RESULTS_FOLDER), time.strftime("%Y_%m_%d_%H_%M_%S")
-    folders = (parent / (f"{now}-{number}" if number > 1 else now) for number in count(1))
-    return next(folder for folder in folders if not folder.exists())
+    new_parents = [folder for folder in (parent, *parent.parents) if not folder.exists()]
+    for number in count(1):
+        folder = parent / (f"{now}-{number}" if number > 1 else now)
+        try:
+            folder.mkdir(parents=True)
+            break
+        except FileExistsError:
+            if not os.path.lexists(folder):  # It is a parent that is in the way, such as a broken link.
+                raise
+    try:
+        yield folder
+    finally:
+        with suppress(OSError):
+            for empty in (folder, *new_parents):
+                empty.rmdir()

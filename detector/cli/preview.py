@@ -8,7 +8,7 @@ import torch
 from loguru import logger
 
 from detector.cli.experiment import add_experiment_arguments, experiment_from
-from detector.datasets.discovery.folders import make_output_folder
+from detector.datasets.discovery.folders import OUTPUT_MARK, make_output_folder
 from detector.drawing import save_sheet
 from detector.engine.train import assemble
 from detector.errors import SettingError
@@ -18,6 +18,7 @@ from detector.exp.resolve import resolve
 from detector.exp.start import Start
 from detector.losses import simota
 from detector.models import YOLOX
+from detector.outputs import check_outputs, foreign, recorded
 from detector.reporting.preview import batch_sheet
 from detector.runtime.session import session
 from detector.runtime.watchdog import Watchdog
@@ -57,17 +58,19 @@ def run(args: argparse.Namespace) -> None:
         state, loader = assemble(resolve(exp, start, place.device), start, place.device)
         if args.anchors and not isinstance(state.model, YOLOX):
             raise SettingError("--anchors shows SimOTA's choice, which is for YOLOX's head. Leave it out.")
-        make_output_folder(folder)
         model, schedule = state.model, state.schedule
         first = (epoch - 1) * schedule.steps_per_epoch
-        stream = islice(
-            loader.batches(schedule.plan, first, model.pixels), min(batches, schedule.total_steps - first)
-        )
-        for step, batch in enumerate(stream, first + 1):
-            grid, path = model.grid(batch.images), folder / f"step_{step}.jpg"
+        last = min(first + batches, schedule.total_steps)
+        paths = [folder / f"step_{step + 1}.jpg" for step in range(first, last)]
+        check_outputs("The preview", paths, foreign(lambda _: (folder / OUTPUT_MARK).exists()))
+        make_output_folder(folder)
+        stream = islice(loader.batches(schedule.plan, first, model.pixels), len(paths))
+        for batch, path in zip(stream, paths, strict=True):
+            grid = model.grid(batch.images)
             assigned = None
             if args.anchors:
                 with torch.no_grad():
                     assigned = simota(model(batch.images), batch.targets, batch.counts, grid), grid
-            save_sheet(batch_sheet(batch, model.pixels, state.classes, assigned), path)
+            with recorded(path):
+                save_sheet(batch_sheet(batch, model.pixels, state.classes, assigned), path)
             logger.info(f"Wrote {path} (seed={state.exp.seed})")

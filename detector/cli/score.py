@@ -59,7 +59,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     """Score the results file, warn about what may have lowered the scores, and print them."""
-    check_json_destination("--json", args.json, [args.data, args.results])
+    check_json_destination(args.json, [args.data, args.results])
     dataset, detections = _load(args)
     [(split, index)] = dataset.splits.items()
     voc = args.voc or dataset.layout == "VOC"

@@ -28,14 +28,20 @@ def mark_drawn_on(picture: Path) -> None:
         file.write(os.fsencode(picture.name) + b"\n")
 
 
+def marked_in(folder: Path) -> set[str]:
+    """Return the names of the pictures in this folder that `mark_drawn_on` has marked."""
+    path = folder / DRAWN_LIST
+    return set(map(os.fsdecode, path.read_bytes().splitlines())) if path.is_file() else set()
+
+
 def refuse_marked(index: Index) -> list[str]:
     """Raise `DataError` if `mark_drawn_on` has marked one of the images. Returns the lists that were read."""
     files = set(index.files)
     lists = [Path(folder, DRAWN_LIST) for folder in {file.rpartition(os.sep)[0] for file in files}]
     lists = sorted(filter(Path.is_file, lists))
     for path in lists:
-        for name in path.read_bytes().splitlines():
-            if (picture := str(path.parent / os.fsdecode(name))) in files:
+        for name in sorted(marked_in(path.parent)):
+            if (picture := str(path.parent / name)) in files:
                 raise DataError(
                     f"{picture} has detections drawn on it, {_REMEDY}. "
                     f"If you have put the photos back, delete {path}."

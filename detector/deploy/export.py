@@ -22,7 +22,7 @@ from detector.evaluation.scores import FEWEST_RESAMPLES
 from detector.exp import Exp
 from detector.exp.derived import as_given
 from detector.exp.resolve import resolve_for_model
-from detector.exp.settings import SPLIT_PATHS, Scope, in_scope, is_given
+from detector.exp.settings import Scope, in_scope, is_given, without_paths
 from detector.inference.backends import ExportBackend, TorchBackend
 from detector.inference.detector import Detector
 from detector.inference.load import OPTION_OF_SETTING
@@ -111,10 +111,7 @@ def _portable_settings(detector: Detector, exp: Exp) -> dict[str, Any]:
         name: getattr(exp, name) for name in in_scope(Scope.SCORING) - {"test_conf"} if is_given(exp, name)
     }
     settings = {"flip_prob": exp.flip_prob, "vflip_prob": exp.vflip_prob, **detector.info.settings, **given}
-    settings["test_tile"], folder = detector.options.tile, settings.get("data_dir") or ""
-    for name in SPLIT_PATHS:
-        if (path := Path(settings.get(name) or "")).is_absolute():
-            settings[name] = path.relative_to(folder).as_posix() if path.is_relative_to(folder) else None
+    settings = without_paths(settings | {"test_tile": detector.options.tile})
     kept = settings.keys() - {"data_dir", "extra_data", "sources", "rect_eval"}
     return {name: settings[name] for name in sorted(kept) if settings[name] is not None}
 

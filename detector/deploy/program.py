@@ -15,6 +15,9 @@ def write_program(job: Job, path: Path) -> None:
     """Write the traced program, with the metadata inside it."""
     program = trace(job.module, job.example, job.dynamic)
     program.example_inputs = None  # They can be larger than the weights.
+    for module in program.graph_module.modules():
+        for node in module.graph.nodes if isinstance(module, torch.fx.GraphModule) else ():
+            node.meta.pop("stack_trace", None)  # It has this machine's paths in it.
     torch.export.save(program, file := io.BytesIO(), extra_files={METADATA_FILE: json.dumps(job.metadata)})
     path.write_bytes(file.getbuffer())
 

@@ -29,7 +29,7 @@ from detector.files import PARTIAL_SUFFIX, atomic_write, replace_file, write_jso
 from detector.inference.backends import ExportBackend, TorchBackend
 from detector.inference.detector import Detector
 from detector.models import DetectionModel
-from detector.outputs import check_outputs
+from detector.outputs import check_outputs, is_our_model
 from detector.standalone import METADATA_FILE, RUNTIMES
 
 ExportFormat = Literal["onnx", "pt2", "openvino", "ncnn", "litert"]
@@ -182,11 +182,13 @@ def size_of(path: Path) -> int:
 def _check_destination(path: Path, format: str, source: Path) -> None:
     runtime = RUNTIMES[format]
 
-    def other_files(folder: Path) -> str | None:
-        names = sorted(file.name for file in folder.glob("*"))
-        if names and names != sorted(runtime.folder):
+    def obstacle(path: Path) -> str | None:
+        if not runtime.folder:
+            return None if is_our_model(path) else "is not one of detector's exports"
+        names = sorted(file.name for file in path.glob("*"))
+        if names and not (names == sorted(runtime.folder) and is_our_model(path / METADATA_FILE)):
             return f"is not an earlier {format} export, and would lose {some_of(names)}"
-        return "is the current folder" if folder.resolve() == Path.cwd() else None
+        return "is the current folder" if path.resolve() == Path.cwd() else None
 
     if not runtime.folder and (path.suffix.lower() != runtime.suffix or path.is_dir()):
         raise SettingError(f"For {format}, `output` must end in {runtime.suffix} and be a file: {path}")
@@ -197,7 +199,7 @@ def _check_destination(path: Path, format: str, source: Path) -> None:
         raise SettingError(
             f"The format is {format}, so `output` must be a folder, such as {example}, but is {path}."
         )
-    check_outputs("The export", [path], other_files, inputs=[source])
+    check_outputs("The export", [path], obstacle, inputs=[source])
 
 
 def _convert(job: Job, format: str, folder: Path) -> ExportBackend:

@@ -2,10 +2,10 @@
 
 import os
 import re
-import shutil
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -14,11 +14,14 @@ from loguru import logger
 
 from detector.checkpoint import Checkpoint, load_checkpoint, save_checkpoint
 from detector.checkpoint.format import BEST, LATEST, DamagedCheckpoint
+from detector.checkpoint.paths import SETTINGS_FILE, remember_paths
 from detector.datasets.discovery.folders import OUTPUT_MARK
 from detector.errors import CheckpointError, UsageError
 from detector.evaluation.report.folder import replace_files
+from detector.exp.settings import without_paths
 from detector.files import PARTIAL_SUFFIX, atomic_write, replace_file, write_json, write_text
-from detector.outputs import check_outputs
+from detector.outputs import check_outputs, is_our_model
+from detector.reporting.metrics import METRICS_FILE
 from detector.reporting.trackers.tensorboard import TENSORBOARD_FOLDER
 
 # A killed run's workers hold its lock for a moment longer.
@@ -33,7 +36,7 @@ class RunDir:
         self.latest, self.best = path / LATEST, path / BEST
         self._latest_of_2021 = path / "latest_ckpt.pth.tar"  # Early YOLOX's name for it, and the trackers'.
         self.report, self.first_batch = path / "report", path / "first_batch.jpg"
-        self.held_out = path / "held_out.txt"
+        self.held_out, self._settings = path / "held_out.txt", path / SETTINGS_FILE
         self._log, self._launch = path / "train_log.txt", path / ".launch"
         self._overwritten = path / "overwritten_run"
         self._latest_step: int | None = None
@@ -75,6 +78,14 @@ class RunDir:
             remedy=remedy,
         )
 
+    def check_replaceable(self, fresh: bool) -> None:
+        """Refuse to write over what no run of ours wrote: in another's folder, or among the checkpoints if `fresh`."""
+        paths = [path for path in self._checkpoints() if fresh and not is_our_model(path)]
+        if not self._is_ours():
+            paths += [self._settings, self.path / METRICS_FILE, self.held_out, self.first_batch]
+            paths += [self._overwritten]
+        check_outputs("Training", paths, remedy="Choose another exp_name, or move it away.")
+
     def find_resumable(self) -> Checkpoint | None:
         """Read the newest whole checkpoint. Return None if none has been written yet."""
         damage = None
@@ -103,14 +114,14 @@ class RunDir:
             *self.path.glob(f".*{PARTIAL_SUFFIX}"),
             *(p for p in self._numbered("step") if _number(p) > step),
         ]
-        if fresh:
+        if fresh and self._is_ours():  # Another's log and events are only added to.
             self._latest_step = None
             if checkpoints := self._checkpoints():  # Kept until the new run has shown that it can save.
                 self._overwritten.mkdir(exist_ok=True)
                 for path in [*checkpoints, *filter(Path.exists, [self._log])]:
                     replace_file(path, self._overwritten / path.name)
             stale += [self._log, self.held_out, self.first_batch]
-            shutil.rmtree(self.path / TENSORBOARD_FOLDER, ignore_errors=True)
+            stale += (self.path / TENSORBOARD_FOLDER).glob("events.out.tfevents.*")
             if self.report.is_dir():
                 replace_files(self.report, {})
         for path in stale:
@@ -123,20 +134,18 @@ class RunDir:
 
     def describe(self, settings: Mapping[str, Any], held_out: Sequence[str]) -> None:
         """Write the settings, and the images that were held out of train for validation."""
-        write_json(self.path / "settings.json", settings)
+        write_json(self._settings, settings)
         if held_out:
             write_text(self.held_out, "".join(f"{file}\n" for file in held_out))
 
     def keep_yolox_checkpoints(self) -> None:
         """Copy YOLOX's checkpoints aside, since ours are about to take their names."""
         for path in (self.latest, self.best):
-            if path.exists() and not (copy := path.with_name(f"yolox_{path.name}")).exists():
-                with atomic_write(copy) as file:
-                    file.write(path.read_bytes())
+            _keep_if_foreign(path)
 
     def save_best(self, weights: Checkpoint) -> Path:
         """Write the weights with the best validation AP so far as `best_ckpt.pth`."""
-        save_checkpoint(weights, self.best)
+        save_checkpoint(_deployable(weights), self.best)
         return self.best
 
     def keep_best(self) -> Path:
@@ -148,7 +157,8 @@ class RunDir:
 
     def save_epoch(self, weights: Checkpoint, epoch: int) -> Path:
         """Write the weights as `epoch_N_ckpt.pth`."""
-        save_checkpoint(weights, path := self.path / f"epoch_{epoch}_ckpt.pth")
+        _keep_if_foreign(path := self.path / f"epoch_{epoch}_ckpt.pth")
+        save_checkpoint(_deployable(weights), path)
         return path
 
     def save_latest(self, checkpoint: Checkpoint, keep: int) -> Path:
@@ -157,7 +167,7 @@ class RunDir:
             self._set_aside(self.path / f"step_{self._latest_step}_ckpt.pth")
         save_checkpoint(checkpoint, self.latest)
         self._latest_step, self._saved_at = checkpoint.step, time.monotonic()
-        shutil.rmtree(self._overwritten, ignore_errors=True)
+        self._forget_overwritten()
         for path in self._numbered("step")[::-1][keep - 1 :]:
             path.unlink()
         return self.latest
@@ -173,6 +183,16 @@ class RunDir:
         with suppress(OSError), self._log.open("a", encoding="utf-8", errors="backslashreplace") as file:
             file.write(text)
 
+    def _is_ours(self) -> bool:
+        return self._launch.exists() or any(map(is_our_model, self._checkpoints()))
+
+    def _forget_overwritten(self) -> None:
+        with suppress(OSError):
+            for path in filter(is_our_model, list(self._overwritten.glob("*_ckpt.pth*"))):
+                path.unlink()
+            (self._overwritten / self._log.name).unlink(missing_ok=True)
+            self._overwritten.rmdir()
+
     def _set_aside(self, path: Path) -> None:
         path.unlink(missing_ok=True)
         try:
@@ -187,6 +207,22 @@ class RunDir:
     def _checkpoints(self) -> list[Path]:
         named = [path for path in (self.latest, self.best, self._latest_of_2021) if path.exists()]
         return named + self._numbered("step") + self._numbered("epoch") + self._numbered("best")
+
+
+def _keep_if_foreign(path: Path) -> None:
+    if (
+        path.exists()
+        and not is_our_model(path)
+        and not (copy := path.with_name(f"yolox_{path.name}")).exists()
+    ):
+        with atomic_write(copy) as file:
+            file.write(path.read_bytes())
+
+
+def _deployable(weights: Checkpoint) -> Checkpoint:
+    """These files get passed around, so they leave this machine's paths behind."""
+    paths_id = remember_paths(weights.settings) or weights.paths_id
+    return replace(weights, settings=without_paths(weights.settings), paths_id=paths_id)
 
 
 def _number(path: Path) -> int:

@@ -74,6 +74,7 @@ def train(
         start = distributed.on_main(
             lambda: starting_point(given, run_dir, ckpt, resume, restarted, start_epoch)
         )
+        distributed.on_main(lambda: run_dir.check_replaceable(start.is_fresh))
         run = resolve(given, start, place.device)
         stack.callback(publish, run.exp, exp)
         watchdog.minutes = run.exp.stall_minutes
@@ -162,9 +163,9 @@ def _begin(
 ) -> None:
     """Make the first changes to the folder, and say what is about to be trained."""
     schedule, settings = state.schedule, settings_of(state.exp)
-    if start.in_run_dir:
+    if not start.is_fresh:
         run_dir.keep_yolox_checkpoints()
-    run_dir.begin(launch_id, schedule.step, fresh=start.resumed is None and not start.in_run_dir)
+    run_dir.begin(launch_id, schedule.step, fresh=start.is_fresh)
     run_dir.describe(settings, [file for dataset in sources.values() for file in dataset.held_out_files()])
     shown = " ".join(
         f"{name}={as_typed(value)}" for name, value in settings.items() if value not in (None, ())

@@ -87,7 +87,7 @@ class Trainer:
         if exp.report:
             weights = f"{run_dir.best.name}, from step {step:,} of {self.schedule.step:,}"
             self.validator.report(
-                run_dir.report, exp.exp_name, weights, detections, results, self.logger.rows()
+                run_dir.report, run_dir.path.name, weights, detections, results, self.logger.rows()
             )
 
     def _next_batch(self) -> Batch:

@@ -20,7 +20,7 @@ from detector.checkpoint.info import ModelInfo
 from detector.datasets import Dataset, Index
 from detector.datasets.images.digests import image_digests
 from detector.datasets.index import join_classes
-from detector.errors import CheckpointError, DataError, some_of
+from detector.errors import CheckpointError, DataError, SettingError, some_of
 from detector.evaluation.analysis.diagnosis import explain_class_order
 from detector.evaluation.classes import respelled
 from detector.evaluation.outcome import Results
@@ -38,6 +38,7 @@ from detector.exp.data import (
     select_classes,
 )
 from detector.exp.derived import derive
+from detector.exp.inheritance import no_data_message
 from detector.exp.resolve import resolve_for_model
 from detector.exp.settings import DATA_PATHS, is_given
 from detector.inference.backends import ExportBackend
@@ -183,6 +184,8 @@ def load_images(
     Where a model was trained on some classes only, those that no model knows are left out.
     """
     models = [candidate.detector.info for candidate in candidates]
+    if not (exp.data_dir or exp.sources) and type(exp).find_data is Exp.find_data:
+        _check_default_data(exp, candidates[-1].detector, split)
     asked = split if split != "val" or hold_out else None
     everything = load_sources(exp, [split], partial(_fair_images, exp, models, asked))
     if asked in (None, "test"):
@@ -195,6 +198,15 @@ def load_images(
         known = join_classes(respelled(model.classes, classes_of(everything)) for model in models)
         classes = tuple(name for name in known if name in classes_of(everything))
     return everything, select_classes(everything, classes)
+
+
+def _check_default_data(exp: Exp, detector: Detector, split: str) -> None:
+    """For a model of ours, the remedy for a missing COCO is not to download it."""
+    if detector.info.lineage and detector.info.lineage.trained:
+        try:
+            distributed.on_main(lambda: exp.find_data([split]))
+        except SettingError:
+            raise SettingError(no_data_message(detector.path)) from None
 
 
 def _fair_images(exp: Exp, models: Sequence[ModelInfo], split: str | None, folder: Path) -> Dataset:

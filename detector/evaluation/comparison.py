@@ -9,6 +9,7 @@ from detector.errors import some_of
 from detector.evaluation.analysis.analyze import DEFAULT_THRESHOLD
 from detector.evaluation.analysis.bootstrap import Difference
 from detector.evaluation.results import Floats
+from detector.privacy import holds_path, short_names
 from detector.text import printable, table
 
 _METRICS = {"ap": "AP", "ap50": "AP50", "precision": "Precision", "recall": "Recall", "f1": "F1"}
@@ -67,7 +68,7 @@ class Comparison:
             }
             first, *others = values.values()
             if any(value != first for value in others):
-                differing[setting] = values
+                differing[setting] = _with_short_paths(values)
         return differing
 
     def verdicts(self) -> list[str]:
@@ -191,3 +192,18 @@ def _setting(value: object) -> str:
     if isinstance(value, float):
         return f"{value:g}"
     return "none" if value is None else str(value)
+
+
+def _with_short_paths(values: dict[str, Any]) -> dict[str, Any]:
+    """Shorten the paths among several models' values of one setting."""
+    items = (
+        item for value in values.values() for item in (value if isinstance(value, tuple | list) else [value])
+    )
+    names = short_names(item for item in items if isinstance(item, str) and holds_path(item))
+
+    def shorten(value: Any) -> Any:
+        if isinstance(value, tuple | list):
+            return type(value)(map(shorten, value))
+        return names.get(value, value)
+
+    return {model: shorten(value) for model, value in values.items()}

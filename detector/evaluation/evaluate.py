@@ -14,11 +14,13 @@ from detector.evaluation import write_results
 from detector.evaluation.analysis.analyze import DEFAULT_THRESHOLD
 from detector.evaluation.candidate import Candidate, load_images
 from detector.evaluation.outcome import Results
+from detector.evaluation.results import check_results_destination
 from detector.evaluation.validator import Validator
 from detector.exp import Exp
 from detector.exp.derived import as_given
 from detector.inference.detector import Detector
 from detector.inference.load import AnyModel
+from detector.privacy import short_name
 from detector.runtime.session import session
 from detector.runtime.watchdog import Watchdog
 
@@ -63,6 +65,8 @@ def evaluate(
         labelled = has_boxes(sources)
         if not labelled and split == "test" and report_dir is not None and len(sources) == 1:
             results_file = results_file or Path(report_dir, "detections.json")
+        if results_file is not None:
+            distributed.on_main(partial(check_results_destination, Path(results_file)))
         only_writes = not labelled and split == "test" and results_file is not None
         candidate = candidate.matched_with(everything, sources)
         detector = candidate.detector
@@ -86,7 +90,7 @@ def evaluate(
             title = f"{detector.path.name} on {images}"
             if detector.options_summary:
                 title += f", using {detector.options_summary}"
-            validator.report(Path(report_dir), title, str(detector.path), detections, results)
+            validator.report(Path(report_dir), title, short_name(detector.path), detections, results)
         return results
 
 

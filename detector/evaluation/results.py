@@ -16,6 +16,7 @@ from detector.datasets.index import Index, to_xywh
 from detector.errors import DataError, some_of
 from detector.files import atomic_write
 from detector.objects import PerObject
+from detector.outputs import check_outputs, is_empty, recorded
 from detector.structures import Detections
 
 Floats = NDArray[np.float64]
@@ -105,6 +106,11 @@ def groups(keys: Ints) -> Iterator[tuple[int, Ints]]:
     return zip(distinct.tolist(), np.split(order, starts)[1:], strict=True)
 
 
+def check_results_destination(path: Path) -> None:
+    """Raise a `SettingError` unless `path` is new, or holds results that we wrote. Other tools' look the same."""
+    check_outputs("`results_file`", [] if is_empty(path) else [path])
+
+
 def write_results(
     path: Path, index: Index, detections: Sequence[Detections], max_per_image: int | None = None
 ) -> None:
@@ -112,7 +118,7 @@ def write_results(
 
     By default nothing is lost, so the file scores exactly what `detections` do. `max_per_image` makes a file
     small enough for an evaluation server: it keeps that many of each image's most confident detections, and
-    rounds boxes to 4 decimals and scores to 6.
+    rounds boxes to 4 decimals and scores to 6. A file that this function did not write is never replaced.
     """
     if max_per_image is not None and max_per_image < 1:
         raise ValueError(f"max_per_image must be at least 1, not {max_per_image}.")
@@ -121,7 +127,8 @@ def write_results(
     if max_per_image is not None:
         boxes, scores = boxes.round(_BOX_DECIMALS), scores.round(_SCORE_DECIMALS)
     category_ids = np.asarray(index.category_ids, object)[results.labels]
-    with atomic_write(path) as file:
+    check_results_destination(path)
+    with recorded(path), atomic_write(path) as file:
         file.write(b"[")
         for number, (image, rows) in enumerate(groups(results.images)):
             if max_per_image is not None:

@@ -90,6 +90,7 @@ class Validator:
         if detector.options.pixel_range != "each" and not is_given(exp, "pixel_range"):
             distributed.on_main(lambda: _refuse_other_depths(indexes, detector.options.pixel_range))
         self._near_duplicates = {name: dataset.near_duplicates for name, dataset in sources.items()}
+        self._roots = {name: dataset.root.absolute() for name, dataset in sources.items()}
         self._cap = detection_cap(exp, indexes.values())
         self.chooses_thresholds = self.is_validation and any(len(index.boxes) for index in indexes.values())
         self.stores = {
@@ -214,6 +215,7 @@ class Validator:
                 self.chooses_thresholds,
                 results.confidence,
                 results.class_confidence,
+                self._roots[name],
             )
             for name, s in results.sources.items()
         }

@@ -45,6 +45,8 @@ def inherit_settings(exp: Exp, start: Start, device: torch.device) -> None:
         raise CheckpointError(
             f"{checkpoint.path} is of a custom model. Give the experiment that builds it, with `exp`."
         )
+    if checkpoint.paths_id:
+        _check_data_is_known(exp, checkpoint)
     if start.resumed:
         kept = TYPES.keys() - {"num_classes"} - (set() if start.began_on(device) else in_scope(Scope.DEVICE))
         inherit(exp, saved, TYPES.keys() - kept, same_data=True)
@@ -66,6 +68,13 @@ def inherit_settings(exp: Exp, start: Start, device: torch.device) -> None:
         logger.info(
             "Kept from the checkpoint: " + ", ".join(f"{name}={getattr(exp, name)!r}" for name in taken)
         )
+
+
+def no_data_message(model: object) -> str:
+    """Say what to give for a model whose data cannot be found."""
+    return (
+        f"{model} holds no paths, and this machine has no record of where its data is. Add data_dir=FOLDER."
+    )
 
 
 def require_get_data(exp: Exp, model: object) -> None:
@@ -116,6 +125,17 @@ def without_validation_images(dataset: Dataset, digests: frozenset[str], split: 
         return dataset
     parts = tuple(without_validation_images(part, digests, split) for part in dataset.parts)
     return replace(dataset, splits=dataset.splits | {name: index.select(keep)}, parts=parts)
+
+
+def _check_data_is_known(exp: Exp, checkpoint: Checkpoint) -> None:
+    """Weights that have left their run's folder and their machine no longer know their paths."""
+    if not (names_a_model(exp) or exp.data_dir or exp.sources):
+        raise CheckpointError(no_data_message(checkpoint.path))
+    if "extra_data" in checkpoint.given and "extra_data" not in vars(exp):
+        logger.warning(
+            f"{checkpoint.path} was also trained on extra_data, but does not say where that is. To go on "
+            "training on it, give extra_data=FOLDER."
+        )
 
 
 def _kept_by_a_new_run(exp: Exp, checkpoint: Checkpoint) -> set[str]:

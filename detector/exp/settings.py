@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from enum import Enum, auto
+from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar, get_type_hints
 
 from loguru import logger
@@ -36,6 +37,7 @@ from detector.images import MAX_STRIDE
 from detector.models.blocks import Activation
 from detector.optim.optimizers import OptimizerType
 from detector.optim.schedules import ScheduleName
+from detector.privacy import holds_path, without_secrets
 from detector.reporting.trackers import TrackerName
 
 T = TypeVar("T")
@@ -459,9 +461,28 @@ def warn_about_misspellings(exp: Settings, where: object) -> None:
 
 
 def settings_of(exp: Settings) -> dict[str, Any]:
-    """Return all that is saved with a run: the settings, and custom attributes that have plain values."""
-    custom = {name: value for name, value in _custom_attributes(exp) if _is_plain(value)}
+    """Return all that is saved with a run: the settings, and custom attributes that have plain values, less secrets."""
+    custom = {
+        name: without_secrets(name, value) for name, value in _custom_attributes(exp) if _is_plain(value)
+    }
     return {name: getattr(exp, name) for name in TYPES} | custom
+
+
+def without_paths(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Return settings as they may leave this machine. Any that holds a path is unset, whatever its name.
+
+    A split's files within `data_dir` are named from there, so they are found wherever the dataset is.
+    """
+    settings, folder = dict(settings), settings.get("data_dir")
+    for name in SPLIT_PATHS:
+        if folder and (path := Path(settings.get(name) or "")).is_relative_to(folder):
+            settings[name] = path.relative_to(folder).as_posix()
+    unset = {
+        name: () if isinstance(value, tuple) else None
+        for name, value in settings.items()
+        if holds_path(value)
+    }
+    return settings | unset
 
 
 def _identical(plain: Any, value: Any) -> bool:

@@ -29,6 +29,11 @@ class Start:
     epoch: int | None = None
     """Its next epoch, according to the user."""
 
+    @property
+    def is_fresh(self) -> bool:
+        """Whether a new run begins, in place of any that its folder holds."""
+        return self.resumed is None and not self.in_run_dir
+
     def saved(self, key: str, default: Any) -> Any:
         """Return a part of the resumed run's training state."""
         return self.resumed.training[key] if self.resumed and self.resumed.training else default

@@ -16,9 +16,9 @@ from loguru import logger
 from detector.datasets.discovery.folders import Folder, is_left_out
 from detector.errors import DataError, some_of
 from detector.inference.file_kinds import kind_of
+from detector.privacy import public_url
 
 _MAX_DEPTH = 64
-_PLAIN_SEGMENT = re.compile(r"[\w-]{0,15}(\.\w{1,5})?")
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,7 +41,7 @@ class Input:
     def title(self) -> str:
         """The location for messages and results, which must not show the secrets in a stream's URL."""
         is_url = self.kind == "live" and not self.location.isdecimal()
-        return _without_secrets(self.location) if is_url else self.location
+        return public_url(self.location) if is_url else self.location
 
 
 Location: TypeAlias = str | os.PathLike[str] | int
@@ -99,19 +99,6 @@ def find_inputs(words: Sequence[str], output: Path | None = None) -> list[Input]
         name = _unused(f"camera{word}" if word.isdecimal() else "stream", taken)
         inputs.append(Input("live", word, name, _unused(name, taken_by_sequences)))
     return inputs
-
-
-def _without_secrets(url: str) -> str:
-    """Keep only the scheme, the host and the plain words of the path. Any other part may be a password or a key."""
-    scheme, _, rest = url.partition("://")
-    authority = re.split(r"[/?#]", rest, maxsplit=1)[0]
-    after = rest.removeprefix(authority)
-    if "@" in after:  # Either side of it may be the password.
-        return f"{scheme}://***"
-    segments = re.split(r"[?#]", after)[0].split("/")
-    path = "/".join(segment if _PLAIN_SEGMENT.fullmatch(segment) else "***" for segment in segments)
-    host = re.split(r"[^\w.:\[\]-]", authority.rpartition("@")[2])[0]
-    return f"{scheme}://{host}{path}"
 
 
 def _is_live(word: str) -> bool:

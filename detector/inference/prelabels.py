@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -15,6 +16,7 @@ from detector.datasets.drawn import refuse_marked
 from detector.datasets.formats import FORMATS
 from detector.datasets.unchanged import record_prelabels
 from detector.datasets.write import prepare_destination, write_dataset
+from detector.errors import DataError, some_of
 from detector.inference.frames import Prediction
 from detector.inference.inputs import Input
 from detector.inference.writers import Writer, write_bytes
@@ -26,7 +28,8 @@ _JPEG_QUALITY = 95
 class DatasetWriter(Writer):
     """Writes a dataset in one of `FORMATS` at the end. Photos are copied byte for byte, and frames become JPEG files.
 
-    It refuses at once an `out` that is not empty, and `sources` that have detections drawn on it.
+    It refuses at once an `out` that is not empty, `sources` that have detections drawn on them, and `classes` that
+    the format cannot hold. A photo that vanishes before the end is left out.
     """
 
     def __init__(self, out: Path, to: str, classes: Sequence[str], sources: Sequence[Input]) -> None:
@@ -37,6 +40,8 @@ class DatasetWriter(Writer):
         self._records: list[Record] = []
         self._scores: list[NDArray[np.floating]] = []
         self._frames: TemporaryDirectory[str] | None = None
+        with TemporaryDirectory() as rehearsal:
+            self._write([], Path(rehearsal), copy_images=False)
 
     def write(self, prediction: Prediction) -> None:
         path = Path(prediction.source.location) if prediction.number is None else self._save_frame(prediction)
@@ -46,17 +51,34 @@ class DatasetWriter(Writer):
         self._scores.append(found.scores)
 
     def finish(self) -> None:
-        # Some tools take a COCO id of 0 for the background.
-        index = Index.from_records(self._classes, self._records, range(1, len(self._classes) + 1))
-        dataset = Dataset(FORMATS[self._to].name, self._out, self._classes, {_SPLIT: index})
-        scores = {_SPLIT: np.concatenate(self._scores)}
-        write_dataset(dataset, self._out, self._to, copy_images=True, scores=scores)
+        kept = list(range(len(self._records)))
+        while True:
+            try:
+                index = self._write(kept, self._out, copy_images=True)
+                break
+            except OSError:
+                if not (gone := {i for i in kept if not os.access(self._records[i].path, os.R_OK)}):
+                    raise
+            names = some_of(self._records[i].path for i in sorted(gone))
+            if not (kept := [i for i in kept if i not in gone]):
+                raise DataError(f"All photos have vanished since they were read: {names}.")
+            logger.warning(f"Photos that have vanished since they were read are left out: {names}.")
         record_prelabels(self._out, index)
-        logger.info(f"Written as {dataset.layout} to {self._out}. The labels are the model's: correct them.")
+        layout = FORMATS[self._to].name
+        logger.info(f"Written as {layout} to {self._out}. The labels are the model's: correct them.")
 
     def close(self) -> None:
         if self._frames is not None:
             self._frames.cleanup()
+
+    def _write(self, kept: Sequence[int], out: Path, copy_images: bool) -> Index:
+        # Some tools take a COCO id of 0 for the background.
+        category_ids = range(1, len(self._classes) + 1)
+        index = Index.from_records(self._classes, [self._records[i] for i in kept], category_ids)
+        dataset = Dataset(FORMATS[self._to].name, out, self._classes, {_SPLIT: index})
+        scores = {_SPLIT: np.concatenate([np.empty(0), *(self._scores[i] for i in kept)])}
+        write_dataset(dataset, out, self._to, copy_images=copy_images, scores=scores)
+        return index
 
     def _save_frame(self, frame: Prediction) -> Path:
         self._frames = self._frames or TemporaryDirectory(prefix="detector-frames-")
@@ -68,5 +90,6 @@ class DatasetWriter(Writer):
 def file_content(frame: Prediction) -> bytes:
     """Return the file that a dataset gets for a photo or a video's frame."""
     if frame.number is None:
-        return Path(frame.source.location).read_bytes()
+        with suppress(OSError):  # It may have vanished since it was read.
+            return Path(frame.source.location).read_bytes()
     return cv2.imencode(".jpg", frame.image, [cv2.IMWRITE_JPEG_QUALITY, _JPEG_QUALITY])[1].tobytes()

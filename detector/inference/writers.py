@@ -5,7 +5,8 @@ import os
 import sys
 from collections import Counter
 from collections.abc import Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
+from functools import cache
 from io import FileIO
 from pathlib import Path
 
@@ -13,13 +14,16 @@ import cv2
 from loguru import logger
 
 from detector.boxes import to_centres
-from detector.datasets.drawn import mark_drawn_on
+from detector.datasets.drawn import mark_drawn_on, marked_in
+from detector.datasets.formats.output import require_plain_names
 from detector.datasets.formats.sidecars import read_class_names
 from detector.errors import SettingError, some_of
 from detector.inference.frames import Prediction
 from detector.inference.inputs import Input
 from detector.inference.video import VideoWriter
-from detector.outputs import check_outputs
+from detector.outputs import check_outputs, foreign, recorded
+
+OVERWRITE = "Choose another --output, or add --overwrite."
 
 
 class Writer:
@@ -28,6 +32,10 @@ class Writer:
     def path_for(self, source: Input) -> Path | None:
         """Return the file or folder that this input alone will get, if there is one."""
         return None
+
+    def replaces(self, source: Input) -> list[Path]:
+        """Return the files that this input's results would take the place of, if they exist."""
+        return [*filter(None, [self.path_for(source)])]
 
     def write(self, prediction: Prediction) -> None:
         """Put out one frame's prediction."""
@@ -74,32 +82,42 @@ class YoloWriter(Writer):
     def __init__(self, folder: Path, classes: Sequence[str], overwrite: bool) -> None:
         self._folder = folder
         self._source: Input | None = None
+        require_plain_names(classes, "YOLO")
         self._names_file = file = folder / "classes.txt"
         self._names = "".join(f"{name}\n" for name in classes)
-
-        def other_names(file: Path) -> str | None:
-            """They would change the meaning of the labels that are there."""
-            return None if overwrite or read_class_names(file) == tuple(classes) else "lists other classes"
-
-        check_outputs(
-            "The results", [file], other_names, remedy="Choose another --output, or add --overwrite."
-        )
+        self._has_names = file.is_file() and read_class_names(file) == tuple(classes)
+        if not self._has_names:  # Others would change the meaning of the labels that are there.
+            check_outputs("The results", [file])
+            if not overwrite:
+                check_outputs("The results", [file], lambda _: "lists other classes", remedy=OVERWRITE)
 
     def path_for(self, source: Input) -> Path:
         return self._folder / (f"{source.name}.txt" if source.kind == "image" else f"{source.name}.frames")
 
+    def replaces(self, source: Input) -> list[Path]:
+        path = self.path_for(source)
+        if source.kind == "image" or path.is_symlink() or not path.is_dir():
+            return [path]
+        return [file for file in path.glob("*.txt") if file.stem.isdecimal()]
+
     def write(self, prediction: Prediction) -> None:
         found, path = prediction.detections, self.path_for(prediction.source)
-        if self._source is None:
-            write_bytes(self._names_file, self._names.encode(errors="backslashreplace"))
+        if not self._has_names:
+            with recorded(self._names_file):
+                write_bytes(self._names_file, self._names.encode(errors="backslashreplace"))
+            self._has_names = True
         if prediction.number is not None:
             if prediction.source is not self._source:
-                _remove_frame_labels(path)
+                for earlier in self.replaces(
+                    prediction.source
+                ):  # Perhaps of a longer video or another stride.
+                    earlier.unlink(missing_ok=True)
             path /= f"{prediction.number:06d}.txt"
         self._source = prediction.source
         boxes = zip(found.labels, to_centres(found.boxes / (prediction.image.shape[1::-1] * 2)), strict=True)
         rows = (f"{label} {x:.6f} {y:.6f} {w:.6f} {h:.6f}\n" for label, (x, y, w, h) in boxes)
-        write_bytes(path, "".join(rows).encode())
+        with recorded(path):
+            write_bytes(path, "".join(rows).encode())
 
 
 class TrackWriter(Writer):
@@ -109,6 +127,7 @@ class TrackWriter(Writer):
         self._folder = folder
         self._names: dict[str, dict[int, str]] = {}
         """For each sequence, the class of each track."""
+        self._open = ExitStack()
 
     def path_for(self, source: Input) -> Path:
         return self._folder / f"{source.sequence}.txt"
@@ -117,6 +136,7 @@ class TrackWriter(Writer):
         source, path, text = prediction.source, self.path_for(prediction.source), ""
         if source.sequence not in self._names:
             self._names[source.sequence] = {}
+            self._open.enter_context(recorded(path))
             write_bytes(path, b"")
         frame = 1 + (source.position if prediction.number is None else prediction.number)
         for row in prediction.detections.to_dicts():
@@ -133,6 +153,9 @@ class TrackWriter(Writer):
             counts = Counter(names.values())
             logger.info(f"Distinct objects in {sequence}: {tally(counts) or 'none'}.")
 
+    def close(self) -> None:
+        self._open.close()
+
 
 class PictureWriter(Writer):
     """Writes annotated copies: PNG stays PNG, other images become JPEG, and videos MP4.
@@ -144,6 +167,7 @@ class PictureWriter(Writer):
         self._folder = folder
         self._source: Input | None = None
         self._video: VideoWriter | None = None
+        self._open = ExitStack()
 
     def path_for(self, source: Input) -> Path:
         still = ".png" if source.location.lower().endswith(".png") else ".jpg"
@@ -155,6 +179,7 @@ class PictureWriter(Writer):
             self.close()
             self._source = prediction.source
             mark_drawn_on(path)
+            self._open.enter_context(recorded(path))
         if prediction.time is None:
             write_bytes(path, cv2.imencode(path.suffix, prediction.annotated)[1].tobytes())
         else:
@@ -166,8 +191,9 @@ class PictureWriter(Writer):
 
     def close(self) -> None:
         video, self._video = self._video, None
-        if video is not None:
-            video.close()
+        with self._open:
+            if video is not None:
+                video.close()
 
 
 class WindowWriter(Writer):
@@ -196,6 +222,20 @@ class WindowWriter(Writer):
 
 class Quit(Exception):
     """Raised by a writer when the user has asked to stop."""
+
+
+def check_writers(writers: Sequence[Writer], sources: Sequence[Input], overwrite: bool) -> None:
+    """Refuse results that would replace a file which is not ours, or without `overwrite` any file."""
+    marked = cache(marked_in)
+    check_outputs(
+        "The results",
+        (path for source in sources for writer in writers for path in writer.replaces(source)),
+        foreign(lambda path: path.name in marked(path.parent)),
+        inputs=(source.location for source in sources),
+    )
+    if not overwrite:
+        paths = (path for source in sources for writer in writers if (path := writer.path_for(source)))
+        check_outputs("The results", paths, lambda _: "exists", remedy=OVERWRITE)
 
 
 def tally(counts: Counter[str]) -> str:
@@ -235,12 +275,3 @@ def _append(file: FileIO, content: bytes, ending: bytes = b"") -> None:
         raise
     if start is not None:
         file.seek(start + len(content))
-
-
-def _remove_frame_labels(folder: Path) -> None:
-    """Remove an earlier run's labels, which may be of a longer video or another stride."""
-    if folder.is_symlink():
-        folder.unlink()
-    for path in folder.glob("*.txt"):
-        if path.stem.isdecimal():
-            path.unlink()

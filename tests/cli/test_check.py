@@ -166,7 +166,7 @@ def test_many_classes_take_several_sheets(cli, tmp_path):
     labels = "\n".join(f"{label} .5 .5 .2 .2" for label in range(20))
     files = {"a.txt": labels, "classes.txt": "\n".join(f"c{label}" for label in range(20))}
     cli("check", write(tmp_path / "set", files | pictures(".", "a")), "--output", tmp_path / "out")
-    assert {path.name for path in (tmp_path / "out").iterdir()} == {
+    assert {path.name for path in (tmp_path / "out").glob("*.jpg")} == {
         "labels.jpg",
         "classes.jpg",
         "classes_2.jpg",

@@ -79,7 +79,7 @@ def test_mistakes_are_explained_and_write_nothing(cli, checkpoint, words, messag
     Path("link.onnx").symlink_to(checkpoint)
     weights = torch.load(checkpoint)["model"] | {"head.obj_preds.0.bias": torch.tensor([torch.nan])}
     write_checkpoint(Path("diverged.pth"), model=weights)
-    before = contents(write(Path(), {"notes/todo.txt": "mine", "small.onnx": "older"}))
+    before = contents(write(Path(), {"notes/todo.txt": "mine", "small.onnx": "detector_version"}))
     result = cli("export", "-c", checkpoint, *words.split())
     assert result.returncode == 2, result.stderr
     assert message in result.stderr, result.stderr

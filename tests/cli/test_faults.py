@@ -15,6 +15,7 @@ from loguru import logger
 from detector.cli import check
 from detector.datasets import load_dataset
 from detector.errors import DataError, some_of
+from detector.outputs import recorded
 from detector.standalone import RUNTIMES
 from tests.datasets.samples import pictures, splitless, vocs, write
 from tests.messages import assert_told
@@ -37,7 +38,9 @@ WRITERS = {
     "preview": "preview -n yolox-nano data_dir={data} input_size=64,64 data_num_workers=0 -b 2 --output {out}",
 }
 OLD_EXPORTS = [f"old_{format}/{name}" for format in ("openvino", "ncnn") for name in RUNTIMES[format].folder]
-OLD_FILES = dict.fromkeys(["old.json", "old.pt2", "labels.jpg", *OLD_EXPORTS], "as it was")
+OLD_FILES = dict.fromkeys(["old.pt2", "labels.jpg", *OLD_EXPORTS], "detector_version") | {
+    "old.json": "[\n]\n"
+}
 EVIL = "cat\x1b[2J\x07\r\x9b\u202e\nerror: forged"
 
 
@@ -75,7 +78,8 @@ def fill_the_disk(room, log):
     ("writer", "room"), [*((writer, 200) for writer in WRITERS), ("check", 0), ("convert", 0), ("export", 0)]
 )
 def test_a_full_disk_is_named_and_older_files_stay_whole(inputs, tmp_path, writer, room):
-    out = write(tmp_path / "out", OLD_FILES)
+    with recorded(tmp_path / "out/labels.jpg"):
+        out = write(tmp_path / "out", OLD_FILES)
     os.mkfifo(pipe := tmp_path / "pipe")
     words = WRITERS[writer].format(out=out, **inputs).split()
     command = Command(words, tmp_path / "log", prepare=partial(fill_the_disk, room, pipe))

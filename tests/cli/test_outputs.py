@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+from detector.datasets.discovery.folders import OUTPUT_MARK
 from tests.datasets.samples import pictures, write, yolos
 from tests.engine.runs import Run
 from tests.inference.samples import write_checkpoint
@@ -36,7 +37,7 @@ def test_results_inside_the_data_are_never_read_as_data(cli, tmp_path, monkeypat
         assert " in 3 images" in cli("predict", "-c", best, source, "--no-save").stderr
 
     assert cli("preview", *words[1:], "--output", ".", "--batches", 1).returncode == 0
-    assert not list(Path().glob(".*")), "a folder that was there before is not ours to mark"
+    assert not Path(OUTPUT_MARK).exists(), "a folder that was there before is not ours to mark"
 
 
 @pytest.mark.parametrize("flag", ["--json", "--results"])

@@ -15,6 +15,7 @@ import detector
 from detector.datasets import load_dataset
 from detector.datasets.images.decode import read_image
 from detector.drawing import draw_labelled
+from detector.outputs import recorded
 from tests.inference.samples import CLASSES, picture, read_video, write_checkpoint, write_picture, write_video
 from tests.inference.streams import motion_jpeg, serving
 
@@ -116,9 +117,10 @@ def test_nothing_found_is_an_empty_list_and_an_empty_label_file(predict):
     [
         ("in --output in --overwrite", "is an input"),
         ("in --output link --overwrite", "is an input"),
-        ("in --output old", "--overwrite"),
+        ("in --output old", "did not write"),
+        ("in --output old --overwrite", "did not write"),
         ("in --json in/a.jpg", "is an input"),
-        ("in --json old/a.jpg", "not a .json file"),
+        ("in --json old/a.jpg", "did not write"),
         ("absent.jpg", "no file or folder absent.jpg"),
         ("empty", "no images or videos"),
         ("in --conf 5", "test_conf"),
@@ -155,7 +157,8 @@ def test_mistakes_are_explained_and_lose_nothing(predict, monkeypatch, words, me
 def test_names_from_a_file_tiles_and_overwriting(predict, checkpoint):
     Path("names.txt").write_text("one, or so\ntwo\nthree\n\n")
     path = write_picture(Path("a.png"), size=(150, 200))
-    write_picture(Path("out/a.png"))
+    with recorded(Path("out/a.png")):
+        write_picture(Path("out/a.png"))
     predict(
         path, "--names", "names.txt", "--tile", 96, "--json", "found.json", "--output", "out", "--overwrite"
     )
@@ -276,11 +279,10 @@ def test_sources_are_found_inside_the_output_and_behind_links(predict, source):
 
 
 def test_another_list_of_classes_is_replaced_only_on_request(predict):
-    Path("data/labels").mkdir(parents=True)
-    (names := Path("data/labels/classes.txt")).write_text("mine\n")
     flags = "--output", "data", "--txt", "--no-save"
+    predict(write_picture(Path("first.jpg")), *flags, "--names", "x,y,z")
     assert predict(write_picture(Path("a.jpg")), *flags).returncode == 2
-    assert names.read_text() == "mine\n"
+    assert Path("data/labels/classes.txt").read_text() == "x\ny\nz\n"
     assert predict("a.jpg", *flags, "--overwrite").returncode == 0
     assert predict(write_picture(Path("b.jpg")), *flags).returncode == 0
 

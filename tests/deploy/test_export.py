@@ -150,10 +150,10 @@ def test_a_program_runs_at_any_batch_size_and_with_nothing_to_detect(small, tmp_
 )
 def test_an_export_that_disagrees_never_replaces_the_old_file(small, tmp_path, monkeypatch, form, spoil):
     monkeypatch.setattr(ExportBackend, "run", faulty_runtime(spoil))
-    (path := tmp_path / "m.onnx").write_bytes(b"old")
+    (path := tmp_path / "m.onnx").write_bytes(b"detector_version")
     with pytest.raises(RunError, match="differs from PyTorch"):
         detector.export(small, path, form=form, opset=QUICK)
-    assert [file.read_bytes() for file in tmp_path.iterdir()] == [b"old"]
+    assert [file.read_bytes() for file in tmp_path.iterdir()] == [b"detector_version"]
 
 
 @pytest.mark.parametrize("spoil", [lambda output: output[:0], lambda output: output + (np.arange(7) == 6)])

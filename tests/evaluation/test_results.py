@@ -140,7 +140,8 @@ def test_any_sound_detection_is_read_whatever_else_it_holds(path, box, confidenc
     assert found.scores.tolist() == [confidence]
 
 
-def test_a_file_for_a_server_keeps_each_images_best_detections_rounded(path):
+def test_a_file_for_a_server_keeps_each_images_best_detections_rounded(tmp_path):
+    path = tmp_path / "results.json"
     scores = np.random.default_rng(0).permutation(150) / 151
     many = Detections(np.tile([1 / 3, 2, 10, 20], (150, 1)), scores, np.arange(150) % 2)
     write_results(path, index_of(1, 2, 3), [many, NOTHING, many[:7]], max_per_image=100)
@@ -156,7 +157,8 @@ def test_a_file_for_a_server_keeps_each_images_best_detections_rounded(path):
 
 
 @pytest.mark.parametrize("seed", range(3))
-def test_rounding_for_a_server_leaves_the_metrics_alone(path, seed):
+def test_rounding_for_a_server_leaves_the_metrics_alone(tmp_path, seed):
+    path = tmp_path / "results.json"
     index, detections = random_scene(seed, images=500, tied=False)
     random = np.random.default_rng(seed)
     for each in detections:  # The scene's sides are whole numbers, and 32 × 32 lies right on a limit of area.

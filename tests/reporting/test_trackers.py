@@ -123,13 +123,15 @@ def test_mlflow_follows_a_run_through_a_stop(run, cli, mlflow_client):
     assert len(mlflow_client.search_runs(experiments)) == 2, "a new run in the folder is a new run in MLflow"
 
 
-def test_wandb_gets_a_run_started_with_yoloxs_flags(run, cli, wandb):
+def test_wandb_gets_a_run_started_with_yoloxs_flags(run, cli, wandb, monkeypatch):
+    monkeypatch.setattr(sys, "argv", ["detector", "api_token=s3cr3t"])
     result = cli(*run.words(), "-l", "wandb", "wandb-project", "pets", "wandb-num_eval_images", "9")
     assert result.returncode == 0, result.stderr
     assert "wandb-num_eval_images has no effect" in result.stderr
     assert "WeightsAndBiases" not in result.stderr
     [stored] = run.folder.glob("wandb/offline-run-*/run-*.wandb")
     content = stored.read_bytes()
+    assert b"s3cr3t" not in content
     assert stored.stem == "run-" + (run.folder / ".wandb_id").read_text()
     for text in ("pets", "val/ap50", "batch_size", json.dumps(run.rows("loss")[-1]["loss"])):
         assert text.encode() in content

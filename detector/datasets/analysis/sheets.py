@@ -1,5 +1,6 @@
 """Contact sheets of a dataset's ground truth, on which misplaced boxes and wrong names show at a glance."""
 
+import math
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -16,8 +17,10 @@ from detector.datasets.images.store import ImageStore
 from detector.datasets.index import Dataset, Index, base_name, join_indexes
 from detector.drawing import class_colour, contact_sheet, draw_boxes, draw_labelled, save_sheet, with_title
 from detector.images import Image
+from detector.outputs import recorded
 from detector.standalone import PADDING, fitted_size
 
+_LABELS_SHEET = "labels.jpg"
 _IMAGES, _IMAGES_IN_A_ROW, _IMAGE_SIZE = 16, 4, (480, 480)
 _CLASSES_ON_A_SHEET, _CROPS_IN_A_ROW, _CROP_SIDE = 16, 12, 112
 _CONTEXT = 1.25
@@ -32,19 +35,30 @@ def write_sheets(dataset: Dataset, folder: Path) -> list[Path]:
     store = ImageStore(replace(index.keep_boxes(~index.crowd), pixel_range=as_in_training), _DECODED_SIZE)
     paths = []
     for name, sheet in _sheets(store):
-        save_sheet(sheet, folder / name)
+        with recorded(folder / name):
+            save_sheet(sheet, folder / name)
         paths.append(folder / name)
     return paths
+
+
+def sheet_paths(dataset: Dataset, folder: Path) -> list[Path]:
+    """Return all the files that `write_sheets` may write."""
+    pages = range(1, math.ceil(len(dataset.classes) / _CLASSES_ON_A_SHEET) + 1)
+    return [folder / name for name in (_LABELS_SHEET, *map(_class_sheet, pages))]
+
+
+def _class_sheet(page: int) -> str:
+    return "classes.jpg" if page == 1 else f"classes_{page}.jpg"
 
 
 def _sheets(store: ImageStore) -> Iterator[tuple[str, Image]]:
     index = store.index
     if tiles := _labelled_images(store):
-        yield "labels.jpg", contact_sheet(tiles, _IMAGES_IN_A_ROW)
+        yield _LABELS_SHEET, contact_sheet(tiles, _IMAGES_IN_A_ROW)
     labels, owners = np.unique(index.labels).tolist(), index.owners()
     for page, start in enumerate(range(0, len(labels), _CLASSES_ON_A_SHEET), 1):
         rows = [_class_row(store, label, owners) for label in labels[start : start + _CLASSES_ON_A_SHEET]]
-        yield "classes.jpg" if page == 1 else f"classes_{page}.jpg", contact_sheet(rows, columns=1)
+        yield _class_sheet(page), contact_sheet(rows, columns=1)
 
 
 def _labelled_images(store: ImageStore) -> list[Image]:

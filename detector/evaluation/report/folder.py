@@ -5,7 +5,7 @@ from pathlib import Path
 
 from detector.datasets.discovery.folders import make_output_folder
 from detector.files import atomic_write, write_text
-from detector.outputs import check_outputs
+from detector.outputs import check_outputs, foreign, recorded
 
 _LIST = ".report-files"
 
@@ -13,20 +13,20 @@ _LIST = ".report-files"
 def replace_files(folder: Path, files: Mapping[str, bytes]) -> None:
     """Write `files` in place of the last report's, which a hidden list names. Nothing else is touched.
 
-    Raises SettingError rather than overwrite a file that no report wrote.
+    Raises SettingError rather than overwrite a file that no report wrote, or that has been changed since.
     """
     check_outputs("The report", [folder], lambda _: None if folder.is_dir() else "is a file")
     earlier = _listed(folder)
-    check_outputs(
-        "The report", (folder / name for name in files if name not in earlier), lambda _: "no report wrote"
-    )
+    obstacle = foreign(lambda path: path.name in earlier)
+    check_outputs("The report", (folder / name for name in files), obstacle)
+    stale = [folder / name for name in earlier - files.keys() if not obstacle(folder / name)]
     make_output_folder(folder)
     _list(folder, earlier | files.keys())  # First, so that a report cut short can still be replaced.
     for name, content in files.items():
-        with atomic_write(folder / name) as file:
+        with recorded(folder / name), atomic_write(folder / name) as file:
             file.write(content)
-    for name in earlier - files.keys():
-        (folder / name).unlink()
+    for path in stale:
+        path.unlink()
     _list(folder, files)
 
 

@@ -107,6 +107,7 @@ def _photo(analysis: Analysis, image: int, detections: list[int], window: Floats
         jpeg, problem = _cut_out(index, image, window, side), ""
     except UnreadableImage as error:
         jpeg, problem = b"", str(error).removeprefix(f"{index.path(image)}: ")
+        problem = problem.replace(index.files[image], base_name(index.files[image]))
     own = index.rows(image)
     # The largest first: they get the captions, and the small ones on top can still be pointed at.
     boxes = own.start + np.argsort(-index.areas[own], kind="stable")

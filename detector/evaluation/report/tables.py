@@ -92,19 +92,22 @@ def confusion(counts: Counter[tuple[int, int]], classes: Sequence[str]) -> list[
     ]
 
 
-def worst_images(analysis: Analysis) -> list[Row]:
+def worst_images(analysis: Analysis, file_names: Mapping[str, str]) -> list[Row]:
     """Return a row for each image with an error, the worst first."""
     counts, index = analysis.by_image().tolist(), analysis.index
     columns = "file", "true_positives", "false_positives", "missed"
-    return [dict(zip(columns, (index.files[i], *counts[i]), strict=True)) for i in analysis.worst_images()]
+    return [
+        dict(zip(columns, (file_names[index.files[i]], *counts[i]), strict=True))
+        for i in analysis.worst_images()
+    ]
 
 
-def unlabelled(analysis: Analysis) -> list[Row]:
+def unlabelled(analysis: Analysis, file_names: Mapping[str, str]) -> list[Row]:
     """Return a row for each confident detection that has no label nearby."""
     results, index = analysis.results, analysis.index
     return [
         {
-            "file": index.files[results.images[i]],
+            "file": file_names[index.files[results.images[i]]],
             "class": index.classes[results.labels[i]],
             "score": results.scores[i],
             **dict(zip(("x1", "y1", "x2", "y2"), results.boxes[i].round(1), strict=True)),

@@ -16,6 +16,7 @@ from detector.evaluation.report import gallery, tables
 from detector.evaluation.report.folder import replace_files
 from detector.evaluation.report.plots import History, evaluation_plots, history_plots
 from detector.evaluation.scores import Scores
+from detector.privacy import short_names
 from detector.reporting.metrics import flat
 from detector.structures import Detections
 from detector.text import printable
@@ -35,6 +36,8 @@ class Evaluated:
     confidence: float | None = None
     """The common threshold that is deployed. Without one, validation data chooses its own."""
     class_confidence: Mapping[str, float] = field(default_factory=dict)
+    root: Path | None = None
+    """The dataset's folder, from which the report names the images."""
 
 
 def write_report(
@@ -74,6 +77,7 @@ class _Section:
         if evaluated.confidence is not None or not evaluated.is_validation:
             analysis = analysis.at(evaluated.confidence, evaluated.class_confidence, evaluated.is_validation)
         confusion = analysis.confusion()
+        self.file_names = short_names(index.files, evaluated.root)
         self.name, self.prefix, self.scores, self.analysis = name, prefix, scores, analysis
         self.plots = evaluation_plots(analysis, scores, confusion)
         self.tables = {
@@ -83,8 +87,8 @@ class _Section:
             "thresholds": tables.thresholds(analysis),
             "errors": tables.errors(analysis),
             "confusion": tables.confusion(confusion, index.classes),
-            "worst-images": tables.worst_images(analysis),
-            "unlabelled": tables.unlabelled(analysis),
+            "worst-images": tables.worst_images(analysis, self.file_names),
+            "unlabelled": tables.unlabelled(analysis, self.file_names),
         }
         self.worst_images = list(gallery.worst_images(analysis))
         self.unlabelled = list(gallery.unlabelled(analysis))

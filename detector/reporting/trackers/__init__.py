@@ -9,6 +9,7 @@ from typing import Any, Literal
 from loguru import logger
 
 from detector.images import Image
+from detector.privacy import redacted
 from detector.reporting.callbacks import Callback, RunInfo
 from detector.reporting.trackers.services import MLflow, WeightsAndBiases
 from detector.reporting.trackers.tensorboard import TensorBoard
@@ -56,7 +57,7 @@ class Shielded(Callback):
             getattr(self._tracker, event)(*arguments)
         except (Exception, SystemExit) as error:
             trouble = "failed" if self._started else "could not start"
-            self._warn(f"{trouble} ({type(error).__name__}: {error})")
+            self._warn(f"{trouble} ({type(error).__name__}: {redacted(str(error))})")
         else:
             self._started = True
 

@@ -68,7 +68,8 @@ class WeightsAndBiases(Callback):
             config=dict(run.settings),
             allow_val_change=True,
             reinit="create_new",
-            settings={"console": "off"},
+            # Left to itself, it would upload the command line, the script and git's remote and changes.
+            settings={"console": "off", "x_disable_meta": True, "save_code": False, "disable_git": True},
         )
         # W&B's own step may never go back, as that of a resumed run does.
         self._run.define_metric("*", step_metric="step")
