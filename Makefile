@@ -28,6 +28,7 @@ demo: .venv/.minimal
 	$(BIN)/detector eval -c runs/demo/best_ckpt.pth --test
 
 test: setup
+	$(BIN)/python -m compileall -q detector
 	$(BIN)/pytest --numprocesses 2 --dist loadfile
 
 # LiteRT's converter pins older libraries than other extras allow, so it gets an environment on top of ours.

@@ -455,9 +455,8 @@ def _detect_in_views(
         sizes, *inputs = zip(*batch, strict=True)
         passes = [backend.detect(np.stack(each).transpose(0, 3, 1, 2), of_a_view) for each in inputs]
         for size, *in_views in zip(sizes, *passes, strict=True):
-            if (
-                options.agnostic is None and not options.tta
-            ):  # Before clipping too, as a graph with NMS has to.
+            # Before clipping too, as a graph with NMS has to.
+            if options.agnostic is None and not options.tta:
                 in_views = [each.select(one_class_each(each, options)) for each in in_views]
             found, *others = (
                 view.undo(each, size, options.clip) for view, each in zip(views, in_views, strict=True)

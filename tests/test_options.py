@@ -390,9 +390,8 @@ def test_the_nms_form_holds_the_thresholds_and_the_one_class_in_its_graph(table,
 def test_eval_counts_what_predict_gives_and_scores_the_other_classes_too(table, validated, search):
     model = detector.load(validated, device="cpu").with_options(**search)
     table.label(rows_of(model(table.pictures, confidence=0.22, agnostic=False)))
-    results = detector.evaluate(Exp().update(**COMMON, data_dir=table.data, test_conf=0.2), model)
+    results = detector.evaluate(Exp().update(**COMMON, data_dir=table.data, test_conf=0.22), model)
     deployed = model(table.pictures, confidence=results.class_confidence)
-    # Eval's weaker boxes take part in merging tiles, which moves a few of this model's crowded ones.
-    assert results.confusion_matrix[:, :-1].sum() == pytest.approx(sum(map(len, deployed)), rel=0.08)
+    assert results.confusion_matrix[:, :-1].sum() == pytest.approx(sum(map(len, deployed)), rel=0.02)
     assert results.ap50 > 0.95
     assert results.recall < 0.95

@@ -31,7 +31,7 @@ def _from_format_1(content: dict[str, Any]) -> dict[str, Any]:
     content["settings"] = content["settings"] and settings | content["settings"]
     content["settings"] = {name: without_secrets(name, value) for name, value in content["settings"].items()}
     if content["training"]:
-        training = content["training"] = {"objective": {}, "baseline": {}, **content["training"]}
+        training = content["training"] = {"objective": {}, "baseline": {}, "typed": [], **content["training"]}
         training["updater"] = {"rescaled": 0, **training["updater"]}
         content["fingerprints"] = training.pop("data")
     content |= {"by_class": None, "class_groups": None, "given": _surely_given(content["settings"])}

@@ -48,7 +48,9 @@ def experiment_from(args: argparse.Namespace, *, required: bool, **flags: Any) -
     if args.exp_file:
         if args.name:
             logger.warning("-n has no effect beside -f.")
-        return load_experiment(args.exp_file, **settings)
+        exp = load_experiment(args.exp_file, **settings)
+        exp._typed = frozenset(settings)
+        return exp
     if required and not args.name:
         raise SettingError("Give either an experiment file (-f exps/finetune.py) or a preset (-n yolox-s).")
     return (get_exp(name=args.name) if args.name else Exp()).update(**settings)

@@ -97,6 +97,7 @@ class RunState:
             "timeline": self.schedule.state_dict(),
             "meter": self.meter.state_dict(),
             "history": history,
+            "typed": sorted(self.exp._typed or ()),
             "baseline": self.baseline,
             "device": devices.kind(self.device),
             "world_size": distributed.world_size(),
@@ -118,9 +119,8 @@ class RunState:
             ) from None
         self.updater.load_state_dict(training["updater"])
         self.meter.load_state_dict(training["meter"])
-        if [*checkpoint.fingerprints.values()] == [
-            *self.fingerprints.values()
-        ]:  # Else it is no longer comparable.
+        has_same_data = [*checkpoint.fingerprints.values()] == [*self.fingerprints.values()]
+        if has_same_data:  # Else it is no longer comparable.
             self.baseline = training["baseline"]
         same_length, same_sizes = (
             in_scope(scope).isdisjoint(changed) for scope in (Scope.LENGTH, Scope.SIZES)

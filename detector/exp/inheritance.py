@@ -19,6 +19,8 @@ from detector.exp.derived import carry, derive, fill, inherit
 from detector.exp.experiment import Exp
 from detector.exp.settings import TYPES, Scope, followers, in_scope, is_given, settings_of
 from detector.exp.start import Start
+from detector.privacy import HIDDEN
+from detector.text import as_typed
 
 _SIZES = {"multiscale_range", "random_size", *in_scope(Scope.MODEL) - in_scope(Scope.FIXED)}
 _LASTING = {
@@ -33,6 +35,21 @@ _LASTING = {
 def names_a_model(exp: Exp) -> bool:
     """Whether the user has said which network is meant, by a preset, a subclass or the settings."""
     return type(exp) is not Exp or any(is_given(exp, name) for name in ("width", "depth", "backbone"))
+
+
+def repeat_command(exp: Exp, start: Start) -> None:
+    """Let what was typed earlier in a run win over its experiment file again. Secrets were not kept."""
+    if start.resumed is None or exp._typed is None:
+        return
+    saved, now = start.resumed.settings, settings_of(exp)
+    obsolete = in_scope(Scope.MACHINE).union(exp._typed, *map(followers, exp._typed))
+    earlier = set(start.saved("typed", ())) & saved.keys() & now.keys() - obsolete
+    from_the_file = {name for name in earlier if name not in TYPES or is_given(exp, name)}
+    kept = {name: saved[name] for name in sorted(from_the_file) if HIDDEN not in str(saved[name])}
+    if again := {name: value for name, value in kept.items() if value != now[name]}:
+        exp.update(**again)
+        logger.info("As typed before: " + " ".join(f"{name}={as_typed(again[name])}" for name in again))
+    exp._typed |= earlier
 
 
 def inherit_settings(exp: Exp, start: Start, device: torch.device) -> None:

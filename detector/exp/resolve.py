@@ -30,7 +30,7 @@ from detector.exp.checks import check_settings
 from detector.exp.data import classes_of, data_folders, load_sources, select_classes
 from detector.exp.derived import as_given, carry, derive, fill, frozen, inherit
 from detector.exp.experiment import Exp
-from detector.exp.inheritance import fair_validation, inherit_settings
+from detector.exp.inheritance import fair_validation, inherit_settings, repeat_command
 from detector.exp.settings import SPLIT_PATHS, TYPES, Scope, in_scope, is_given
 from detector.exp.start import START_OVER, Start, yolox_epochs_done
 from detector.models.yolox import OWN_BACKBONES
@@ -65,6 +65,7 @@ class Run(NamedTuple):
 def resolve(given: Exp, start: Start, device: torch.device) -> Run:
     """Give every setting of a run its value, on a copy of the experiment. All ranks call this together."""
     exp, resumed, weights = as_given(given), start.resumed, start.weights
+    repeat_command(exp, start)
     fill(exp, exp_name=type(exp).__name__.lower())
     inherit_settings(exp, start, device)
     _from_machine(exp, device)

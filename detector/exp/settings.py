@@ -367,6 +367,8 @@ class Settings:
     """The settings that `resolve.py` has derived, each with the value that had been assigned before, if any."""
     _carried: frozenset[str] = frozenset()
     """Those of them that the user gave to the run whose weights this one starts from."""
+    _typed: frozenset[str] | None = None
+    """The settings that were typed on a command line, if the experiment comes from one."""
     _frozen = False
     """Whether these are a run's resolved settings."""
 

@@ -51,7 +51,7 @@ def test_the_short_form_counts_what_matters_before_training(untidy):
     assert "train: 3 images, 5 boxes, 1 background image\n" in text
     assert "of 1 to 4 pixels at 640 × 640: 1 (20.0%)" in text
     assert_told(text, "no width", ": 1,", "dropped")
-    assert_told(text, "validation", "trained on", ": 1")
+    assert_told(text, "validation", "in the training split", ": 1")
     assert "of 1 to 4 pixels" not in "\n".join(summarize(load_dataset(untidy), (1280, 1280)))
 
 

@@ -25,7 +25,7 @@ def contents(folder):
 def test_an_export_is_evaluated_and_predicts_like_its_checkpoint(cli, shapes):
     classes = load_dataset(shapes, splits=["val"]).classes[:3]
     write_checkpoint(Path("small.pth"), classes=classes, settings=SETTINGS | {"test_conf": 0.2})
-    flags = "--format onnx --form nms --conf 0.2 --tsize 64 --dynamic --opset 13"
+    flags = "--format onnx --form nms --conf 0.2 --no-agnostic --tsize 64 --dynamic --opset 13"
     result = cli("export", "-c", "small.pth", *flags.split())
     assert result.returncode == 0, result.stderr
     assert "Wrote small.onnx" in result.stderr, result.stderr
@@ -40,11 +40,12 @@ def test_an_export_is_evaluated_and_predicts_like_its_checkpoint(cli, shapes):
     assert len(results["small.pth"][0]) > 50
     assert results["small.onnx"] == tuple(pytest.approx(each, abs=1e-4) for each in results["small.pth"])
 
-    result = cli(
-        "predict", "-c", "small.onnx", write_picture(Path("a.jpg")), "--nms", 0.3, "--json", "found.json"
-    )
-    assert "nmsthre stays 0.5" in result.stderr
-    assert {row["name"] for row in json.loads(Path("found.json").read_text())} == set(classes)
+    words = "predict", "-c", "small.onnx", write_picture(Path("a.jpg")), "--json", "seen.json"
+    refused = cli(*words, "--nms", 0.3)
+    assert refused.returncode == 2
+    assert "nms 0.5" in refused.stderr
+    assert cli(*words).returncode == 0
+    assert {row["name"] for row in json.loads(Path("seen.json").read_text())} == set(classes)
 
 
 @pytest.mark.parametrize(

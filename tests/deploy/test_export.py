@@ -95,7 +95,7 @@ def test_the_validated_threshold_reaches_exports(small, raw, tmp_path, logs):
     assert detector.load(path, confidence="best").options.confidence == 0.37
     assert detector.load(path).options.confidence == 0.1
     for unvalidated in (small.path, raw):
-        with pytest.raises(CheckpointError, match="no validated confidence threshold"):
+        with pytest.raises(SettingError, match="no validated confidence threshold"):
             detector.load(unvalidated, confidence="best")
 
 

@@ -309,3 +309,15 @@ def test_a_best_checkpoint_is_kept_once_whenever_ap_is_measured_in_another_way(r
         assert len([*run.folder.glob("best_?_ckpt.pth")]) == kept
     assert (run.folder / "best_1_ckpt.pth").read_bytes() == first
     assert run.checkpoint("best")["settings"]["nmsthre"] == 0.3
+
+
+def test_what_was_typed_wins_over_the_file_in_every_later_resume(run, cli):
+    words = run.words("max_epoch=1 lr=0.002 flip_prob=0 gain=3", "lr = 0.5\nflip_prob = 0.5\ngain = 1")
+    assert cli(*words).returncode == 0
+    place = [f"output_dir={run.root}", f"exp_name={run.name}", "data_num_workers=0", "report=false"]
+    for typed in (["max_epoch=2", "flip_prob=0.25"], ["max_epoch=3"]):
+        result = cli(*words[:3], *place, *typed, "--resume")
+        assert result.returncode == 0, result.stderr
+        assert run.settings()["lr"] == 0.002
+        assert run.settings()["gain"] == 3
+        assert run.settings()["flip_prob"] == 0.25
