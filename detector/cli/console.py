@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 # The library's messages name its arguments, in backticks. On the command line, each is a flag.
 _FLAGS = {
     "`ckpt`": "-c",
+    '`ckpt="pretrained"`': "-c pretrained",
     "`exp`": "-f or -n",
     "`hold_out=True`": "--split val",
     "`format`": "--format",

@@ -78,6 +78,7 @@ def choose(exp: Settings, stats: DataStats) -> Choices:
         yield {"optimizer_type": "sgd"}
     if exp.recipe == "auto":
         yield from _implied_by_given_settings(exp)
+        yield {"max_epoch": run_length(exp, stats)}
         if _is_short(exp, stats):
             yield from _short_run(exp, stats)
         yield from _long_run(exp, stats)
@@ -91,6 +92,23 @@ def choose(exp: Settings, stats: DataStats) -> Choices:
         "weight_decay": 5e-4 if exp.optimizer_type == "sgd" else 0.05,
     }
     yield {"basic_lr_per_img": exp.lr / exp.batch_size}
+
+
+def run_length(exp: Settings, stats: DataStats) -> int:
+    """Return the number of epochs after which a longer run gains next to nothing, or else the published 300.
+
+    Fine-tuning soon learns all that a small dataset has to teach. Random weights and large datasets go on gaining.
+    """
+    published = Settings.max_epoch
+    if not stats.pretrained or exp.milestones:
+        return published
+    few_steps_an_epoch = 50 * (500 / stats.images) ** 0.25
+    much_to_learn = stats.images / 250
+    epochs = max(few_steps_an_epoch, 40, much_to_learn)
+    if exp.pretrained_backbone:  # The neck and the head start from nothing.
+        epochs *= 3
+    phases = sum(getattr(exp, name) or 0 for name in ("warmup_epochs", "no_aug_epochs", "fixed_size_epochs"))
+    return min(max(5 * round(epochs / 5), math.ceil(2 * phases)), published)
 
 
 def peak_learning_rate(exp: Settings, stats: DataStats) -> float:

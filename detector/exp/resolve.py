@@ -101,6 +101,8 @@ def resolve(given: Exp, start: Start, device: torch.device) -> Run:
         apply_recipe(trial := copy.copy(exp), stats)
         fill(exp, batch_size=fit_batch_size(trial, stats, device))
     apply_recipe(exp, stats)
+    if resumed is None and yolox_epochs is None:
+        _explain_length(exp, stats)
     _from_memory(exp, train.values(), [dataset.splits["val"] for dataset in sources.values()])
     earlier = (
         {name for name in resumed.given if getattr(exp, name) == resumed.settings[name]} if resumed else ()
@@ -236,6 +238,18 @@ def _stats(exp: Exp, train: Sequence[Index], weights: Checkpoint | None) -> reci
         boxes_per_class=recipes.boxes_per_class(train),
         image_bytes=recipes.image_bytes(exp, train),
     )
+
+
+def _explain_length(exp: Exp, stats: recipes.DataStats) -> None:
+    if not stats.pretrained:
+        remedy = '`ckpt="pretrained"`' if exp.backbone in OWN_BACKBONES else "pretrained_backbone=true"
+        logger.info(
+            f"Training from random weights, which takes many images and epochs. To fine-tune, add {remedy}."
+        )
+    elif not is_given(exp, "max_epoch") and exp.recipe == "auto":
+        logger.info(
+            f"Fine-tuning on {stats.images:,} images gets {exp.max_epoch} epochs. Give max_epoch for others."
+        )
 
 
 def _from_memory(exp: Exp, train: Collection[Index], val: Collection[Index]) -> None:

@@ -224,7 +224,7 @@ class Settings:
     recipe: Scoring[Fixed[Choice[Literal["auto", "yolox"]]]] = "auto"
     """The rules that derive unset settings: ours, or `yolox` for the published ones."""
     max_epoch: Length[Annotated[Count, Field(le=10**6)]] = 300
-    """The number of epochs."""
+    """The number of epochs. Unless given, a fine-tuning gets as many as its data needs."""
     batch_size: Fixed[BatchSize] = AUTO
     """The images in one optimiser step, over all ranks."""
     auto_batch: bool = False

@@ -210,3 +210,34 @@ def test_the_shortest_runs_have_a_learning_rate(scheduler, steps):
 def test_more_steps_than_can_be_planned_are_refused():
     with pytest.raises(SettingError, match="steps"):
         apply_recipe(S().update(max_epoch=10**6), COCO)
+
+
+def length(images, pretrained=True, **settings):
+    apply_recipe(exp := Nano().update(**settings), DataStats(images, pretrained=pretrained))
+    return exp.max_epoch
+
+
+def test_the_length_of_a_fine_tuning_follows_the_data():
+    assert length(677) < length(100) < 100
+    assert length(100) * 100 < length(677) * 677
+    assert length(5_000) < length(30_000) < length(COCO.images)
+
+
+@pytest.mark.parametrize(
+    "run",
+    [
+        {"images": COCO.images},
+        {"images": 677, "pretrained": False},
+        {"images": 677, "recipe": "yolox"},
+        {"images": 677, "milestones": (200, 250)},
+    ],
+    ids=str,
+)
+def test_other_runs_keep_the_published_length(run):
+    assert length(**run) == 300
+
+
+def test_a_length_or_a_phase_that_is_given_is_respected():
+    assert length(677, max_epoch=300) == 300
+    assert length(677, no_aug_epochs=60) > 60
+    assert length(677, backbone="resnet18", pretrained_backbone=True) > length(677)

@@ -13,7 +13,7 @@ from detector.errors import UsageError
 from detector.exp import Exp, resolve
 from detector.exp.parse import convert, parse_overrides
 from detector.exp.settings import TYPES
-from tests.engine.runs import TINY, stall_at
+from tests.engine.runs import TINY, signal_at, stall_at
 from tests.messages import assert_told
 from tests.processes import Command
 
@@ -98,3 +98,17 @@ def test_images_are_cached_by_default_if_they_fit_twice(run, monkeypatch, logs, 
     detector.train(exp)
     assert exp.cache == expected
     assert sum("Cached" in line for line in logs) == (2 if expected == "ram" else 0)
+
+
+def test_a_run_says_what_it_starts_from_and_keeps_the_length_that_it_derived(run, other_run, cli):
+    assert_told(cli(*run.words("max_epoch=1")).stderr, "random weights", "-c pretrained")
+
+    words = [word for word in other_run.words(exp=signal_at(2)) if word != "max_epoch=2"]
+    stopped = cli(*words, "-c", run.folder)
+    epochs = other_run.settings()["max_epoch"]
+    assert epochs < 300
+    assert_told(stopped.stderr, "22 images", f"{epochs} epochs")
+    assert "random weights" not in stopped.stderr
+    cli(*words, "--resume")
+    assert other_run.checkpoint()["step"] == 4
+    assert other_run.settings()["max_epoch"] == epochs
