@@ -8,6 +8,7 @@ from loguru import logger
 
 from detector.cli.outputs import check_json_destination
 from detector.datasets import DEFAULT_VAL_FRACTION, Dataset, load_dataset
+from detector.datasets.holdout import splitting_by
 from detector.errors import DataError
 from detector.evaluation import explain_zero_ap, read_results, score, warn_about_cap
 from detector.evaluation.scores import (
@@ -112,6 +113,10 @@ def _load(args: argparse.Namespace) -> tuple[Dataset, list[Detections]]:
         "val" if _is_lone_file(args.data) else args.split
     )  # A lone file is one split, whatever it is called.
     dataset = images_to_score(read, split, holds_all_detections)
+    if split is None and "all" in dataset.splits:  # They may be of a run that held out files by name.
+        with splitting_by("name"), suppress(DataError):
+            if (by_name := read("val")).held_out and holds_all_detections(by_name):
+                dataset = by_name
     return dataset, read_results(args.results, *dataset.splits.values())
 
 

@@ -1,12 +1,14 @@
 """A validation split for data that comes without one."""
 
 import hashlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
+from dataclasses import replace
 from typing import Literal
 
 import numpy as np
+from loguru import logger
 from numpy.typing import NDArray
 
 from detector.datasets.analysis.copies import copies_among
@@ -14,7 +16,7 @@ from detector.datasets.analysis.groups import Groups, find_groups
 from detector.datasets.analysis.near_duplicates import SIMILARITY, most_alike, signatures
 from detector.datasets.discovery.finder import fold, stem
 from detector.datasets.images.thumbnails import Thumbnails, thumbnails
-from detector.datasets.index import Index, join_indexes
+from detector.datasets.index import Dataset, Index, join_indexes
 from detector.datasets.unchanged import unchanged_prelabels
 from detector.errors import DataError
 
@@ -54,16 +56,16 @@ def hold_out(index: Index, fraction: float) -> tuple[Index, Index]:
     labelled = np.zeros(len(index), np.bool_)
     labelled[index.owners()[~index.crowd]] = True
     draws = np.array([_draw(fold(stem(name)).partition(".rf.")[0]) for name in index.names])
-    if SPLIT_RULE.get() == "name":
-        held = _lowest(draws, fraction, labelled, labelled)
-        return index.select(~held), index.select(held)
     checked = ~unchanged_prelabels(index)
     if not checked.all() and not (labelled & checked).any():
         return index, index.select([])
+    if SPLIT_RULE.get() == "name":
+        held = _lowest(draws, fraction, labelled, labelled & checked) & checked
+        return index.select(~held), index.select(held)
     if labelled.sum() < 2:
         raise _too_few()
 
-    found = find_groups(index, _LARGEST)
+    found = find_groups(index, largest=_LARGEST)
     groups, firsts = np.unique(found.groups[found.order], return_index=True)
     for group, first in zip(groups, found.order[firsts], strict=True):
         draws[group] = _draw(found.clips[first]) if found.clips[first] else draws[first]
@@ -85,6 +87,47 @@ def hold_out(index: Index, fraction: float) -> tuple[Index, Index]:
     if not (labelled & ~held).any():
         raise _too_few()
     return index.select(~held & ~gaps), index.select(held & checked)
+
+
+def keep_sides(folders: Sequence[Dataset], first_added: int) -> list[Dataset]:
+    """Let a group keep the side that it has in earlier folders, in those from `first_added` on.
+
+    More frames of a held-out clip are not trained on, and more frames of a training clip are not held out.
+    """
+    if first_added == len(folders) or not any(dataset.held_out for dataset in folders):
+        return list(folders)
+    indexes = [dataset.splits[split] for dataset in folders for split in ("train", "val")]
+    groups = find_groups(*indexes, largest=_LARGEST).groups
+    of_each = np.split(groups, np.cumsum([*map(len, indexes)])[:-1])
+    kept = []
+    trained, held = np.zeros((2, len(groups)), np.bool_)
+    for number, dataset in enumerate(folders):
+        in_train, in_val = of_each[2 * number : 2 * number + 2]
+        is_added = number >= first_added
+        unused = (held & ~trained)[in_train] & is_added
+        moved = (trained & ~held)[in_val] & (is_added and dataset.held_out)
+        trained[in_train[~unused]] = True
+        held[in_val[~moved]] |= dataset.held_out
+        kept.append(_with_sides(dataset, unused, moved))
+    return kept
+
+
+def _with_sides(dataset: Dataset, unused: _Mask, moved: _Mask) -> Dataset:
+    """Leave out the `unused` training images, and train on the `moved` validation images."""
+    train, val = dataset.splits["train"], dataset.splits["val"]
+    if unused.any():
+        logger.info(
+            f"{dataset.root}: {unused.sum():,} images are of clips or scenes that an earlier folder holds out, and "
+            "are not trained on."
+        )
+        train = train.select(~unused)
+    if moved.any():
+        logger.info(
+            f"{dataset.root}: {moved.sum():,} images are of clips or scenes that an earlier folder trains on, and "
+            "are not held out."
+        )
+        train, val = join_indexes([train, val.select(moved)]), val.select(~moved)
+    return replace(dataset, splits=dataset.splits | {"train": train, "val": val})
 
 
 def pooled_if_same(train: Index, val: Index) -> Index | None:

@@ -53,6 +53,7 @@ def without_prelabels(dataset: Dataset, may_be_empty: bool) -> Dataset:
         if not len(splits[split]) and (len(index) or dataset.held_out) and not may_be_empty:
             raise DataError(
                 f"{dataset.root} has only pre-labels that nobody has changed, which cannot score a model. Correct "
-                f"them, or give the folder as extra_data. If they are right as they are, delete its {PRELABELS}."
+                f"them, or give the folder as extra_data. If they are right as they are, delete the "
+                f"{PRELABELS} in the folder that they were first written to."
             )
     return replace(dataset, splits=splits)

@@ -219,7 +219,8 @@ def _fair_images(exp: Exp, models: Sequence[ModelInfo], split: str | None, folde
 
     def read(split: str) -> Dataset:
         dataset = read_folder(exp, folder, [split])  # A custom `get_data` may return more than was asked for.
-        return as_validated(replace(dataset, splits={split: dataset.splits[split]}), exp, models)
+        dataset = replace(dataset, splits={split: dataset.splits[split]})
+        return as_validated(dataset, exp, models, partial(read_folder, exp, folder, ["train"]))
 
     def keeps_hold_out(dataset: Dataset) -> bool:
         if len(lineages) < len(models):

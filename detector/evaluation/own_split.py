@@ -1,13 +1,13 @@
 """Scoring a model on its own data as its run did, or not at all, and never on what it was trained on."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from loguru import logger
 
 from detector import distributed
 from detector.checkpoint.info import Lineage, ModelInfo
-from detector.datasets import Dataset
+from detector.datasets import Dataset, Index
 from detector.datasets.images.digests import image_digests
 from detector.errors import DataError
 from detector.exp import Exp
@@ -22,15 +22,17 @@ def check_own_folder(exp: Exp, models: Sequence[ModelInfo], folder: Path) -> Non
             require_get_data(exp, "The model")
 
 
-def as_validated(dataset: Dataset, exp: Exp, models: Sequence[ModelInfo]) -> Dataset:
+def as_validated(
+    dataset: Dataset, exp: Exp, models: Sequence[ModelInfo], read_train: Callable[[], Dataset]
+) -> Dataset:
     """Know a model's own data by its images, wherever it lies, in a dataset of one split.
 
-    A run's validation images lose those that an ancestor was trained on, as they did in the run.
+    A run's validation images lose those that it or an ancestor was trained on, as they did in the run.
     """
     [(split, index)] = dataset.splits.items()
     if not any(model.lineage and model.lineage.trained for model in models):
         return dataset
-    digests = distributed.on_main(lambda: frozenset(image_digests(index)))
+    digests = _digests(index)
     for model in models:
         if (lineage := model.lineage) is None:
             continue
@@ -38,13 +40,21 @@ def as_validated(dataset: Dataset, exp: Exp, models: Sequence[ModelInfo]) -> Dat
             require_get_data(exp, "The model")
         seen = digests & (lineage.trained - lineage.validated)
         rest = digests - seen
-        is_its_split = rest <= lineage.validated
-        if dataset.held_out:  # Another hold-out of its folder, as after renaming, is not the run's.
-            is_its_split = rest == lineage.validated and not is_given(exp, "val_fraction")
-        if split == "val" and is_its_split and seen and rest:
-            logger.info(f"Leaving out {len(seen):,} validation images that a model was trained on.")
-            dataset, digests = without_validation_images(dataset, seen), rest
+        may_be_empty = dataset.held_out and exp.extra_data
+        if split != "val" or not seen or not rest <= lineage.validated or not (rest or may_be_empty):
+            continue
+        # Another hold-out of its folder, as after renaming, is not the run's.
+        if dataset.held_out and (
+            is_given(exp, "val_fraction") or _digests(read_train().splits["train"]) & lineage.validated
+        ):
+            continue
+        logger.info(f"Leaving out {len(seen):,} validation images that a model was trained on.")
+        dataset, digests = without_validation_images(dataset, seen), rest
     return dataset
+
+
+def _digests(index: Index) -> frozenset[str]:
+    return distributed.on_main(lambda: frozenset(image_digests(index)))
 
 
 def without_trained_images(name: str, dataset: Dataset, split: str, models: Sequence[ModelInfo]) -> Dataset:

@@ -151,8 +151,9 @@ class Validator:
     ) -> Results:
         """Score on rank 0, for every rank.
 
-        With `explain`, an AP of about 0 gets its causes, which fit a run of so many `steps` from `pretrained`
-        weights or from scratch. `validated` is the model's confidence threshold, for a split that may not choose one.
+        With `explain`, the AP without near-duplicates is added, and an AP of about 0 gets its causes, which fit a run
+        of so many `steps` from `pretrained` weights or from scratch. `validated` is the model's confidence
+        threshold, for a split that may not choose one.
         """
 
         def scores(name: str) -> Scores:
@@ -165,7 +166,9 @@ class Validator:
                 voc=voc,
                 bootstrap=bootstrap,
             )
-            if explain and len(index.boxes) and result.ap < NEARLY_ZERO:
+            if not explain:
+                return result
+            if len(index.boxes) and result.ap < NEARLY_ZERO:
                 causes = explain_zero_ap(
                     index, found, confidence=self._options.confidence, steps=steps, pretrained=pretrained
                 )

@@ -5,13 +5,15 @@ from collections.abc import Callable, Collection, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
+from itertools import compress, product
 from pathlib import Path
 from typing import Any
 
 from detector import distributed
 from detector.checkpoint.info import Lineage
 from detector.datasets import Dataset, Index
-from detector.datasets.holdout import splitting_by
+from detector.datasets.analysis.copies import copies_among
+from detector.datasets.holdout import keep_sides, splitting_by
 from detector.datasets.images.digests import image_digests
 from detector.datasets.index import join_classes
 from detector.datasets.join import join_datasets
@@ -29,14 +31,15 @@ def load_sources(
     """Read each dataset with the splits asked for, and name it after its folder. `read` replaces `read_folder`.
 
     `extra_data` is joined with `data_dir`, except for the test split, which thus stays the same from round to round.
-    With both train and val, no copy of a scored image is in train, and val's near-duplicates of train are noted.
+    With both train and val, no copy of a scored image is in train, `extra_data` puts no held-out group on both sides,
+    and val's near-duplicates of train are noted.
     """
     read = read or partial(read_folder, exp, splits=splits)
     folders = data_folders(exp, splits)
     extras = [] if "test" in splits else [*map(Path, exp.extra_data)]
     datasets, is_run = [*map(read, folders + extras)], {"train", "val"} <= set(splits)
     if is_run and exp.split_by == "group":
-        datasets = distributed.main_first(partial(without_copies, datasets))
+        datasets = distributed.main_first(lambda: without_copies(keep_sides(datasets, len(folders))))
     sources: dict[str, Dataset] = {}
     for number, (folder, dataset) in enumerate(zip(folders, datasets, strict=False), 1):
         if extras:
@@ -57,16 +60,35 @@ def note_near_duplicates(
 ) -> dict[str, Dataset]:
     """Note the scored images that are near-duplicates of what these models were trained on in the same folders."""
     digests = frozenset().union(*(lineage.trained for lineage in lineages if lineage))
+    return _with_near_duplicates(sources, partial(_trained_images, exp, digests)) if digests else sources
 
-    def trained() -> list[Index]:
-        indexes = []
-        for folder in folders_in(settings_of(exp)):
-            with suppress(UsageError), splitting_by(exp.split_by):
-                if train := call_hook(exp.get_data, Dataset, folder, ["train"]).splits.get("train"):
-                    indexes.append(train.select([digest in digests for digest in image_digests(train)]))
-        return indexes
 
-    return _with_near_duplicates(sources, trained) if digests else sources
+def copies_of_trained(
+    sources: dict[str, Dataset], settings: Mapping[str, Any], lineage: Lineage
+) -> frozenset[str]:
+    """Return the digests of the validation images that a model was trained on before they were saved anew.
+
+    Only the pictures can tell, so the data that its `settings` name must still be there.
+    """
+    known, found = lineage.trained | lineage.validated, set[str]()
+    splits = (dataset.splits["val"] for dataset in sources.values())
+    unknown = [index.select([digest not in known for digest in image_digests(index)]) for index in splits]
+    if not any(map(len, unknown)):
+        return frozenset()
+    inherit(exp := Exp(), settings, set())
+    for trained, index in product(_trained_images(exp, lineage.trained), unknown):
+        found.update(compress(image_digests(index), copies_among(index, trained)))
+    return frozenset(found)
+
+
+def _trained_images(exp: Exp, digests: frozenset[str]) -> list[Index]:
+    """Return the training images with these digests in each of the experiment's folders that can be read."""
+    indexes = []
+    for folder in folders_in(settings_of(exp)):
+        with suppress(UsageError), splitting_by(exp.split_by):
+            if train := call_hook(exp.get_data, Dataset, folder, ["train"]).splits.get("train"):
+                indexes.append(train.select([digest in digests for digest in image_digests(train)]))
+    return indexes
 
 
 def _with_near_duplicates(
@@ -99,8 +121,6 @@ def read_folder(exp: Exp, folder: Path, splits: Collection[str]) -> Dataset:
         if split == "all":
             raise DataError(f"The experiment cannot read {folder} whole. Score train, val or test.")
         raise DataError(f"{folder} has no {split} images. Name them with {split}_ann and {split}_images.")
-    if exp.split_by == "name":
-        return dataset
     return distributed.main_first(partial(without_prelabels, dataset, str(folder) in exp.extra_data))
 
 

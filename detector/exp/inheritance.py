@@ -14,7 +14,7 @@ from detector.data import Augmentation
 from detector.datasets import Dataset
 from detector.datasets.images.digests import image_digests
 from detector.errors import CheckpointError, DataError
-from detector.exp.data import recover_lineage
+from detector.exp.data import copies_of_trained, load_sources, recover_lineage, select_classes
 from detector.exp.derived import carry, derive, fill, inherit
 from detector.exp.experiment import Exp
 from detector.exp.settings import TYPES, Scope, followers, in_scope, is_given, settings_of
@@ -103,19 +103,35 @@ def require_get_data(exp: Exp, model: object) -> None:
         )
 
 
-def fair_validation(sources: dict[str, Dataset], start: Start) -> tuple[dict[str, Dataset], frozenset[str]]:
-    """Leave out the validation images that the starting weights or their ancestors were trained on.
+def load_run_data(exp: Exp, start: Start) -> tuple[dict[str, Dataset], frozenset[str]]:
+    """Read a run's data, without the validation images that its starting weights or their ancestors were trained on.
 
     They would make those weights the best for good. Also return the digests of all that the weights were trained on.
     """
+    sources = select_classes(load_sources(exp, ["train", "val"]), exp.classes)
     if (parent := start.resumed or start.weights) is None:
         return sources, frozenset()
     lineage = distributed.on_main(lambda: parent.lineage or recover_lineage(parent.settings))
     if lineage is None:
         return sources, frozenset()
-    # A resumed run goes on with the images that it has been validated on.
-    seen = lineage.trained - lineage.validated if start.resumed else lineage.trained
+    if start.resumed:  # It goes on with the images that it has been validated on.
+        seen = lineage.trained - lineage.validated
+    else:
+        seen = lineage.trained | distributed.on_main(
+            lambda: copies_of_trained(sources, parent.settings, lineage)
+        )
     fair = {name: without_validation_images(dataset, seen) for name, dataset in sources.items()}
+    own_rule = parent.settings.get("split_by", exp.split_by)
+    if (
+        own_rule != exp.split_by
+        and not is_given(exp, "split_by")
+        and 2 * _held_out(fair) < _held_out(sources)
+    ):
+        logger.info(
+            f"{parent.path} was trained on most of what a new run would hold out, so its split_by={own_rule} stays."
+        )
+        derive(exp, split_by=own_rule)
+        return load_run_data(exp, start)
     for name, dataset in sources.items():
         whole, rest = dataset.splits["val"], fair[name].splits["val"]
         if len(rest) < len(whole) and rest.crowd.all():
@@ -129,7 +145,11 @@ def fair_validation(sources: dict[str, Dataset], start: Start) -> tuple[dict[str
                 f"{parent.path} was trained on {len(whole) - len(rest):,} of the {len(whole):,} validation images "
                 f"of {name}, so only the other {len(rest):,} are scored."
             )
-    return fair, lineage.trained
+    return fair, lineage.trained | seen
+
+
+def _held_out(sources: dict[str, Dataset]) -> int:
+    return sum(len(dataset.held_out_files()) for dataset in sources.values())
 
 
 def without_validation_images(dataset: Dataset, digests: frozenset[str], split: str = "val") -> Dataset:

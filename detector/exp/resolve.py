@@ -27,10 +27,10 @@ from detector.errors import CheckpointError, SettingError, some_of
 from detector.exp import recipes
 from detector.exp.auto_batch import fit_batch_size
 from detector.exp.checks import check_settings
-from detector.exp.data import classes_of, data_folders, load_sources, select_classes
+from detector.exp.data import classes_of, data_folders
 from detector.exp.derived import as_given, carry, derive, fill, frozen, inherit
 from detector.exp.experiment import Exp
-from detector.exp.inheritance import fair_validation, inherit_settings, repeat_command
+from detector.exp.inheritance import inherit_settings, load_run_data, repeat_command
 from detector.exp.settings import SPLIT_PATHS, TYPES, Scope, in_scope, is_given
 from detector.exp.start import START_OVER, Start, yolox_epochs_done
 from detector.models.yolox import OWN_BACKBONES
@@ -72,8 +72,7 @@ def resolve(given: Exp, start: Start, device: torch.device) -> Run:
 
     if not exp.sources:
         fill(exp, data_dir=str(*data_folders(exp, ["train", "val"])))
-    sources = select_classes(load_sources(exp, ["train", "val"]), exp.classes)
-    sources, seen_before = fair_validation(sources, start)
+    sources, seen_before = load_run_data(exp, start)
     if not is_given(exp, "custom_data"):
         from_code = any(dataset.splits["val"].reader for dataset in sources.values())
         derive(exp, custom_data=exp.has_custom_data() or from_code)

@@ -102,13 +102,8 @@ class Detector:
         frames = read_frames(as_inputs(sources), stride, detector.options.pixel_range)
         if not track:
             return detector._predictions(frames, None)
-        tracker = Tracker(detector.options.least_confidence)
-
-        def tracked(frame: Frame, found: Detections) -> Detections:
-            found = tracker.update(frame, found)
-            return found[detector.options.passes(found.scores, found.labels)]
-
-        return detector.with_confidence_at_most(TRACKING_CONFIDENCE)._predictions(frames, tracked)
+        tracker = Tracker(detector.options.thresholds(len(self.classes)))
+        return detector.with_confidence_at_most(TRACKING_CONFIDENCE)._predictions(frames, tracker.update)
 
     def with_options(
         self,

@@ -26,7 +26,7 @@ from detector.structures import Detections
 SELECTION_CONFIDENCE = 0.05
 """The confidence threshold to detect at: the objects that a model nearly misses score far below the usual one."""
 
-_THUMBNAIL, _LEAST_CHANGE = 64, 8
+_THUMBNAIL, _SURE_CHANGE = 96, 8
 """Where one pixel of a thumbnail differs by so many grey levels, something has come, gone or moved."""
 
 
@@ -120,9 +120,13 @@ def _thumbnail(image: Image) -> Image:
 
 
 def _has_changed(first: Image, second: Image) -> bool:
-    """Whether two thumbnails differ anywhere by more than brightness and contrast."""
+    """Whether two thumbnails differ anywhere by more than brightness and contrast.
+
+    A small object leaves only a faint mark. It counts if it stands out from the noise, which is everywhere.
+    """
     one, other = first - first.mean(), second - second.mean()
-    return bool(abs(one - other * one.std() / max(other.std(), 1e-6)).max() > _LEAST_CHANGE)
+    change = abs(one - other * one.std() / max(other.std(), 1e-6))
+    return bool(change.max() > _SURE_CHANGE or change.max() > 2 + 2 * np.quantile(change, 0.99))
 
 
 def class_uncertainty(found: Detections) -> tuple[NDArray[np.integer], NDArray[np.float64]]:

@@ -1,6 +1,7 @@
 """Following objects from frame to frame, with the `trackers` package's ByteTrack."""
 
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -36,13 +37,13 @@ class _Sequence:
 class Tracker:
     """Tracks the objects of each class through each video or folder of images. Ids start at 1 in each.
 
-    Detections below `confidence` keep a track going, but start none and are not returned.
+    Detections below the threshold of their class keep a track going, but start none and are not returned.
     """
 
-    def __init__(self, confidence: float) -> None:
+    def __init__(self, thresholds: Sequence[float]) -> None:
         self._library = import_extra("trackers", "track", "Tracking")
         self._buffered_iou = import_extra("trackers.utils.iou", "track", "Tracking").BIoU
-        self._confidence = confidence
+        self._thresholds = np.array(thresholds)
         self._sequences: dict[str, _Sequence] = defaultdict(_Sequence)
 
     def update(self, frame: Frame, found: Detections) -> Detections:
@@ -56,8 +57,8 @@ class Tracker:
         for label in sorted(set(found.labels.tolist()) - set(sequence.trackers)):
             sequence.trackers[label] = self._library.ByteTrackTracker(
                 frame_rate=max(float(frame.rate / frame.stride), 1 / _LONGEST_STEP),
-                track_activation_threshold=self._confidence,
-                high_conf_det_threshold=self._confidence,
+                track_activation_threshold=self._thresholds[label],
+                high_conf_det_threshold=self._thresholds[label],
             )
         given = found.to_supervision()
         given.data["row"] = np.arange(len(found))  # They come back in another order.
@@ -68,4 +69,5 @@ class Tracker:
             for row, own_id in zip(tracked.data.get("row", ()), tracked.tracker_id, strict=True):
                 if own_id >= 0:
                     track_ids[row] = sequence.ids.setdefault((label, own_id), len(sequence.ids) + 1)
-        return replace(found, track_ids=track_ids)[found.scores >= self._confidence]
+        passes = found.scores >= self._thresholds.astype(found.scores.dtype)[found.labels]
+        return replace(found, track_ids=track_ids)[passes]

@@ -3,6 +3,7 @@ import json
 import pytest
 
 from detector.datasets import DEFAULT_VAL_FRACTION, load_dataset
+from detector.datasets.holdout import splitting_by
 from tests.datasets.samples import picture
 
 BOX = [40, 30, 20, 10]
@@ -72,6 +73,19 @@ def test_without_one_it_is_scored_on_what_training_holds_out(score, tmp_path):
     outcome, scores = score(tmp_path / "data", results(map(held_out.image_id, range(len(held_out)))))
     assert scores["stats"][0] == pytest.approx(1)
     assert "held out" in outcome.stderr
+
+
+def test_results_of_a_run_that_held_out_by_name_are_scored_on_its_hold_out(score, tmp_path):
+    document = truth(range(40))
+    for image in document["images"]:
+        image["file_name"] = f"clip{image['id'] // 10}_frame{image['id']}.jpg"
+    write(tmp_path / "data/annotations/instances_train.json", document)
+    with splitting_by("name"):
+        val = load_dataset(tmp_path / "data", val_fraction=DEFAULT_VAL_FRACTION, need_images=False).splits[
+            "val"
+        ]
+    _, scores = score(tmp_path / "data", results(map(val.image_id, range(len(val)))))
+    assert scores["stats"][0] == pytest.approx(1)
 
 
 def test_results_beyond_the_hold_out_score_the_folder_whole(score, tmp_path):

@@ -36,6 +36,13 @@ def fixed_camera(frames, seed=0):
     return [cv2.circle(view.copy(), (8 + 4 * (i % 20), 8 + 4 * (i // 20)), 3, (255,) * 3, -1) for i in places]
 
 
+def with_object(view, x, y, side, contrast):
+    """A view in which one square is brighter."""
+    frame = view.copy()
+    frame[y : y + side, x : x + side] = cv2.add(view[y : y + side, x : x + side], (contrast,) * 3 + (0,))
+    return frame
+
+
 def yolo(root, images, label=lambda name: 0):
     """Write a box for each image, which is given as pixels or as a file's bytes."""
     files = {name: image if isinstance(image, bytes) else jpeg(image) for name, image in images.items()}

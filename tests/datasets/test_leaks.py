@@ -1,4 +1,6 @@
 import json
+import re
+import shutil
 from pathlib import Path
 
 import cv2
@@ -16,7 +18,8 @@ from detector.inference.frames import Prediction
 from detector.inference.inputs import Input
 from detector.inference.prelabels import DatasetWriter
 from detector.structures import Detections
-from tests.datasets.footage import clip, fixed_camera, jpeg, photo, yolo
+from tests.datasets.footage import clip, fixed_camera, jpeg, photo, with_object, yolo
+from tests.datasets.samples import write
 
 SPLIT = {f"train/{i}.jpg": photo(i) for i in range(6)} | {"val/v.jpg": photo(10), "test/t.jpg": photo(11)}
 COPIES = {
@@ -52,6 +55,33 @@ def test_no_cache_entry_is_built_inside_another(tmp_path, monkeypatch):
 def test_the_frames_of_a_fixed_camera_are_no_copies(tmp_path):
     frames = {f"{'val' if i < 4 else 'train'}/{i}.jpg": frame for i, frame in enumerate(fixed_camera(20))}
     assert len(of_run("train", data_dir=yolo(tmp_path, frames))) == 16
+
+
+def test_a_faint_object_makes_another_picture_and_another_label_alone_does_not(tmp_path):
+    files = {"classes.txt": "cat"}
+    for name, shown, labelled in [("val/a", 8, 8), ("train/moved", 56, 56), ("train/relabelled", 8, 32)]:
+        files[f"{name}.jpg"] = jpeg(with_object(photo(0), shown, 40, 16, 15), 90 - labelled)
+        files[f"{name}.txt"] = f"0 {(labelled + 8) / 96} .5 {16 / 96} {16 / 96}"
+    assert of_run("train", data_dir=write(tmp_path, files)) == {"moved.jpg"}
+
+
+@pytest.mark.parametrize("count", [10, 20], ids=["the same clips", "new ones too"])
+def test_clips_keep_their_side_in_extra_data_and_eval_scores_the_same(run, cli, tmp_path, count):
+    clips = [clip(n, 5) for n in range(20)]
+    run.data = yolo(tmp_path / "data", {f"s{n}_{i}.jpg": clips[n][i] for n in range(10) for i in (0, 2, 4)})
+    more = {f"{n}x{i}y.jpg": clips[n][i] for n in range(count) for i in (1, 3)}
+    extra = yolo(tmp_path / "more", more)
+    train, val = (
+        of_run(each, data_dir=run.data, extra_data=[extra], val_fraction=0.3) for each in ("train", "val")
+    )
+
+    def clips_in(names):
+        return {re.search(r"\d+", name)[0] for name in names}
+
+    assert not clips_in(train) & clips_in(val)
+    assert len(clips_in(train | val)) == count
+    cli(*run.words(f"max_epoch=1 val_fraction=0.3 extra_data={extra}"))
+    assert f" {len(val)} images at" in cli("eval", "-c", run.folder, "report=false").stderr
 
 
 def test_a_test_split_that_is_the_training_split_takes_nothing_away(tmp_path):
@@ -119,6 +149,16 @@ def test_a_corrected_image_may_validate(tmp_path, change):
     next((folder := prelabelled(tmp_path)).rglob("p3.txt")).write_text(change)
     assert of_run("val", data_dir=folder, val_fraction=0.5) == {"p3.jpg"}
     assert len(of_run("train", data_dir=folder, val_fraction=0.5)) == 11
+
+
+def test_prelabels_are_known_in_a_labelling_tools_export_until_their_record_is_deleted(tmp_path, monkeypatch):
+    monkeypatch.setenv("DETECTOR_CACHE", str(tmp_path / "cache"))
+    written = prelabelled(tmp_path)
+    export = shutil.copytree(written, tmp_path / "corrected", ignore=shutil.ignore_patterns(PRELABELS))
+    next(export.rglob("p3.txt")).write_text("0 .5 .5 .4 .4")
+    assert of_run("val", data_dir=export, val_fraction=0.5) == {"p3.jpg"}
+    (written / PRELABELS).unlink()
+    assert len(of_run("val", data_dir=export, val_fraction=0.5)) > 1
 
 
 def test_a_damaged_record_is_named(tmp_path):

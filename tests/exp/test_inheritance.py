@@ -20,6 +20,7 @@ from detector.exp.derived import as_given, publish
 from detector.exp.resolve import resolve
 from detector.exp.settings import settings_of
 from detector.exp.start import Start
+from tests.datasets.footage import clip, jpeg, photo, yolo
 from tests.engine.runs import Run
 from tests.inference.samples import write_picture
 
@@ -150,6 +151,25 @@ def test_a_validation_split_that_the_weights_were_wholly_trained_on_is_refused(l
     Path(large, "data.yaml").write_text("train: val\nval: train\nnames: [thing]\n")
     with pytest.raises(DataError, match="val_ann"):
         continued(parent)
+
+
+def test_training_images_are_known_in_an_export_that_saved_them_anew_and_split_them_anew(tmp_path):
+    first = {f"{'val' if i < 2 else 'train'}/{i}.jpg": photo(i) for i in range(8)}
+    again = {f"{'val' if i < 5 else 'train'}/new{i}.jpg": jpeg(photo(i), 60) for i in range(8)}
+    parent = checkpoint_of(Nano().update(data_dir=yolo(tmp_path / "first", first)))
+    run = resolve(Exp().update(data_dir=yolo(tmp_path / "again", again)), Start(weights=parent), CPU)
+    assert [Path(file).stem for file in run.sources["again"].splits["val"].files] == ["new0", "new1"]
+    assert len(run.seen_before) == 6 + 3
+
+
+@pytest.mark.parametrize(("frames", "rule"), [(1, "group"), (10, "name")])
+def test_a_run_that_held_out_by_name_is_continued_so_if_it_was_trained_on_every_clip(tmp_path, frames, rule):
+    clips = [clip(n, frames) for n in range(60 // frames)]
+    yolo(tmp_path, {f"{n}_{i}.jpg": frame for n, each in enumerate(clips) for i, frame in enumerate(each)})
+    parent = replace(checkpoint_of(Nano().update(data_dir=tmp_path, split_by="name")), given=())
+    run = resolve(Exp(), Start(weights=parent), CPU)
+    assert run.exp.split_by == rule
+    assert lineage_of(run.sources).validated == parent.lineage.validated
 
 
 def test_images_that_an_ancestor_trained_on_choose_nothing_and_eval_scores_the_same(cli, large, tmp_path):

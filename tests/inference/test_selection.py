@@ -10,6 +10,7 @@ from detector.inference.frames import Prediction
 from detector.inference.inputs import Input
 from detector.inference.selection import select, select_inputs
 from detector.structures import Detections
+from tests.datasets.footage import jpeg, scene, with_object
 from tests.inference.samples import picture, write_checkpoint, write_picture, write_video
 
 
@@ -50,9 +51,9 @@ def selected(images, count):
 
 
 def test_a_fixed_cameras_frames_are_chosen_after_new_scenes_if_they_show_something_else():
-    scene, rng = picture(0, (360, 640)), np.random.default_rng(0)
-    frames = [cv2.circle(scene.copy(), (40 + 28 * i, 180), 10, (0, 0, 0), -1) for i in range(20)]
-    noisy = (frames[0] + rng.normal(0, 4, scene.shape)).clip(0, 255).astype(np.uint8)
+    view, rng = picture(0, (360, 640)), np.random.default_rng(0)
+    frames = [cv2.circle(view.copy(), (40 + 28 * i, 180), 10, (0, 0, 0), -1) for i in range(20)]
+    noisy = (frames[0] + rng.normal(0, 4, view.shape)).clip(0, 255).astype(np.uint8)
     recompressed = cv2.imdecode(cv2.imencode(".jpg", frames[0], [cv2.IMWRITE_JPEG_QUALITY, 30])[1], 1)
     copies = [
         noisy,
@@ -63,6 +64,17 @@ def test_a_fixed_cameras_frames_are_chosen_after_new_scenes_if_they_show_somethi
     chosen = selected([*frames, picture(1), *copies], 99)
     assert chosen[:2] == [0, 20]
     assert sorted(chosen) == [*range(21)]
+
+
+@pytest.mark.parametrize(("side", "contrast"), [(8, 60), (40, 12)], ids=["small", "faint"])
+def test_a_fixed_cameras_objects_count_however_little_they_change_the_frame(side, contrast):
+    view = scene(0, (1280, 720))
+    frames = [jpeg_of(with_object(view, 100 + 93 * i, 300, side, contrast)) for i in range(10)]
+    assert sorted(selected([*frames, jpeg_of(frames[0], 40)], 99)) == [*range(10)]
+
+
+def jpeg_of(image, quality=90):
+    return cv2.imdecode(np.frombuffer(jpeg(image, quality), np.uint8), cv2.IMREAD_COLOR)
 
 
 @pytest.mark.parametrize("part", ["trained", "validated"])

@@ -9,7 +9,7 @@ from tests.inference.samples import picture
 
 
 def test_ids_follow_objects_through_changes_of_order_weak_frames_and_empty_ones():
-    tracker, source, ids = Tracker(0.25), Input("video", "a", "a", "a"), []
+    tracker, source, ids = Tracker([0.25] * 2), Input("video", "a", "a", "a"), []
     for number, scores in enumerate([(0.9, 0.3), (0.9, 0.3), (0.4, 0.8), (0.15, 0.8), (0, 0), (0.9, 0.3)]):
         boxes = np.array([[0, 0, 40, 40], [100, 0, 140, 40]]) + 3.0 * number
         found = Detections(boxes, np.array(scores), np.arange(2))[np.argsort(scores)]
@@ -19,9 +19,18 @@ def test_ids_follow_objects_through_changes_of_order_weak_frames_and_empty_ones(
     assert ids == [{"0": None, "1": None}, both, both, {"1": 2}, {}, both]
 
 
+def test_an_object_below_the_threshold_of_its_class_starts_no_track():
+    tracker, source = Tracker([0.8, 0.2]), Input("video", "a", "a", "a")
+    found = Detections(np.array([[0.0, 0, 40, 40], [100, 0, 140, 40]]), np.array([0.5, 0.5]), np.arange(2))
+    for number in range(3):
+        tracked = tracker.update(frames.Frame(source, picture(), number), found)
+    assert tracked.labels.tolist() == [1]
+    assert tracked.track_ids.tolist() == [1]
+
+
 def ids_of(sightings, stride=1):
     """Track one box of 70 pixels, given each frame's time, and the box's left side and label."""
-    tracker, source, ids = Tracker(0.25), Input("video", "a", "a", "a"), []
+    tracker, source, ids = Tracker([0.25] * 2), Input("video", "a", "a", "a"), []
     for number, (time, left, label) in enumerate(sightings):
         found = Detections(np.array([[left, 0, left + 70.0, 70]]), np.array([0.9]), np.array([label]))
         frame = frames.Frame(source, picture(), number * stride, stride=stride, time=time)

@@ -6,6 +6,7 @@ import cv2
 import numpy as np
 from numpy.typing import NDArray
 
+from detector.boxes import iou
 from detector.datasets.analysis.near_duplicates import candidates, signatures
 from detector.datasets.images.digests import image_digests
 from detector.datasets.images.thumbnails import Thumbnails, read_reduced, thumbnails
@@ -18,13 +19,17 @@ _LEAST_CELL, _MOST_CELLS = 4, 128
 """Two pictures are compared in a grid of at most so many cells a side, each of at least so many pixels."""
 _TOLERANCE = 24
 """In levels of 255: how far compression may move the mean of a cell."""
+_BOX_TOLERANCE = 8
+"""The same for the mean of a box that only one of the two has."""
+_BY_CHANNEL = np.array([1, 2, 2])
+"""JPEG keeps less of the colour than of the brightness."""
 
 
 def copies_among(index: Index, originals: Index) -> NDArray[np.bool_]:
     """Return which images of `index` are copies of one of `originals`.
 
     A near-duplicate is not enough: the frames of a fixed camera are all that, and differ in what is to be detected.
-    So no small part of a copy may differ.
+    So no small part of a copy may differ, and least of all a part that is labelled in only one of them.
     """
     if not len(index) or not len(originals):
         return np.zeros(len(index), np.bool_)
@@ -34,15 +39,20 @@ def copies_among(index: Index, originals: Index) -> NDArray[np.bool_]:
         i: original for i, original in _suspects(thumbnails(index), thumbnails(originals)) if not found[i]
     }
     files = [file for i, original in suspects.items() for file in (index.files[i], originals.files[original])]
+    lone = {i: _lone_boxes((index, i), (originals, original)) for i, original in suspects.items()}
 
     def compare(i: int) -> str:
         pair = (index, i), (originals, suspects[i])
-        return "same" if _are_same(*(read_reduced(*each, _LEAST_CELL * _MOST_CELLS) for each in pair)) else ""
+        first, second = (read_reduced(*each, _LEAST_CELL * _MOST_CELLS) for each in pair)
+        return (
+            "same" if first is not None and second is not None and _are_same(first, second, lone[i]) else ""
+        )
 
     def build() -> tuple[list[str], list[str]]:
         return [*map(compare, suspects)], files
 
-    verdicts = build()[0] if index.reader or originals.reader else cached_strings(f"{files} copies", build)
+    key = f"{files} {lone} copies"
+    verdicts = build()[0] if index.reader or originals.reader else cached_strings(key, build)
     found[list(suspects)] = [*map(bool, verdicts)]
     return found
 
@@ -57,13 +67,28 @@ def _suspects(images: Thumbnails, originals: Thumbnails) -> Iterator[tuple[int, 
                 yield i, int(rows[differences.argmin()])
 
 
-def _are_same(first: Image | None, second: Image | None) -> bool:
-    if first is None or second is None:
-        return False
-    cells = (np.minimum(first.shape[1::-1], second.shape[1::-1]) // _LEAST_CELL).clip(1, _MOST_CELLS).tolist()
-    one, other = (
-        cv2.cvtColor(cv2.resize(image, cells, interpolation=cv2.INTER_AREA), cv2.COLOR_BGR2YCrCb)
-        for image in (first, second)
+def _lone_boxes(*pair: tuple[Index, int]) -> list[list[float]]:
+    """Return the boxes that only one of two images has, in fractions of its sides."""
+    first, second = (
+        index.boxes[index.rows(i)] / np.tile(index.sizes[i, ::-1].clip(1), 2) for index, i in pair
     )
-    # JPEG keeps less of the colour than of the brightness.
-    return bool((cv2.absdiff(one, other) <= (_TOLERANCE, 2 * _TOLERANCE, 2 * _TOLERANCE)).all())
+    shared = iou(first[:, None], second[None]) > 0.5
+    return [*first[~shared.any(axis=1)].tolist(), *second[~shared.any(axis=0)].tolist()]
+
+
+def _are_same(first: Image, second: Image, lone_boxes: list[list[float]]) -> bool:
+    size = np.minimum(first.shape[1::-1], second.shape[1::-1])
+
+    def difference(grid: NDArray[np.int64]) -> NDArray[np.int16]:
+        one, other = (
+            cv2.cvtColor(cv2.resize(image, grid.tolist(), interpolation=cv2.INTER_AREA), cv2.COLOR_BGR2YCrCb)
+            for image in (first, second)
+        )
+        return one.astype(np.int16) - other
+
+    if (abs(difference((size // _LEAST_CELL).clip(1, _MOST_CELLS))) > _TOLERANCE * _BY_CHANNEL).any():
+        return False
+    pixels = difference(size)
+    corners = (np.reshape(lone_boxes, (-1, 4)).clip(0, 1) * np.tile(size, 2)).round().astype(int)
+    parts = (pixels[y1:y2, x1:x2] for x1, y1, x2, y2 in corners if min(x2 - x1, y2 - y1) >= _LEAST_CELL)
+    return all((abs(part.mean(axis=(0, 1))) <= _BOX_TOLERANCE * _BY_CHANNEL).all() for part in parts)

@@ -1,9 +1,12 @@
 """Images that belong together, so that one says much about the others: clips, scenes, and copies of a photo."""
 
+import hashlib
+import json
 import re
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
+from itertools import chain
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,6 +17,7 @@ from detector.datasets.discovery.folders import has_meaning
 from detector.datasets.images.digests import image_digests
 from detector.datasets.images.thumbnails import Thumbnails, thumbnails
 from detector.datasets.index import Index
+from detector.datasets.index_cache import cached_strings
 
 Labels = NDArray[np.int64]
 """(images,): for each image, the position of the first that belongs with it."""
@@ -56,15 +60,23 @@ class Groups:
         return [group for group in each if len(group) >= fewest]
 
 
-def find_groups(index: Index, largest: float) -> Groups:
-    """Group images by content and by name. Those that cannot be read are grouped by name alone.
+def find_groups(*indexes: Index, largest: float) -> Groups:
+    """Group the images of all these indexes by content and by name; unreadable ones by name alone. It is cached.
 
     A clip with more than the share `largest` of the images counts as its scenes, if it has cuts.
     """
-    images = thumbnails(index)
+    names = [name for index in indexes for name in index.names]
+    images = np.concatenate([*map(thumbnails, indexes)])
     readable = images.max(axis=(1, 2)) > 0
-    digests = [digest if readable[i] else i for i, digest in enumerate(image_digests(index))]
-    return group_thumbnails(list(index.names), images, digests, largest)
+    digests = [each if readable[i] else i for i, each in enumerate(chain(*map(image_digests, indexes)))]
+
+    def build() -> tuple[list[str], list[str]]:
+        found = group_thumbnails(names, images, digests, largest)
+        return [json.dumps(each, default=np.ndarray.tolist) for each in vars(found).values()], []
+
+    key = f"{names} {digests} {hashlib.sha256(images.data).hexdigest()} {largest} groups"
+    groups, photos, order, clips = map(json.loads, cached_strings(key, build))
+    return Groups(np.array(groups), np.array(photos), np.array(order), clips)
 
 
 def group_thumbnails(
