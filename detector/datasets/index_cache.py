@@ -11,6 +11,7 @@ from contextlib import ExitStack, suppress
 from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
 from filelock import FileLock
@@ -29,6 +30,7 @@ Checked = tuple[Index, list[Problem]]
 
 _COLUMNS = [field.name for field in fields(Index) if field.name not in ("reader", "pixel_range")]
 _DAMAGE = (OSError, ValueError, LookupError, TypeError, EOFError, NotImplementedError, zipfile.BadZipFile)
+_OF_CODE: WeakKeyDictionary[Index, dict[str, list[str]]] = WeakKeyDictionary()
 
 
 def cached(key: str, build: Callable[[], Draft]) -> Checked:
@@ -60,6 +62,20 @@ def cached_strings(key: str, build: Callable[[], tuple[list[str], list[str]]]) -
         return Draft(replace(Index.from_records([], []), names=Strings.pack(strings)), [], watched)
 
     return list(cached(key, as_draft)[0].names)
+
+
+def cached_for_images(index: Index, kind: str, build: Callable[[], list[str]]) -> list[str]:
+    """Return the strings that `build` makes from an index's images, from the cache if their files have not changed.
+
+    Nothing tells when images from code change, so theirs last only as long as the index.
+    """
+    if index.reader is None:
+        files = list(index.files)
+        return cached_strings(f"{files} {kind}", lambda: (build(), files))
+    known = _OF_CODE.setdefault(index, {})
+    if kind not in known:
+        known[kind] = build()
+    return known[kind]
 
 
 def _stamp(paths: Iterable[str]) -> tuple[str, int]:

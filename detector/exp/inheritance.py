@@ -122,11 +122,7 @@ def load_run_data(exp: Exp, start: Start) -> tuple[dict[str, Dataset], frozenset
         )
     fair = {name: without_validation_images(dataset, seen) for name, dataset in sources.items()}
     own_rule = parent.settings.get("split_by", exp.split_by)
-    if (
-        own_rule != exp.split_by
-        and not is_given(exp, "split_by")
-        and 2 * _held_out(fair) < _held_out(sources)
-    ):
+    if own_rule != exp.split_by and not is_given(exp, "split_by") and _lose_their_hold_outs(sources, fair):
         logger.info(
             f"{parent.path} was trained on most of what a new run would hold out, so its split_by={own_rule} stays."
         )
@@ -148,8 +144,13 @@ def load_run_data(exp: Exp, start: Start) -> tuple[dict[str, Dataset], frozenset
     return fair, lineage.trained | seen
 
 
-def _held_out(sources: dict[str, Dataset]) -> int:
-    return sum(len(dataset.held_out_files()) for dataset in sources.values())
+def _lose_their_hold_outs(sources: dict[str, Dataset], fair: dict[str, Dataset]) -> bool:
+    """Whether no folder keeps half of the images that it holds out."""
+    before, after = (
+        [len(part.splits["val"]) for data in each.values() for part in data.parts or [data] if part.held_out]
+        for each in (sources, fair)
+    )
+    return any(before) and all(2 * rest < whole for whole, rest in zip(before, after, strict=True) if whole)
 
 
 def without_validation_images(dataset: Dataset, digests: frozenset[str], split: str = "val") -> Dataset:

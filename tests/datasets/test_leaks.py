@@ -1,6 +1,8 @@
 import json
 import re
 import shutil
+from collections import Counter
+from dataclasses import replace
 from pathlib import Path
 
 import cv2
@@ -9,11 +11,11 @@ import pytest
 from filelock import FileLock
 
 import detector
-from detector.datasets import index_cache, load_dataset
+from detector.datasets import Dataset, Index, Record, index_cache, load_dataset
 from detector.datasets.unchanged import PRELABELS, unchanged_prelabels
 from detector.errors import DataError
 from detector.exp import Exp
-from detector.exp.data import load_sources
+from detector.exp.data import lineage_of, load_sources
 from detector.inference.frames import Prediction
 from detector.inference.inputs import Input
 from detector.inference.prelabels import DatasetWriter
@@ -96,6 +98,22 @@ def test_a_stored_runs_rule_reaches_a_custom_get_data(tmp_path):
 
     yolo(tmp_path, {f"{i}.jpg": frame for i, frame in enumerate(clip(0, 30))})
     assert of_run("val", Custom(), data_dir=tmp_path, split_by="name") == {"4.jpg", "9.jpg", "15.jpg"}
+
+
+def test_a_training_image_from_code_is_read_once_for_its_digest_and_once_for_its_thumbnail(tmp_path):
+    reads = Counter()
+
+    def reader(name):
+        reads[name] += 1
+        return photo(int(name))
+
+    def index(*names):
+        records = [Record(name, (96, 96), [(9, 9, 30, 30)], [0]) for name in names]
+        return replace(Index.from_records(["cat"], records), reader=reader)
+
+    dataset = Dataset("own", tmp_path, ("cat",), {"train": index("1", "2"), "val": index("3")})
+    lineage_of(load_sources(Exp().update(data_dir=tmp_path), ["train", "val"], lambda _: dataset))
+    assert reads["1"] == 2
 
 
 def test_the_ap_without_near_duplicates_is_in_the_log_the_report_and_the_json(run, cli, tmp_path):

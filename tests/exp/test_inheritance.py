@@ -172,6 +172,18 @@ def test_a_run_that_held_out_by_name_is_continued_so_if_it_was_trained_on_every_
     assert lineage_of(run.sources).validated == parent.lineage.validated
 
 
+def test_new_clips_validate_such_a_run_by_groups(tmp_path):
+    old, new = (
+        yolo(
+            tmp_path / str(first),
+            {f"{n}_{i}.jpg": each for n in range(first, first + count) for i, each in enumerate(clip(n, 8))},
+        )
+        for first, count in ((0, 8), (20, 2))
+    )
+    parent = replace(checkpoint_of(Nano().update(data_dir=old, split_by="name")), given=())
+    assert continued(parent, extra_data=[new]).split_by == "group"
+
+
 def test_images_that_an_ancestor_trained_on_choose_nothing_and_eval_scores_the_same(cli, large, tmp_path):
     def train(name, *words):
         run = Run(large, tmp_path, name)
@@ -226,5 +238,6 @@ def test_data_that_a_run_read_with_its_own_code_is_not_read_without_it(large, ti
         return len({row["image_id"] for row in json.loads((tmp_path / "found.json").read_text())})
 
     assert scored(OwnSplit()) == 4
-    assert scored(Exp().update(custom_data=False)) == 2
+    with pytest.raises(DataError, match="trained on all"):  # The folder's own val is what it was trained on.
+        scored(Exp().update(custom_data=False))
     assert scored(Exp().update(data_dir=tiny)) == 2

@@ -84,7 +84,7 @@ def _are_same(first: Image, second: Image, lone_boxes: list[list[float]]) -> boo
             cv2.cvtColor(cv2.resize(image, grid.tolist(), interpolation=cv2.INTER_AREA), cv2.COLOR_BGR2YCrCb)
             for image in (first, second)
         )
-        return one.astype(np.int16) - other
+        return np.subtract(one, other, dtype=np.int16)
 
     if (abs(difference((size // _LEAST_CELL).clip(1, _MOST_CELLS))) > _TOLERANCE * _BY_CHANNEL).any():
         return False

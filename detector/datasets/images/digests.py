@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from detector.datasets.index import Index
-from detector.datasets.index_cache import cached_strings
+from detector.datasets.index_cache import cached_for_images
 from detector.errors import DataError
 
 DIGEST_LENGTH = 8
@@ -19,8 +19,8 @@ def digest_of(content: bytes) -> str:
 
 
 def image_digests(index: Index) -> list[str]:
-    """Return a digest of each image's file, or of its pixels if it comes from code. Those of files are cached."""
-    files, reader = list(index.files), index.reader
+    """Return a digest of each image's file, or of its pixels if it comes from code. They are cached."""
+    reader = index.reader
 
     def digest(file: str) -> str:
         try:
@@ -32,8 +32,8 @@ def image_digests(index: Index) -> list[str]:
             content = ascii(file).encode()
         return digest_of(content)
 
-    def of_files() -> tuple[list[str], list[str]]:
-        with ThreadPoolExecutor(4) as pool:
-            return list(pool.map(digest, files)), files
+    def build() -> list[str]:
+        with ThreadPoolExecutor(4) as pool:  # Custom code need not be thread-safe.
+            return list((map if reader else pool.map)(digest, index.files))
 
-    return list(map(digest, files)) if reader else cached_strings(f"{files} digests", of_files)
+    return cached_for_images(index, "digests", build)

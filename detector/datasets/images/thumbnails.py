@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from detector.datasets.images.decode import EncodedImage, UnreadableImage
 from detector.datasets.index import Index
-from detector.datasets.index_cache import cached_strings
+from detector.datasets.index_cache import cached_for_images
 from detector.errors import DataError
 from detector.images import Image
 from detector.progress import progress
@@ -24,10 +24,9 @@ _THREADS, _READ_AHEAD = 8, 256
 
 
 def thumbnails(index: Index) -> Thumbnails:
-    """Return each image's thumbnail. An unreadable one's is black. Those of files are cached."""
-    files = list(index.files)
+    """Return each image's thumbnail. An unreadable one's is black. They are cached."""
 
-    def build() -> tuple[list[str], list[str]]:
+    def build() -> list[str]:
         encoded: list[str] = []
         with progress("Comparing images", len(index)) as advance, ThreadPoolExecutor(_THREADS) as pool:
             read_all = map if index.reader else pool.map  # Custom code need not be thread-safe.
@@ -35,9 +34,9 @@ def thumbnails(index: Index) -> Thumbnails:
                 some = range(len(index))[start : start + _READ_AHEAD]
                 encoded += read_all(partial(_encoded, index), some)
                 advance(len(some))
-        return encoded, files
+        return encoded
 
-    encoded = build()[0] if index.reader else cached_strings(f"{files} thumbnails", build)
+    encoded = cached_for_images(index, "thumbnails", build)
     return np.frombuffer(b"".join(map(b64decode, encoded)), np.uint8).reshape(-1, SIDE, SIDE)
 
 
