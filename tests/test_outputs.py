@@ -12,6 +12,7 @@ from detector.cli.predict import _new_folder
 from detector.datasets import load_dataset
 from detector.datasets.drawn import mark_drawn_on
 from detector.errors import SettingError
+from detector.evaluation.report.folder import replace_files
 from detector.exp import Exp
 from detector.inference.inputs import find_inputs
 from detector.inference.prelabels import DatasetWriter
@@ -114,6 +115,15 @@ def test_overwriting_a_run_keeps_what_its_user_added(run, cli):
     assert cli(*run.words("max_epoch=1 batch_size=16 --overwrite")).returncode == 0
     assert [(run.folder / name).read_text() for name in added] == ["mine", "mine"]
     assert not list(run.folder.glob("overwritten_run/*.pth"))
+
+
+def test_a_changed_report_is_refused_before_training_and_not_at_its_end(run, cli):
+    replace_files(run.folder / "report", {"classes.csv": b"ours"})
+    (run.folder / "report/classes.csv").write_text("mine")
+    result = cli(*run.words("max_epoch=1 report=true --overwrite"))
+    assert result.returncode == 2
+    assert "classes.csv" in result.stderr
+    assert not list(run.folder.glob("*.pth"))
 
 
 def test_two_commands_in_one_second_get_a_folder_each(home, monkeypatch):

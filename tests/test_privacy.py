@@ -132,3 +132,7 @@ def test_short_names_tell_files_apart_and_hide_the_home(tmp_path, monkeypatch):
 )
 def test_secrets_are_known_by_name_or_by_look(name, value, stored):
     assert without_secrets(name, value) == stored
+
+
+def test_open_images_classes_are_no_paths():
+    assert without_paths({"classes": ("/m/01yrx",)}) == {"classes": ("/m/01yrx",)}

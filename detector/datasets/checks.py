@@ -11,27 +11,15 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from detector.boxes import to_centres
 from detector.datasets.discovery.draft import Draft
 from detector.datasets.index import Index, base_name, box_areas, to_xywh
+from detector.datasets.misread import LEAST_EVIDENCE, NEARLY_ALL, fit, refuse_misread
 from detector.datasets.problems import Kind, Problem
 from detector.errors import DataError
 
 MAX_COORDINATE = 1e9
 ROUNDING = 0.5
 """A box may overshoot its image by this many pixels before that is worth a mention."""
-
-_LEAST_EVIDENCE = 3
-_SUSPICIOUS_SHARE = 0.2
-_NEARLY_ALL = 0.98
-
-_OTHER_ORDERS = {
-    "xmin, xmax, ymin, ymax": [0, 2, 1, 3],
-    "ymin, xmin, ymax, xmax": [1, 0, 3, 2],
-    "ymin, ymax, xmin, xmax": [2, 0, 3, 1],
-    "xmax, xmin, ymax, ymin": [1, 3, 0, 2],
-}
-"""What a box's four numbers may really be, and how to put each order right."""
 
 _Entry = tuple[str, str]
 """A split and a file."""
@@ -61,8 +49,8 @@ def check(draft: Draft) -> Draft:
     }
     for kind, rows in findings.items():
         problems += _per_image(draft, kind, owners[rows])
-    if (solid & spills).sum() >= max(_LEAST_EVIDENCE, _SUSPICIOUS_SHARE * solid.sum()):
-        _refuse_other_origin(draft, solid)
+    if (solid & spills).sum() >= LEAST_EVIDENCE:
+        refuse_misread(draft, solid)
     origin = draft.origins[0] if draft.origins else ""
     for name, uses in Counter(index.classes).items():
         if uses > 1:
@@ -76,8 +64,8 @@ def _as_corners_if_shown(draft: Draft) -> Draft:
     index = draft.index
     corners, sizes = to_xywh(index.boxes), index.sizes[index.owners()]
     reading = "x, y, width, height"
-    if len(corners) and _fit(corners, sizes).mean() >= _NEARLY_ALL:
-        if _fit(index.boxes, sizes).mean() < _NEARLY_ALL:
+    if len(corners) and fit(corners, sizes).mean() >= NEARLY_ALL:
+        if fit(index.boxes, sizes).mean() < NEARLY_ALL:
             index, reading = replace(index, boxes=corners, areas=box_areas(corners)), "two corners"
         elif len(np.unique(corners, axis=0)) < 10:  # Of more corners, some would overshoot as sizes.
             raise DataError(
@@ -96,70 +84,11 @@ def _with_ordered_corners(draft: Draft) -> Draft:
     swapped = (index.boxes[:, 2:] < index.boxes[:, :2]).any(axis=1) & np.isfinite(index.boxes).all(axis=1)
     if not swapped.any():
         return draft
-    owners = index.owners()
-    if swapped.sum() >= max(10, _SUSPICIOUS_SHARE * len(owners)):
-        as_sides = index.boxes.clip(-MAX_COORDINATE, MAX_COORDINATE)
-        as_sides[:, 2:] += as_sides[:, :2]
-        distinct = np.unique(index.boxes[swapped], axis=0)
-        if len(distinct) >= 10 and _fit(as_sides, index.sizes[owners]).mean() >= _NEARLY_ALL:
-            raise DataError(
-                f"{draft.origins[owners[swapped.argmax()]]}: the boxes look like x, y, width, height. "
-                f"{swapped.sum():,} of {len(owners):,} end before they begin, such as "
-                f"{index.boxes[swapped.argmax()].tolist()}, yet all fit with those as sizes. Write them as corners."
-            )
-    _refuse_other_order(draft, np.all(np.isfinite(index.boxes), axis=1), least=2 * _LEAST_EVIDENCE)
+    refuse_misread(draft, (np.abs(index.boxes) < MAX_COORDINATE).all(axis=1))
     boxes = np.sort(index.boxes.reshape(-1, 2, 2), axis=1).reshape(-1, 4)
     index = replace(index, boxes=boxes, areas=np.where(swapped, box_areas(boxes), index.areas))
-    problems = draft.problems + _per_image(draft, Kind.SWAPPED_BOX, owners[swapped])
+    problems = draft.problems + _per_image(draft, Kind.SWAPPED_BOX, index.owners()[swapped])
     return replace(draft, index=index, problems=problems)
-
-
-def _refuse_other_order(draft: Draft, rows: NDArray[np.bool_], least: int) -> None:
-    """Raise if many boxes, and `least` distinct ones, are impossible, yet nearly all fit in another order."""
-    owners = draft.index.owners()[rows]
-    boxes, sizes = draft.index.boxes[rows], draft.index.sizes[owners]
-    wrong = ~_fit(boxes, sizes)
-    if wrong.mean() < _SUSPICIOUS_SHARE or len(np.unique(boxes[wrong], axis=0)) < least:
-        return
-    for order, columns in _OTHER_ORDERS.items():
-        if _fit(boxes[:, columns], sizes).mean() >= _NEARLY_ALL:
-            raise DataError(
-                f"{draft.origins[owners[wrong.argmax()]]}: the columns seem to be in another order. What is given as "
-                f"xmin, ymin, xmax, ymax looks like {order}: {wrong.sum():,} of {len(boxes):,} boxes leave their "
-                "image or end before they begin, yet they fit that way. Rename or reorder the columns."
-            )
-
-
-def _refuse_other_origin(draft: Draft, rows: NDArray[np.bool_]) -> None:
-    """Raise if many boxes leave their images, yet nearly all would fit had x, y been read otherwise.
-
-    They are not moved, since a smaller split with the same fault may not show it.
-    """
-    owners = draft.index.owners()[rows]
-    boxes, sizes = draft.index.boxes[rows], draft.index.sizes[owners]
-    outside = ~_fit(boxes, sizes)
-    if outside.sum() < max(_LEAST_EVIDENCE, _SUSPICIOUS_SHARE * len(boxes)):
-        return
-    shift = np.tile((boxes[:, 2:] - boxes[:, :2]) / 2, 2)
-    readings = {
-        "the four numbers look like two corners, not a centre and a size": to_centres(boxes),
-        "x, y look like the top left corner, not the centre": boxes + shift,
-        "x, y look like the centre, not the top left corner": boxes - shift,
-    }
-    for suspicion, other in readings.items():
-        if _fit(other, sizes).mean() >= _NEARLY_ALL:
-            raise DataError(
-                f"{draft.origins[owners[outside.argmax()]]}: {suspicion}. {outside.sum():,} of {len(boxes):,} boxes "
-                "leave their image, yet they fit that way. Write them as the format has them (in a table, call a "
-                "centre cx and cy), or clip them if they do overhang."
-            )
-    _refuse_other_order(draft, rows, _LEAST_EVIDENCE)
-
-
-def _fit(boxes: NDArray[np.float64], sizes: NDArray[np.int32]) -> NDArray[np.bool_]:
-    """Tell which of (n, 4) corners are in order and, within 2%, inside images of (n, 2) sizes."""
-    start, end, limits = boxes[:, :2], boxes[:, 2:], sizes[:, ::-1]
-    return np.all((start >= -0.02 * limits) & (end > start) & (end <= 1.02 * limits), axis=1)
 
 
 def _per_image(draft: Draft, kind: Kind, owners: NDArray[np.int64]) -> list[Problem]:

@@ -151,7 +151,7 @@ def read_yaml(path: Path) -> dict[str, Any]:
 def number(text: str | None, where: str) -> float:
     """Parse a number with a decimal point or a decimal comma. `where` names its file and record."""
     text = (text or "").strip()
-    if _THOUSANDS_OR_DECIMALS.fullmatch(text):
+    if "," in text and _THOUSANDS_OR_DECIMALS.fullmatch(text):
         raise DataError(f"{where}: the comma in {text!r} could mark thousands or decimals. Use a point.")
     try:
         return float(text.replace(",", ".").replace("−", "-"))

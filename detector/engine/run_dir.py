@@ -17,7 +17,7 @@ from detector.checkpoint.format import BEST, LATEST, DamagedCheckpoint
 from detector.checkpoint.paths import SETTINGS_FILE, remember_paths
 from detector.datasets.discovery.folders import OUTPUT_MARK
 from detector.errors import CheckpointError, UsageError
-from detector.evaluation.report.folder import replace_files
+from detector.evaluation.report.folder import check_unchanged, replace_files
 from detector.exp.settings import without_paths
 from detector.files import PARTIAL_SUFFIX, atomic_write, replace_file, write_json, write_text
 from detector.outputs import check_outputs, is_our_model
@@ -78,8 +78,13 @@ class RunDir:
             remedy=remedy,
         )
 
-    def check_replaceable(self, fresh: bool) -> None:
-        """Refuse to write over what no run of ours wrote: in another's folder, or among the checkpoints if `fresh`."""
+    def check_replaceable(self, fresh: bool, reports: bool) -> None:
+        """Refuse to write over what no run of ours wrote: in another's folder, or among the checkpoints if `fresh`.
+
+        If the run `reports`, which it does only at its end, what would stop that is refused now.
+        """
+        if reports:
+            check_unchanged(self.report)
         paths = [path for path in self._checkpoints() if fresh and not is_our_model(path)]
         if not self._is_ours():
             paths += [self._settings, self.path / METRICS_FILE, self.held_out, self.first_batch]

@@ -74,7 +74,7 @@ def train(
         start = distributed.on_main(
             lambda: starting_point(given, run_dir, ckpt, resume, restarted, start_epoch)
         )
-        distributed.on_main(lambda: run_dir.check_replaceable(start.is_fresh))
+        distributed.on_main(lambda: run_dir.check_replaceable(start.is_fresh, given.report))
         run = resolve(given, start, place.device)
         stack.callback(publish, run.exp, exp)
         watchdog.minutes = run.exp.stall_minutes

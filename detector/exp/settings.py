@@ -482,7 +482,7 @@ def without_paths(settings: Mapping[str, Any]) -> dict[str, Any]:
     unset = {
         name: () if isinstance(value, tuple) else None
         for name, value in settings.items()
-        if holds_path(value)
+        if holds_path(value) and name != "classes"  # Open Images has classes such as /m/01yrx.
     }
     return settings | unset
 

@@ -108,9 +108,8 @@ class YoloWriter(Writer):
             self._has_names = True
         if prediction.number is not None:
             if prediction.source is not self._source:
-                for earlier in self.replaces(
-                    prediction.source
-                ):  # Perhaps of a longer video or another stride.
+                # An earlier run's labels may be of a longer video or another stride.
+                for earlier in self.replaces(prediction.source):
                     earlier.unlink(missing_ok=True)
             path /= f"{prediction.number:06d}.txt"
         self._source = prediction.source

@@ -37,8 +37,9 @@ def settle_sizes(draft: Draft, headers: Mapping[int, Header]) -> dict[int, str]:
     for (stated, real), images in groups.items():
         sizes = f"stated {stated[1]} × {stated[0]}, really {real[1]} × {real[0]}"
         resized = _resized(draft, images, stated, real) if same_shape(stated, real) else set()
-        is_reshaped = not (same_shape(stated, real) or draft.normalized) and _fit_only(
-            index, images, stated, real
+        is_reshaped = not (same_shape(stated, real) or draft.normalized) and (
+            _fit_only(index, images, stated, real)
+            or (stated != real[::-1] and _fill_only(index, images, stated, real))
         )
         for i in images:
             if is_reshaped and index.rows(i).start < index.rows(i).stop:
@@ -89,21 +90,24 @@ def _resized(draft: Draft, images: Sequence[int], stated: Size, real: Size) -> s
     index = draft.index
     if draft.normalized:
         return set(images)
-    boxes = np.unique(np.concatenate([index.boxes[index.rows(i)] for i in images]), axis=0)
-    # So many would not all end just where a much smaller image does, had they not been scaled already.
-    reach = (boxes[:, :1:-1] / real).max(initial=0)
-    if len(boxes) >= _MANY_BOXES and real[0] <= 0.75 * stated[0] and 0.9 <= reach <= _SLACK:
+    if _fill_only(index, images, real, stated):  # They have been scaled already.
         return set()
     as_written = {i for i in images if _fit(index, i, real) and not _fit(index, i, stated)}
     labelled = np.count_nonzero(index.offsets[1:][images] > index.offsets[:-1][images])
     return set() if 2 * len(as_written) > labelled else set(images) - as_written
 
 
+def _fill_only(index: Index, images: Sequence[int], size: Size, other: Size) -> bool:
+    """Tell whether many boxes all end just where one size does, which those for a much larger `other` would not."""
+    boxes = np.unique(np.concatenate([index.boxes[index.rows(i)] for i in images]), axis=0)
+    reach = (boxes[:, :1:-1] / size).max(initial=0)
+    return bool(len(boxes) >= _MANY_BOXES and np.divide(size, other).min() <= 0.75 and 0.9 <= reach <= _SLACK)
+
+
 def _fit_only(index: Index, images: Sequence[int], size: Size, other: Size) -> bool:
     """Tell whether the boxes of a telling share of these images fit one size and not the other."""
-    return sum(_fit(index, i, size) and not _fit(index, i, other) for i in images) >= _TELLING_SHARE * len(
-        images
-    )
+    telling = sum(_fit(index, i, size) and not _fit(index, i, other) for i in images)
+    return telling >= _TELLING_SHARE * len(images)
 
 
 def _fit(index: Index, i: int, size: Size) -> bool:

@@ -145,7 +145,8 @@ class LabelStudioReader(RecordReader):
                 collector.note(Kind.UNREVIEWED_IMAGE, name)
                 continue
             collector.note(Kind.OTHER_ANNOTATION, name, len(annotations) - 1)
-            _collect(name, max(reversed(annotations), key=_Annotation.rank).result, collector)
+            chosen = max(reversed(annotations), key=_Annotation.rank) if annotations[1:] else annotations[0]
+            _collect(name, chosen.result, collector)
         if not is_reviewed:
             collector.note(Kind.PREDICTED_BOX, times=len(collector) - before)
 
@@ -251,15 +252,14 @@ def _collect(name: str, results: Sequence[_Result], collector: Collector) -> Non
     sizes = ((stated_side(each.original_height), stated_side(each.original_width)) for each in results)
     height, width = size = next(filter(all, sizes), (0, 0))
     collector.image(name, size, before_upload(name))
+    where = f"{collector.file}, image {name!r}"
     # A shape and its class may be two results of one id.
     regions: dict[object, list[_Result]] = {}
     for position, result in enumerate(results):
         regions.setdefault(result.id or (position,), []).append(result)
     for parts in regions.values():
         values = [part.value for part in parts if part.value]
-        shapes = (
-            (value, _corners(value, height, width, f"{collector.file}, image {name!r}")) for value in values
-        )
+        shapes = ((value, _corners(value, height, width, where)) for value in values)
         value, corners = next((shape for shape in shapes if shape[1]), (None, None))
         if value is None or corners is None:
             collector.note(Kind.NOT_A_BOX, parts[0].type)
@@ -267,7 +267,7 @@ def _collect(name: str, results: Sequence[_Result], collector: Collector) -> Non
         if value.rotation or value.width is None:
             collector.note(Kind.BOX_FROM_POLYGON)
         names = [name for each in values for name in each.names()]
-        answers = [name for each in values for name in each.answers()]
+        answers = [] if names else [name for each in values for name in each.answers()]
         for label in dict.fromkeys(names or (answers if len(answers) == 1 else [""])):
             collector.box(label, corners)
 
@@ -289,13 +289,16 @@ def _corners(value: _Value, height: int, width: int, where: str) -> Corners | No
         return None
     elif value.x_radius is not None and value.y_radius is not None:
         box = around_ellipse(value.x * aspect, value.y, value.x_radius * aspect, value.y_radius, angle)
-    elif value.width is not None and value.height is not None:  # It is rotated about its first corner.
+    elif value.width is None or value.height is None:
+        return None
+    elif not angle:
+        left = value.x * aspect
+        box = around_points([left, left + value.width * aspect], [value.y, value.y + value.height])
+    else:  # It is rotated about its first corner.
         cos, sin = cos_sin(angle)
         offsets = [(across, down) for across in (0, value.width * aspect) for down in (0, value.height)]
         xs = [value.x * aspect + across * cos - down * sin for across, down in offsets]
         box = around_points(xs, [value.y + across * sin + down * cos for across, down in offsets])
-    else:
-        return None
     return [percent / scale for percent, scale in zip(box, (100 * aspect, 100) * 2, strict=True)]
 
 

@@ -141,9 +141,8 @@ class CsvReader(RecordReader):
         if chosen := class_field(values, collector, any_name=False):
             taken["class"] = free[chosen]
         header = header._replace(columns=taken)
-        _refuse_incomplete(
-            header, file, needs_image=len(self.files) == 1
-        )  # Or else there is one for each image.
+        # Several files may be one for each image.
+        _refuse_incomplete(header, file, needs_image=len(self.files) == 1)
         return header, list(free)
 
 
@@ -213,7 +212,10 @@ def _boxes(row: dict[str, str], header: TableHeader, where: str) -> list[Box]:
 def _coordinates(texts: list[str], is_percent: bool, where: str) -> list[float]:
     if is_percent or "%" in "".join(texts):
         return [number(text.removesuffix("%"), where) / 100 for text in texts]
-    return [number(text, where) for text in texts]
+    try:
+        return list(map(float, texts))  # Several times faster, and right wherever it succeeds.
+    except ValueError:
+        return [number(text, where) for text in texts]
 
 
 def _split_names(file: Path) -> set[str]:

@@ -61,7 +61,10 @@ def with_exclusive_folders(layout: Layout) -> Layout:
     """Mark the splits whose folders of images no other split draws on, so that what their labels omit is counted."""
     readers = dict(layout.readers)
     for split, reader in layout.readers.items():
-        theirs = [f.path for s, other in layout.readers.items() if s != split for f in other.images.folders]
+        others = [other for s, other in layout.readers.items() if s != split]
+        if split == "train":  # It counts for the splits that were taken out of it.
+            others = [other for other in others if not other.images.part]
+        theirs = [folder.path for other in others for folder in other.images.folders]
         mine = [folder.path for folder in reader.images.folders]
         is_shared = any(a.is_relative_to(b) or b.is_relative_to(a) for a in mine for b in theirs)
         if isinstance(reader, FileReader | RecordReader) and not is_shared:

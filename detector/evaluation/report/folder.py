@@ -30,6 +30,11 @@ def replace_files(folder: Path, files: Mapping[str, bytes]) -> None:
     _list(folder, files)
 
 
+def check_unchanged(folder: Path) -> None:
+    """Refuse now if a file of the last report has been changed, since the next one could not replace it."""
+    check_outputs("The report", (folder / name for name in _listed(folder)), foreign(lambda _: True))
+
+
 def _listed(folder: Path) -> set[str]:
     """Only files that lie in the folder itself, whatever the list says."""
     if not (folder / _LIST).is_file():

@@ -63,3 +63,9 @@ def test_a_listed_validation_image_may_not_be_missing(tmp_path):
 )
 def test_other_folders_state_no_split(tmp_path, images):
     assert by_split(write(tmp_path, labels("csv") | images)) == {"train": BOXES}
+
+
+@pytest.mark.parametrize("format", [format for format in FORMATS if format != "voc"])
+def test_unlabelled_images_are_counted_once_where_a_list_states_the_splits(tmp_path, format):
+    dataset = load_dataset(write(tmp_path, splitless(format) | pictures("images", "de") | {"val.txt": "c"}))
+    assert counts(dataset)[Kind.UNLABELLED_IMAGE] == 2
