@@ -65,7 +65,7 @@ def _suspicion(boxes: _Boxes, sizes: NDArray[np.int32]) -> tuple[str, NDArray[np
     if wrong.sum() >= _SUSPICIOUS_SHARE * len(boxes):
         distinct = _distinct(boxes[wrong])
         is_backwards = (boxes[:, 2:] < boxes[:, :2]).any()  # People do drag boxes so.
-        if distinct >= (_MANY if is_backwards else LEAST_EVIDENCE):
+        if distinct >= LEAST_EVIDENCE * (2 if is_backwards else 1):
             readings = chain(_other_origins(boxes), _other_columns(boxes))
             if cause := _first_that_fits(readings, sizes, wrong, _SLACK):
                 return cause, wrong

@@ -84,12 +84,13 @@ class CsvReader(RecordReader):
         header, fields = self._header(file, text, collector)
         is_percent = any(_PERCENT.search(header.names[header.columns[meaning]]) for meaning in header.shape)
         before, coordinates, is_scored, has_class = len(collector), array("d"), False, False
+        prefix, own_image = f"{file}, line ", file.stem
         for line, cells in _rows(file, text, header):
             row = {meaning: cells[at] for meaning, at in header.columns.items()}
             if self.split and self.split != (split_of(row.get("split", "")) or self.default):
                 continue
-            where = f"{file}, line {line}"
-            if not (image := row.get("image", file.stem)):
+            where = f"{prefix}{line}"
+            if not (image := row.get("image", own_image)):
                 raise DataError(f"{where} names no image. Correct or remove it.")
             collector.image(
                 image, (stated_side(row.get("image height")), stated_side(row.get("image width")))
@@ -106,7 +107,7 @@ class CsvReader(RecordReader):
                 coordinates.extend(values)
                 flags = {flag: box[flag] for flag in _FLAGS if flag in box}
                 collector.box(box.get("class", ONLY_CLASS), _corners(values, shape), flags)
-                is_scored = is_scored or bool(_FRACTION.match(box.get("score", "")))
+                is_scored = is_scored or ("score" in box and bool(_FRACTION.match(box["score"])))
                 has_class = has_class or "class" in box
         if str(file) == self.files[0]:
             _state_reading(header, fields, has_class, collector)
@@ -197,9 +198,10 @@ def _image_column(request: Request, start: str, header: TableHeader) -> int | No
 
 def _boxes(row: dict[str, str], header: TableHeader, where: str) -> list[Box]:
     if header.shape != columns.CELL:
-        return (
-            [] if all(row[meaning].lower() in _BLANK for meaning in header.shape) else [(header.shape, row)]
-        )
+        for meaning in header.shape:
+            if row[meaning].lower() not in _BLANK:
+                return [(header.shape, row)]
+        return []
     boxes, name = boxes_in_cell(row, where), columns.plain(header.names[header.columns["box"]])
     if stated := columns.CORNERS if "xyxy" in name else columns.CORNER_AND_SIZE if "xywh" in name else ():
         return [
@@ -257,12 +259,12 @@ def _rows(file: Path, text: str, header: TableHeader) -> Iterator[tuple[int, lis
                 )
             if cells == header.names or not "".join(cells).strip().strip(_END) or _is_comment(cells):
                 continue
-            if "".join(cells[width:]).strip():
+            if len(cells) > width and "".join(cells[width:]).strip():
                 raise DataError(
                     f"{file}, line {line} has {len(cells)} cells under {width} column names. "
                     f"Put quotes around cells that hold {header.separator!r}."
                 )
-            yield line, [cell.strip() for cell in cells[:width]] + [""] * (width - len(cells))
+            yield line, list(map(str.strip, cells[:width])) + [""] * (width - len(cells))
     except csv.Error as error:
         raise DataError(
             f"{file}, line {end + 1} is not valid CSV: {error}. Close its quote, or mend it."
