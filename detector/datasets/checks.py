@@ -84,7 +84,7 @@ def _with_ordered_corners(draft: Draft) -> Draft:
     swapped = (index.boxes[:, 2:] < index.boxes[:, :2]).any(axis=1) & np.isfinite(index.boxes).all(axis=1)
     if not swapped.any():
         return draft
-    refuse_misread(draft, (np.abs(index.boxes) < MAX_COORDINATE).all(axis=1))
+    refuse_misread(draft, np.all(np.abs(index.boxes) < MAX_COORDINATE, axis=1))
     boxes = np.sort(index.boxes.reshape(-1, 2, 2), axis=1).reshape(-1, 4)
     index = replace(index, boxes=boxes, areas=np.where(swapped, box_areas(boxes), index.areas))
     problems = draft.problems + _per_image(draft, Kind.SWAPPED_BOX, index.owners()[swapped])

@@ -56,7 +56,7 @@ def refuse_misread(draft: Draft, rows: NDArray[np.bool_]) -> None:
 
 def fit(boxes: _Boxes, sizes: NDArray[np.int32], slack: float = _SLACK) -> NDArray[np.bool_]:
     """Tell which of (n, 4) corners are in order and, within a share `slack`, inside images of (n, 2) sizes."""
-    return ~_faults(boxes, sizes, slack).any(axis=1)
+    return np.all(~_faults(boxes, sizes, slack), axis=1)
 
 
 def _suspicion(boxes: _Boxes, sizes: NDArray[np.int32]) -> tuple[str, NDArray[np.bool_]] | None:
@@ -73,7 +73,7 @@ def _suspicion(boxes: _Boxes, sizes: NDArray[np.int32]) -> tuple[str, NDArray[np
             return _FOR_LARGER_IMAGES, wrong
     # Small boxes seldom reach an edge, and never far past it. Objects that are truly cut off may all be so at one.
     faults = _faults(boxes, sizes, _TIGHT_SLACK)
-    wrong = faults.any(axis=1)
+    wrong = faults[:, 0] | faults[:, 1]
     if min(_distinct(boxes[axis]) for axis in faults.T) < _MANY / 2:
         return None
     cause = _first_that_fits(_other_origins(boxes), sizes, wrong, _TIGHT_SLACK)
