@@ -102,6 +102,8 @@ class InferenceOptions:
     """Each class's group, if not all have one. Classes that share objects in the training labels are kept apart."""
     pixel_range: PixelRange = "each"
     """How images of more than 8 bits are scaled: as those that the model was trained on."""
+    antialias: bool = False
+    """Whether a large image is halved until it is near the input's size, as training decodes it."""
 
     def __post_init__(self) -> None:
         if not 0 <= self.confidence <= 1 or not 0 <= self.nms <= 1:
@@ -331,14 +333,25 @@ def fitted_size(image_size: Sequence[int], input_size: Sequence[int]) -> Size:
     return max(int(image_size[0] * ratio), 1), max(int(image_size[1] * ratio), 1)
 
 
-def letterbox(image: Array, fit: Size, canvas: Size, image_size: Sequence[int] | None = None) -> Array:
+def resize(image: Array, size: Size, antialias: bool = False) -> Array:
+    """Resize an image bilinearly. That skips pixels where it shrinks by 2 or more, so `antialias` halves it first."""
+    height, width = size
+    while antialias and image.shape[0] >= 2 * height and image.shape[1] >= 2 * width:
+        half = (image.shape[1] + 1) // 2, (image.shape[0] + 1) // 2
+        image = cv2.resize(image, half, interpolation=cv2.INTER_AREA)
+    return cv2.resize(image, (width, height))
+
+
+def letterbox(
+    image: Array, fit: Size, canvas: Size, image_size: Sequence[int] | None = None, antialias: bool = False
+) -> Array:
     """Scale an image into `fit`, keeping its shape, and put it at the top-left of a padded `canvas`.
 
     This is what a network sees outside training. If the image was decoded reduced, `image_size` is its full size.
     """
-    height, width = fitted_size(image_size or image.shape[:2], fit)
+    height, width = size = fitted_size(image_size or image.shape[:2], fit)
     output = np.full((*canvas, 3), PADDING, np.uint8)
-    cv2.resize(image, (width, height), dst=output[:height, :width], interpolation=cv2.INTER_LINEAR)
+    output[:height, :width] = resize(image, size, antialias)
     return output
 
 
@@ -407,10 +420,10 @@ class View(NamedTuple):
     def __str__(self) -> str:
         return "{}×{}".format(*self.size) + (f" with a {self.flip} flip" if self.flip else "")
 
-    def render(self, image: Array) -> Array:
+    def render(self, image: Array, antialias: bool) -> Array:
         """Flip and letterbox an image. The padding stays at the right and bottom, as in training."""
         flipped = cv2.flip(image, int(self.flip == "horizontal")) if self.flip else image
-        return letterbox(flipped, self.size, self.canvas)
+        return letterbox(flipped, self.size, self.canvas, antialias=antialias)
 
     def undo(self, found: Found, image_size: Size, clip: bool) -> Found:
         """Move boxes from the view's pixels to the image's."""
@@ -450,7 +463,9 @@ def _detect_in_views(
     views = views_of(options, backend.resizable)
     of_a_view = replace(options, confidence=_view_confidence(options), class_confidence=None)
     # Each is letterboxed as it arrives: only one is held at full size, and a video may reuse its buffer.
-    rendered = ((image.shape[:2], *(view.render(image) for view in views)) for image in images)
+    rendered = (
+        (image.shape[:2], *(view.render(image, options.antialias) for view in views)) for image in images
+    )
     while batch := list(islice(rendered, batch_size)):
         sizes, *inputs = zip(*batch, strict=True)
         passes = [backend.detect(np.stack(each).transpose(0, 3, 1, 2), of_a_view) for each in inputs]

@@ -22,6 +22,7 @@ def _from_format_1(content: dict[str, Any]) -> dict[str, Any]:
         "train_on_crops": False,
         "test_tile": 0,
         "box_voting": False,
+        "antialias": False,
         "class_loss_weights": (1.0,),
         "mixup_flip_prob": 0.5,
         "pixel_range": "each",

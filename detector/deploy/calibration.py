@@ -35,7 +35,7 @@ _Reader = Callable[[], Image]
 def images_of(exp: Exp, split: str, options: InferenceOptions, count: int) -> Tensor:
     """Return up to `count` readable images from all over a split, letterboxed, as (n, 3, height, width) uint8 BGR."""
     readable = islice(_shuffled(_readers(exp, split, options)), count)
-    images = [letterbox(each, options.size, options.size) for each in readable]
+    images = [_letterboxed(each, options) for each in readable]
     if not images:
         raise DataError("There is no image that can be read. Give another data_dir.")
     return _batch(images)
@@ -48,7 +48,7 @@ def calibration_images(exp: Exp, options: InferenceOptions) -> Tensor:
     for image in _shuffled(readers):
         shown = (part for part in _parts(image, options, len(inputs)) if not _is_blank(part))
         for part in islice(shown, math.ceil(CALIBRATION_IMAGES / len(readers))):
-            fitted = letterbox(part, options.size, options.size)
+            fitted = _letterboxed(part, options)
             inputs[fitted.tobytes()] = fitted
         if len(inputs) >= CALIBRATION_IMAGES:
             break
@@ -77,7 +77,12 @@ def _calibration_readers(exp: Exp, options: InferenceOptions) -> list[_Reader]:
 
 def _readers(exp: Exp, split: str, options: InferenceOptions, whole: bool = False) -> list[_Reader]:
     stores = [
-        ImageStore(replace(data.splits[split], pixel_range=options.pixel_range), options.size, fitted=True)
+        ImageStore(
+            replace(data.splits[split], pixel_range=options.pixel_range),
+            options.size,
+            fitted=True,
+            antialias=options.antialias,
+        )
         for data in load_sources(exp, [split]).values()
     ]
     return [
@@ -85,6 +90,10 @@ def _readers(exp: Exp, split: str, options: InferenceOptions, whole: bool = Fals
         for store in stores
         for i in range(len(store.index))
     ]
+
+
+def _letterboxed(image: Image, options: InferenceOptions) -> Image:
+    return letterbox(image, options.size, options.size, antialias=options.antialias)
 
 
 def _shuffled(readers: Sequence[_Reader]) -> Iterator[Image]:

@@ -31,7 +31,8 @@ def metadata_of(
         "precision": precision,
         "strides": strides,
         "letterbox": {
-            "resize": "bilinear, keeping the aspect ratio",
+            "resize": "bilinear, keeping the aspect ratio"
+            + (", in halvings first" if info.options.antialias else ""),
             "place": "top-left",
             "padding": PADDING,
         },

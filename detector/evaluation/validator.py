@@ -94,7 +94,8 @@ class Validator:
         self._cap = detection_cap(exp, indexes.values())
         self.chooses_thresholds = self.is_validation and any(len(index.boxes) for index in indexes.values())
         self.stores = {
-            name: ImageStore(index, size, exp.cache, fitted=True) for name, index in indexes.items()
+            name: ImageStore(index, size, exp.cache, fitted=True, antialias=detector.options.antialias)
+            for name, index in indexes.items()
         }
         batch_bytes = exp.eval_batch_size * 3 * size[0] * size[1]
         at_once = exp.eval_batch_size * distributed.world_size()

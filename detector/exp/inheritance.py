@@ -26,7 +26,7 @@ _SIZES = {"multiscale_range", "random_size", *in_scope(Scope.MODEL) - in_scope(S
 _LASTING = {
     *(field.name for field in fields(Augmentation)),
     *("enable_mixup", "re_prob", "re_mode", "re_count", "repeat_threshold", "buckets", "bucket_sizes"),
-    *("nmsthre", "multi_label", "box_voting"),
+    *("nmsthre", "multi_label", "box_voting", "antialias"),
     *in_scope(Scope.SCORING) - followers("data_dir") - {"data_dir", "recipe", "custom_data"},
 }
 """Choices about the data and the model's use. The schedule and the optimiser are each run's own."""

@@ -82,7 +82,7 @@ def choose(exp: Settings, stats: DataStats) -> Choices:
         if _is_short(exp, stats):
             yield from _short_run(exp, stats)
         yield from _long_run(exp, stats)
-        yield {"mosaic_window": _mosaic_window(exp, stats), "box_voting": True}
+        yield {"mosaic_window": _mosaic_window(exp, stats), "box_voting": True, "antialias": True}
     yield from _published(exp, stats)
     yield {
         "test_size": exp.input_size,
@@ -288,6 +288,7 @@ def _published(exp: Settings, stats: DataStats) -> Choices:
         "enable_mixup": not _is_small(exp),
         "multi_label": False,
         "box_voting": False,
+        "antialias": False,
         "eval_interval": 10,
     }
 

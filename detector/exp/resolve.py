@@ -120,7 +120,9 @@ def resolve_for_model(given: Exp, saved: Mapping[str, Any], device: torch.device
             fill(exp, **{name: path if found else None})
     # Its tiles give objects the scale that it was trained at, so another input size does not turn them off.
     fill(exp, test_size=exp.input_size, test_tile=saved.get("test_tile") or 0)
-    fill(exp, precision="fp32", multi_label=False, box_voting=False, pretrained_backbone=False)
+    fill(
+        exp, precision="fp32", multi_label=False, box_voting=False, antialias=False, pretrained_backbone=False
+    )
     fill(exp, pixel_range="each")
     _from_machine(exp, device)
     return exp

@@ -304,6 +304,8 @@ class Settings:
     """Let an anchor give a detection for every class above the confidence threshold, not only for its best."""
     box_voting: bool = AUTO
     """Average each box that NMS keeps with the candidates of its class around it, weighted by score and IoU."""
+    antialias: bool = AUTO
+    """Shrink large images by halves, as training does, and only then bilinearly. Published AP does without."""
     clip_boxes: Scoring[bool | None] = None
     """Score boxes clipped to the image, as prediction gives them. Unset, they are, except on COCO's classes and with
     `recipe=yolox`: published AP is that of unclipped boxes."""

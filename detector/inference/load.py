@@ -36,6 +36,7 @@ OPTION_OF_SETTING = {
     "nmsthre": "nms",
     "multi_label": "multi_label",
     "box_voting": "box_voting",
+    "antialias": "antialias",
     "test_tile": "tile",
     "pixel_range": "pixel_range",
 }

@@ -1,5 +1,7 @@
+import json
 from dataclasses import replace
 
+import cv2
 import numpy as np
 import PIL.Image
 import pytest
@@ -12,6 +14,7 @@ from detector.compat import load_experiment
 from detector.errors import CheckpointError, DataError, SettingError
 from detector.exp import Exp, Nano
 from detector.pixels import PixelFormat
+from detector.standalone import resize
 from tests.inference.samples import (
     CLASSES,
     SETTINGS,
@@ -165,3 +168,37 @@ def test_agnostic_nms_drops_only_boxes_under_a_better_one(small):
         len(model(picture(), channels="bgr", tile=80, agnostic=agnostic)) for agnostic in (False, True)
     ]
     assert in_tiles[0] > in_tiles[1] > 0
+
+
+@pytest.mark.parametrize("side", [192, 333, 1000])
+def test_antialiasing_keeps_the_mean_of_fine_stripes_and_the_place_of_an_edge(side):
+    stripes = np.tile(np.array([0, 200], np.uint8), (side, side))[:, :side]
+    edge = np.full((side, side), 200, np.uint8)
+    edge[:, side // 3 :] = 0
+    assert np.abs(resize(stripes, (64, 64)) - 100.0).mean() > 40
+    assert np.abs(resize(stripes, (64, 64), antialias=True) - 100.0).max() < 2
+    assert resize(edge, (64, 64), antialias=True)[0].sum() / 200 == pytest.approx(64 / 3, abs=0.15)
+
+
+def test_antialiasing_changes_no_image_that_shrinks_by_less_than_half():
+    assert np.array_equal(resize(picture(), (48, 64), antialias=True), resize(picture(), (48, 64)))
+
+
+def test_antialiasing_is_the_same_in_prediction_evaluation_and_an_export(tmp_path):
+    (tmp_path / "val").mkdir()
+    photo = tmp_path / "val/0.png"
+    grain = np.random.default_rng(0).integers(0, 50, (300, 400, 3), np.uint8)
+    cv2.imwrite(str(photo), cv2.add(picture(size=(300, 400)), grain))
+    checkpoint = write_checkpoint(tmp_path / "m.pth", settings=SETTINGS | {"antialias": True})
+    model = detector.load(checkpoint, device="cpu", confidence=0.1).with_options(agnostic=False)
+    found = model(photo)
+    assert found.scores[0] != pytest.approx(model.with_options(antialias=False)(photo).scores[0], abs=1e-3)
+
+    exported = detector.load(detector.export(model, tmp_path / "m.onnx", opset=17), device="cpu")
+    assert exported(photo).scores[:5] == pytest.approx(found.scores[:5], abs=1e-4)
+
+    (tmp_path / "val/labels.csv").write_text("filename,class,xmin,ymin,xmax,ymax\n0.png,cat,10,10,90,90\n")
+    exp = Exp().update(data_dir=tmp_path, device="cpu", test_conf=0.1, data_num_workers=0)
+    detector.evaluate(exp, checkpoint, results_file=tmp_path / "found.json")
+    scores = [row["score"] for row in json.loads((tmp_path / "found.json").read_text())]
+    assert max(scores) == pytest.approx(found.scores[found.labels == 0].max(), abs=1e-4)

@@ -1,7 +1,7 @@
 """The pixels of an index's images, no larger than the network needs."""
 
 from functools import partial
-from typing import Literal, cast, get_args
+from typing import Literal, get_args
 
 import cv2
 import numpy as np
@@ -15,7 +15,7 @@ from detector.datasets.images.depth import Depths
 from detector.datasets.index import Index
 from detector.errors import SettingError
 from detector.images import Image, Size
-from detector.standalone import fitted_size
+from detector.standalone import fitted_size, resize
 
 _SHAPE_TOLERANCE = 0.01
 """How far width / height may stray from the labels', beyond the rounding of a resized copy."""
@@ -25,8 +25,8 @@ class ImageStore:
     """Reads the images of `index`, each of which will be fitted into an input of at most `largest`.
 
     With a `cache` they are decoded once, for all the workers and ranks of a machine, to the same pixels.
-    With `fitted` they are decoded whole and resized to fit `largest`, exactly as prediction does it. Otherwise large
-    ones are decoded at a reduced size, which is faster and gives slightly other pixels.
+    With `fitted` they are decoded whole and resized to fit `largest`, exactly as prediction does it, with or without
+    `antialias`. Otherwise large ones are decoded at a reduced size, which is faster and gives slightly other pixels.
     """
 
     def __init__(
@@ -36,11 +36,12 @@ class ImageStore:
         cache: CacheKind | Literal["off"] | None = None,
         *,
         fitted: bool = False,
+        antialias: bool = False,
     ) -> None:
         if cache not in (None, "off", *get_args(CacheKind)):
             raise SettingError(f"cache must be 'ram', 'disk' or 'off', not {cache!r}.")
         self.index = index
-        self._largest, self._fitted = largest, fitted
+        self._largest, self._fitted, self._antialias = largest, fitted, antialias
         self._pixel_range = index.pixel_range or Depths.measure([index]).choose()
         reclaim_memory()
         self._cache = None if cache in (None, "off") else self._open_cache(cache)
@@ -62,10 +63,9 @@ class ImageStore:
         if index.reader is not None:
             logger.warning("Images that come from code are not cached, since nothing tells when they change.")
             return None
-        decoders = f"{__version__} {cv2.__version__} {PIL.__version__} {tuple(self._largest)} {self._fitted}"
-        recipe = (
-            f"{decoders} {self._pixel_range}".encode() + index.sizes.tobytes() + index.apply_exif.tobytes()
-        )
+        decoders = __version__, cv2.__version__, PIL.__version__
+        options = tuple(self._largest), self._fitted, self._antialias, self._pixel_range
+        recipe = f"{decoders} {options}".encode() + index.sizes.tobytes() + index.apply_exif.tobytes()
         try:
             return ImageCache(kind, [index.path(i) for i in range(len(index))], recipe, self._decode)
         except OSError as error:
@@ -88,9 +88,7 @@ class ImageStore:
         if whole:
             return decode(reduction=1)
         if self._fitted:
-            return cast(
-                Image, cv2.resize(decode(reduction=1), fitted_size((height, width), self._largest)[::-1])
-            )
+            return resize(decode(reduction=1), fitted_size((height, width), self._largest), self._antialias)
         return decode(reduction=_reduction(size, self._largest))
 
 
