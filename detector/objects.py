@@ -43,6 +43,8 @@ class Objects(PerObject):
     """(n, 4): x1, y1, x2, y2."""
     labels: NDArray[np.int64]
     """(n,): class indices."""
+    certainty: NDArray[np.float32] | None = None
+    """(n,), for pseudo-labels: how likely each is right. 0 marks an uncertain box, which is to be ignored."""
 
     def moved(self, matrices: NDArray[np.floating]) -> Self:
         """Map them by one (3, 3) affine matrix, or by one each."""

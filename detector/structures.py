@@ -44,6 +44,8 @@ class Sample:
     """Which dataset of a mix it comes from."""
     seed: int = 0
     """The key for augmentation that is drawn after rendering: a custom transform, and random erasing."""
+    certainty: NDArray[np.float32] | None = None
+    """(n,), if the boxes are a teacher's: how likely each is right, or 0 for an uncertain one that is ignored."""
 
     @property
     def boxes(self) -> NDArray[np.floating]:
@@ -100,18 +102,24 @@ class Batch:
     """Each sample's `seed`."""
     final_phase: bool = False
     """Whether the run is in its last epochs, without mosaic and with the L1 loss. The trainer sets it."""
+    certainty: Tensor | None = None
+    """(batch, most boxes) as in `Sample`, padded with zeros, in a batch of unlabelled photos."""
 
     def __iter__(self) -> Iterator[Tensor]:
         return iter((self.images, self.targets))
 
     def pin_memory(self) -> Batch:
         """Return the batch in pinned memory. torch's DataLoader calls this."""
-        return replace(
-            self,
-            images=self.images.pin_memory(),
-            targets=self.targets.pin_memory(),
-            counts=self.counts.pin_memory(),
-        )
+        return replace(self, **{name: tensor.pin_memory() for name, tensor in self._tensors().items()})
+
+    def chunk(self, parts: int) -> list[Batch]:
+        """Cut its tensors into this many equal parts."""
+        tensors = self._tensors()
+        chunks = zip(*(tensor.chunk(parts) for tensor in tensors.values()), strict=True)
+        return [replace(self, **dict(zip(tensors, each, strict=True))) for each in chunks]
+
+    def _tensors(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if hasattr(value, "shape")}
 
 
 @dataclass(frozen=True)

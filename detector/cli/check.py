@@ -13,7 +13,7 @@ from detector.datasets import Dataset, load_dataset
 from detector.datasets.analysis.findings import depth_finding, scale_finding, symmetry_findings
 from detector.datasets.analysis.sheets import sheet_paths, write_sheets
 from detector.datasets.images.depth import Depths
-from detector.datasets.summary import as_json, audit, describe
+from detector.datasets.summary import about_unlabelled_photos, as_json, audit, describe
 from detector.errors import SettingError, some_of
 from detector.files import cache_folder, write_json
 from detector.outputs import check_outputs
@@ -73,6 +73,8 @@ def run(args: argparse.Namespace) -> None:
         print("There is no training split: this data serves for evaluation.")
     elif report.hold_out:
         print(report.hold_out)
+    if photos := about_unlabelled_photos(dataset):
+        print(photos)
     if sheets := _draw_sheets(dataset, args.output):
         print(f"Look over the labels in {sheets[0].parent}: {some_of(sheet.name for sheet in sheets)}")
 

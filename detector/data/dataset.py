@@ -106,9 +106,14 @@ class TrainDataset(Dataset[Sample]):
             )
             files = tuple(store.index.files[tile.index] for tile in (*plan.tiles, *plan.blended))
             with suppress(UnreadableImage):
-                pixels, targets = render(plan, read), plan.objects.to_targets()
                 return Sample(
-                    pixels, targets, files, unreadable=tuple(damaged.values()), source=source, seed=seed
+                    render(plan, read),
+                    plan.objects.to_targets(),
+                    files,
+                    unreadable=tuple(damaged.values()),
+                    source=source,
+                    seed=seed,
+                    certainty=plan.objects.certainty,
                 )
         raise DataError(f"{len(damaged)} images in a row cannot be read. The last: {damaged.popitem()[1]}")
 
@@ -154,6 +159,7 @@ def collate(samples: Sequence[Any]) -> Any:
     """Stack `Sample`s into a `Batch`, padding their targets with zeros. Anything else is collated as torch does."""
     if not isinstance(samples[0], Sample):
         return default_collate(list(samples))
+    certainty = [sample.certainty[:, None] for sample in samples if sample.certainty is not None]
     return Batch(
         # In a worker, torch stacks straight into shared memory.
         images=default_collate([sample.image for sample in samples]).permute(0, 3, 1, 2),
@@ -163,4 +169,5 @@ def collate(samples: Sequence[Any]) -> Any:
         unreadable=tuple(problem for sample in samples for problem in sample.unreadable),
         source=samples[0].source,
         seeds=tuple(sample.seed for sample in samples),
+        certainty=torch.from_numpy(pad_targets(certainty))[..., 0] if certainty else None,
     )

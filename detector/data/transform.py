@@ -1,5 +1,6 @@
 """Custom augmentation: running the function from `Exp.get_transform` reproducibly, and checking its result."""
 
+import copy
 import random
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -29,20 +30,24 @@ class TransformRunner:
     def __call__(self, sample: Sample) -> Sample:
         """Return the transformed sample, with its boxes clipped to the image and those of a pixel or less dropped.
 
-        Raises `SettingError` if the function returns anything that cannot be trained on.
+        Raises `SettingError` if the function returns anything that cannot be trained on. A sample with
+        pseudo-labels stays as it is if the function adds, drops or relabels a box, which `certainty` cannot follow.
         """
-        shape = sample.image.shape
+        shape, original = sample.image.shape, None if sample.certainty is None else copy.deepcopy(sample)
         with seeded_global_generators(keyed_seed(sample.seed, "global generators") % 2**32):
             result = self.function(sample, keyed_rng(sample.seed, "transform"))
         if fault := _find_fault(result, shape, self.num_classes):
             raise SettingError(f"The function from get_transform returned {fault}")
+        if original is not None and not np.array_equal(result.labels, original.labels):
+            return original
         clipped = result.boxes.clip(0, (shape[1], shape[0]) * 2)
         if not np.allclose(clipped, result.boxes, atol=0.01):  # Rounding is no reason to change a box's bits.
             result = result.replace(boxes=clipped)
-        sides = split_targets(result.targets)[1][:, 2:]
-        targets = result.targets[sides.min(axis=1) > MIN_BOX].astype(np.float32)
+        kept = split_targets(result.targets)[1][:, 2:].min(axis=1) > MIN_BOX
+        targets = result.targets[kept].astype(np.float32)
+        certainty = None if sample.certainty is None else sample.certainty[kept]
         # The image is copied, since it may be a reversed view or a buffer that the function uses again.
-        return replace(sample, image=result.image.copy(), targets=targets)
+        return replace(sample, image=result.image.copy(), targets=targets, certainty=certainty)
 
     def __getstate__(self) -> bytes:
         """Pickle the function by value, so that lambdas and closures reach spawned workers too."""

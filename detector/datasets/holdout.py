@@ -28,7 +28,7 @@ SPLIT_RULE: ContextVar[SplitRule] = ContextVar("split_rule", default="group")
 
 # Changing any of these would move images between the splits of every existing run.
 _SEED = b"hold-out 1"
-_LARGEST, _FEWEST_FRAMES = 0.4, 20
+LARGEST_GROUP, _FEWEST_FRAMES = 0.4, 20
 """A group with more than this share of the images, and at least so many, is split in time."""
 _FIRST_PERIOD, _LEAST_GAP = 64, 3
 
@@ -65,7 +65,7 @@ def hold_out(index: Index, fraction: float) -> tuple[Index, Index]:
     if labelled.sum() < 2:
         raise _too_few()
 
-    found = find_groups(index, largest=_LARGEST)
+    found = find_groups(index, largest=LARGEST_GROUP)
     groups, firsts = np.unique(found.groups[found.order], return_index=True)
     for group, first in zip(groups, found.order[firsts], strict=True):
         draws[group] = _draw(found.clips[first]) if found.clips[first] else draws[first]
@@ -97,7 +97,7 @@ def keep_sides(folders: Sequence[Dataset], first_added: int) -> list[Dataset]:
     if first_added == len(folders) or not any(dataset.held_out for dataset in folders):
         return list(folders)
     indexes = [dataset.splits[split] for dataset in folders for split in ("train", "val")]
-    groups = find_groups(*indexes, largest=_LARGEST).groups
+    groups = find_groups(*indexes, largest=LARGEST_GROUP).groups
     of_each = np.split(groups, np.cumsum([*map(len, indexes)])[:-1])
     kept = []
     trained, held = np.zeros((2, len(groups)), np.bool_)
@@ -150,7 +150,7 @@ def _long_groups(index: Index, found: Groups, labelled: _Mask) -> Iterator[NDArr
     totals = np.bincount(index.labels, minlength=len(index.classes))
     for frames in found.members(1 if is_alone else _FEWEST_FRAMES):
         own = np.bincount(np.concatenate([index.labels[index.rows(i)] for i in frames]))
-        is_much = labelled[frames].sum() > _LARGEST * labelled.sum()
+        is_much = labelled[frames].sum() > LARGEST_GROUP * labelled.sum()
         if not own.size or not (is_much or own.max() == totals[own.argmax()]):
             continue
         if len(np.unique(found.photos[frames])) >= (2 if is_alone else _FEWEST_FRAMES):

@@ -1,13 +1,17 @@
 """Keeping what is scored apart from what is trained on, across all the folders of a run."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 
 import numpy as np
 from loguru import logger
+from numpy.typing import NDArray
 
 from detector.datasets.analysis.copies import copies_among
+from detector.datasets.analysis.groups import find_groups
 from detector.datasets.analysis.near_duplicates import find_near_duplicates
+from detector.datasets.holdout import LARGEST_GROUP
+from detector.datasets.images.digests import image_digests
 from detector.datasets.index import Dataset, Index
 from detector.datasets.unchanged import PRELABELS, unchanged_prelabels
 from detector.errors import DataError, some_of
@@ -33,6 +37,42 @@ def without_copies(folders: Sequence[Dataset]) -> list[Dataset]:
             dataset = replace(dataset, splits=dataset.splits | {"train": train.select(~copies)})
         kept.append(dataset)
     return kept
+
+
+def without_known_photos(photos: Index, datasets: Collection[Dataset]) -> Index:
+    """Return the unlabelled photos that are new to these datasets, each once, and say what became of the others.
+
+    A labelled image only rules out its copies. One that is scored rules out its whole group too: its near-duplicates,
+    its edited versions, and the frames of its clip.
+    """
+    folders = [folder for dataset in datasets for folder in dataset.parts or [dataset]]
+    splits = [(name, index) for folder in folders for name, index in folder.splits.items()]
+    scored = [index for name, index in splits if name != "train"]
+    scored += [folder.reserved for folder in folders if folder.reserved]
+    labelled = np.any([copies_among(photos, index) for name, index in splits if name == "train"], axis=0)
+    repeated = np.ones(len(photos), np.bool_)
+    repeated[np.unique(image_digests(photos), return_index=True)[1]] = False
+    reasons = {
+        "are labelled": labelled,
+        "are validation or test images, or like them": _grouped_with(photos, scored),
+        "repeat another": repeated,
+    }
+    kept, left_out = np.ones(len(photos), np.bool_), []
+    for reason, found in reasons.items():
+        if count := (found & kept).sum():
+            left_out.append(f"{count:,} that {reason}")
+        kept &= ~found
+    logger.info(
+        f"Unlabelled photos: {kept.sum():,}" + (f". Left out: {'; '.join(left_out)}" if left_out else "")
+    )
+    return photos.select(kept)
+
+
+def _grouped_with(index: Index, others: Sequence[Index]) -> NDArray[np.bool_]:
+    """Return which images of `index` are in one group with an image of the `others`."""
+    by_path = (replace(each, names=each.files) for each in (index, *others))  # Photos have no other name.
+    groups = find_groups(*by_path, largest=LARGEST_GROUP).groups
+    return np.isin(groups[: len(index)], groups[len(index) :])
 
 
 def near_duplicate_files(dataset: Dataset, trained: Sequence[Index]) -> frozenset[str]:

@@ -1,10 +1,13 @@
 """A dataset in words: the short form that precedes training, and the full one of `detector check`."""
 
+import os
+import shlex
 import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -86,6 +89,24 @@ def _about_the_hold_out(lack: str, train: Index, val: Index) -> str:
     return (
         f"{lack}: training will hold out {_counted(len(val), 'image')} (val_fraction) and train on {len(train):,}, "
         "keeping clips, scenes and copies together."
+    )
+
+
+def about_unlabelled_photos(dataset: Dataset) -> str:
+    """Say how training could use the images that were left out for want of labels, if there are any."""
+    kinds = Kind.UNLABELLED_IMAGE, Kind.UNREVIEWED_IMAGE
+    found = [each for each in dataset.problems if each.kind in kinds and each.split not in ("val", "test")]
+    if not found or "train" not in dataset.splits:
+        return ""
+    # A task that nobody has reviewed is known by its label file. Its image is taken to lie with the others.
+    files = [
+        each.file if each.kind is Kind.UNLABELLED_IMAGE else dataset.splits["train"].files[0]
+        for each in found
+    ]
+    folder = os.path.commonpath({Path(dataset.root, file).parent for file in files})
+    return printable(
+        f"Training can also learn from the {_counted(sum(each.times for each in found), 'photo')} without labels: "
+        f"add unlabelled={shlex.quote(folder)} and, best, a larger model as teacher=CKPT."
     )
 
 

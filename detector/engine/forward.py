@@ -45,6 +45,9 @@ class Forward(nn.Module):
             return _checked(self._terms(batch))
         # One graph then serves every size and number of boxes. torch would specialise on a length of 1.
         batch = replace(batch, targets=pad(batch.targets, (0, 0, 0, 1)))
+        if batch.certainty is not None:
+            batch = replace(batch, certainty=pad(batch.certainty, (0, 1)))
+            torch._dynamo.maybe_mark_dynamic(batch.certainty, 1)
         for tensor, axis in ((batch.images, 2), (batch.images, 3), (batch.targets, 1)):
             torch._dynamo.maybe_mark_dynamic(tensor, axis)
         return _checked(self._compiled(batch))

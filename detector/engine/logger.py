@@ -63,10 +63,10 @@ class Logger:
         """Return the rows of `metrics.jsonl`, on rank 0."""
         return self._metrics.rows() if self._metrics else ()
 
-    def log_step(self, batch: Batch) -> None:
+    def log_step(self, batch: Batch, photos: Batch | None = None) -> None:
         """Note a finished step. Every `print_interval` steps, read the meters and check the run's health."""
         schedule = self._schedule
-        self._health.note(batch)
+        self._health.note(batch, photos)
         if schedule.step == 1 and distributed.is_main():
             sheet = batch_sheet(batch, self._state.model.pixels, self._state.classes)
             save_sheet(sheet, self._run_dir.first_batch)
@@ -211,11 +211,17 @@ class HealthCheck:
         self._last_files: tuple[str, ...] = ()
         self._unreadable: set[str] = set()
         self._unreported: set[str] = set()
+        self._unreadable_photos: set[str] = set()
         self._faults = 0
 
-    def note(self, batch: Batch) -> None:
+    def note(self, batch: Batch, photos: Batch | None) -> None:
         self._last_files = batch.files
         self._unreported.update(batch.unreadable)
+        if photos is not None:  # No label is lost with them, so they do not count towards max_unreadable.
+            self._last_files += photos.files
+            for problem in sorted(set(photos.unreadable) - self._unreadable_photos):
+                logger.warning(f"Another unlabelled photo stands in for an unreadable one. {problem}")
+            self._unreadable_photos.update(photos.unreadable)
 
     def check(self) -> int:
         """Warn or raise, and return how many steps have been skipped. All ranks call this together."""

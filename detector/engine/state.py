@@ -12,6 +12,7 @@ from detector import devices, distributed
 from detector.checkpoint import Checkpoint, load_weights
 from detector.checkpoint.info import Lineage
 from detector.engine.schedule import Schedule
+from detector.engine.self_training import SelfTraining, check_objective
 from detector.errors import CheckpointError
 from detector.evaluation.classes import class_groups
 from detector.exp.experiment import call_hook
@@ -57,6 +58,10 @@ class RunState:
         self.baseline: dict[str, float | None] = {}
         """The AP of the starting weights on each class that they know."""
         self.meter = LossMeter(run.sources, self.device)
+        self.self_training: SelfTraining | None = None
+        if run.photos is not None:
+            check_objective(self.objective)
+            self.self_training = SelfTraining(exp, run.photos, run.classes, self.device)
 
     @property
     def deployed_model(self) -> DetectionModel:
@@ -102,6 +107,8 @@ class RunState:
             "device": devices.kind(self.device),
             "world_size": distributed.world_size(),
         }
+        if self.self_training:
+            training["self_training"] = self.self_training.state_dict()
         return replace(self.for_deployment(), training=training)
 
     def restore(self, checkpoint: Checkpoint, changed: Collection[str]) -> None:
@@ -119,6 +126,8 @@ class RunState:
             ) from None
         self.updater.load_state_dict(training["updater"])
         self.meter.load_state_dict(training["meter"])
+        if self.self_training:
+            self.self_training.load_state_dict(training["self_training"])
         has_same_data = [*checkpoint.fingerprints.values()] == [*self.fingerprints.values()]
         if has_same_data:  # Else it is no longer comparable.
             self.baseline = training["baseline"]

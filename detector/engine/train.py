@@ -13,6 +13,7 @@ from loguru import logger
 from detector import distributed
 from detector.checkpoint.info import Lineage
 from detector.datasets import Dataset, summarize
+from detector.datasets.images.digests import image_digests
 from detector.engine.loader import TrainLoader
 from detector.engine.logger import Logger
 from detector.engine.model import prepare_to_train
@@ -20,13 +21,15 @@ from detector.engine.resume import check_same_run, resume_yolox, starting_point
 from detector.engine.run_dir import RunDir
 from detector.engine.schedule import Schedule
 from detector.engine.state import RunState, fingerprints_of
+from detector.engine.teacher import Teacher
 from detector.engine.trainer import Trainer
 from detector.errors import SettingError
 from detector.evaluation.validator import Validator
 from detector.exp import Exp
-from detector.exp.data import lineage_of
+from detector.exp.data import lineage_of, recover_lineage
 from detector.exp.derived import as_given, publish
 from detector.exp.experiment import call_hook
+from detector.exp.inheritance import unseen_validation
 from detector.exp.network import build_network, uses_channels_last
 from detector.exp.recipes import MIN_BATCH_PER_RANK, training_fit
 from detector.exp.resolve import Run, resolve, run_folder
@@ -128,6 +131,10 @@ def _train(
     )
 
     watchdog.enter("reading the images")
+    teacher = None
+    if exp.unlabelled and exp.teacher and not start.resumed:
+        teacher = Teacher.open(exp, run.classes, place.device)
+        run = _taught_by(teacher, run)
     state, loader = assemble(run, start, place.device)
     state.lineage = distributed.on_main(lambda: _lineage(run))
     validator = Validator(exp, run.sources, state.detector())
@@ -136,6 +143,9 @@ def _train(
     trainer = Trainer(state, loader, validator, run_dir, run_logger, watchdog)
     watchdog.enter("trying out the evaluation")
     validator.sanity_check(state.detector())
+    if teacher is not None:
+        trainer.label_photos(teacher)
+        del teacher  # Its memory is free for training.
 
     distributed.on_main(lambda: _begin(run_dir, place.launch_id, start, state, run.sources))
     with run_logger.open(start.saved("history", "")), watchdog.watching():
@@ -145,9 +155,19 @@ def _train(
 
 
 def _lineage(run: Run) -> Lineage:
-    """Return the run's own images, and those that the weights it starts from were trained on."""
+    """Return the run's own images, and those that its starting weights and its teacher were trained on."""
     own = lineage_of(run.sources)
-    return replace(own, trained=own.trained | run.seen_before)
+    return replace(
+        own, trained=own.trained.union(run.seen_before, image_digests(run.photos) if run.photos else ())
+    )
+
+
+def _taught_by(teacher: Teacher, run: Run) -> Run:
+    """A teacher is an ancestor: what it was trained on reaches the student, and so cannot validate it."""
+    info = teacher.detector.info
+    lineage = distributed.on_main(lambda: info.lineage or recover_lineage(info.settings) or Lineage())
+    sources = unseen_validation(run.sources, lineage.trained, f"The teacher {run.exp.teacher}")
+    return run._replace(sources=sources, seen_before=run.seen_before | lineage.trained)
 
 
 def _callbacks_of(exp: Exp) -> list[Callback]:

@@ -19,6 +19,7 @@ from detector.engine.logger import Logger
 from detector.engine.run_dir import RunDir
 from detector.engine.schedule import TimeBudget
 from detector.engine.state import RunState
+from detector.engine.teacher import Teacher
 from detector.errors import CheckpointError, Stopped
 from detector.evaluation.evaluator import ValidationLoss
 from detector.evaluation.outcome import Results
@@ -52,7 +53,7 @@ class Trainer:
         self.requests = StopRequests()
         validation_batches = len(self.validator) / self.exp.batch_size
         self.budget = TimeBudget(self.schedule, validation_batches) if self.exp.time_budget else None
-        self._batches: Iterator[Batch] | None = None
+        self._batches: Iterator[tuple[Batch, ...]] | None = None
         self._best: tuple[int, dict[str, list[Detections]]] = 0, {}
         """The step of the best weights, and what they detect."""
 
@@ -67,11 +68,12 @@ class Trainer:
                 if self.schedule.evaluation_due():  # The run was stopped between a step and its validation.
                     self._validate()
                 while not self.schedule.finished:
+                    self._label_photos_if_due()
                     vote = self.requests.start_vote(save=self.run_dir.is_overdue(self.exp.checkpoint_minutes))
-                    batch = self._next_batch()
-                    self._train_on(batch)
-                    self.logger.log_step(batch)
-                    self._after_step(batch, vote.result())
+                    batches = self._next_batches()
+                    self._train_on(batches)
+                    self.logger.log_step(*batches)
+                    self._after_step(batches[0], vote.result())
             finally:
                 self._batches = None
 
@@ -90,35 +92,64 @@ class Trainer:
                 run_dir.report, run_dir.path.name, weights, detections, results, self.logger.rows()
             )
 
-    def _next_batch(self) -> Batch:
+    def label_photos(self, teacher: Teacher) -> None:
+        """Have the unlabelled photos labelled, for the steps from now on. A signal breaks it off."""
+        self_training = self.state.self_training
+        assert self_training is not None
+
+        def should_continue() -> bool:
+            self.watchdog.enter("labelling the photos")
+            return not self.requests.signal
+
+        if (objects := teacher.label(self_training.photos, should_continue)) is None:
+            self._save_latest()
+            self._stop_for(self.requests.start_vote().result().signal)
+        self_training.take(objects or (), self.schedule.step)
+        self._batches = None
+
+    def _label_photos_if_due(self) -> None:
+        """Without a teacher the moving average is one, at the thresholds that validation finds for it."""
+        self_training, schedule = self.state.self_training, self.schedule
+        if self_training is None or not self_training.wants_own_labels(schedule.step, schedule.total_steps):
+            return
+        with self.logger.speed.paused():
+            detector = self.state.detector()
+            detections = self._detect(detector, "choosing the thresholds for the photos", can_stop=False)
+            results = self.validator.score(detections, explain=False)
+            if results.confidence is None:  # It has yet to find anything.
+                self_training.take((), schedule.step)
+                return
+            info = replace(detector.info, best_confidence=results.confidence, by_class=results.by_class)
+            self.label_photos(Teacher.of(replace(detector, info=info), self.state.classes))
+
+    def _next_batches(self) -> list[Batch]:
+        """Return the step's labelled batch, and then its batch of photos if it has one."""
         self.watchdog.enter(f"loading the batch of step {self.schedule.step + 1}")
         with self.logger.speed.waiting():
             if self._batches is None:
-                self._batches = self.loader.batches(
-                    self.schedule.plan, self.schedule.step, self.state.model.pixels
-                )
-            return replace(next(self._batches), final_phase=self.schedule.in_final_phase)
+                where = self.schedule.plan, self.schedule.step, self.state.model.pixels
+                streams = [each.batches(*where) for each in (self.loader, self.state.self_training) if each]
+                self._batches = zip(*filter(None, streams), strict=True)
+            return [replace(batch, final_phase=self.schedule.in_final_phase) for batch in next(self._batches)]
 
-    def _train_on(self, batch: Batch) -> None:
+    def _train_on(self, batches: list[Batch]) -> None:
         schedule, updater = self.schedule, self.state.updater
         self.watchdog.enter(f"computing step {schedule.step + 1}, or waiting for other ranks to")
         # Dropout in a custom model then needs no saved state to resume.
         torch.manual_seed(keyed_seed(self.exp.seed, "step", schedule.step, distributed.rank()))
         updater.begin()
-        loss = self.state.meter.add(self._backward(batch), batch.source)
+        loss = self.state.meter.add(self._backward(batches), batches[0].source)
         schedule.step += 1
         updater.finish(loss, schedule.lr())
 
-    def _backward(self, batch: Batch) -> dict[str, Tensor]:
-        """Accumulate the batch's gradient part by part, and return the mean of its loss terms."""
-        parts, means = self.exp.accumulate, dict[str, Tensor]()
+    def _backward(self, batches: list[Batch]) -> dict[str, Tensor]:
+        """Accumulate the batches' gradient part by part, and return the mean of their loss terms."""
+        chunks = [chunk for batch in batches for chunk in batch.chunk(self.exp.accumulate)]
+        parts, means = len(chunks), dict[str, Tensor]()
         defer_averaging: Callable[[], nullcontext[None]] = getattr(self.forward, "no_sync", nullcontext)
-        chunks = zip(
-            batch.images.chunk(parts), batch.targets.chunk(parts), batch.counts.chunk(parts), strict=True
-        )
-        for part, (images, targets, counts) in enumerate(chunks, 1):
+        for part, chunk in enumerate(chunks, 1):
             with defer_averaging() if part < parts else nullcontext():
-                terms = self.forward(replace(batch, images=images, targets=targets, counts=counts))
+                terms = self.forward(chunk)
                 self.state.updater.backward(torch.stack([*terms.values()]).sum() / parts)
             means = {name: means.get(name, 0) + term.detach() / parts for name, term in terms.items()}
         return means

@@ -78,6 +78,14 @@ def frozen(exp: Exp) -> Exp:
     return exp
 
 
+def variant(exp: Exp, **values: Any) -> Exp:
+    """Return a frozen copy of a run's experiment, with these values."""
+    exp = copy.copy(exp)
+    exp._frozen = False
+    derive(exp, **values)
+    return frozen(exp)
+
+
 def publish(resolved: Exp, exp: Exp) -> None:
     """Let the user's own experiment show what its resolved copy ran with."""
     for name in TYPES.keys() - vars(resolved).keys():

@@ -128,20 +128,25 @@ def load_run_data(exp: Exp, start: Start) -> tuple[dict[str, Dataset], frozenset
         )
         derive(exp, split_by=own_rule)
         return load_run_data(exp, start)
+    check_what_is_left(sources, fair, parent.path)
+    return fair, lineage.trained | seen
+
+
+def check_what_is_left(sources: dict[str, Dataset], fair: dict[str, Dataset], model: object) -> None:
+    """Say how many validation images are scored without those that `model` was trained on. Refuse if none is."""
     for name, dataset in sources.items():
         whole, rest = dataset.splits["val"], fair[name].splits["val"]
         if len(rest) < len(whole) and rest.crowd.all():
             raise DataError(
-                f"{parent.path} was trained on all the labelled validation images of {name}, so they cannot tell "
+                f"{model} was trained on all the labelled validation images of {name}, so they cannot tell "
                 "whether training improves it. Name images that are new to it with val_ann and val_images, go back "
-                "to the split that it had, or start from other weights."
+                "to the split that it had, or use other weights."
             )
         if len(rest) < len(whole):
             logger.info(
-                f"{parent.path} was trained on {len(whole) - len(rest):,} of the {len(whole):,} validation images "
+                f"{model} was trained on {len(whole) - len(rest):,} of the {len(whole):,} validation images "
                 f"of {name}, so only the other {len(rest):,} are scored."
             )
-    return fair, lineage.trained | seen
 
 
 def _lose_their_hold_outs(sources: dict[str, Dataset], fair: dict[str, Dataset]) -> bool:

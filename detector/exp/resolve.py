@@ -7,6 +7,7 @@ import copy
 import math
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -28,11 +29,12 @@ from detector.exp import recipes
 from detector.exp.auto_batch import fit_batch_size
 from detector.exp.checks import check_settings
 from detector.exp.data import classes_of, data_folders
-from detector.exp.derived import as_given, carry, derive, fill, frozen, inherit
+from detector.exp.derived import as_given, carry, derive, fill, frozen, inherit, variant
 from detector.exp.experiment import Exp
 from detector.exp.inheritance import inherit_settings, load_run_data, repeat_command
 from detector.exp.settings import SPLIT_PATHS, TYPES, Scope, in_scope, is_given
 from detector.exp.start import START_OVER, Start, yolox_epochs_done
+from detector.exp.unlabelled import choose_photos
 from detector.models.yolox import OWN_BACKBONES
 from detector.standalone import PixelRange
 
@@ -60,6 +62,8 @@ class Run(NamedTuple):
     """The settings that the user gave, now or earlier in the run."""
     seen_before: frozenset[str]
     """The digests of the images that the weights it starts from were trained on."""
+    photos: Index | None
+    """The unlabelled photos that it trains on."""
 
 
 def resolve(given: Exp, start: Start, device: torch.device) -> Run:
@@ -73,6 +77,7 @@ def resolve(given: Exp, start: Start, device: torch.device) -> Run:
     if not exp.sources:
         fill(exp, data_dir=str(*data_folders(exp, ["train", "val"])))
     sources, seen_before = load_run_data(exp, start)
+    photos = distributed.on_main(partial(choose_photos, exp, sources.values(), resumed))
     if not is_given(exp, "custom_data"):
         from_code = any(dataset.splits["val"].reader for dataset in sources.values())
         derive(exp, custom_data=exp.has_custom_data() or from_code)
@@ -95,19 +100,29 @@ def resolve(given: Exp, start: Start, device: torch.device) -> Run:
 
     if resumed is None and exp.recipe == "auto":
         _from_data(exp, [*train.values()])
-    stats = _stats(exp, [*train.values()], weights)
+    all_images = [*train.values(), *filter(None, [photos])]
+    stats = _stats(exp, [*train.values()], all_images, weights)
     if exp.auto_batch and exp.batch_size is None:
         apply_recipe(trial := copy.copy(exp), stats)
         fill(exp, batch_size=fit_batch_size(trial, stats, device))
     apply_recipe(exp, stats)
     if resumed is None and yolox_epochs is None:
         _explain_length(exp, stats)
-    _from_memory(exp, train.values(), [dataset.splits["val"] for dataset in sources.values()])
+    _from_memory(exp, all_images, [dataset.splits["val"] for dataset in sources.values()])
     earlier = (
         {name for name in resumed.given if getattr(exp, name) == resumed.settings[name]} if resumed else ()
     )
     chosen = tuple(name for name in TYPES if is_given(exp, name) or name in earlier)
-    return Run(frozen(exp), sources, classes, train, yolox_epochs, given=chosen, seen_before=seen_before)
+    return Run(
+        frozen(exp),
+        sources,
+        classes,
+        train,
+        yolox_epochs,
+        given=chosen,
+        seen_before=seen_before,
+        photos=photos,
+    )
 
 
 def resolve_for_model(given: Exp, saved: Mapping[str, Any], device: torch.device) -> Exp:
@@ -144,9 +159,7 @@ def apply_recipe(exp: Exp, stats: recipes.DataStats) -> None:
 
 def rescheduled(exp: Exp, epochs: int, shrink: float) -> Exp:
     """Return a copy for a run of `epochs`, whose phases are `shrink` times as long as they were set."""
-    exp = copy.copy(exp)
-    exp._frozen = False
-    derive(
+    return variant(
         exp,
         max_epoch=epochs,
         warmup_epochs=exp.warmup_epochs * shrink,
@@ -154,7 +167,6 @@ def rescheduled(exp: Exp, epochs: int, shrink: float) -> Exp:
         fixed_size_epochs=math.ceil(exp.fixed_size_epochs * shrink),
         no_aug_epochs=max(round(exp.no_aug_epochs * shrink), min(exp.no_aug_epochs, epochs - 1, 1)),
     )
-    return frozen(exp)
 
 
 def _from_machine(exp: Exp, device: torch.device) -> None:
@@ -228,7 +240,9 @@ def _from_data(exp: Exp, train: Sequence[Index]) -> None:
             logger.info(str(finding))
 
 
-def _stats(exp: Exp, train: Sequence[Index], weights: Checkpoint | None) -> recipes.DataStats:
+def _stats(
+    exp: Exp, train: Sequence[Index], all_images: Sequence[Index], weights: Checkpoint | None
+) -> recipes.DataStats:
     return recipes.DataStats(
         images=sum(map(len, train)),
         world_size=distributed.world_size(),
@@ -237,7 +251,7 @@ def _stats(exp: Exp, train: Sequence[Index], weights: Checkpoint | None) -> reci
         classes=exp.num_classes,
         known_classes=len(known_classes(weights, train[0].classes)),
         boxes_per_class=recipes.boxes_per_class(train),
-        image_bytes=recipes.image_bytes(exp, train),
+        image_bytes=recipes.image_bytes(exp, all_images),
     )
 
 

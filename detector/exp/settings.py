@@ -118,6 +118,12 @@ class Settings:
     extra_data: Annotated[Scoring[Several[Location]], Follows(("data_dir", "sources"))] = ()
     """More folders of any format, joined with `data_dir` into one dataset. Classes are matched by name. Those of
     the run that `ckpt` is from stay, unless this is `none`."""
+    unlabelled: Several[Location] = ()
+    """Folders of photos without labels. Each step also trains on a batch of them, as `teacher` labels them. Those
+    that are labelled, or are like a validation or test image, are left out, so this may be the dataset's folder."""
+    teacher: Location | None = None
+    """What labels the `unlabelled` photos: a checkpoint, a run's folder or an export with the same classes. Unset,
+    the run's own moving average does, from 40% of the run on."""
     train_ann: DataPath = None
     """The training annotations, if they are not found: absolute, or under `data_dir` or its `annotations/`."""
     val_ann: DataPath = None

@@ -24,11 +24,9 @@ class Objective(nn.Module):
 
     def loss_terms(self, raw: Tensor, batch: Batch) -> dict[str, Tensor]:
         """Apply the loss, outside autocast, to the model's raw output for `batch`."""
+        targets, grid = pad_to_capacity(batch.targets), self.model.grid(batch.images)
+        pseudo = {}
+        if batch.certainty is not None:
+            pseudo["certainty"] = pad_to_capacity(batch.certainty[..., None])[..., 0]
         with torch.autocast(raw.device.type, enabled=False):
-            return self.loss(
-                raw,
-                pad_to_capacity(batch.targets),
-                batch.counts,
-                self.model.grid(batch.images),
-                batch.final_phase,
-            )
+            return self.loss(raw, targets, batch.counts, grid, batch.final_phase, **pseudo)

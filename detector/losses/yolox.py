@@ -18,11 +18,19 @@ class YOLOXLoss(nn.Module):
     """YOLOX's loss on SimOTA's assignments. It is computed in fp32, also under mixed precision."""
 
     def forward(
-        self, raw: Tensor, targets: Tensor, counts: Tensor, grid: Grid, use_l1: bool = False
+        self,
+        raw: Tensor,
+        targets: Tensor,
+        counts: Tensor,
+        grid: Grid,
+        use_l1: bool = False,
+        certainty: Tensor | None = None,
     ) -> dict[str, Tensor]:
         """Return the scalar terms `iou`, `obj`, `cls` and `l1`, whose sum is the loss.
 
         The arguments are as for `simota`, but `targets` may have no rows. `l1` is 0 unless `use_l1` is set.
+        Pseudo-labels have a (batch, boxes) `certainty`, which is their objectness target and the weight of their
+        other terms. The anchors of a box with 0 learn nothing.
         """
         if targets.shape[1] == 0:
             targets = pad(targets, (0, 0, 0, 1))
@@ -49,8 +57,14 @@ class YOLOXLoss(nn.Module):
         if (by_class := self._weights_of(labels[..., 0])) is not None:
             weights = weights * by_class
             anchor_weights = positive.logical_not().float().scatter_add_(1, chosen, weights)
+        is_object = positive.float()
+        if certainty is not None:
+            is_object = is_object * take(certainty, matched.clamp(min=0))
+            taught = (~positive | (is_object > 0)).float()
+            anchor_weights = taught if anchor_weights is None else anchor_weights * taught
+            weights, positives = weights * take(is_object, chosen), is_object.sum().clamp(min=1)
         objectness = binary_cross_entropy_with_logits(
-            split(raw)[1][..., 0].float(), positive.float(), anchor_weights, reduction="sum"
+            split(raw)[1][..., 0].float(), is_object, anchor_weights, reduction="sum"
         )
         return {
             "iou": (box * weights).sum() / positives,

@@ -220,3 +220,13 @@ def test_masks_marked_as_crowds_can_be_taken_for_objects_by_every_command(cli, t
     splits = Exp().update(train_on_crowds="true").get_data(root, ["train", "val"]).splits
     assert contents(splits["train"]) | contents(splits["val"]) == BOXES
     assert not any(index.crowd.any() for index in splits.values())
+
+
+@pytest.mark.parametrize("format", ["coco", "voc", "yolo", "labelstudio"])
+def test_photos_without_labels_are_pointed_out_with_their_folder(cli, tmp_path, format):
+    data = write(tmp_path / "set", splitless(format))
+    assert "unlabelled=" not in cli("check", data).stdout
+    write(data, pictures("images", "de"))
+    [line] = [line for line in cli("check", data).stdout.splitlines() if "unlabelled=" in line]
+    assert "2 photos" in line
+    assert f"unlabelled={data / 'images'} " in line

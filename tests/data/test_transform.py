@@ -15,6 +15,7 @@ import torch
 
 from detector.data import Augmentation, DataLoader, InfiniteSampler, TrainDataset, YoloBatchSampler
 from detector.data.dataset import ThreadedBatches
+from detector.data.transform import TransformRunner
 from detector.errors import SettingError
 from detector.structures import Sample
 
@@ -211,3 +212,28 @@ def test_albumentations_moves_boxes_reproducibly(blocks, monkeypatch):
         )
 
     assert_boxes_move_with_their_objects(blocks, augment)
+
+
+def pseudo_labelled():
+    targets = np.array([[0, 20, 20, 10, 10], [1, 90, 40, 20, 20], [0, 50, 50, 8, 8]], np.float32)
+    return Sample(np.zeros((*SIZE, 3), np.uint8), targets, certainty=np.array([0.9, 0.5, 0], np.float32))
+
+
+def test_certainty_follows_the_boxes_that_a_transform_moves_or_pushes_out():
+    def shift(sample, rng):
+        return sample.replace(boxes=sample.boxes + np.array([60, 0, 60, 0]))
+
+    result = TransformRunner(shift, 2)(pseudo_labelled())
+    assert result.targets[:, 1].tolist() == [80, 110]
+    assert result.certainty.tolist() == pytest.approx([0.9, 0])
+
+
+def test_pseudo_labels_go_without_a_transform_that_drops_boxes():
+    def erase_first(sample, rng):
+        sample.image[:] = 255
+        return sample.replace(boxes=sample.boxes[1:], labels=sample.labels[1:])
+
+    result = TransformRunner(erase_first, 2)(pseudo_labelled())
+    assert not result.image.any()
+    np.testing.assert_array_equal(result.targets, pseudo_labelled().targets)
+    np.testing.assert_array_equal(result.certainty, pseudo_labelled().certainty)

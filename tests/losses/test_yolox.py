@@ -113,13 +113,13 @@ def test_a_crowded_image_is_learned_whole_in_bounded_memory():
     assert largest.elements < 2000 * 8400 / 10
 
 
-def test_forward_loss_and_backward_never_read_a_value_on_the_host():
+@pytest.mark.parametrize("pseudo_labels", [False, True])
+def test_forward_loss_and_backward_never_read_a_value_on_the_host(pseudo_labels):
     with FakeTensorMode():
         model = build_model(ARCHITECTURES["nano"], 3)
         images, targets = torch.empty(2, 3, 64, 96), torch.empty(2, 9, 5)
-        terms = YOLOXLoss()(
-            model(images), targets, torch.empty(2, dtype=torch.long), model.grid(images), True
-        )
+        counts, certainty = torch.empty(2, dtype=torch.long), torch.empty(2, 9) if pseudo_labels else None
+        terms = YOLOXLoss()(model(images), targets, counts, model.grid(images), True, certainty)
         loss = sum(terms.values())
         loss.backward()
         assert all(parameter.grad is not None for parameter in model.parameters())
@@ -170,3 +170,22 @@ def test_a_class_weight_scales_the_gradients_of_its_own_anchors_and_no_others():
     factors = weights[targets[..., 0].long().gather(1, matched.clamp(min=0))].where(matched >= 0, 1)
     assert set(factors.unique().tolist()) == set(weights.tolist())
     torch.testing.assert_close(weighted, plain * factors[..., None])
+
+
+@pytest.mark.parametrize("loss", [YOLOXLoss(), ClassWeightedLoss([0.5, 1, 4, 2])])
+def test_pseudo_labels_are_taught_as_far_as_they_are_certain(loss):
+    raw, targets, counts, grid = random_case(0)
+    raw[..., 4] = 0  # An objectness of a half.
+
+    def gradient(certainty):
+        terms = loss(raw.requires_grad_(), targets, counts, grid, True, certainty)
+        return torch.autograd.grad(sum(terms.values()), raw)[0]
+
+    torch.testing.assert_close(gradient(torch.ones(3, 25)), gradient(None))
+    certainty = torch.tensor([0, 0.3, 0.9]).repeat(3, 9)[:, :25]
+    matched, found = simota(raw, targets, counts, grid), gradient(certainty)
+    of_anchor = certainty.gather(1, matched.clamp(min=0)).where(matched >= 0, -1)
+    assert found[of_anchor == 0].abs().max() == 0
+    assert found[of_anchor == -1][:, 4].min() > 0
+    assert found[of_anchor == 0.3][:, 4].min() > 0
+    assert found[of_anchor == 0.9][:, 4].max() < 0

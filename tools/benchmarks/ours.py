@@ -72,8 +72,8 @@ def training(args: argparse.Namespace) -> Figures:
 
     clock, train_on = workloads.StepClock(args), Trainer._train_on
 
-    def timed_step(trainer: Trainer, batch: Batch) -> None:
-        train_on(trainer, batch)
+    def timed_step(trainer: Trainer, batches: list[Batch]) -> None:
+        train_on(trainer, batches)
         if clock.tick():
             raise Stopped(signal.SIGTERM)
 

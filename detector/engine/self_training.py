@@ -1,0 +1,112 @@
+"""Learning from unlabelled photos: each step also takes a batch of them, with the labels that a teacher gave."""
+
+import inspect
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from loguru import logger
+from torch import nn
+
+from detector.data.samplers import StepPlan
+from detector.data.seeding import keyed_seed
+from detector.datasets import Index, Record
+from detector.datasets.images.digests import image_digests
+from detector.datasets.photos import PseudoLabels
+from detector.engine.loader import TrainLoader
+from detector.errors import DataError, SettingError, some_of
+from detector.exp import Exp
+from detector.exp.derived import variant
+from detector.losses import Objective
+from detector.objects import Objects
+from detector.pixels import PixelFormat
+from detector.structures import Batch
+
+_OWN_LABELS_AT = (0.4, 0.7)
+"""How far into a run without a teacher its moving average labels the photos. Before the first, they wait."""
+
+
+class SelfTraining:
+    """A run's unlabelled photos and their pseudo-labels, which checkpoints keep so that no teacher is asked twice."""
+
+    def __init__(self, exp: Exp, photos: Index, classes: Sequence[str], device: torch.device) -> None:
+        self.photos, self._classes, self._device = photos, classes, device
+        self.digests = image_digests(photos)
+        # A step now lasts twice as long, so half the workers keep up.
+        self._exp = variant(
+            exp,
+            seed=keyed_seed(exp.seed, "unlabelled"),
+            data_num_workers=math.ceil(exp.data_num_workers / 2),
+            source_weights=(),
+            rank_groups=False,
+            repeat_threshold=0.0,
+        )
+        self._labelled_step = 0
+        self._labels: dict[str, torch.Tensor] | None = None
+        self._loader: TrainLoader | None = None
+
+    def wants_own_labels(self, step: int, total_steps: int) -> bool:
+        """Whether the moving average is to label the photos now, after this many steps."""
+        due = (math.ceil(share * total_steps) for share in _OWN_LABELS_AT)
+        return not self._exp.teacher and any(self._labelled_step < each <= step for each in due)
+
+    def take(self, objects: Sequence[Objects | None], step: int) -> None:
+        """Train on these objects of each photo from `step` on, unless none is sure. None leaves a photo out."""
+        self._labelled_step = step
+        found = {i: each for i, each in enumerate(objects) if each is not None}
+        if not any(np.any(each.certainty) for each in found.values()):
+            problem = f"is sure of no box in the {len(objects):,} unlabelled photos"
+            if self._exp.teacher:
+                raise DataError(
+                    f"The teacher {problem}. Check that they show its classes, or give a better one."
+                )
+            logger.info(f"The moving average {problem}, so it teaches nothing.")
+            return
+        joined = Objects.join([*found.values()])
+        columns = {"photos": [*found], "counts": [*map(len, found.values())], **vars(joined)}
+        self._use({name: torch.from_numpy(np.asarray(column)) for name, column in columns.items()})
+        sure = np.bincount(joined.labels[np.nonzero(joined.certainty)], minlength=len(self._classes))
+        by_class = (f"{name} {count:,}" for name, count in zip(self._classes, sure.tolist(), strict=True))
+        logger.info(
+            f"{self._exp.teacher or 'The moving average'} has labelled {len(found):,} photos with {sure.sum():,} boxes "
+            f"({some_of(by_class, 20)}), and {len(joined) - sure.sum():,} uncertain ones that are ignored. "
+            f"Each step now also takes {self._exp.batch_size} of these photos."
+        )
+
+    def batches(self, plan: StepPlan, start: int, pixels: PixelFormat) -> Iterator[Batch] | None:
+        """Return what `TrainLoader.batches` does, or None while the photos have no labels."""
+        return self._loader and self._loader.batches(plan, start, pixels)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"photos": " ".join(self.digests), "step": self._labelled_step, "labels": self._labels}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._labelled_step = state["step"]
+        if state["labels"] is not None:
+            self._use(state["labels"])
+            logger.info(f"The {len(self.photos):,} unlabelled photos keep the labels in the checkpoint.")
+
+    def _use(self, labels: dict[str, torch.Tensor]) -> None:
+        photos, ends = self.photos.select(labels["photos"].numpy()), labels["counts"].numpy().cumsum()[:-1]
+        boxes, classes = (np.split(labels[name].numpy(), ends) for name in ("boxes", "labels"))
+        index = Index.from_records(self._classes, map(Record, photos.files, photos.sizes, boxes, classes))
+        pseudo_labels = PseudoLabels(**vars(index), certainty=labels["certainty"].numpy())
+        self._labels, self._loader = (
+            labels,
+            TrainLoader(self._exp, {"unlabelled": pseudo_labels}, self._device),
+        )
+
+
+def check_objective(objective: nn.Module) -> None:
+    """Refuse custom code that would take uncertain boxes for true ones."""
+    if not isinstance(objective, Objective):
+        raise SettingError(
+            "unlabelled needs get_objective to give a subclass of Objective, whose loss_terms ignores uncertain boxes."
+        )
+    if "certainty" not in inspect.signature(objective.loss.forward).parameters:
+        raise SettingError(
+            f"unlabelled needs a loss that can ignore uncertain boxes. Give {type(objective.loss).__name__}.forward "
+            "the argument `certainty=None`, as docs/extending.md describes it."
+        )
