@@ -33,7 +33,7 @@ class SelfTraining:
 
     def __init__(self, exp: Exp, photos: Index, classes: Sequence[str], device: torch.device) -> None:
         self.photos, self._classes, self._device = photos, classes, device
-        self.digests = image_digests(photos)
+        self._digests = image_digests(photos)
         # A step now lasts twice as long, so half the workers keep up.
         self._exp = variant(
             exp,
@@ -53,7 +53,7 @@ class SelfTraining:
         return not self._exp.teacher and any(self._labelled_step < each <= step for each in due)
 
     def take(self, objects: Sequence[Objects | None], step: int) -> None:
-        """Train on these objects of each photo from `step` on, unless none is sure. None leaves a photo out."""
+        """Train on these objects of each photo from `step` on, unless none is sure. None drops a photo for good."""
         self._labelled_step = step
         found = {i: each for i, each in enumerate(objects) if each is not None}
         if not any(np.any(each.certainty) for each in found.values()):
@@ -64,8 +64,9 @@ class SelfTraining:
                 )
             logger.info(f"The moving average {problem}, so it teaches nothing.")
             return
+        self.photos, self._digests = self.photos.select([*found]), [self._digests[i] for i in found]
         joined = Objects.join([*found.values()])
-        columns = {"photos": [*found], "counts": [*map(len, found.values())], **vars(joined)}
+        columns = {"counts": [*map(len, found.values())], **vars(joined)}
         self._use({name: torch.from_numpy(np.asarray(column)) for name, column in columns.items()})
         sure = np.bincount(joined.labels[np.nonzero(joined.certainty)], minlength=len(self._classes))
         by_class = (f"{name} {count:,}" for name, count in zip(self._classes, sure.tolist(), strict=True))
@@ -80,7 +81,7 @@ class SelfTraining:
         return self._loader and self._loader.batches(plan, start, pixels)
 
     def state_dict(self) -> dict[str, Any]:
-        return {"photos": " ".join(self.digests), "step": self._labelled_step, "labels": self._labels}
+        return {"photos": " ".join(self._digests), "step": self._labelled_step, "labels": self._labels}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._labelled_step = state["step"]
@@ -89,7 +90,7 @@ class SelfTraining:
             logger.info(f"The {len(self.photos):,} unlabelled photos keep the labels in the checkpoint.")
 
     def _use(self, labels: dict[str, torch.Tensor]) -> None:
-        photos, ends = self.photos.select(labels["photos"].numpy()), labels["counts"].numpy().cumsum()[:-1]
+        photos, ends = self.photos, labels["counts"].numpy().cumsum()[:-1]
         boxes, classes = (np.split(labels[name].numpy(), ends) for name in ("boxes", "labels"))
         index = Index.from_records(self._classes, map(Record, photos.files, photos.sizes, boxes, classes))
         pseudo_labels = PseudoLabels(**vars(index), certainty=labels["certainty"].numpy())
