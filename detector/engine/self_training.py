@@ -3,6 +3,7 @@
 import inspect
 import math
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -93,6 +94,7 @@ class SelfTraining:
         photos, ends = self.photos, labels["counts"].numpy().cumsum()[:-1]
         boxes, classes = (np.split(labels[name].numpy(), ends) for name in ("boxes", "labels"))
         index = Index.from_records(self._classes, map(Record, photos.files, photos.sizes, boxes, classes))
+        index = replace(index, pixel_range=self._exp.pixel_range)
         pseudo_labels = PseudoLabels(**vars(index), certainty=labels["certainty"].numpy())
         self._labels, self._loader = (
             labels,

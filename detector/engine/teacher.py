@@ -1,7 +1,7 @@
 """A teacher: a trained model that labels photos for another to learn from."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 import numpy as np
@@ -79,7 +79,8 @@ class Teacher:
 
         The ranks share the work, and all get the whole.
         """
-        store, ranks = ImageStore(photos, self.detector.size), distributed.world_size()
+        store = ImageStore(replace(photos, pixel_range=self.detector.options.pixel_range), self.detector.size)
+        ranks = distributed.world_size()
         own, read = range(distributed.rank(), len(photos), ranks), list[int]()
 
         def images() -> Iterator[Image]:

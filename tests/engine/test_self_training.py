@@ -3,6 +3,8 @@ import shutil
 from contextlib import chdir
 from dataclasses import replace
 
+import cv2
+import numpy as np
 import pytest
 import torch
 
@@ -14,7 +16,7 @@ from detector.datasets.images.digests import digest_of, image_digests
 from detector.engine.trainer import Trainer
 from tests.engine.fitted import fitted_run
 from tests.engine.runs import Run, in_loss, signal_at
-from tests.inference.samples import CLASSES, write_picture
+from tests.inference.samples import CLASSES, SETTINGS, picture, write_picture
 from tests.processes import Command
 
 TAUGHT = "unlabelled=photos teacher=teacher"
@@ -155,6 +157,17 @@ def test_photos_that_become_unreadable_do_not_end_the_run(run, cli):
     done = cli(*run.words(f"{TAUGHT} cache=off max_unreadable=0", damage))
     assert done.returncode == 0
     assert done.stderr.count("photo stands in") == 3
+
+
+def test_deep_photos_are_scaled_as_each_model_takes_them(run, cli, root, steps):
+    (root / "deep").mkdir()
+    for seed in range(3):
+        cv2.imwrite(root / f"deep/{seed}.png", picture(100 + seed).astype(np.uint16) * 4)
+    change_teacher(root, settings=SETTINGS | {"pixel_range": (0, 1020)})
+    plain = "max_epoch=1 mosaic_prob=0 hsv_prob=0"
+    assert cli(*run.words(f"{TAUGHT} {plain} unlabelled=deep pixel_range=0,2040")).returncode == 0
+    assert steps[0][1].certainty.any()
+    assert steps[0][1].images.max() == pytest.approx(128, abs=4)
 
 
 FLIPPING = """
