@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Self, cast
 
 import numpy as np
 from loguru import logger
@@ -51,5 +52,4 @@ class PseudoLabels(Index):
         return replace(super().objects(i), certainty=self.certainty[self.rows(i)])
 
     def _with_rows(self, rows: NDArray[np.int64], offsets: NDArray[np.int64]) -> Index:
-        kept = vars(super()._with_rows(rows, offsets))
-        return PseudoLabels(**kept | {"certainty": self.certainty[rows]})
+        return replace(cast(Self, super()._with_rows(rows, offsets)), certainty=self.certainty[rows])

@@ -69,7 +69,7 @@ class SelfTraining:
         joined = Objects.join([*found.values()])
         columns = {"counts": [*map(len, found.values())], **vars(joined)}
         self._use({name: torch.from_numpy(np.asarray(column)) for name, column in columns.items()})
-        sure = np.bincount(joined.labels[np.nonzero(joined.certainty)], minlength=len(self._classes))
+        sure = np.bincount(joined.labels[np.asarray(joined.certainty) > 0], minlength=len(self._classes))
         by_class = (f"{name} {count:,}" for name, count in zip(self._classes, sure.tolist(), strict=True))
         logger.info(
             f"{self._exp.teacher or 'The moving average'} has labelled {len(found):,} photos with {sure.sum():,} boxes "
@@ -79,7 +79,7 @@ class SelfTraining:
 
     def batches(self, plan: StepPlan, start: int, pixels: PixelFormat) -> Iterator[Batch] | None:
         """Return what `TrainLoader.batches` does, or None while the photos have no labels."""
-        return self._loader and self._loader.batches(plan, start, pixels)
+        return None if self._loader is None else self._loader.batches(plan, start, pixels)
 
     def state_dict(self) -> dict[str, Any]:
         return {"photos": " ".join(self._digests), "step": self._labelled_step, "labels": self._labels}

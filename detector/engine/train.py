@@ -165,7 +165,13 @@ def _lineage(run: Run) -> Lineage:
 def _taught_by(teacher: Teacher, run: Run) -> Run:
     """A teacher is an ancestor: what it was trained on reaches the student, and so cannot validate it."""
     info = teacher.detector.info
-    lineage = distributed.on_main(lambda: info.lineage or recover_lineage(info.settings) or Lineage())
+    lineage = distributed.on_main(lambda: info.lineage or recover_lineage(info.settings))
+    if lineage is None:
+        logger.warning(
+            f"The teacher {run.exp.teacher} does not record what it was trained on. If that includes this run's "
+            "validation images, AP is too high."
+        )
+        return run
     sources = unseen_validation(run.sources, lineage.trained, f"The teacher {run.exp.teacher}")
     return run._replace(sources=sources, seen_before=run.seen_before | lineage.trained)
 
