@@ -26,10 +26,10 @@ from detector.engine.trainer import Trainer
 from detector.errors import SettingError
 from detector.evaluation.validator import Validator
 from detector.exp import Exp
-from detector.exp.data import lineage_of, recover_lineage
+from detector.exp.data import copies_of_trained, lineage_of, recover_lineage
 from detector.exp.derived import as_given, publish
 from detector.exp.experiment import call_hook
-from detector.exp.inheritance import unseen_validation
+from detector.exp.inheritance import check_what_is_left, without_validation_images
 from detector.exp.network import build_network, uses_channels_last
 from detector.exp.recipes import MIN_BATCH_PER_RANK, training_fit
 from detector.exp.resolve import Run, resolve, run_folder
@@ -172,8 +172,12 @@ def _taught_by(teacher: Teacher, run: Run) -> Run:
             "validation images, AP is too high."
         )
         return run
-    sources = unseen_validation(run.sources, lineage.trained, f"The teacher {run.exp.teacher}")
-    return run._replace(sources=sources, seen_before=run.seen_before | lineage.trained)
+    seen = lineage.trained | distributed.on_main(
+        lambda: copies_of_trained(run.sources, info.settings, lineage)
+    )
+    fair = {name: without_validation_images(dataset, seen) for name, dataset in run.sources.items()}
+    check_what_is_left(run.sources, fair, f"The teacher {run.exp.teacher}")
+    return run._replace(sources=fair, seen_before=run.seen_before | seen)
 
 
 def _callbacks_of(exp: Exp) -> list[Callback]:

@@ -61,7 +61,7 @@ class Run(NamedTuple):
     given: tuple[str, ...]
     """The settings that the user gave, now or earlier in the run."""
     seen_before: frozenset[str]
-    """The digests of the images that the weights it starts from were trained on."""
+    """The digests of the images that the weights it starts from, and its teacher, were trained on."""
     photos: Index | None
     """The unlabelled photos that it trains on."""
 
