@@ -1,6 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
-EXTRAS := dev,onnx,openvino,ncnn,timm,mlflow,wandb,video,track
+EXTRAS := dev,onnx,openvino,ncnn,timm,foundation,mlflow,wandb,video,track
 
 # Installs this package with the given extras. opencv-python needs libGL, which servers and containers often lack.
 define install

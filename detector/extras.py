@@ -7,7 +7,7 @@ from types import ModuleType
 from detector import standalone
 from detector.errors import SettingError
 
-NO_TELEMETRY = standalone.NO_TELEMETRY | {"MLFLOW_DISABLE_TELEMETRY": "true"}
+NO_TELEMETRY = standalone.NO_TELEMETRY | {"MLFLOW_DISABLE_TELEMETRY": "true", "HF_HUB_DISABLE_TELEMETRY": "1"}
 
 
 def import_extra(module: str, extra: str, feature: str) -> ModuleType:

@@ -34,7 +34,7 @@ SHORT = {
 }
 
 # They need a network, a camera or eight GPUs, so only their flags are checked.
-ONLY_PARSED = re.compile(r"detector download| -d 8| --show|backbone=resnet")
+ONLY_PARSED = re.compile(r"detector download| -d 8| --show|backbone=resnet|foundation=")
 TEMPLATE = re.compile(r"\[|\.\.\.")
 
 

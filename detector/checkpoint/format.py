@@ -5,7 +5,8 @@ import pickle
 import re
 import zipfile
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +21,7 @@ from detector.checkpoint.upgrade import FORMAT_VERSION, upgrade
 from detector.data.prefetcher import map_tensors
 from detector.errors import CheckpointError
 from detector.files import atomic_write
+from detector.models.foundation import Foundation
 from detector.pixels import PixelFormat
 
 BEST, LATEST = "best_ckpt.pth", "latest_ckpt.pth"
@@ -96,6 +98,8 @@ class Checkpoint:
     """Which classes share objects in the training labels, as `InferenceOptions` has it."""
     paths_id: str | None = None
     """If `settings` lack their paths, what `recall_paths` knows those by. Loading puts them back where it can."""
+    foundation: Foundation | None = None
+    """The frozen transformer of the setting `foundation`. A resumable checkpoint's file lacks its weights."""
 
     @property
     def num_classes(self) -> int | None:
@@ -123,6 +127,8 @@ def save_checkpoint(checkpoint: Checkpoint, path: Path) -> None:
         "fingerprints": dict(checkpoint.fingerprints),
         "training": map_tensors(Tensor.cpu, checkpoint.training),
     }
+    if (foundation := checkpoint.foundation) is not None:
+        content["foundation"] = vars(foundation) | ({"weights": None} if checkpoint.training else {})
     # Through memory, because torch reports a failed write as an obscure error of its own.
     buffer = io.BytesIO()
     torch.save(content, buffer)
@@ -164,9 +170,23 @@ def load_checkpoint(path: str | Path) -> Checkpoint:
         if content["paths_id"] and (paths := recall_paths(content["paths_id"], path.parent)):
             content |= {"settings": content["settings"] | paths, "paths_id": None}
         stored = {key: content[key] for key in _STORED_AS_THEY_ARE}
+        stored["foundation"] = _foundation_of(content, path)
         return Checkpoint(weights, path=path, **restore_model(content), **stored)
     except KeyError as error:
         raise DamagedCheckpoint(f"{path} is not a whole checkpoint: it has no {error}.") from None
+
+
+def _foundation_of(content: Mapping[str, Any], path: Path) -> Foundation | None:
+    """A resumable checkpoint takes the frozen weights from the best one beside it, if that has the same."""
+    if "foundation" not in content:
+        return None
+    foundation = Foundation(**content["foundation"])
+    if foundation.weights is None and path.name != BEST:
+        with suppress(CheckpointError):
+            best = load_checkpoint(path.with_name(BEST)).foundation
+            if best is not None and best.digest == foundation.digest:
+                return replace(foundation, weights=best.weights)
+    return foundation
 
 
 def _other_framework(content: Any) -> str | None:

@@ -1,6 +1,7 @@
 """Getting a checkpoint's weights into a model, and saying what did not fit."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 from loguru import logger
 from torch import Tensor, nn
@@ -8,6 +9,7 @@ from torch import Tensor, nn
 from detector.checkpoint.coco_classes import COCO_CLASSES
 from detector.checkpoint.format import Checkpoint
 from detector.errors import CheckpointError, some_of
+from detector.models.adapter import ADAPTER
 from detector.models.base import DetectionModel, is_within
 from detector.models.yolox import OWN_BACKBONES
 
@@ -18,15 +20,25 @@ _STEMS = ("backbone.backbone.stem.conv", "backbone.backbone.stem.0")
 
 def load_weights(model: nn.Module, checkpoint: Checkpoint) -> None:
     """Copy the checkpoint's weights into the model. Raise `CheckpointError` unless every one of them fits."""
+    if difference := _other_foundation(model, checkpoint):
+        raise CheckpointError(
+            f"{difference}. Give foundation as it was in training, or start a new run from these weights."
+        )
     unused = [f"{key} (not in the model)" for key in checkpoint.model.keys() - model.state_dict().keys()]
-    if problems := [*_misfits(model, checkpoint).values(), *sorted(unused)]:
+    if problems := [*_misfits(model.state_dict(), checkpoint).values(), *sorted(unused)]:
         raise _wrong_model(checkpoint, problems)
     model.load_state_dict(checkpoint.model, strict=False)
 
 
 def load_for_fine_tuning(model: DetectionModel, checkpoint: Checkpoint, classes: Sequence[str]) -> list[str]:
     """Copy the weights that fit, and the rows of the classes known by name. Return the keys that are not whole."""
-    state, misfits = model.state_dict(), _misfits(model, checkpoint)
+    state = model.state_dict()
+    if difference := _other_foundation(model, checkpoint):  # An adapter fits one transformer alone.
+        if checkpoint.foundation is not None:
+            logger.info(f"{difference}, so what it learnt from that one is dropped.")
+        state = _without_adapter(state)
+        checkpoint = replace(checkpoint, model=_without_adapter(checkpoint.model))
+    misfits = _misfits(state, checkpoint)
     class_keys = (
         [] if _same_classes(checkpoint, classes) else [k for k in state if is_within(k, model.roles.classes)]
     )
@@ -124,10 +136,23 @@ def _carry_over_classes(model: DetectionModel, checkpoint: Checkpoint, classes: 
     return [classes[row] for row in rows]
 
 
-def _misfits(model: nn.Module, checkpoint: Checkpoint) -> dict[str, str]:
+def _other_foundation(model: nn.Module, checkpoint: Checkpoint) -> str | None:
+    """Say how the model's foundation differs from the checkpoint's. It is known by its weights, wherever they lie."""
+    saved, own = checkpoint.foundation, getattr(model, "foundation", None)
+    if (saved and saved.digest) == (own and own.digest):
+        return None
+    then, now = (f"{each.name} (SHA-256 {each.digest[:8]})" if each else "none" for each in (saved, own))
+    return f"{checkpoint.path} was trained with the foundation {then}, and this model has {now}"
+
+
+def _without_adapter(state: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    return {key: tensor for key, tensor in state.items() if not is_within(key, (ADAPTER,))}
+
+
+def _misfits(state: Mapping[str, Tensor], checkpoint: Checkpoint) -> dict[str, str]:
     """Return the model's keys that the checkpoint cannot fill, each with the reason."""
     misfits = {}
-    for key, tensor in model.state_dict().items():
+    for key, tensor in state.items():
         saved = checkpoint.model.get(key)
         if saved is None and not key.endswith("num_batches_tracked"):
             misfits[key] = f"{key} (not in the checkpoint)"

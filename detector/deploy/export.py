@@ -119,7 +119,8 @@ def _portable_settings(detector: Detector, exp: Exp) -> dict[str, Any]:
 def weights_size(detector: Detector) -> int:
     """Return the bytes of a checkpoint's weights. Its file may also hold an optimizer's state."""
     assert isinstance(detector.backend, TorchBackend)
-    return sum(weight.nbytes for weight in detector.backend.model.state_dict().values())
+    model = detector.backend.model
+    return sum(weight.nbytes for weight in (*model.parameters(), *model.buffers()))
 
 
 def milliseconds(

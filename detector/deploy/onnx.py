@@ -21,6 +21,7 @@ OPSET = 18
 OLDEST_OPSET = 11
 _OLDEST_INT8_OPSET = 13
 """The first with a step for each channel of the weights."""
+_OLDEST_ATTENTION_OPSET = 14
 
 
 @dataclass(frozen=True)
@@ -31,13 +32,13 @@ class OnnxOptions:
     input_name: str = "images"
     output_name: str = "output"
 
-    def check(self, int8: bool) -> None:
+    def check(self, int8: bool, attention: bool) -> None:
         """Raise SettingError if they cannot be met."""
-        oldest = _OLDEST_INT8_OPSET if int8 else OLDEST_OPSET
+        oldest = _OLDEST_ATTENTION_OPSET if attention else _OLDEST_INT8_OPSET if int8 else OLDEST_OPSET
         newest = import_extra("onnx", "onnx", "ONNX").defs.onnx_opset_version()
         if not oldest <= self.opset <= newest:
             raise SettingError(
-                f"opset must be from {oldest} to {newest} at this precision, but is {self.opset}."
+                f"opset must be from {oldest} to {newest} for this model and precision, but is {self.opset}."
             )
         if len({self.input_name, self.output_name} - {""}) < 2:
             raise SettingError("The input and the output need two different names.")

@@ -46,6 +46,7 @@ class Target:
     precisions: tuple[ExportPrecision, ...]
     forms: tuple[Form, ...] = get_args(Form)
     takes_batches: bool = True
+    takes_foundation: bool = True
     integer_outputs: bool = False
     """Whether its INT8 convolutions must give integers. Otherwise the activation is fused into them, in fp32."""
 
@@ -54,8 +55,22 @@ TARGETS = {
     "onnx": Target(write_onnx, ("onnx", "onnxruntime"), ("fp32", "fp16", "int8"), integer_outputs=True),
     "pt2": Target(write_program, (), ("fp32",)),
     "openvino": Target(write_openvino, ("openvino", "onnx"), ("fp32", "fp16", "int8")),
-    "ncnn": Target(write_ncnn, ("ncnn", "pnnx"), ("fp32", "fp16"), ("raw", "decoded"), takes_batches=False),
-    "litert": Target(write_litert, ("litert_torch",), ("fp32",), ("raw", "decoded"), takes_batches=False),
+    "ncnn": Target(
+        write_ncnn,
+        ("ncnn", "pnnx"),
+        ("fp32", "fp16"),
+        ("raw", "decoded"),
+        takes_batches=False,
+        takes_foundation=False,
+    ),
+    "litert": Target(
+        write_litert,
+        ("litert_torch",),
+        ("fp32",),
+        ("raw", "decoded"),
+        takes_batches=False,
+        takes_foundation=False,
+    ),
 }
 """The target of each format."""
 
@@ -110,6 +125,10 @@ def check_request(request: ExportRequest, detector: Detector) -> None:
         raise SettingError(
             f"The raw form is YOLOX's, and {detector.path} has a decode of its own. Use decoded or nms."
         )
+    has_foundation = detector.backend.model.foundation is not None
+    if has_foundation and not target.takes_foundation:
+        others = " or ".join(name for name, other in TARGETS.items() if other.takes_foundation)
+        raise SettingError(f"A model with a foundation cannot be exported to {format}. Use {others}.")
     if batch_size is not None and batch_size < 1:
         raise SettingError(f"The batch size must be at least 1, but is {batch_size}.")
     if batch_size != 1 and not target.takes_batches:
@@ -122,7 +141,7 @@ def check_request(request: ExportRequest, detector: Detector) -> None:
     for library in target.libraries:
         import_extra(library, format, f"The format {format}")
     if format == "onnx":
-        OnnxOptions(**request.onnx_options).check(int8=request.precision == "int8")
+        OnnxOptions(**request.onnx_options).check(int8=request.precision == "int8", attention=has_foundation)
     if not all(weight.isfinite().all() for weight in detector.backend.model.parameters()):
         raise CheckpointError(
             f"{detector.path} has weights that are not finite. Export an earlier checkpoint."

@@ -86,6 +86,7 @@ class RunState:
             confidence=confidence,
             fingerprints=self.fingerprints,
             class_groups=self.class_groups,
+            foundation=model.foundation,
         )
 
     def for_resuming(self, history: str) -> Checkpoint:

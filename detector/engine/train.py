@@ -32,6 +32,7 @@ from detector.exp.recipes import MIN_BATCH_PER_RANK, training_fit
 from detector.exp.resolve import Run, resolve, run_folder
 from detector.exp.settings import settings_of
 from detector.exp.start import Start
+from detector.models.adapter import FoundationYOLOX
 from detector.reporting.callbacks import Callback
 from detector.reporting.trackers import open_trackers
 from detector.runtime.process_group import Place
@@ -176,3 +177,5 @@ def _begin(
         f"Training {parameters:,} parameters on {distributed.world_size()} × {state.device.type} for "
         f"{schedule.epochs} epochs of {schedule.steps_per_epoch} steps, into {run_dir.path}"
     )
+    if isinstance(state.model, FoundationYOLOX):
+        logger.info(state.model.describe_cost(state.exp.test_size))

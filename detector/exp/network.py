@@ -12,6 +12,8 @@ from detector.errors import CheckpointError, SettingError
 from detector.exp.experiment import Exp, call_hook
 from detector.hub import fetch_weights
 from detector.models import ARCHITECTURES, DetectionModel
+from detector.models.adapter import FoundationYOLOX
+from detector.models.foundation import Foundation, read_foundation
 from detector.models.yolox import OWN_BACKBONES
 from detector.pixels import LEGACY_PIXELS, PixelFormat
 
@@ -31,6 +33,7 @@ def build_network(exp: Exp, device: torch.device, weights: Checkpoint | None) ->
             f"get_model built a head for {model.num_classes} classes, but there are {exp.num_classes}. "
             "Pass it self.num_classes."
         )
+    foundation = _foundation(exp.foundation, weights) if exp.foundation else None
     if not has_backbone(weights, exp.backbone):
         weights = None
     if exp.legacy:
@@ -39,6 +42,8 @@ def build_network(exp: Exp, device: torch.device, weights: Checkpoint | None) ->
         model.pixels = weights.pixels
     if weights is not None and weights.pixels is None:
         model.pixels = _recognised_pixels(weights, model.pixels, is_chosen=exp.legacy is not None)
+    if foundation is not None:
+        model = FoundationYOLOX(model, foundation)
     return lay_out(model.to(device), exp)
 
 
@@ -68,6 +73,12 @@ def lay_out(model: DetectionModel, exp: Exp) -> DetectionModel:
     if uses_channels_last(exp, next(model.parameters()).device):
         model.to(memory_format=torch.channels_last)
     return model
+
+
+def _foundation(name: str, weights: Checkpoint | None) -> Foundation:
+    """Take it from a checkpoint that has it, which needs no network and no folder."""
+    saved = weights.foundation if weights is not None and weights.settings.get("foundation") == name else None
+    return saved if saved is not None and saved.weights is not None else read_foundation(name)
 
 
 def _released(exp: Exp) -> Path:

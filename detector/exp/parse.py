@@ -123,6 +123,10 @@ def _absolute(path: str) -> str:
     return os.path.realpath(os.path.expanduser(path))  # noqa: PTH111  Path raises for an unknown ~user.
 
 
+def _absolute_if_folder(name: str) -> str:
+    return path if os.path.isdir(path := _absolute(name)) else name  # noqa: PTH112  Path raises for a long name.
+
+
 Integer = Annotated[int, BeforeValidator(_number)]
 Count = Annotated[Integer, Field(ge=1)]
 Natural = Annotated[Integer, Field(ge=0)]
@@ -132,6 +136,7 @@ Positive = Annotated[Real, Field(gt=0)]
 Probability = Annotated[Real, Field(ge=0, le=1)]
 Text = Annotated[str, PlainValidator(_text)]
 Location = Annotated[Text, AfterValidator(_absolute)]
+NameOrFolder = Annotated[Text, AfterValidator(_absolute_if_folder)]
 Choice = Annotated[T, BeforeValidator(lambda value: str(value).lower())]
 Several = Annotated[tuple[T, ...], BeforeValidator(_items)]
 Pair = Annotated[tuple[T, T], BeforeValidator(_pair)]

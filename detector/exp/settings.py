@@ -23,6 +23,7 @@ from detector.exp.parse import (
     InputSizes,
     Levels,
     Location,
+    NameOrFolder,
     Natural,
     NonNegative,
     Positive,
@@ -105,6 +106,9 @@ class Settings:
     """Or `darknet53`, with YOLOv3's neck and leaky ReLU; or the name of a timm model."""
     pretrained_backbone: Machine[bool] = AUTO
     """Download a timm backbone's weights. Unset, it does unless the checkpoint has them."""
+    foundation: NameOrFolder | None = None
+    """Add a frozen vision transformer to the model, which then learns more from few labels and is much slower: a hub's
+    name such as `facebook/dinov2-small`, or a folder. That of `ckpt` stays, unless this is `none`."""
     legacy: Fixed[bool | None] = None
     """Feed RGB with ImageNet's normalisation, for weights from before August 2021, instead of BGR 0–255.
     Unset, the checkpoint decides: by what it states, or else by its first layer's statistics."""

@@ -7,6 +7,7 @@ from typing import NamedTuple, Self
 from torch import Tensor, nn
 
 from detector.models.blocks import ConvUnit, Focus
+from detector.models.foundation import Foundation
 from detector.models.grid import Grid
 from detector.pixels import PixelFormat
 
@@ -30,6 +31,8 @@ class DetectionModel(nn.Module, ABC):
     pixels = PixelFormat()
     """What it expects of its input."""
     roles = Roles()
+    foundation: Foundation | None = None
+    """The pretrained transformer that it runs frozen, whose weights are not in its state dict."""
 
     @abstractmethod
     def forward(self, images: Tensor) -> Tensor:

@@ -78,7 +78,10 @@ class YOLOFPN(nn.Module):
         self.out2 = five_units(128 + 256, 128)
 
     def forward(self, images: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        fine, middle, coarse = self.backbone(images)
+        return self.merge(*self.backbone(images))
+
+    def merge(self, fine: Tensor, middle: Tensor, coarse: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Mix the backbone's three feature maps into the head's three."""
         middle = self.out1(_upsample_onto(self.out1_cbl(coarse), middle))
         fine = self.out2(_upsample_onto(self.out2_cbl(middle), fine))
         return fine, middle, coarse

@@ -11,8 +11,10 @@ Finished runs are found again in the output folder, so the benchmark can be stop
 import argparse
 import json
 import os
+import shlex
 import subprocess
 import sys
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from statistics import fmean
@@ -41,15 +43,19 @@ TASKS = {
 }
 
 
-def measure(name: str, seed: int, args: argparse.Namespace) -> tuple[float, float]:
+def folder_of(name: str, seed: int, args: argparse.Namespace) -> Path:
+    return args.output / "_".join([name, str(seed), *args.settings])
+
+
+def measure(name: str, task: Task, seed: int, args: argparse.Namespace) -> tuple[float, float]:
     """Return the AP, and the CPU seconds of the whole command."""
-    task, folder = TASKS[name], args.output / "_".join([name, str(seed), *args.settings])
+    folder = folder_of(name, seed, args)
     if not (result := folder / "result.json").exists():
         folder.mkdir(parents=True, exist_ok=True)
         words = ["-n", "yolox-nano", *["-c", args.data / "weights/yolox_nano.pth"] * task.pretrained]
         words += [
             f"data_dir={args.data / task.data}",
-            *task.settings.split(),
+            *shlex.split(task.settings),
             "report=false",
             "num_threads=1",
         ]
@@ -77,19 +83,25 @@ def detector(*words: object) -> float:
     return usage.ru_utime + usage.ru_stime
 
 
-def main() -> None:
+def main(
+    description: str, tasks: dict[str, Task], measure: Callable[..., tuple[float, float]], output: str
+) -> None:
+    """Measure the tasks that the command line asks for, and print their table."""
     parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+        description=description, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("data", type=Path)
     parser.add_argument("settings", nargs="*", metavar="key=value")
-    parser.add_argument("--tasks", nargs="+", choices=TASKS, default=list(TASKS))
+    parser.add_argument("--tasks", nargs="+", choices=tasks, default=list(tasks))
     parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1])
     parser.add_argument("--jobs", type=int, default=1, help="runs at a time")
-    parser.add_argument("--output", type=Path, default=Path("runs/recipes"))
+    parser.add_argument("--output", type=Path, default=Path(output))
     args = parser.parse_intermixed_args()
     with ThreadPoolExecutor(args.jobs) as pool:
-        runs = {name: [pool.submit(measure, name, seed, args) for seed in args.seeds] for name in args.tasks}
+        runs = {
+            name: [pool.submit(measure, name, tasks[name], seed, args) for seed in args.seeds]
+            for name in args.tasks
+        }
     print(
         harness.machine(),
         "",
@@ -100,8 +112,8 @@ def main() -> None:
     for name, results in runs.items():
         aps, seconds = zip(*(result.result() for result in results), strict=True)
         each = ", ".join(f"{ap:.3f}" for ap in aps)
-        print(f"| {name} | {fmean(aps):.3f} | {each} | {TASKS[name].target or ''} | {fmean(seconds):.0f} |")
+        print(f"| {name} | {fmean(aps):.3f} | {each} | {tasks[name].target or ''} | {fmean(seconds):.0f} |")
 
 
 if __name__ == "__main__":
-    main()
+    main(__doc__, TASKS, measure, "runs/recipes")
