@@ -1,7 +1,7 @@
 """YOLOX with a frozen vision transformer beside its backbone, and the layers that join the two."""
 
 from collections.abc import Sequence
-from typing import Self
+from typing import Self, cast
 
 import torch
 from torch import Tensor, nn
@@ -88,11 +88,11 @@ class Adapter(nn.Module):
         norm, self.norm = self.norm, nn.Identity()
         if not isinstance(norm, nn.BatchNorm2d | nn.SyncBatchNorm):
             return
-        assert norm.running_mean is not None and norm.running_var is not None
+        mean, variance = cast(Tensor, norm.running_mean), cast(Tensor, norm.running_var)
         for conv in self.modules():
             if isinstance(conv, nn.Conv2d):
-                conv.weight *= (norm.running_var + norm.eps).rsqrt()[:, None, None]
-                conv.bias = nn.Parameter(-conv.weight.flatten(1) @ norm.running_mean, requires_grad=False)
+                conv.weight *= (variance + norm.eps).rsqrt()[:, None, None]
+                conv.bias = nn.Parameter(-conv.weight.flatten(1) @ mean, requires_grad=False)
 
 
 def _zero_conv(inputs: int, outputs: int) -> nn.Conv2d:
