@@ -99,7 +99,7 @@ class Checkpoint:
     paths_id: str | None = None
     """If `settings` lack their paths, what `recall_paths` knows those by. Loading puts them back where it can."""
     foundation: Foundation | None = None
-    """The frozen transformer of the setting `foundation`. A resumable checkpoint's file lacks its weights."""
+    """The frozen transformer of the setting `foundation`. Its weights are not among `model`'s."""
 
     @property
     def num_classes(self) -> int | None:
@@ -127,8 +127,12 @@ def save_checkpoint(checkpoint: Checkpoint, path: Path) -> None:
         "fingerprints": dict(checkpoint.fingerprints),
         "training": map_tensors(Tensor.cpu, checkpoint.training),
     }
-    if (foundation := checkpoint.foundation) is not None:
-        content["foundation"] = vars(foundation) | ({"weights": None} if checkpoint.training else {})
+    if checkpoint.foundation is not None:
+        content["foundation"] = _store_foundation(checkpoint.foundation, path, bool(checkpoint.training))
+    _write(content, path)
+
+
+def _write(content: Mapping[str, Any], path: Path) -> None:
     # Through memory, because torch reports a failed write as an obscure error of its own.
     buffer = io.BytesIO()
     torch.save(content, buffer)
@@ -170,23 +174,37 @@ def load_checkpoint(path: str | Path) -> Checkpoint:
         if content["paths_id"] and (paths := recall_paths(content["paths_id"], path.parent)):
             content |= {"settings": content["settings"] | paths, "paths_id": None}
         stored = {key: content[key] for key in _STORED_AS_THEY_ARE}
-        stored["foundation"] = _foundation_of(content, path)
+        if "foundation" in content:
+            stored["foundation"] = foundation = _restore_foundation(content["foundation"], path)
+            if not content["settings"].get(
+                "foundation"
+            ):  # It was a path, which deployable files leave behind.
+                content["settings"] |= {"foundation": foundation.name}
         return Checkpoint(weights, path=path, **restore_model(content), **stored)
     except KeyError as error:
         raise DamagedCheckpoint(f"{path} is not a whole checkpoint: it has no {error}.") from None
 
 
-def _foundation_of(content: Mapping[str, Any], path: Path) -> Foundation | None:
-    """A resumable checkpoint takes the frozen weights from the best one beside it, if that has the same."""
-    if "foundation" not in content:
-        return None
-    foundation = Foundation(**content["foundation"])
-    if foundation.weights is None and path.name != BEST:
+def _store_foundation(foundation: Foundation, path: Path, is_resumable: bool) -> dict[str, Any]:
+    """A run's resumable checkpoints share one file of the frozen weights, beside them."""
+    if not is_resumable:
+        return vars(foundation)
+    if foundation.weights is not None and not (shared := _shared_file(foundation, path)).exists():
+        _write(foundation.weights, shared)
+    return vars(foundation) | {"weights": None}
+
+
+def _restore_foundation(stored: Mapping[str, Any], path: Path) -> Foundation:
+    """Without the shared file it has no weights, and is read again from its hub or folder."""
+    foundation = Foundation(**stored)
+    if foundation.weights is None:
         with suppress(CheckpointError):
-            best = load_checkpoint(path.with_name(BEST)).foundation
-            if best is not None and best.digest == foundation.digest:
-                return replace(foundation, weights=best.weights)
+            return replace(foundation, weights=_read(_shared_file(foundation, path)))
     return foundation
+
+
+def _shared_file(foundation: Foundation, checkpoint: Path) -> Path:
+    return checkpoint.parent / f"foundation_{foundation.digest[:8]}.pth"
 
 
 def _other_framework(content: Any) -> str | None:

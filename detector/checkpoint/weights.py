@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from detector.checkpoint.coco_classes import COCO_CLASSES
 from detector.checkpoint.format import Checkpoint
 from detector.errors import CheckpointError, some_of
-from detector.models.adapter import ADAPTER
+from detector.models.adapter import FoundationYOLOX
 from detector.models.base import DetectionModel, is_within
 from detector.models.yolox import OWN_BACKBONES
 
@@ -59,7 +59,7 @@ def load_for_fine_tuning(model: DetectionModel, checkpoint: Checkpoint, classes:
     if not class_keys:
         return list(misfits)
 
-    if known := _carry_over_classes(model, checkpoint, classes):
+    if known := _carry_over_classes({key: state[key] for key in class_keys}, checkpoint, classes):
         logger.info(f"Classes that keep their weights, matched by name: {some_of(known, 10)}")
     if new := [name for name in classes if name not in known]:
         logger.info(f"New classes, which the model has yet to learn: {some_of(new, 10)}")
@@ -121,11 +121,10 @@ def _saved_rows(checkpoint: Checkpoint, classes: Sequence[str]) -> dict[int, int
     }
 
 
-def _carry_over_classes(model: DetectionModel, checkpoint: Checkpoint, classes: Sequence[str]) -> list[str]:
+def _carry_over_classes(
+    layers: Mapping[str, Tensor], checkpoint: Checkpoint, classes: Sequence[str]
+) -> list[str]:
     rows = _saved_rows(checkpoint, classes)
-    layers = {
-        key: tensor for key, tensor in model.state_dict().items() if is_within(key, model.roles.classes)
-    }
     if any(
         key not in checkpoint.model or checkpoint.model[key].shape[1:] != t.shape[1:]
         for key, t in layers.items()
@@ -146,7 +145,7 @@ def _other_foundation(model: nn.Module, checkpoint: Checkpoint) -> str | None:
 
 
 def _without_adapter(state: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    return {key: tensor for key, tensor in state.items() if not is_within(key, (ADAPTER,))}
+    return {key: tensor for key, tensor in state.items() if not is_within(key, FoundationYOLOX.roles.adapter)}
 
 
 def _misfits(state: Mapping[str, Tensor], checkpoint: Checkpoint) -> dict[str, str]:

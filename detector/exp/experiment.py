@@ -134,9 +134,11 @@ class Exp(Settings):
         """Build the optimiser. A parameter group's `lr_scale`, if it has one, multiplies the learning rate."""
         self._require("optimizer_type", "lr", "weight_decay", "backbone_lr_scale", "class_lr_scale")
         roles = model.roles if isinstance(model, DetectionModel) else Roles()
-        scales = dict.fromkeys(roles.backbone, self.backbone_lr_scale) | dict.fromkeys(
-            roles.classes, self.class_lr_scale
-        )
+        scales = {
+            **dict.fromkeys(roles.adapter, self.adapter_lr_scale),  # The first that fits a weight counts.
+            **dict.fromkeys(roles.backbone, self.backbone_lr_scale),
+            **dict.fromkeys(roles.classes, self.class_lr_scale),
+        }
         muon_dtype = torch.bfloat16 if self.precision == "bf16" else torch.float32
         return build_optimizer(
             model, self.optimizer_type, self.lr, self.momentum, self.weight_decay, scales, muon_dtype

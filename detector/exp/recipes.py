@@ -239,6 +239,7 @@ def _short_run(exp: Settings, stats: DataStats) -> Choices:
     if stats.pretrained:  # Keep what the backbone knows, and teach the new classes quickly.
         yield {
             "backbone_lr_scale": 0.3,
+            "adapter_lr_scale": 3.0,
             "class_lr_scale": 1.0 if stats.known_classes == stats.classes else 5.0,
             "class_prior": _TYPICAL_CLASS_TARGET / stats.classes,
         }
@@ -272,6 +273,7 @@ def _published(exp: Settings, stats: DataStats) -> Choices:
         "scheduler": "yoloxwarmcos",
         "backbone_lr_scale": 1.0,
         "class_lr_scale": 1.0,
+        "adapter_lr_scale": 1.0,
         "class_loss_weights": (1.0,),
         "box_prior": 0.0,
         "class_prior": 0.0,

@@ -249,6 +249,8 @@ class Settings:
     """The learning rate of the backbone without its neck, as a multiple of `lr`."""
     class_lr_scale: NonNegative = AUTO
     """The learning rate of the class outputs, as a multiple of `lr`."""
+    adapter_lr_scale: NonNegative = AUTO
+    """The learning rate of the layers that read a `foundation`, as a multiple of `lr`."""
     warmup_lr: NonNegative = 0.0
     """The learning rate at the start of the warm-up."""
     min_lr_ratio: Probability = 0.05

@@ -5,24 +5,28 @@ from typing import Self, cast
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import avg_pool2d, interpolate, pad
+from torch.nn.functional import avg_pool2d, interpolate, pad, pixel_shuffle
 from torch.utils.flop_counter import FlopCounterMode
 
 from detector.errors import SettingError
 from detector.images import MIN_SIDE, Size
 from detector.models.base import DetectionModel
-from detector.models.blocks import eval_mode
+from detector.models.blocks import ConvUnit, SeparableUnit, eval_mode
 from detector.models.foundation import Foundation, FrozenTransformer
 from detector.models.necks import YOLOFPN, YOLOPAFPN
 from detector.models.yolox import YOLOX
 
-ADAPTER = "adapter"
-"""The module that holds all the weights that a foundation adds to a state dict."""
+_CHANNELS = 256
+_DROPOUT = 0.3
+"""The share of the tokens' channels that an image loses in training. A few photos are soon learnt by heart."""
+_CLASS_GAIN = 1 / 3
+"""The class logits sum a thousand channels with no norm after them, so they must move more slowly than the rest."""
 
 
 class FoundationYOLOX(YOLOX):
     """A YOLOX whose neck and class scores are also told what a foundation sees. It starts out as that YOLOX."""
 
+    roles = YOLOX.roles._replace(classes=(*YOLOX.roles.classes, "adapter.classes"), adapter=("adapter",))
     backbone: YOLOPAFPN | YOLOFPN
 
     def __init__(self, model: DetectionModel, foundation: Foundation) -> None:
@@ -40,13 +44,13 @@ class FoundationYOLOX(YOLOX):
         )
 
     def forward(self, images: Tensor) -> Tensor:
-        adapter = self.adapter
-        tokens = adapter(self.transformer(images))
-        maps = _with_tokens(self.backbone.backbone(images), adapter.before_neck, tokens)
-        maps = _with_tokens(self.backbone.merge(*maps), adapter.after_neck, tokens)
-        scores = adapter.classes(tokens)
-        scores = torch.cat([_resized(scores, level).flatten(2) for level in maps], dim=2).transpose(1, 2)
-        return self.head(maps) + pad(scores, (5, 0))
+        features, scores = self.adapter(self.transformer(images))
+        maps = self.adapter.before_neck(self.backbone.backbone(images), features)
+        maps = self.adapter.after_neck(self.backbone.merge(*maps), features)
+        raw = self.head(maps)
+        # Autocast would widen the scores to fp32 on CUDA, and the output with them.
+        levels = [interpolate(scores, level.shape[2:], mode="bilinear").to(raw.dtype) for level in maps]
+        return raw + pad(torch.cat([level.flatten(2) for level in levels], dim=2).transpose(1, 2), (5, 0))
 
     def fused(self) -> Self:
         model = super().fused()
@@ -69,48 +73,54 @@ class FoundationYOLOX(YOLOX):
 
 
 class Adapter(nn.Module):
-    """Standardises the tokens, and holds the 1×1 convolutions that read them, which all start at zero."""
+    """Map a transformer's tokens to features for the neck, and to class logits at the same stride."""
 
     def __init__(self, width: int, inputs: Sequence[int], outputs: Sequence[int], num_classes: int) -> None:
         super().__init__()
-        # Much of a token is the same all over a dataset, and the more so the less that is like a photo.
+        # Much of a token is the same all over a dataset, and would only shift the trained features.
         self.norm: nn.Module = nn.BatchNorm2d(width, affine=False)
-        self.dropout = nn.Dropout2d(0.1)
-        self.before_neck = nn.ModuleList(_zero_conv(width, channels) for channels in inputs)
-        self.after_neck = nn.ModuleList(_zero_conv(width, channels) for channels in outputs)
+        self.dropout = nn.Dropout2d(_DROPOUT)
         self.classes = _zero_conv(width, num_classes)
+        self.reduce = ConvUnit(width, _CHANNELS, 1, act="silu")
+        self.mix = SeparableUnit(_CHANNELS, _CHANNELS, 1, act="silu")
+        self.before_neck, self.after_neck = Injection(inputs), Injection(outputs)
 
-    def forward(self, tokens: Tensor) -> Tensor:
-        return self.dropout(self.norm(tokens))
+    def forward(self, tokens: Tensor) -> tuple[Tensor, Tensor]:
+        tokens = self.dropout(self.norm(tokens))
+        features = self.reduce(tokens)
+        return features + self.mix(features), _CLASS_GAIN * self.classes(tokens)
 
     def fuse(self) -> None:
-        """Fold BatchNorm's running statistics into the convolutions that follow it, for inference."""
+        """Fold the tokens' running statistics into the convolutions that read them, for inference."""
         norm, self.norm = self.norm, nn.Identity()
-        if not isinstance(norm, nn.BatchNorm2d | nn.SyncBatchNorm):
-            return
-        mean, variance = cast(Tensor, norm.running_mean), cast(Tensor, norm.running_var)
-        for conv in self.modules():
-            if isinstance(conv, nn.Conv2d):
+        if isinstance(norm, nn.BatchNorm2d | nn.SyncBatchNorm):
+            mean, variance = cast(Tensor, norm.running_mean), cast(Tensor, norm.running_var)
+            for conv in (self.classes, self.reduce.conv):
                 conv.weight *= (variance + norm.eps).rsqrt()[:, None, None]
-                conv.bias = nn.Parameter(-conv.weight.flatten(1) @ mean, requires_grad=False)
+                bias = 0 if conv.bias is None else conv.bias
+                conv.bias = nn.Parameter(bias - conv.weight.flatten(1) @ mean, requires_grad=False)
+
+
+class Injection(nn.Module):
+    """Add features at stride 16 to maps at strides 8, 16 and 32, through convolutions that start at zero."""
+
+    def __init__(self, channels: Sequence[int]) -> None:
+        super().__init__()
+        fine, middle, coarse = channels
+        self.fine = _zero_conv(_CHANNELS, 4 * fine)  # Each quarter of a token gets features of its own.
+        self.middle = _zero_conv(_CHANNELS, middle)
+        self.coarse = _zero_conv(_CHANNELS, coarse)
+
+    def forward(self, maps: Sequence[Tensor], features: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        fine, middle, coarse = maps
+        return (
+            fine + pixel_shuffle(self.fine(features), 2),
+            middle + self.middle(features),
+            coarse + self.coarse(avg_pool2d(features, 2)),
+        )
 
 
 def _zero_conv(inputs: int, outputs: int) -> nn.Conv2d:
     conv = nn.Conv2d(inputs, outputs, 1, bias=False)
     nn.init.zeros_(conv.weight)
     return conv
-
-
-def _with_tokens(maps: Sequence[Tensor], convs: nn.ModuleList, tokens: Tensor) -> list[Tensor]:
-    """Add the tokens to the maps at strides 8, 16 and 32. Each convolution runs where it has the fewest pixels."""
-    (fine, middle, coarse), (to_fine, to_middle, to_coarse) = maps, convs
-    return [
-        fine + _resized(to_fine(tokens), fine),
-        middle + to_middle(tokens),
-        coarse + to_coarse(avg_pool2d(tokens, 2)),
-    ]
-
-
-def _resized(x: Tensor, like: Tensor) -> Tensor:
-    # Autocast would widen the result to fp32 on CUDA.
-    return interpolate(x, like.shape[2:], mode="bilinear").to(like.dtype)

@@ -21,6 +21,8 @@ class Roles(NamedTuple):
     """Output layers with a row for each class. They learn at `class_lr_scale`, and rows carry over by class name."""
     outputs: tuple[str, ...] = ()
     """All output layers. Muon leaves them to AdamW."""
+    adapter: tuple[str, ...] = ()
+    """They read a foundation, and fit no other. They learn at `adapter_lr_scale`, whatever else they are."""
 
 
 class DetectionModel(nn.Module, ABC):

@@ -51,13 +51,14 @@ class Foundation:
     """
 
     name: str
+    """The hub's, or the last part of a folder's path."""
     config: Mapping[str, Any] = field(repr=False)
     mean: tuple[float, ...]
     std: tuple[float, ...]
     digest: str
     """The SHA-256 of the weights' file."""
     weights: Mapping[str, Tensor] | None = field(repr=False, compare=False)
-    """None in a resumable checkpoint."""
+    """None if a resumable checkpoint has been parted from them."""
 
 
 def read_foundation(name: str) -> Foundation:
@@ -74,8 +75,10 @@ def read_foundation(name: str) -> Foundation:
     except (OSError, safetensors.SafetensorError) as error:
         raise SettingError(f"foundation: {file} is damaged or cannot be read: {error}") from None
     return Foundation(
-        name=name,
-        config=config,
+        name=folder.name if Path(name).is_dir() else name,
+        config={
+            key: value for key, value in config.items() if not key.startswith("_")
+        },  # Such as its old path.
         mean=tuple(preprocessor.get("image_mean") or family.mean),
         std=tuple(preprocessor.get("image_std") or family.std),
         digest=hashlib.sha256(content).hexdigest(),

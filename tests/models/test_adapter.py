@@ -42,7 +42,7 @@ def trained(tmp_path_factory):
     for weight in model.adapter.parameters():
         torch.nn.init.normal_(weight, std=0.02, generator=torch.Generator().manual_seed(0))
     shutil.rmtree(name)
-    settings = SETTINGS | {"foundation": name}
+    settings = SETTINGS | {"foundation": None}  # As in any deployable checkpoint, which holds no path.
     return write_checkpoint(
         root / "best.pth", model=model.state_dict(), settings=settings, foundation=model.foundation
     )
@@ -88,8 +88,7 @@ def test_a_run_on_rectangular_crops_resumes_exactly_and_stores_the_frozen_weight
     whole = cli(*other_run.words(settings))
     assert "GFLOPs" in whole.stderr
     assert cli(*run.words(settings, signal_at(3))).returncode == 143
-    assert cli(*run.words(settings, signal_at(5))).returncode == 143
-    shutil.rmtree(vit)  # By now there is a best checkpoint.
+    shutil.rmtree(vit)
     assert cli(*run.words(settings)).returncode == 0
     run.assert_same_as(other_run)
 
@@ -101,9 +100,11 @@ def test_a_run_on_rectangular_crops_resumes_exactly_and_stores_the_frozen_weight
     )
     assert latest["foundation"]["weights"] is None
     assert best["foundation"]["weights"]
+    assert str(vit).encode() not in (run.folder / "best_ckpt.pth").read_bytes()
 
     write_foundation(vit, seed=1)
-    (run.folder / "best_ckpt.pth").unlink()
+    [shared] = run.folder.glob("foundation_*.pth")
+    shared.unlink()
     refused = cli(*run.words(settings))
     assert refused.returncode == 2
     assert "SHA-256" in refused.stderr
@@ -122,7 +123,7 @@ def test_a_new_run_keeps_the_adapter_only_with_the_same_foundation(shapes, tmp_p
     done = cli(*run.words(f"max_epoch=1 batch_size=22 lr=0 {given.format(other=other)}"), "-c", trained)
     assert done.returncode == 0, done.stderr
     before, after = load_checkpoint(trained), load_checkpoint(run.folder)
-    key = "adapter.after_neck.0.weight"
+    key = "adapter.after_neck.fine.weight"
     if not given:
         assert after.foundation == before.foundation
         assert torch.equal(after.model[key], before.model[key])
@@ -133,6 +134,15 @@ def test_a_new_run_keeps_the_adapter_only_with_the_same_foundation(shapes, tmp_p
         assert after.foundation.digest != before.foundation.digest
         assert not after.model[key].any()
     assert ("learnt from that one is dropped" in done.stderr) == bool(given)
+
+
+def test_the_adapters_class_scores_carry_over_by_name(trained):
+    before = load_checkpoint(trained)
+    model = FoundationYOLOX(build_model(Architecture(0.33, 0.0625), 2), before.foundation)
+    load_for_fine_tuning(model, before, ["dog", "cat"])
+    dog, cat = model.adapter.classes.weight
+    assert not dog.any()
+    assert torch.equal(cat, before.model["adapter.classes.weight"][CLASSES.index("cat")])
 
 
 def test_a_checkpoint_is_not_run_with_another_foundation(trained, tmp_path):
