@@ -60,6 +60,9 @@ class Foundation:
     weights: Mapping[str, Tensor] | None = field(repr=False, compare=False)
     """None if a resumable checkpoint has been parted from them."""
 
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        return self  # It never changes, and is large.
+
 
 def read_foundation(name: str) -> Foundation:
     """Read a folder, or a model of the Hugging Face Hub. Only JSON and safetensors are read, so no code of its runs."""
@@ -100,7 +103,7 @@ class FrozenTransformer(nn.Module):
 
     def __init__(self, foundation: Foundation, pixels: PixelFormat) -> None:
         super().__init__()
-        self.foundation, self._is_bgr = foundation, pixels.channels == "bgr"
+        self._is_bgr = pixels.channels == "bgr"
         self.vit = _build(foundation)
         for module in self.vit.modules():
             for name, parameter in [*module.named_parameters(recurse=False)]:
@@ -140,7 +143,7 @@ class FrozenTransformer(nn.Module):
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         """Share the weights. `to` and `half` replace a module's buffers, so they leave its copies as they are."""
-        memo.update({id(shared): shared for shared in (self.foundation, *self.buffers())})
+        memo.update({id(weight): weight for weight in self.buffers()})
         clone = memo[id(self)] = object.__new__(type(self))
         clone.__setstate__(copy.deepcopy(self.__dict__, memo))
         return clone
