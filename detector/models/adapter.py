@@ -38,10 +38,8 @@ class FoundationYOLOX(YOLOX):
         super().__init__(model.backbone, model.head, model.pixels)
         self.transformer = FrozenTransformer(foundation, self.pixels)
         self.foundation = foundation
-        neck = self.backbone
-        self.adapter = Adapter(
-            self.transformer.out_channels, neck.backbone.out_channels, neck.out_channels, self.num_classes
-        )
+        inputs, outputs = cast(Sequence[int], self.backbone.backbone.out_channels), self.backbone.out_channels
+        self.adapter = Adapter(self.transformer.out_channels, inputs, outputs, self.num_classes)
 
     def forward(self, images: Tensor) -> Tensor:
         features, scores = self.adapter(self.transformer(images))
