@@ -5,7 +5,8 @@ import pickle
 import re
 import zipfile
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +21,7 @@ from detector.checkpoint.upgrade import FORMAT_VERSION, upgrade
 from detector.data.prefetcher import map_tensors
 from detector.errors import CheckpointError
 from detector.files import atomic_write
+from detector.models.foundation import Foundation
 from detector.pixels import PixelFormat
 
 BEST, LATEST = "best_ckpt.pth", "latest_ckpt.pth"
@@ -96,6 +98,8 @@ class Checkpoint:
     """Which classes share objects in the training labels, as `InferenceOptions` has it."""
     paths_id: str | None = None
     """If `settings` lack their paths, what `recall_paths` knows those by. Loading puts them back where it can."""
+    foundation: Foundation | None = None
+    """The frozen transformer of the setting `foundation`. Its weights are not among `model`'s."""
 
     @property
     def num_classes(self) -> int | None:
@@ -123,6 +127,12 @@ def save_checkpoint(checkpoint: Checkpoint, path: Path) -> None:
         "fingerprints": dict(checkpoint.fingerprints),
         "training": map_tensors(Tensor.cpu, checkpoint.training),
     }
+    if checkpoint.foundation is not None:
+        content["foundation"] = _store_foundation(checkpoint.foundation, path, bool(checkpoint.training))
+    _write(content, path)
+
+
+def _write(content: Mapping[str, Any], path: Path) -> None:
     # Through memory, because torch reports a failed write as an obscure error of its own.
     buffer = io.BytesIO()
     torch.save(content, buffer)
@@ -164,9 +174,37 @@ def load_checkpoint(path: str | Path) -> Checkpoint:
         if content["paths_id"] and (paths := recall_paths(content["paths_id"], path.parent)):
             content |= {"settings": content["settings"] | paths, "paths_id": None}
         stored = {key: content[key] for key in _STORED_AS_THEY_ARE}
+        if "foundation" in content:
+            stored["foundation"] = foundation = _restore_foundation(content["foundation"], path)
+            if not content["settings"].get(
+                "foundation"
+            ):  # It was a path, which deployable files leave behind.
+                content["settings"] |= {"foundation": foundation.name}
         return Checkpoint(weights, path=path, **restore_model(content), **stored)
     except KeyError as error:
         raise DamagedCheckpoint(f"{path} is not a whole checkpoint: it has no {error}.") from None
+
+
+def _store_foundation(foundation: Foundation, path: Path, is_resumable: bool) -> dict[str, Any]:
+    """A run's resumable checkpoints share one file of the frozen weights, beside them."""
+    if not is_resumable:
+        return vars(foundation)
+    if foundation.weights is not None and not (shared := _shared_file(foundation, path)).exists():
+        _write(foundation.weights, shared)
+    return vars(foundation) | {"weights": None}
+
+
+def _restore_foundation(stored: Mapping[str, Any], path: Path) -> Foundation:
+    """Without the shared file it has no weights, and is read again from its hub or folder."""
+    foundation = Foundation(**stored)
+    if foundation.weights is None:
+        with suppress(CheckpointError):
+            return replace(foundation, weights=_read(_shared_file(foundation, path)))
+    return foundation
+
+
+def _shared_file(foundation: Foundation, checkpoint: Path) -> Path:
+    return checkpoint.parent / f"foundation_{foundation.digest[:8]}.pth"
 
 
 def _other_framework(content: Any) -> str | None:

@@ -7,6 +7,7 @@ from typing import NamedTuple, Self
 from torch import Tensor, nn
 
 from detector.models.blocks import ConvUnit, Focus
+from detector.models.foundation import Foundation
 from detector.models.grid import Grid
 from detector.pixels import PixelFormat
 
@@ -20,6 +21,8 @@ class Roles(NamedTuple):
     """Output layers with a row for each class. They learn at `class_lr_scale`, and rows carry over by class name."""
     outputs: tuple[str, ...] = ()
     """All output layers. Muon leaves them to AdamW."""
+    adapter: tuple[str, ...] = ()
+    """They read a foundation, and fit no other. They learn at `adapter_lr_scale`, whatever else they are."""
 
 
 class DetectionModel(nn.Module, ABC):
@@ -30,6 +33,8 @@ class DetectionModel(nn.Module, ABC):
     pixels = PixelFormat()
     """What it expects of its input."""
     roles = Roles()
+    foundation: Foundation | None = None
+    """The pretrained transformer that it runs frozen, whose weights are not in its state dict."""
 
     @abstractmethod
     def forward(self, images: Tensor) -> Tensor:

@@ -1,0 +1,124 @@
+"""YOLOX with a frozen vision transformer beside its backbone, and the layers that join the two."""
+
+from collections.abc import Sequence
+from typing import Self, cast
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import avg_pool2d, interpolate, pad, pixel_shuffle
+from torch.utils.flop_counter import FlopCounterMode
+
+from detector.errors import SettingError
+from detector.images import MIN_SIDE, Size
+from detector.models.base import DetectionModel
+from detector.models.blocks import ConvUnit, SeparableUnit, eval_mode
+from detector.models.foundation import Foundation, FrozenTransformer
+from detector.models.necks import YOLOFPN, YOLOPAFPN
+from detector.models.yolox import YOLOX
+
+_CHANNELS = 256
+_DROPOUT = 0.3
+"""The share of the tokens' channels that an image loses in training. A few photos are soon learnt by heart."""
+_CLASS_GAIN = 1 / 3
+"""The class logits sum a thousand channels with no norm after them, so they must move more slowly than the rest."""
+
+
+class FoundationYOLOX(YOLOX):
+    """A YOLOX whose neck and class scores are also told what a foundation sees. It starts out as that YOLOX."""
+
+    roles = YOLOX.roles._replace(classes=(*YOLOX.roles.classes, "adapter.classes"), adapter=("adapter",))
+    backbone: YOLOPAFPN | YOLOFPN
+
+    def __init__(self, model: DetectionModel, foundation: Foundation) -> None:
+        if type(model) is not YOLOX or type(model.backbone) not in (YOLOPAFPN, YOLOFPN):
+            raise SettingError(
+                "foundation needs detector's own YOLOX with its own neck, around any backbone, but get_model builds "
+                "another network. Leave foundation out, or start from a preset."
+            )
+        super().__init__(model.backbone, model.head, model.pixels)
+        self.transformer = FrozenTransformer(foundation, self.pixels)
+        self.foundation = foundation
+        inputs, outputs = cast(Sequence[int], self.backbone.backbone.out_channels), self.backbone.out_channels
+        self.adapter = Adapter(self.transformer.out_channels, inputs, outputs, self.num_classes)
+
+    def forward(self, images: Tensor) -> Tensor:
+        features, scores = self.adapter(self.transformer(images))
+        maps = self.adapter.before_neck(self.backbone.backbone(images), features)
+        maps = self.adapter.after_neck(self.backbone.merge(*maps), features)
+        raw = self.head(maps)
+        # Autocast would widen the scores to fp32 on CUDA, and the output with them.
+        levels = [interpolate(scores, level.shape[2:], mode="bilinear").to(raw.dtype) for level in maps]
+        return raw + pad(torch.cat([level.flatten(2) for level in levels], dim=2).transpose(1, 2), (5, 0))
+
+    def fused(self) -> Self:
+        model = super().fused()
+        model.adapter.fuse()
+        return model
+
+    @torch.no_grad()
+    def describe_cost(self, size: Size) -> str:
+        """Say what the foundation adds to a file, and to the work for one image of this size."""
+        blank = next(self.parameters()).new_zeros(1, 3, MIN_SIDE, MIN_SIDE)
+        with eval_mode(self), FlopCounterMode(display=False) as counter:
+            super().forward(blank)
+        own = counter.get_total_flops() * size[0] * size[1] / MIN_SIDE**2
+        frozen = sum(weight.numel() for weight in self.transformer.vit.buffers())
+        return (
+            f"The foundation adds {frozen:,} frozen parameters, {4 * frozen / 1e6:,.0f} MB, to best_ckpt.pth and to "
+            f"exports. At {size[0]}x{size[1]} it adds {self.transformer.flops(size) / 1e9:,.1f} GFLOPs an image to "
+            f"the network's own {own / 1e9:,.1f}, in training and in inference."
+        )
+
+
+class Adapter(nn.Module):
+    """Map a transformer's tokens to features for the neck, and to class logits at the same stride."""
+
+    def __init__(self, width: int, inputs: Sequence[int], outputs: Sequence[int], num_classes: int) -> None:
+        super().__init__()
+        # Much of a token is the same all over a dataset, and would only shift the trained features.
+        self.norm: nn.Module = nn.BatchNorm2d(width, affine=False)
+        self.dropout = nn.Dropout2d(_DROPOUT)
+        self.classes = _zero_conv(width, num_classes)
+        self.reduce = ConvUnit(width, _CHANNELS, 1, act="silu")
+        self.mix = SeparableUnit(_CHANNELS, _CHANNELS, 1, act="silu")
+        self.before_neck, self.after_neck = Injection(inputs), Injection(outputs)
+
+    def forward(self, tokens: Tensor) -> tuple[Tensor, Tensor]:
+        tokens = self.dropout(self.norm(tokens))
+        features = self.reduce(tokens)
+        return features + self.mix(features), _CLASS_GAIN * self.classes(tokens)
+
+    def fuse(self) -> None:
+        """Fold the tokens' running statistics into the convolutions that read them, for inference."""
+        norm, self.norm = self.norm, nn.Identity()
+        if isinstance(norm, nn.BatchNorm2d | nn.SyncBatchNorm):
+            mean, variance = cast(Tensor, norm.running_mean), cast(Tensor, norm.running_var)
+            for conv in (self.classes, self.reduce.conv):
+                conv.weight *= (variance + norm.eps).rsqrt()[:, None, None]
+                bias = 0 if conv.bias is None else conv.bias
+                conv.bias = nn.Parameter(bias - conv.weight.flatten(1) @ mean, requires_grad=False)
+
+
+class Injection(nn.Module):
+    """Add features at stride 16 to maps at strides 8, 16 and 32, through convolutions that start at zero."""
+
+    def __init__(self, channels: Sequence[int]) -> None:
+        super().__init__()
+        fine, middle, coarse = channels
+        self.fine = _zero_conv(_CHANNELS, 4 * fine)  # Each quarter of a token gets features of its own.
+        self.middle = _zero_conv(_CHANNELS, middle)
+        self.coarse = _zero_conv(_CHANNELS, coarse)
+
+    def forward(self, maps: Sequence[Tensor], features: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        fine, middle, coarse = maps
+        return (
+            fine + pixel_shuffle(self.fine(features), 2),
+            middle + self.middle(features),
+            coarse + self.coarse(avg_pool2d(features, 2)),
+        )
+
+
+def _zero_conv(inputs: int, outputs: int) -> nn.Conv2d:
+    conv = nn.Conv2d(inputs, outputs, 1, bias=False)
+    nn.init.zeros_(conv.weight)
+    return conv
