@@ -1,4 +1,5 @@
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -11,6 +12,7 @@ import detector
 from detector.cli import main
 from detector.datasets.synthetic import draw_shapes
 from detector.extras import NO_TELEMETRY
+from detector.files import cache_folder
 from tests.engine.runs import Run, signal_at
 from tests.inference.samples import write_checkpoint
 from tests.processes import Command
@@ -36,6 +38,12 @@ def private_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("DETECTOR_CACHE", str(tmp_path_factory.mktemp("cache")))
         yield
+
+
+@pytest.fixture(autouse=True)
+def own_prelabels(private_cache):
+    """The cache remembers pre-labels, and many tests take one model's boxes in the same pictures for true labels."""
+    shutil.rmtree(cache_folder() / "prelabels", ignore_errors=True)
 
 
 @pytest.fixture(scope="session")

@@ -20,6 +20,9 @@ from detector.runtime.signals import stop_requested
 RECONNECT_SECONDS = 20.0
 """How long a source that has stopped giving frames is tried again."""
 
+# FFmpeg would print a failing URL, with its secrets. OpenCV reads this once, for the first video of any kind.
+os.environ.setdefault("OPENCV_FFMPEG_LOGLEVEL", "-8")
+
 _TIMEOUT_MILLISECONDS, _RETRY_SECONDS, _POLL_SECONDS = 10_000, 0.5, 0.05
 
 
@@ -130,8 +133,7 @@ def _open(location: str) -> cv2.VideoCapture:
     if location.isdecimal():
         capture = cv2.VideoCapture(int(location))
     else:
-        # FFmpeg's log and OpenCV's other backends would print the URL, with its secrets.
-        os.environ.setdefault("OPENCV_FFMPEG_LOGLEVEL", "-8")
+        # OpenCV's own log and its other backends would print the URL, with its secrets.
         limits = cv2.CAP_PROP_OPEN_TIMEOUT_MSEC, cv2.CAP_PROP_READ_TIMEOUT_MSEC
         options = [each for limit in limits for each in (limit, _TIMEOUT_MILLISECONDS)]
         set_level = getattr(cv2.utils, "logging", cv2).setLogLevel  # It moved between versions.

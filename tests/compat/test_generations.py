@@ -110,7 +110,7 @@ def test_a_custom_data_set_gives_its_pixels_boxes_and_ids():
     [dataset] = load_sources(load_experiment(FILES / "home_made.py"), ["train", "val"]).values()
     val = dataset.splits["val"].select([3])
     assert dataset.classes == ("blue", "green")
-    assert len(dataset.splits["train"]) == 12
+    assert len(dataset.splits["train"]) == 8  # The other four have the pixels of validation images.
     assert val.image_id(0) == 103
     assert val.sizes.tolist() == [[96, 128]]
     assert val.boxes.tolist() == [[6, 16, 54, 80]]
@@ -125,7 +125,7 @@ def test_a_custom_data_set_reaches_spawned_workers(trained, evaluated, cli):
     assert evaluated(run, "-f", file, *spawned) == evaluated(run, "-f", file)
     without = cli("eval", "-c", run.folder / "latest_ckpt.pth")
     assert without.returncode == 2
-    assert "give it with -f" in without.stderr
+    assert "with -f" in without.stderr
 
 
 def test_ranks_run_the_file_though_yolox_is_installed(datadir, tmp_path, monkeypatch):

@@ -178,7 +178,7 @@ def test_a_trained_model_passes_that_check_and_keeps_its_own_threshold(real_data
     "settings", [{"test_size": 128}, {"rect_eval": True}, {"precision": "fp16"}, {"legacy": True}]
 )
 def test_settings_that_a_graph_cannot_follow_are_refused(raw, settings):
-    with pytest.raises(SettingError, match=next(iter(settings))):
+    with pytest.raises(SettingError, match=next(iter(settings)).removeprefix("test_")):
         detector.load(raw, Exp().update(**settings))
 
 

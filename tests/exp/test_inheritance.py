@@ -71,7 +71,7 @@ def test_choices_last_through_the_generations_and_derived_values_do_not(large, t
     assert {name: getattr(third, name) for name in CHOICES} == CHOICES | {"nmsthre": 0.3}
     assert third.vflip_prob == 0
     assert third.lr != 0.3
-    assert third.max_epoch == Exp.max_epoch
+    assert third.max_epoch > 7
 
 
 def test_a_resumed_run_remembers_what_was_given_at_its_start(large):

@@ -64,7 +64,8 @@ def test_a_recording_at_a_url_gives_every_frame_once(monkeypatch, tmp_path, logs
     assert logs == []
 
 
-def test_ffmpeg_and_opencv_do_not_print_a_url_that_fails(monkeypatch, capfd, logs):
+def test_ffmpeg_and_opencv_do_not_print_a_url_that_fails(monkeypatch, capfd, logs, tmp_path):
+    write_video(tmp_path / "earlier.avi", [picture()])
     playlist = b"#EXTM3U\n#EXT-X-TARGETDURATION:1\n#EXTINF:1,\na.ts?token=hunter2\n#EXT-X-ENDLIST\n"
     with serving(monkeypatch, [playlist]) as address, pytest.raises(DataError):
         list(read_frames(find_inputs([f"http://{address}/a.m3u8?token=hunter2"]), 1))
