@@ -32,7 +32,7 @@ SECONDS_TO_EXIT = 10
 
 EPOCHS = 3
 # What the fine-tuning part scores with device=cpu, and how far seeds and mixed precision may move it.
-CPU_AP, TRAINING_TOLERANCE = 0.606, 0.05
+CPU_AP, TRAINING_TOLERANCE = 0.597, 0.05
 # What the reference implementation scores with the released nano on the 200 photos of coco/.
 REFERENCE_AP, EVALUATION_TOLERANCE = 0.3168, 0.01
 

@@ -25,7 +25,7 @@ TASKS = {
     "quarter-plain": Task(QUARTER, "input_size=224 max_epoch=24"),
     TEACHER: Task(QUARTER, f"input_size=224 max_epoch=24 {FOUNDATION}", 0.245),
     "quarter-unlabelled": Task(
-        QUARTER, "input_size=224 max_epoch=24 unlabelled={rest} teacher={teacher}", 0.215
+        QUARTER, "input_size=224 max_epoch=50 unlabelled={rest} teacher={teacher}", 0.215
     ),
     "plain-30": Task("aquarium", "input_size=224 max_epoch=30", 0.28),
 }
@@ -58,9 +58,8 @@ def split_photos(source: Path, folder: Path) -> tuple[Path, Path]:
                 for file in (f"train/images/{photo.name}", f"train/labels/{photo.stem}.txt"):
                     shutil.copyfile(source / file, quarter / file)
             shutil.copytree(source / "valid", quarter / "valid", dirs_exist_ok=True)
-            shutil.copyfile(
-                source / "data.yaml", quarter / "data.yaml"
-            )  # Last, so that it marks a whole copy.
+            # Last, so that it marks a whole copy.
+            shutil.copyfile(source / "data.yaml", quarter / "data.yaml")
     return quarter, rest
 
 
