@@ -21,6 +21,9 @@ Choices = Iterator[dict[str, Any]]
 LONG_RUN_SAMPLES = 5_000_000
 """From this many images seen, about 40 epochs of COCO, `auto` follows recipes that were tuned at that scale."""
 
+_EPOCHS_FOR_500_IMAGES = 100
+"""Of a fine-tuning. Fewer images get more epochs, since theirs have fewer steps."""
+
 MIN_BATCH_PER_RANK = 4
 """BatchNorm needs about this many images at a time."""
 
@@ -95,16 +98,16 @@ def choose(exp: Settings, stats: DataStats) -> Choices:
 
 
 def run_length(exp: Settings, stats: DataStats) -> int:
-    """Return the number of epochs after which a longer run gains next to nothing, or else the published 300.
+    """Return the number of epochs for a run that is given none: at most the published 300.
 
-    Fine-tuning soon learns all that a small dataset has to teach. Random weights and large datasets go on gaining.
+    A fine-tuning needs some thousands of steps, and more with more data. Random weights go on gaining for longer.
     """
     published = Settings.max_epoch
     if not stats.pretrained or exp.milestones:
         return published
-    few_steps_an_epoch = 50 * (500 / stats.images) ** 0.25
+    enough_steps = _EPOCHS_FOR_500_IMAGES * math.sqrt(500 / stats.images)
     much_to_learn = stats.images / 250
-    epochs = max(few_steps_an_epoch, 40, much_to_learn)
+    epochs = max(enough_steps, 40, much_to_learn)
     if exp.pretrained_backbone:  # The neck and the head start from nothing.
         epochs *= 3
     phases = sum(getattr(exp, name) or 0 for name in ("warmup_epochs", "no_aug_epochs", "fixed_size_epochs"))

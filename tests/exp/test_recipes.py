@@ -218,7 +218,7 @@ def length(images, pretrained=True, **settings):
 
 
 def test_the_length_of_a_fine_tuning_follows_the_data():
-    assert length(677) < length(100) < 100
+    assert length(677) < length(100) < 300
     assert length(100) * 100 < length(677) * 677
     assert length(5_000) < length(30_000) < length(COCO.images)
 

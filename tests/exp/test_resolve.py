@@ -100,7 +100,10 @@ def test_images_are_cached_by_default_if_they_fit_twice(run, monkeypatch, logs, 
     assert sum("Cached" in line for line in logs) == (2 if expected == "ram" else 0)
 
 
-def test_a_run_says_what_it_starts_from_and_keeps_the_length_that_it_derived(run, other_run, cli):
+def test_a_run_says_what_it_starts_from_and_keeps_the_length_that_it_derived(
+    run, other_run, cli, monkeypatch
+):
+    monkeypatch.setattr("detector.exp.recipes._EPOCHS_FOR_500_IMAGES", 10)  # So few images would get all 300.
     assert_told(cli(*run.words("max_epoch=1")).stderr, "random weights", "-c pretrained")
 
     words = [word for word in other_run.words(exp=signal_at(2)) if word != "max_epoch=2"]
