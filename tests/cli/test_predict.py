@@ -209,7 +209,8 @@ class Camera:
     def read(self):
         time.sleep(0.002)
         self.most_alive = max(self.most_alive, sum(frame() is not None for frame in self.given))
-        self.given.append(weakref.ref(frame := picture(len(self.given), (91, 121))))
+        # Always one picture with detections, since the clock decides which frames are dropped.
+        self.given.append(weakref.ref(frame := picture(0, (91, 121))))
         text = Path("found.json").read_text() if Path("found.json").exists() else ""
         if self.stop and len(set(re.findall(r'"frame": \d+,', text))) >= 10:
             signal.raise_signal(self.stop)
