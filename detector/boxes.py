@@ -44,6 +44,11 @@ def iou(first: Boxes, second: Boxes) -> Boxes:
     return overlap / ((ax2 - ax1) * (ay2 - ay1) + 1e-16 + (bx2 - bx1) * (by2 - by1) - overlap)
 
 
+def corner_points(boxes: NDArray[np.floating]) -> NDArray[np.floating]:
+    """Return the (n, 4, 2) corners of (n, 4) corner boxes, clockwise from the top left."""
+    return boxes[:, [0, 1, 2, 1, 2, 3, 0, 3]].reshape(-1, 4, 2)
+
+
 def hulls(boxes: NDArray[np.floating], matrix: NDArray[np.floating]) -> NDArray[np.float64]:
     """Map (..., 4) corner boxes by (..., 3, 3) affine matrices, and return the upright boxes around them."""
     start, end, linear = boxes[..., :2, None], boxes[..., 2:, None], matrix[..., :2, :2]

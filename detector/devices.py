@@ -161,12 +161,12 @@ def supports_channels_last(device: torch.device) -> bool:
 
 
 def pad_to_capacity(targets: torch.Tensor) -> torch.Tensor:
-    """On MPS, pad (batch, boxes, columns) targets with zeros to a few lengths: it keeps a graph for each shape."""
+    """On MPS, pad (batch, boxes, ...) targets with zeros to a few lengths: it keeps a graph for each shape."""
     if targets.device.type != "mps":
         return targets
     boxes = targets.shape[1]
     capacity = next((each for each in _CAPACITIES if each >= boxes), boxes + -boxes % _CAPACITIES[-1])
-    return torch.nn.functional.pad(targets, (0, 0, 0, capacity - boxes))
+    return torch.nn.functional.pad(targets, (0, 0) * (targets.ndim - 2) + (0, capacity - boxes))
 
 
 def default_precision(device: torch.device) -> Precision:

@@ -7,7 +7,8 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from detector.boxes import Boxes, clip, hulls, to_centres, to_corners
+from detector.boxes import Boxes, to_centres, to_corners
+from detector.tasks import BOXES, Task
 
 
 @dataclass(frozen=True)
@@ -27,7 +28,8 @@ class PerObject:
     def join(cls, parts: Sequence[Self]) -> Self:
         """Return the objects of one part or more, in order."""
         columns = {
-            name: np.concatenate([getattr(part, name) for part in parts]) for name in parts[0]._columns()
+            name: getattr(column, "join", np.concatenate)([getattr(part, name) for part in parts])
+            for name, column in parts[0]._columns().items()
         }
         return replace(parts[0], **columns)
 
@@ -45,14 +47,19 @@ class Objects(PerObject):
     """(n,): class indices."""
     certainty: NDArray[np.float32] | None = None
     """(n,), for pseudo-labels: how likely each is right. 0 marks an uncertain box, which is to be ignored."""
+    shapes: Any = None
+    """What the `task` has of each beside its box."""
+    task: Task = BOXES
 
     def moved(self, matrices: NDArray[np.floating]) -> Self:
         """Map them by one (3, 3) affine matrix, or by one each."""
-        return replace(self, boxes=hulls(self.boxes, matrices))
+        boxes, shapes = self.task.moved(self.boxes, self.shapes, matrices)
+        return replace(self, boxes=boxes, shapes=shapes)
 
     def clipped(self, bounds: NDArray[Any]) -> Self:
         """Clip them to one corner box, or to one each."""
-        return replace(self, boxes=clip(self.boxes, bounds))
+        boxes, shapes = self.task.clipped(self.boxes, self.shapes, bounds)
+        return replace(self, boxes=boxes, shapes=shapes)
 
     def to_targets(self) -> NDArray[np.float32]:
         """Pack them as (n, 5) rows of class, centre x, centre y, width and height."""
@@ -72,7 +79,7 @@ def split_targets(targets: Boxes) -> tuple[Boxes, Boxes]:
 
 def pad_targets(targets: Sequence[NDArray[np.float32]]) -> NDArray[np.float32]:
     """Stack several images' targets, padded with zeros to the longest, and to one row at least."""
-    padded = np.zeros((len(targets), max(*map(len, targets), 1), targets[0].shape[1]), np.float32)
+    padded = np.zeros((len(targets), max(*map(len, targets), 1), *targets[0].shape[1:]), np.float32)
     for rows, own in zip(padded, targets, strict=True):
         rows[: len(own)] = own
     return padded

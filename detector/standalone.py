@@ -2,7 +2,8 @@
 
     python standalone.py model.onnx photo.jpg ... [--conf best | --recall 0.95]    # or model_openvino, model_ncnn, ...
 
-or, in a program: `boxes, scores, labels = Model("model.onnx")(read_image("photo.jpg"))`.
+or, in a program: `boxes, scores, labels = found = Model("model.onnx")(read_image("photo.jpg"))`. A model of rotated
+boxes, keypoints or masks also gives `found.shapes`.
 
 `detector predict` and `detector eval` run exports with this very file, and checkpoints with its `search`. So a device
 gets the boxes that were scored. That is why it imports nothing from the package.
@@ -61,9 +62,18 @@ MAX_TILES = 10_000
 ONE_OBJECT_IOU = 0.65
 """The IoU above which boxes of two classes are taken for one object, unless NMS allows more within a class."""
 
-_UNSTATED: dict[str, Any] = {"box_voting": False, "best_confidence": None, "settings": {}, "lineage": None}
+_UNSTATED: dict[str, Any] = {
+    "task": "boxes",
+    "skeleton": None,
+    "box_voting": False,
+    "best_confidence": None,
+    "settings": {},
+    "lineage": None,
+}
+_NOT_IN_MASK = -8.0  # The logit of what a mask's patch does not cover.
 _TTA_SCALE_STEP = 1.2
 _SAME_OBJECT = 0.5  # The IoU above which two tiles are taken to show one object.
+_TOUCH = 0.02  # With less IoU, two shapes are not pieces of one.
 _BORDER = 0.01  # A box that ends within this share of a tile's side from its border may go on beyond it.
 
 
@@ -138,26 +148,88 @@ class TooManyTiles(ValueError):
     """An image would be cut into more than `MAX_TILES`."""
 
 
-class Found(NamedTuple):
-    """The detections in one image: (n, 4) boxes as x1, y1, x2, y2, (n,) scores and (n,) labels."""
+class Geometry:
+    """How the `shapes` of a task's detections are moved, compared and merged. Upright boxes have none."""
+
+    def read(self, found: "Found", maps: Sequence[Array], size: Size) -> "Found":
+        """Finish the shapes of what NMS has kept, given the network's further outputs for an input of `size`."""
+        return found
+
+    def moved(self, shapes: Any, scale: Array, shift: Array) -> Any:
+        """Take each point p to p × `scale` + `shift`. Both are (x, y), and a negative scale mirrors."""
+        return shapes
+
+    def boxes(self, found: "Found") -> Array:
+        """Return the upright boxes that go with the shapes."""
+        return found.boxes
+
+    def overlaps(self, first: "Found", second: "Found") -> Array:
+        """Return the table of IoUs that NMS and voting go by."""
+        return _iou(first.boxes[:, None], second.boxes)
+
+    def suppress(self, found: "Found", threshold: float) -> Array:
+        """Return the rows that NMS keeps of detections of one class, which come best first."""
+        boxes = found.boxes.astype(np.float64)
+        boxes[:, 2:] -= boxes[:, :2]
+        ranks: Any = np.arange(len(boxes), 0, -1, dtype=np.float32)  # OpenCV would drop a score of 0.
+        return np.array(cv2.dnn.NMSBoxes(boxes, ranks, 0, threshold), np.intp)  # type: ignore[arg-type]
+
+    def mean(self, leaders: Array, votes: Array, owners: Array, weights: Array) -> Array:
+        """Return each leader's shape as the mean of the `votes` that it owns, whose `weights` add up to 1."""
+        shifts = np.zeros(leaders.shape)
+        np.add.at(shifts, owners, ((votes - leaders[owners]).T * weights).T)
+        return (leaders + shifts).astype(leaders.dtype)
+
+    def union(self, pieces: Array) -> Any:
+        """Return the one shape of an object of which several tiles show a piece each, the best first."""
+        return pieces[0]
+
+
+@dataclass(frozen=True)
+class Found:
+    """The detections in one image. It unpacks as `boxes, scores, labels`."""
 
     boxes: Array
+    """(n, 4): x1, y1, x2, y2."""
     scores: Array
     labels: Array
+    shapes: Any = None
+    """What the task adds: (n, 5) rotated boxes, (n, points, 3) keypoints, or (n,) `Patch`es for masks."""
+    geometry: Geometry = Geometry()  # noqa: RUF009  It has no state.
+
+    def __iter__(self) -> Iterator[Array]:
+        return iter((self.boxes, self.scores, self.labels))
 
     def select(self, rows: Array | slice) -> "Found":
         """Return these rows of every field."""
-        return Found(*(field[rows] for field in self))
+        shapes = None if self.shapes is None else self.shapes[rows]
+        return Found(self.boxes[rows], self.scores[rows], self.labels[rows], shapes, self.geometry)
 
     def best_first(self) -> "Found":
         """Sort by score."""
         return self.select(np.argsort(-self.scores, kind="stable"))
 
+    def moved(self, scale: Any = (1, 1), shift: Any = (0, 0)) -> "Found":
+        """Take each point p to p × `scale` + `shift`. Both are (x, y), and a negative scale mirrors."""
+        scale, shift = np.array([scale, shift], self.boxes.dtype)
+        boxes = np.sort(self.boxes.reshape(-1, 2, 2) * scale + shift, axis=1).reshape(-1, 4)
+        return replace(self, boxes=boxes, shapes=self.geometry.moved(self.shapes, scale, shift))
+
+    def within(self, image_size: Sequence[int], clip: bool) -> "Found":
+        """Fit the boxes to the shapes. With `clip`, they end at the image's border, and those outside are dropped."""
+        boxes = self.geometry.boxes(self)
+        if not clip:
+            return replace(self, boxes=boxes)
+        boxes = boxes.clip(0, np.array([*image_size[::-1]] * 2, boxes.dtype))
+        return replace(self, boxes=boxes).select(_area(boxes) > 0)
+
     @staticmethod
     def join(parts: Sequence["Found"]) -> tuple["Found", Array]:
         """Return all the parts' detections, and the number of the part that each is from."""
         owners = np.repeat(np.arange(len(parts)), [len(part.scores) for part in parts])
-        return Found(*map(np.concatenate, zip(*parts, strict=True))), owners
+        boxes, scores, labels = map(np.concatenate, zip(*parts, strict=True))
+        shapes = None if parts[0].shapes is None else np.concatenate([part.shapes for part in parts])
+        return Found(boxes, scores, labels, shapes, parts[0].geometry), owners
 
 
 class Backend(Protocol):
@@ -169,6 +241,191 @@ class Backend(Protocol):
 
     def detect(self, images: Any, options: InferenceOptions) -> list[Found]:
         """Detect in (batch, 3, height, width) uint8 BGR images, with NMS. The boxes are in the pixels of these."""
+
+
+# The shapes of the other tasks
+
+
+class RotatedGeometry(Geometry):
+    """Rotated boxes: centre x, centre y, width, height and angle.
+
+    The width is the longer side. The angle turns it clockwise from the x axis, in radians from -π/2 up to π/2.
+    """
+
+    def moved(self, shapes: Array, scale: Array, shift: Array) -> Array:
+        return rotated_from_corners(rotated_corners(shapes) * scale + shift)
+
+    def boxes(self, found: Found) -> Array:
+        return rotated_hulls(found.shapes)
+
+    def overlaps(self, first: Found, second: Found) -> Array:
+        return rotated_iou(first.shapes, second.shapes)
+
+    def suppress(self, found: Found, threshold: float) -> Array:
+        rows = np.arange(len(found.scores))
+        kept = np.ones(len(rows), bool)
+        for some in np.array_split(rows, 1 + len(rows) ** 2 // PAIRS_AT_A_TIME):
+            alive = some[kept[some]]
+            beats = (rotated_iou(found.shapes[alive], found.shapes) > threshold) & (alive[:, None] < rows)
+            for row, beaten in zip(alive, beats, strict=True):
+                if kept[row]:
+                    kept[beaten] = False
+        return rows[kept]
+
+    def mean(self, leaders: Array, votes: Array, owners: Array, weights: Array) -> Array:
+        """A quarter turn with swapped sides is the same box, so each vote is first written as its leader is."""
+        turns = np.rint((votes[:, 4:] - leaders[owners, 4:]) / (np.pi / 2))
+        sides = np.where(turns % 2, votes[:, [3, 2]], votes[:, 2:4])
+        aligned = np.hstack([votes[:, :2], sides, votes[:, 4:] - turns * (np.pi / 2)])
+        return rotated_from_corners(rotated_corners(super().mean(leaders, aligned, owners, weights)))
+
+    def union(self, pieces: Array) -> Array:
+        return least_rectangle(rotated_corners(pieces).reshape(-1, 2))
+
+
+def rotated_corners(boxes: Array) -> Array:
+    """Return the (n, 4, 2) corners of (n, 5) rotated boxes: clockwise, from the top left of one at the angle 0."""
+    cos, sin = np.cos(boxes[:, 4]), np.sin(boxes[:, 4])
+    halves = np.stack([cos, sin, -sin, cos], axis=1).reshape(-1, 2, 2) * boxes[:, 2:4, None] / 2
+    return boxes[:, None, :2] + np.array([(-1, -1), (1, -1), (1, 1), (-1, 1)], boxes.dtype) @ halves
+
+
+def rotated_from_corners(corners: Array) -> Array:
+    """Return the (n, 5) rotated boxes with these (n, 4, 2) corners. A skewed one keeps its area and its longer axis."""
+    one, other = np.moveaxis(np.array([(-1, 1, 1, -1), (-1, -1, 1, 1)], corners.dtype) @ corners / 2, 1, 0)
+    area = abs(one[:, 0] * other[:, 1] - one[:, 1] * other[:, 0])
+    x, y = np.where(np.hypot(*one.T) >= np.hypot(*other.T), one.T, other.T)
+    width, angle = np.hypot(x, y), (np.arctan2(y, x) + np.pi / 2) % np.pi - np.pi / 2
+    return np.column_stack([corners.mean(axis=1), width, area / width.clip(1e-12), angle])
+
+
+def rotated_hulls(boxes: Array) -> Array:
+    """Return the (n, 4) upright boxes around (n, 5) rotated ones."""
+    corners = rotated_corners(boxes)
+    return np.hstack([corners.min(axis=1), corners.max(axis=1)])
+
+
+def least_rectangle(points: Array) -> Array:
+    """Return the (5,) rotated box of least area around (n, 2) points."""
+    corners = cv2.boxPoints(cv2.minAreaRect((points - points[0]).astype(np.float32))) + points[0]
+    return rotated_from_corners(corners[None])[0]
+
+
+def rotated_iou(first: Array, second: Array, crowds: Any = False) -> Array:
+    """Return the exact (n, m) IoUs of rotated boxes. With one of the `crowds`, it is the share of the first in it."""
+    first, second = first.astype(np.float64), second.astype(np.float64)
+    shared = np.zeros((len(first), len(second)))
+    i, j = np.nonzero(_iou(rotated_hulls(first)[:, None], rotated_hulls(second)))
+    shared[i, j] = _rotated_intersection(first[i], second[j])
+    own, other = first[:, 2:4].prod(axis=1, keepdims=True), second[:, 2:4].prod(axis=1)
+    return shared / (np.where(crowds, own, own + other - shared) + 1e-16)
+
+
+def _rotated_intersection(first: Array, second: Array) -> Array:
+    """Return the area that each pair shares.
+
+    Seen from the first box, that is the integral of y dx around the second, with x and y clamped to the first.
+    """
+    (x, y), cos, sin = (second - first)[:, :2].T, np.cos(first[:, 4]), np.sin(first[:, 4])
+    seen = np.column_stack([x * cos + y * sin, y * cos - x * sin, second[:, 2:4], (second - first)[:, 4]])
+    (x, y), right, bottom = np.moveaxis(rotated_corners(seen), 2, 0), first[:, 2:3] / 2, first[:, 3:4] / 2
+    next_x, next_y = np.roll(x, -1, axis=1), np.roll(y, -1, axis=1)
+    start, end = x.clip(-right, right), next_x.clip(-right, right)
+    slope = (next_y - y) / np.where(start == end, 1, next_x - x)
+    heights = y + slope * (np.stack([start, end]) - x)
+    clamped = heights.clip(-bottom, bottom)
+    [rise], [gain] = np.diff(heights, axis=0), np.diff(clamped * (heights - clamped / 2), axis=0)
+    mean = np.divide(gain, rise, out=clamped[0], where=abs(rise) > 1e-6)
+    return abs((mean * (end - start)).sum(axis=1))
+
+
+@dataclass(frozen=True)
+class KeypointGeometry(Geometry):
+    """Keypoints: x, y, and the confidence that the point is there to be seen."""
+
+    flips: Sequence[int] | None = None
+    """The point that each becomes in a mirror. A model that does not know was trained, and is run, without flips."""
+
+    def moved(self, shapes: Array, scale: Array, shift: Array) -> Array:
+        if scale.prod() < 0 and self.flips:
+            shapes = shapes[:, list(self.flips)]
+        return np.concatenate([shapes[..., :2] * scale + shift, shapes[..., 2:]], axis=2)
+
+    def union(self, pieces: Array) -> Array:
+        return pieces[pieces[..., 2].argmax(axis=0), np.arange(pieces.shape[1])]
+
+
+@dataclass(frozen=True)
+class Patch:
+    """An object's mask, as logits at the network's resolution. Only `pixels` works at the image's."""
+
+    logits: Array
+    frame: Array
+    """(2, 2): the x and y of the first and of the last corner of `logits`. In a mirror, the last comes first."""
+
+    def pixels(self, box: Array) -> tuple[int, int, Array]:
+        """Return the first column and row of the pixels whose centres lie in the object's box, and their mask."""
+        left, top, right, bottom = np.ceil(box - 0.5).astype(int).tolist()
+        if right <= left or bottom <= top:
+            return left, top, np.zeros((0, 0), bool)
+        frame = np.array([(left, top), (right, bottom)])
+        return left, top, self.resampled(frame, (bottom - top, right - left), cv2.BORDER_REPLICATE) > 0
+
+    def resampled(self, frame: Array, size: Sequence[int], border: int = cv2.BORDER_CONSTANT) -> Array:
+        """Return the logits on another grid, which has this (height, width) and `frame`."""
+        own = (self.frame[1] - self.frame[0]) / self.logits.shape[::-1]
+        cell = (frame[1] - frame[0]) / size[::-1]
+        matrix = np.column_stack([np.diag(cell / own), (frame[0] + cell / 2 - self.frame[0]) / own - 0.5])
+        flags = cv2.INTER_LINEAR | cv2.WARP_INVERSE_MAP
+        return cv2.warpAffine(self.logits, matrix, (size[1], size[0]), None, flags, border, (_NOT_IN_MASK,))
+
+
+class PrototypeGeometry(Geometry):
+    """Masks as a network gives them: each object's coefficients for the image's (prototypes, height, width)."""
+
+    def read(self, found: Found, maps: Sequence[Array], size: Size) -> Found:
+        [prototypes] = maps
+        limits, stride = np.array(prototypes.shape[:0:-1]), size[0] / prototypes.shape[1]
+        starts = np.floor(found.boxes[:, :2] / stride - 0.5).clip(0, limits - 1).astype(int)
+        ends = np.ceil(found.boxes[:, 2:] / stride + 0.5).clip(starts + 1, limits).astype(int)
+        patches = (
+            Patch(
+                np.einsum("k,kyx", weights, prototypes[:, y1:y2, x1:x2]),
+                stride * np.array([(x1, y1), (x2, y2)]),
+            )
+            for weights, (x1, y1), (x2, y2) in zip(found.shapes, starts.tolist(), ends.tolist(), strict=True)
+        )
+        return replace(found, shapes=np.fromiter(patches, object), geometry=PatchGeometry())
+
+
+class PatchGeometry(Geometry):
+    """Masks as a `Patch` each."""
+
+    def moved(self, shapes: Array, scale: Array, shift: Array) -> Array:
+        return np.fromiter((Patch(each.logits, each.frame * scale + shift) for each in shapes), object)
+
+    def mean(self, leaders: Array, votes: Array, owners: Array, weights: Array) -> Array:
+        means = [Patch(np.zeros_like(leader.logits), leader.frame) for leader in leaders]
+        for vote, owner, weight in zip(votes, owners, weights, strict=True):
+            mean = means[owner]
+            mean.logits[:] += weight * vote.resampled(mean.frame, mean.logits.shape, cv2.BORDER_REPLICATE)
+        return np.fromiter(means, object)
+
+    def union(self, pieces: Array) -> Patch:
+        corners = np.concatenate([piece.frame for piece in pieces])
+        frame, best = np.array([corners.min(axis=0), corners.max(axis=0)]), pieces[0]
+        size = np.ceil(np.ptp(frame, axis=0)[::-1] / np.ptp(best.frame, axis=0)[::-1] * best.logits.shape)
+        return Patch(np.max([piece.resampled(frame, size.astype(int)) for piece in pieces], axis=0), frame)
+
+
+def geometry_of(task: str, skeleton: Mapping[str, Any] | None) -> Geometry:
+    """Return the geometry of a network's outputs, given the `task` and the `skeleton` that its file states."""
+    return {
+        "boxes": Geometry(),
+        "rotated": RotatedGeometry(),
+        "keypoints": KeypointGeometry(skeleton["flips"] if skeleton else None),
+        "masks": PrototypeGeometry(),
+    }[task]
 
 
 # Choosing confidence thresholds
@@ -373,19 +630,18 @@ def search(
         regions = windows(image.shape[:2], options.tile, options.overlap)
         tiles = (image[y1:y2, x1:x2] for x1, y1, x2, y2 in regions)
         in_tiles = list(_detect_in_views(backend, tiles, options if options.agnostic else loose, batch_size))
-        yield (
-            merge(in_tiles, regions, True) if options.agnostic else narrow(merge(in_tiles, regions), options)
-        )
+        found = merge(in_tiles, regions, bool(options.agnostic)).within(image.shape[:2], clip=True)
+        yield found if options.agnostic else narrow(found, options)
 
 
 def to_image(found: Found, image_size: Sequence[int], fit: Size, clip: bool) -> Found:
     """Undo the letterbox. With `clip`, boxes end at the image's border, and those in the padding are dropped."""
+    ratio = letterbox_ratio(image_size, fit)
     with np.errstate(over="ignore"):  # An untrained model's boxes can be of any size.
-        boxes = found.boxes / letterbox_ratio(image_size, fit)
-    if not clip:
-        return found._replace(boxes=boxes)
-    boxes = boxes.clip(0, np.array([*image_size[::-1]] * 2, boxes.dtype))
-    return found._replace(boxes=boxes).select(_area(boxes) > 0)
+        shapes = found.geometry.moved(
+            found.shapes, np.full(2, 1 / ratio, np.float32), np.zeros(2, np.float32)
+        )
+        return replace(found, boxes=found.boxes / ratio, shapes=shapes).within(image_size, clip)
 
 
 def narrow(found: Found, options: InferenceOptions) -> Found:
@@ -400,14 +656,14 @@ def narrow(found: Found, options: InferenceOptions) -> Found:
     if options.labels is not None:
         found = found.select(np.isin(found.labels, options.labels))
     if options.agnostic:
-        found = found.select(suppress(found._replace(labels=0 * found.labels), options.nms))
+        found = found.select(suppress(replace(found, labels=0 * found.labels), options.nms))
     return found
 
 
 def one_class_each(found: Found, options: InferenceOptions) -> Array:
     """Return the rows that remain, best first, when each object keeps its best class of each of the `class_groups`."""
     groups = np.array(options.class_groups)[found.labels] if options.class_groups else 0 * found.labels
-    return suppress(found._replace(labels=groups), max(options.nms, ONE_OBJECT_IOU))
+    return suppress(replace(found, labels=groups), max(options.nms, ONE_OBJECT_IOU))
 
 
 class View(NamedTuple):
@@ -426,12 +682,10 @@ class View(NamedTuple):
         return letterbox(flipped, self.size, self.canvas, antialias=antialias)
 
     def undo(self, found: Found, image_size: Size, clip: bool) -> Found:
-        """Move boxes from the view's pixels to the image's."""
+        """Move detections from the view's pixels to the image's."""
         found = to_image(found, image_size, self.size, clip)
-        if self.flip:
-            axis = int(self.flip == "vertical")
-            found.boxes[:, [axis, axis + 2]] = image_size[1 - axis] - found.boxes[:, [axis + 2, axis]]
-        return found
+        mirrored = np.array([self.flip == "horizontal", self.flip == "vertical"])
+        return found.moved(1 - 2 * mirrored, mirrored * image_size[::-1]) if self.flip else found
 
 
 def views_of(options: InferenceOptions, resizable: bool) -> list[View]:
@@ -477,7 +731,7 @@ def _detect_in_views(
                 view.undo(each, size, options.clip) for view, each in zip(views, in_views, strict=True)
             )
             if options.tta:
-                found = fuse([found, *others], options.nms)
+                found = fuse([found, *others], options.nms).within(size, options.clip)
             yield narrow(found, options)
 
 
@@ -497,11 +751,10 @@ def fuse(views: Sequence[Found], threshold: float) -> Found:
     boxes, scores = np.zeros((len(kept), 4)), np.zeros((len(kept), len(views)), found.scores.dtype)
     np.add.at(boxes, objects, weights[:, None] * found.boxes)
     np.maximum.at(scores, (objects, view), found.scores)
-    return (
-        found.select(kept)
-        ._replace(boxes=boxes.astype(found.boxes.dtype), scores=scores.mean(axis=1))
-        .best_first()
-    )
+    fused = replace(found.select(kept), boxes=boxes.astype(found.boxes.dtype), scores=scores.mean(axis=1))
+    if found.shapes is not None:
+        fused = replace(fused, shapes=found.geometry.mean(fused.shapes, found.shapes, objects, weights))
+    return fused.best_first()
 
 
 def windows(size: Sequence[int], tile: int, overlap: float) -> list[tuple[int, int, int, int]]:
@@ -528,17 +781,18 @@ def merge(in_tiles: Sequence[Found], regions: Sequence[Sequence[int]], agnostic:
 
     Two boxes are compared only in the region that both their windows show. That matches a piece with its whole,
     or with the next piece, yet leaves a small object alone that lies inside a large one. An object takes the
-    best score of its boxes, and the best box that no border cuts, or else the hull of its pieces. With
+    best score of its boxes, and the best shape that no border cuts, or else the union of its pieces. With
     `agnostic`, boxes of different classes can be one object too.
     """
-    found, window = Found.join(in_tiles)
+    placed = zip(in_tiles, regions, strict=True)
+    found, window = Found.join([each.moved(shift=region[:2]) for each, region in placed])
     frames = np.array(regions, np.float32)
     own = frames[window]
-    boxes = _within(found.boxes + own[:, [0, 1, 0, 1]], own)
+    boxes = _within(found.boxes, own)
     margin = _BORDER * (own[:, 2:] - own[:, :2])[:, [0, 1, 0, 1]]
     is_cut = ((abs(boxes - own) <= margin) & (own != frames[0])).any(axis=1)
 
-    matches = _matches(boxes, 0 * found.labels if agnostic else found.labels, window, frames)
+    matches = _matches(replace(found, boxes=boxes, labels=found.labels * (not agnostic)), window, frames)
     free, kept = _area(boxes) > 0, []
     for best in np.argsort(-found.scores, kind="stable").tolist():
         if not free[best]:
@@ -553,14 +807,17 @@ def merge(in_tiles: Sequence[Found], regions: Sequence[Sequence[int]], agnostic:
         group = np.array(members)
         free[group] = False
         if len(whole := group[~is_cut[group]]):
-            boxes[best] = boxes[whole[found.scores[whole].argmax()]]
-        else:
-            boxes[best] = [*boxes[group, :2].min(axis=0), *boxes[group, 2:].max(axis=0)]
-    return found._replace(boxes=boxes).select(np.array(kept, int))
+            group = whole[[found.scores[whole].argmax()]]
+        boxes[best] = [*boxes[group, :2].min(axis=0), *boxes[group, 2:].max(axis=0)]
+        if found.shapes is not None:
+            pieces = found.shapes[group]
+            found.shapes[best] = found.geometry.union(pieces) if len(pieces) > 1 else pieces[0]
+    return replace(found, boxes=boxes).select(np.array(kept, int))
 
 
-def _matches(boxes: Array, labels: Array, window: Array, frames: Array) -> dict[int, list[int]]:
+def _matches(found: Found, window: Array, frames: Array) -> dict[int, list[int]]:
     """Return, for each box, those of other windows that may show its object, the most alike first."""
+    boxes, _, labels = found
     rows = np.split(np.arange(len(boxes)), np.searchsorted(window, range(1, len(frames))))
     pairs: list[tuple[float, int, int]] = []
     for first, frame in enumerate(frames):
@@ -570,6 +827,12 @@ def _matches(boxes: Array, labels: Array, window: Array, frames: Array) -> dict[
             i, j = _neighbours(mine, theirs)
             agreement, i, j = _iou(mine[i], theirs[j]), rows[first][i], rows[second][j]
             same = (agreement > _SAME_OBJECT) & (labels[i] == labels[j])
+            if (
+                found.shapes is not None
+            ):  # Slanted neighbours have much the same upright box, yet share nothing.
+                same[same] = (
+                    found.geometry.overlaps(found.select(i[same]), found.select(j[same])).diagonal() > _TOUCH
+                )
             pairs += zip((-agreement[same]).tolist(), i[same].tolist(), j[same].tolist(), strict=True)
     matches = defaultdict(list)
     for _, one, other in sorted(pairs):
@@ -591,8 +854,19 @@ def _neighbours(mine: Array, theirs: Array) -> tuple[Array, Array]:
 # From a network's output to detections
 
 
-def postprocess(output: Array, options: InferenceOptions, anchors: Array | None = None) -> Found:
-    """Turn one image's (anchors, 5 + classes) output into detections. With `anchors`, it is in the `raw` form."""
+def postprocess(
+    outputs: Sequence[Array],
+    options: InferenceOptions,
+    geometry: Geometry,
+    size: Size,
+    anchors: Array | None = None,
+) -> Found:
+    """Turn a network's outputs for one image of `size` into detections.
+
+    The first is (anchors, 5 + classes), and in the `raw` form if there are `anchors`. A task adds one with the shape
+    at each anchor, and then any maps.
+    """
+    output, shapes = outputs[0], outputs[1] if outputs[1:] else None
     # No score is above its objectness, which rules out most anchors before their classes are read.
     likely = output[:, 4] >= options.least_confidence
     centres, sides, objectness, classes = np.split(output[likely], [2, 4, 5], axis=1)
@@ -606,34 +880,38 @@ def postprocess(output: Array, options: InferenceOptions, anchors: Array | None 
     if not options.multi_label:
         passes &= np.arange(scores.shape[1]) == scores.argmax(axis=1)[:, None]
     rows, labels = np.nonzero(passes)
-    candidates = Found(boxes[rows], scores[rows, labels], labels).best_first()
+    shapes = None if shapes is None else shapes[likely][rows]
+    candidates = Found(boxes[rows], scores[rows, labels], labels, shapes, geometry).best_first()
     candidates = candidates.select(slice(MAX_CANDIDATES if options.multi_label else None))
     found = candidates.select(suppress(candidates, options.nms))
-    return _voted(found, candidates) if options.box_voting else found
+    return geometry.read(_voted(found, candidates) if options.box_voting else found, outputs[2:], size)
 
 
 def suppress(found: Found, threshold: float) -> Array:
     """Return the rows that non-maximum suppression keeps within each class, best first."""
     order = np.argsort(-found.scores, kind="stable")
-    boxes = found.boxes[order].astype(np.float64)
-    boxes[:, 2:] -= boxes[:, :2]
     kept = np.zeros(len(order), bool)
     for label in np.unique(found.labels):
         rows = np.flatnonzero(found.labels[order] == label)
-        ranks: Any = np.arange(len(rows), 0, -1, dtype=np.float32)  # OpenCV would drop a score of 0.
-        kept[rows[list(cv2.dnn.NMSBoxes(boxes[rows], ranks, 0, threshold))]] = True  # type: ignore[arg-type]
+        kept[rows[found.geometry.suppress(found.select(order[rows]), threshold)]] = True
     return order[kept]
 
 
 def _voted(found: Found, candidates: Found) -> Found:
-    """Make each box the mean of the candidates of its class that overlap it, weighted by score × IoU."""
+    """Make each box and shape the mean of the candidates of its class that overlap it, weighted by score × IoU."""
     found, candidates = (
-        each._replace(boxes=each.boxes.clip(-FARTHEST, FARTHEST)) for each in (found, candidates)
+        replace(each, boxes=each.boxes.clip(-FARTHEST, FARTHEST)) for each in (found, candidates)
     )
     for rows, voters, overlap in _overlaps_within_classes(found, candidates):
         weights = (overlap > VOTING_IOU) * overlap * candidates.scores[voters].astype(np.float64)
         total, own = weights.sum(axis=1, keepdims=True), found.boxes[rows]
         found.boxes[rows] = own + (weights @ candidates.boxes[voters] - total * own) / total.clip(1e-12)
+        if found.shapes is not None:
+            owners, votes = np.nonzero(weights)
+            shares = weights[owners, votes] / total[owners, 0]
+            found.shapes[rows] = found.geometry.mean(
+                found.shapes[rows], candidates.shapes[voters[votes]], owners, shares
+            )
     return found
 
 
@@ -642,7 +920,7 @@ def _overlaps_within_classes(first: Found, second: Found) -> Iterator[tuple[Arra
     for label in np.unique(first.labels):
         rows, columns = np.flatnonzero(first.labels == label), np.flatnonzero(second.labels == label)
         for some in np.array_split(rows, 1 + len(rows) * len(columns) // PAIRS_AT_A_TIME):
-            yield some, columns, _iou(first.boxes[some, None], second.boxes[columns])
+            yield some, columns, first.geometry.overlaps(first.select(some), second.select(columns))
 
 
 def _area(boxes: Array) -> Array:
@@ -940,7 +1218,7 @@ def upgrade(metadata: Mapping[str, Any]) -> dict[str, Any]:
             "flips": [flip for flip, used in flips.items() if used],
             "agnostic": False,
         }
-        metadata = {**_UNSTATED, **metadata, "task": "boxes", "search": search, "format_version": 2}
+        metadata = {**_UNSTATED, **metadata, "search": search, "format_version": 2}
         metadata["settings"] = {**settings, "split_by": "name"}
     return dict(metadata)
 
@@ -979,6 +1257,7 @@ class Model:
         """How many images the graph takes at a time, or None for any number."""
         self.metadata = metadata = upgrade(self.session.metadata or self._describe_yolox(size, pixels))
         self.classes, (height, width) = metadata["classes"], metadata["size"]
+        self.geometry = geometry_of(metadata["task"], metadata["skeleton"])
         stored = {**metadata["thresholds"], "box_voting": metadata["box_voting"], **metadata["search"]}
         stored = {name: tuple(value) if isinstance(value, list) else value for name, value in stored.items()}
         exported = InferenceOptions((height, width), **stored)
@@ -1029,7 +1308,9 @@ class Model:
                     rows = output[(output[:, 0] == image) & (output[:, 5] >= options.least_confidence)]
                     found.append(Found(rows[:, 1:5], rows[:, 5], rows[:, 6].astype(np.int64)))
                 else:
-                    found.append(postprocess(output[image], options, self._anchors))
+                    found.append(
+                        postprocess([output[image]], options, self.geometry, options.size, self._anchors)
+                    )
         return found
 
     def run(self, pixels: Array) -> Array:

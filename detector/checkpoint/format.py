@@ -23,6 +23,7 @@ from detector.errors import CheckpointError
 from detector.files import atomic_write
 from detector.models.foundation import Foundation
 from detector.pixels import PixelFormat
+from detector.tasks import BOXES, Task
 
 BEST, LATEST = "best_ckpt.pth", "latest_ckpt.pth"
 """The names of a run's checkpoints: the weights with the best validation AP, and the one to resume."""
@@ -100,6 +101,7 @@ class Checkpoint:
     """If `settings` lack their paths, what `recall_paths` knows those by. Loading puts them back where it can."""
     foundation: Foundation | None = None
     """The frozen transformer of the setting `foundation`. Its weights are not among `model`'s."""
+    task: Task = BOXES
 
     @property
     def num_classes(self) -> int | None:
@@ -116,7 +118,9 @@ def save_checkpoint(checkpoint: Checkpoint, path: Path) -> None:
         "format_version": FORMAT_VERSION,
         "detector_version": __version__,
         "model": {key: tensor.cpu().contiguous() for key, tensor in checkpoint.model.items()},
-        **store_model(checkpoint.classes, checkpoint.pixels, checkpoint.settings, checkpoint.lineage),
+        **store_model(
+            checkpoint.task, checkpoint.classes, checkpoint.pixels, checkpoint.settings, checkpoint.lineage
+        ),
         "custom_model": checkpoint.custom_model,
         "given": checkpoint.given,
         "paths_id": checkpoint.paths_id,

@@ -8,9 +8,7 @@ from typing import Any, Self
 from detector.datasets.images.digests import DIGEST_LENGTH
 from detector.pixels import PixelFormat
 from detector.standalone import InferenceOptions
-
-TASK = "boxes"
-"""What all our models detect."""
+from detector.tasks import BOXES, Skeleton, Task, task_named
 
 
 @dataclass(frozen=True)
@@ -59,9 +57,11 @@ class ModelInfo:
     """Where its training data was. An export does not say."""
     names_classes: bool = True
     """Whether `classes` are known, and not numbers or a guess."""
+    task: Task = BOXES
 
 
 def store_model(
+    task: Task,
     classes: tuple[str, ...] | None,
     pixels: PixelFormat | None,
     settings: Mapping[str, Any],
@@ -69,7 +69,7 @@ def store_model(
 ) -> dict[str, Any]:
     """Return the entries that checkpoints and exports have alike, as plain values."""
     return {
-        "task": TASK,
+        **task.to_stored(),
         "classes": classes and list(classes),
         "pixels": pixels and asdict(pixels),
         "settings": dict(settings),
@@ -84,6 +84,7 @@ def restore_model(stored: Mapping[str, Any]) -> dict[str, Any]:
         for name, value in (stored["pixels"] or {}).items()
     }
     return {
+        "task": task_named(stored["task"], stored["skeleton"] and Skeleton.from_stored(stored["skeleton"])),
         "classes": tuple(stored["classes"]) if stored["classes"] else None,
         "pixels": PixelFormat(**pixels) if pixels else None,
         "settings": stored["settings"],

@@ -17,6 +17,7 @@ def upgrade(content: dict[str, Any]) -> dict[str, Any]:
 def _from_format_1(content: dict[str, Any]) -> dict[str, Any]:
     """Two releases wrote format 1. What the first one left out gets the value that says what it did."""
     settings = {
+        "task": "boxes",
         "mosaic_window": 0,
         "split_by": "name",
         "train_on_crops": False,
@@ -28,7 +29,7 @@ def _from_format_1(content: dict[str, Any]) -> dict[str, Any]:
         "pixel_range": "each",
     }
     content = {"confidence": None, "fingerprints": {}, **content, "task": "boxes", "lineage": None}
-    content["paths_id"] = None
+    content |= {"skeleton": None, "paths_id": None}
     content["settings"] = content["settings"] and settings | content["settings"]
     content["settings"] = {name: without_secrets(name, value) for name, value in content["settings"].items()}
     if content["training"]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from typing import cast
 
 from loguru import logger
 from torch import Tensor, nn
@@ -11,7 +12,9 @@ from detector.checkpoint.format import Checkpoint
 from detector.errors import CheckpointError, some_of
 from detector.models.adapter import FoundationYOLOX
 from detector.models.base import DetectionModel, is_within
+from detector.models.head import YOLOXHead
 from detector.models.yolox import OWN_BACKBONES
+from detector.tasks import BOXES, Task
 
 _LEAST_SHARE_TO_FINE_TUNE = 0.25
 _STEMS = ("backbone.backbone.stem.conv", "backbone.backbone.stem.0")
@@ -30,14 +33,22 @@ def load_weights(model: nn.Module, checkpoint: Checkpoint) -> None:
     model.load_state_dict(checkpoint.model, strict=False)
 
 
-def load_for_fine_tuning(model: DetectionModel, checkpoint: Checkpoint, classes: Sequence[str]) -> list[str]:
+def load_for_fine_tuning(
+    model: DetectionModel, checkpoint: Checkpoint, classes: Sequence[str], task: Task = BOXES
+) -> list[str]:
     """Copy the weights that fit, and the rows of the classes known by name. Return the keys that are not whole."""
-    state = model.state_dict()
+    anew: tuple[str, ...] = ()
     if difference := _other_foundation(model, checkpoint):  # An adapter fits one transformer alone.
         if checkpoint.foundation is not None:
             logger.info(f"{difference}, so what it learnt from that one is dropped.")
-        state = _without_adapter(state)
-        checkpoint = replace(checkpoint, model=_without_adapter(checkpoint.model))
+        anew += FoundationYOLOX.roles.adapter
+    if task.name != checkpoint.task.name:
+        logger.info(
+            f"The weights are for task={checkpoint.task.name}, and serve task={task.name} with their boxes."
+        )
+        anew += model.roles.branch
+    state = _without(model.state_dict(), anew)
+    checkpoint = replace(checkpoint, model=_without(checkpoint.model, anew))
     misfits = _misfits(state, checkpoint)
     class_keys = (
         [] if _same_classes(checkpoint, classes) else [k for k in state if is_within(k, model.roles.classes)]
@@ -50,6 +61,8 @@ def load_for_fine_tuning(model: DetectionModel, checkpoint: Checkpoint, classes:
     ):
         raise _wrong_model(checkpoint, list(misfits.values()))
     model.load_state_dict(fitting, strict=False)
+    if model.branch is not None and task.name != checkpoint.task.name:
+        model.branch.start_from(cast(YOLOXHead, model.head))
     logger.info(f"Loaded {len(fitting)} of {len(state)} tensors from {checkpoint.path}")
 
     if misfits := {key: reason for key, reason in misfits.items() if key not in class_keys}:
@@ -144,8 +157,8 @@ def _other_foundation(model: nn.Module, checkpoint: Checkpoint) -> str | None:
     return f"{checkpoint.path} was trained with the foundation {then}, and this model has {now}"
 
 
-def _without_adapter(state: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    return {key: tensor for key, tensor in state.items() if not is_within(key, FoundationYOLOX.roles.adapter)}
+def _without(state: Mapping[str, Tensor], modules: tuple[str, ...]) -> dict[str, Tensor]:
+    return {key: tensor for key, tensor in state.items() if not is_within(key, modules)}
 
 
 def _misfits(state: Mapping[str, Tensor], checkpoint: Checkpoint) -> dict[str, str]:

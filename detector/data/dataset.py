@@ -114,6 +114,8 @@ class TrainDataset(Dataset[Sample]):
                     source=source,
                     seed=seed,
                     certainty=plan.objects.certainty,
+                    shapes=plan.objects.shapes,
+                    task=plan.objects.task,
                 )
         raise DataError(f"{len(damaged)} images in a row cannot be read. The last: {damaged.popitem()[1]}")
 
@@ -159,15 +161,28 @@ def collate(samples: Sequence[Any]) -> Any:
     """Stack `Sample`s into a `Batch`, padding their targets with zeros. Anything else is collated as torch does."""
     if not isinstance(samples[0], Sample):
         return default_collate(list(samples))
-    certainty = [sample.certainty[:, None] for sample in samples if sample.certainty is not None]
     return Batch(
         # In a worker, torch stacks straight into shared memory.
         images=default_collate([sample.image for sample in samples]).permute(0, 3, 1, 2),
-        targets=torch.from_numpy(pad_targets([sample.targets for sample in samples])),
-        counts=torch.tensor([len(sample.targets) for sample in samples]),
         files=tuple(file for sample in samples for file in sample.files),
         unreadable=tuple(problem for sample in samples for problem in sample.unreadable),
         source=samples[0].source,
         seeds=tuple(sample.seed for sample in samples),
-        certainty=torch.from_numpy(pad_targets(certainty))[..., 0] if certainty else None,
+        **ground_truth(samples),
     )
+
+
+def ground_truth(samples: Sequence[Sample]) -> dict[str, Any]:
+    """Return the fields of a `Batch` that hold the samples' objects. Masks are rasterised here, and only here."""
+    columns: dict[str, list[Any]] = {
+        "targets": [sample.targets for sample in samples],
+        "certainty": [sample.certainty for sample in samples],
+        "shapes": [
+            each.shapes if each.shapes is None else each.task.targets(each.boxes, each.shapes)
+            for each in samples
+        ],
+    }
+    padded = {
+        name: torch.from_numpy(pad_targets(rows)) for name, rows in columns.items() if rows[0] is not None
+    }
+    return {"counts": torch.tensor([len(sample.targets) for sample in samples]), **padded}

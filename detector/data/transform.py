@@ -9,12 +9,14 @@ from dataclasses import dataclass, replace
 import cloudpickle
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
+from detector.data.geometry import frame
 from detector.data.seeding import keyed_rng, keyed_seed
 from detector.datasets.summary import MIN_BOX
 from detector.errors import SettingError
 from detector.objects import split_targets
-from detector.structures import Sample
+from detector.structures import UNMOVED, Sample, shapes_left_behind
 
 Transform = Callable[[Sample, np.random.Generator], Sample]
 """A custom augmentation. It may change a sample's pixels and boxes, in place too, but not the image's size."""
@@ -34,20 +36,28 @@ class TransformRunner:
         pseudo-labels stays as it is if the function adds, drops or relabels a box, which `certainty` cannot follow.
         """
         shape, original = sample.image.shape, None if sample.certainty is None else copy.deepcopy(sample)
+        boxes, points = sample.boxes, sample.task.points(sample.shapes)[0].copy()
         with seeded_global_generators(keyed_seed(sample.seed, "global generators") % 2**32):
             result = self.function(sample, keyed_rng(sample.seed, "transform"))
         if fault := _find_fault(result, shape, self.num_classes):
             raise SettingError(f"The function from get_transform returned {fault}")
+        if sample.shapes is not None and _left_shapes_behind(boxes, points, result):
+            raise SettingError(shapes_left_behind(sample.task))
         if original is not None and not np.array_equal(result.labels, original.labels):
             return original
-        clipped = result.boxes.clip(0, (shape[1], shape[0]) * 2)
-        if not np.allclose(clipped, result.boxes, atol=0.01):  # Rounding is no reason to change a box's bits.
-            result = result.replace(boxes=clipped)
+        objects = result.objects.clipped(frame(shape))
+        if not np.allclose(
+            objects.boxes, result.boxes, atol=UNMOVED
+        ):  # Rounding is no reason to change a box's bits.
+            result = replace(result, targets=objects.to_targets())
         kept = split_targets(result.targets)[1][:, 2:].min(axis=1) > MIN_BOX
-        targets = result.targets[kept].astype(np.float32)
-        certainty = None if sample.certainty is None else sample.certainty[kept]
-        # The image is copied, since it may be a reversed view or a buffer that the function uses again.
-        return replace(sample, image=result.image.copy(), targets=targets, certainty=certainty)
+        return replace(
+            sample,
+            image=result.image.copy(),  # It may be a reversed view, or a buffer that the function uses again.
+            targets=result.targets[kept].astype(np.float32),
+            certainty=None if sample.certainty is None else sample.certainty[kept],
+            shapes=objects[kept].shapes,
+        )
 
     def __getstate__(self) -> bytes:
         """Pickle the function by value, so that lambdas and closures reach spawned workers too."""
@@ -73,6 +83,14 @@ def seeded_global_generators(seed: int) -> Iterator[None]:
         np.random.set_state(numpy_state)  # noqa: NPY002
 
 
+def _left_shapes_behind(boxes: NDArray[np.floating], points: NDArray[np.floating], result: Sample) -> bool:
+    """Whether a transform changed the boxes past `Sample.replace`, as by writing into `targets`."""
+    if result.shapes is None or len(result.shapes) != len(result.targets):
+        return True
+    has_moved = result.boxes.shape == boxes.shape and not np.allclose(result.boxes, boxes, atol=UNMOVED)
+    return has_moved and len(points) > 0 and np.array_equal(result.task.points(result.shapes)[0], points)
+
+
 def _find_fault(result: object, shape: tuple[int, ...], num_classes: int) -> str | None:
     """Say what is wrong with a transform's result, and the remedy. `shape` is that of the image it was given."""
     if not isinstance(result, Sample):
@@ -86,7 +104,7 @@ def _find_fault(result: object, shape: tuple[int, ...], num_classes: int) -> str
     if not isinstance(targets, np.ndarray) or targets.dtype.kind not in "fiu" or targets.shape[1:] != (5,):
         return f"targets that are {_describe(targets)}, not an (n, 5) array. Use `sample.replace(boxes=...)`."
     labels, boxes = split_targets(targets)
-    if not np.isfinite(boxes).all():
+    if not np.isfinite(boxes).all() or not np.isfinite(result.task.points(result.shapes)[0]).all():
         return "a box with a NaN or an infinite coordinate. Drop such boxes, with their labels."
     if (boxes[:, 2:] < 0).any():
         return "a box of negative width or height. Corners are x1, y1, x2, y2: swap them after a flip."

@@ -23,12 +23,17 @@ from detector.datasets.spelling import common_spellings, spelled_as
 from detector.errors import DataError
 from detector.images import Image, Size
 from detector.objects import Objects
+from detector.polygons import Polygons
+from detector.ragged import gather, offsets_of, owners_of, span
 from detector.standalone import PixelRange
+from detector.tasks import BOXES, Skeleton, Task, task_named
+from detector.tasks.keypoints import SHARE_OF_BOX
 
 Id = int | str
 """An image's or a category's id, as its annotation file writes it."""
 
 _BOX_COLUMNS = ("boxes", "labels", "areas", "crowd", "difficult")
+_SHAPE_COLUMNS = ("outlines", "keypoints")
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,10 +47,10 @@ class Strings:
     def pack(cls, strings: Iterable[str]) -> Strings:
         """Pack strings as UTF-8 bytes, with (strings + 1,) offsets into them."""
         encoded = [string.encode(errors="surrogatepass") for string in strings]
-        return cls(np.frombuffer(b"".join(encoded), np.uint8), _offsets([len(item) for item in encoded]))
+        return cls(np.frombuffer(b"".join(encoded), np.uint8), offsets_of([len(item) for item in encoded]))
 
     def __getitem__(self, i: int) -> str:
-        return self.data[_span(self.offsets, i)].tobytes().decode(errors="surrogatepass")
+        return self.data[span(self.offsets, i)].tobytes().decode(errors="surrogatepass")
 
     def __iter__(self) -> Iterator[str]:
         data = self.data.tobytes()
@@ -53,7 +58,7 @@ class Strings:
 
     def select(self, indices: NDArray[np.int64]) -> Strings:
         """Return the strings at `indices`, in that order."""
-        rows, offsets = _gather(self.offsets, indices)
+        rows, offsets = gather(self.offsets, indices)
         return Strings(self.data[rows], offsets)
 
 
@@ -73,7 +78,11 @@ class Record:
     crowd: ArrayLike = False
     difficult: ArrayLike = False
     areas: ArrayLike = np.nan
-    """Width × height when left out."""
+    """When left out, that of the outline, or else of the box."""
+    outlines: Polygons | Sequence[Sequence[ArrayLike]] | None = None
+    """Each object's polygons, as (points, 2) or flat: its mask's parts, its rotated box's corners, or none."""
+    keypoints: ArrayLike | None = None
+    """(n, points, 3): x, y and COCO's visibility, which is 0 for a point that is not labelled."""
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -104,6 +113,15 @@ class Index:
     crowd: NDArray[np.bool_]
     difficult: NDArray[np.bool_]
 
+    outlines: Polygons | None = None
+    """Each box's mask or rotated box, if any of them has one and they were asked for."""
+    keypoints: NDArray[np.float64] | None = None
+    """(boxes, points, 3) as in `Record`, likewise."""
+    skeleton: Skeleton | None = None
+    """What those points are."""
+    task: Task = BOXES
+    """What `objects` gives, and what is scored. `for_task` sets it."""
+
     reader: Callable[[str], Image] | None = None
     """For images that come from code: the BGR pixels of an entry of `files`, the same at every call."""
     pixel_range: PixelRange | None = None
@@ -111,12 +129,16 @@ class Index:
 
     @classmethod
     def from_records(
-        cls, classes: Sequence[str], records: Iterable[Record], category_ids: Sequence[Id] | None = None
+        cls,
+        classes: Sequence[str],
+        records: Iterable[Record],
+        category_ids: Sequence[Id] | None = None,
+        skeleton: Skeleton | None = None,
     ) -> Index:
-        """Pack records as they are: nothing is checked or repaired."""
+        """Pack records as they are: nothing is checked or repaired. Without a `skeleton`, keypoints are numbered."""
         records = list(records)
         boxes = [np.asarray(record.boxes, np.float64).reshape(-1, 4) for record in records]
-        offsets = _offsets([len(rows) for rows in boxes])
+        offsets = offsets_of([len(rows) for rows in boxes])
 
         def column(field: str, dtype: type) -> NDArray[Any]:
             values: NDArray[Any] = np.empty(offsets[-1], dtype)
@@ -124,18 +146,23 @@ class Index:
                 values[start:stop] = getattr(record, field)
             return values
 
+        counts = np.diff(offsets).tolist()
+        keypoints = _joined_keypoints([record.keypoints for record in records], counts, skeleton)
         return cls.from_columns(
             classes,
             range(len(classes)) if category_ids is None else category_ids,
             names=[str(record.path) for record in records],
             ids=[i if record.image_id is None else record.image_id for i, record in enumerate(records)],
             sizes=[record.size for record in records],
-            owners=np.repeat(np.arange(len(records)), np.diff(offsets)),
+            owners=owners_of(offsets),
             boxes=np.concatenate([np.empty((0, 4)), *boxes]),
             labels=column("labels", np.int32),
             areas=column("areas", np.float64),
             crowd=column("crowd", np.bool_),
             difficult=column("difficult", np.bool_),
+            outlines=_joined_outlines([record.outlines for record in records], counts),
+            keypoints=keypoints,
+            skeleton=None if keypoints is None else skeleton or Skeleton.of(keypoints.shape[1]),
         )
 
     @classmethod
@@ -153,6 +180,9 @@ class Index:
         areas: NDArray[np.float64],
         crowd: NDArray[np.bool_],
         difficult: NDArray[np.bool_],
+        outlines: Polygons | None = None,
+        keypoints: NDArray[np.float64] | None = None,
+        skeleton: Skeleton | None = None,
     ) -> Index:
         """Pack boxes that are given in any order.
 
@@ -162,6 +192,10 @@ class Index:
         # A stable argsort, as one plain sort of owner and row together: several times faster on millions.
         order = np.sort(owners << 32 | np.arange(len(owners)))[np.count_nonzero(owners < 0) :] & (2**32 - 1)
         boxes, areas, packed_names = boxes[order], areas[order], Strings.pack(names)
+        outlines = None if outlines is None else outlines[order]
+        unstated = box_areas(boxes) * (1 if keypoints is None else SHARE_OF_BOX)
+        if outlines is not None and not (areas > 0).all():
+            unstated = np.where(outlines.counts() > 0, outlines.areas(), unstated)
         return cls(
             classes=tuple(classes),
             category_ids=tuple(category_ids),
@@ -171,12 +205,15 @@ class Index:
             id_is_number=np.array([not isinstance(image_id, str) for image_id in ids], np.bool_),
             sizes=np.array(sizes, np.int32).reshape(-1, 2),
             apply_exif=np.ones(len(names), np.bool_),
-            offsets=_offsets(np.bincount(owners[order], minlength=len(names))),
+            offsets=offsets_of(np.bincount(owners[order], minlength=len(names))),
             boxes=boxes,
             labels=labels[order],
-            areas=np.where(np.isfinite(areas) & (areas > 0), areas, box_areas(boxes)),
+            areas=np.where(np.isfinite(areas) & (areas > 0), areas, unstated),
             crowd=crowd[order],
             difficult=difficult[order],
+            outlines=outlines,
+            keypoints=None if keypoints is None else keypoints[order],
+            skeleton=skeleton,
         )
 
     def __len__(self) -> int:
@@ -195,11 +232,11 @@ class Index:
 
     def rows(self, i: int) -> slice:
         """Return where the boxes of image `i` lie in the box arrays."""
-        return _span(self.offsets, i)
+        return span(self.offsets, i)
 
     def owners(self) -> NDArray[np.int64]:
         """Return the image of every box, as (boxes,) positions."""
-        return np.repeat(np.arange(len(self)), np.diff(self.offsets))
+        return owners_of(self.offsets)
 
     def objects(self, i: int) -> Objects:
         """Return the ground truth that image `i` is trained on: clipped to the image, and without crowds."""
@@ -207,7 +244,21 @@ class Index:
         single = ~self.crowd[rows]
         height, width = self.sizes[i]
         boxes = self.boxes[rows][single].clip(0, (width, height, width, height))
-        return Objects(boxes.astype(np.float32), self.labels[rows][single].astype(np.int64))
+        labels, shapes = self.labels[rows][single].astype(np.int64), self.task.shapes(self, rows)
+        return Objects(
+            boxes.astype(np.float32),
+            labels,
+            shapes=None if shapes is None else shapes[single],
+            task=self.task,
+        )
+
+    def for_task(self, task: Task) -> Index:
+        """Return it with the shapes that this task learns, and no others. Keypoints take the order of its skeleton.
+
+        Raises `DataError` if they are of another skeleton.
+        """
+        index = self if task.skeleton is None else self._with_skeleton(task.skeleton)
+        return replace(index, task=task, **task.columns(index))
 
     def targets(self, i: int) -> tuple[NDArray[np.floating], NDArray[np.int64]]:
         """Return the (n, 4) corners and the (n,) labels of `objects`."""
@@ -218,7 +269,7 @@ class Index:
         """Return an index of the images at `indices` (positions or a mask), in that order."""
         chosen = np.asarray(indices)
         images = np.arange(len(self))[chosen if chosen.size else slice(0)]
-        rows, offsets = _gather(self.offsets, images)
+        rows, offsets = gather(self.offsets, images)
         return replace(
             self._with_rows(rows, offsets),
             names=self.names.select(images),
@@ -231,7 +282,7 @@ class Index:
 
     def keep_boxes(self, mask: NDArray[np.bool_]) -> Index:
         """Return the same images with only the boxes in the (boxes,) `mask`."""
-        return self if mask.all() else self._with_rows(np.flatnonzero(mask), _offsets(mask)[self.offsets])
+        return self if mask.all() else self._with_rows(np.flatnonzero(mask), offsets_of(mask)[self.offsets])
 
     def with_classes(self, names: Sequence[str]) -> Index:
         """Relabel by name. Boxes of classes outside `names` are left out; new classes get unused ids."""
@@ -252,10 +303,22 @@ class Index:
         digest = hashlib.sha256(json.dumps([self.classes, file_names]).encode())
         for array in (self.sizes, self.apply_exif, self.offsets, self.boxes, self.labels, self.crowd):
             digest.update(array.tobytes())
+        for shapes in (self.keypoints, self.outlines and self.outlines.points):
+            if isinstance(shapes, np.ndarray):
+                digest.update(np.ascontiguousarray(shapes).data)
         return digest.hexdigest()[:16]
 
     def _with_rows(self, rows: NDArray[np.int64], offsets: NDArray[np.int64]) -> Index:
-        return replace(self, offsets=offsets, **{name: getattr(self, name)[rows] for name in _BOX_COLUMNS})
+        columns = {name: getattr(self, name) for name in (*_BOX_COLUMNS, *_SHAPE_COLUMNS)}
+        return replace(
+            self, offsets=offsets, **{name: each[rows] for name, each in columns.items() if each is not None}
+        )
+
+    def _with_skeleton(self, skeleton: Skeleton) -> Index:
+        keypoints = np.zeros((len(self.boxes), len(skeleton), 3))
+        if self.skeleton is not None:
+            keypoints[:, self.skeleton.places_in(skeleton.names)] = self.keypoints
+        return replace(self, keypoints=keypoints, skeleton=skeleton)
 
 
 @dataclass(frozen=True)
@@ -299,6 +362,12 @@ def join_classes(lists: Iterable[Sequence[str]]) -> tuple[str, ...]:
     return tuple(dict.fromkeys(common_spellings(lists).values()))
 
 
+def join_skeletons(indexes: Iterable[Index]) -> Skeleton | None:
+    """Return the keypoints of several splits or datasets, matched by name, if any has some."""
+    skeletons = [*dict.fromkeys(index.skeleton for index in indexes if index.skeleton)]
+    return Skeleton.join(skeletons) if skeletons[1:] else next(iter(skeletons), None)
+
+
 def join_indexes(indexes: Sequence[Index]) -> Index:
     """Join indexes of any folders and formats into one, in the order given.
 
@@ -319,13 +388,20 @@ def join_indexes(indexes: Sequence[Index]) -> Index:
         name: np.concatenate([getattr(part, name) for part in parts])
         for name in ("sizes", "apply_exif", *_BOX_COLUMNS)
     }
+    columns["outlines"] = _joined_outlines(
+        [part.outlines for part in parts], [len(part.boxes) for part in parts]
+    )
+    if skeleton := join_skeletons(parts):
+        keypoints: list[Any] = [part._with_skeleton(skeleton).keypoints for part in parts]
+        columns |= {"keypoints": np.concatenate(keypoints), "skeleton": skeleton}
+        columns["task"] = task_named(parts[0].task.name, skeleton)
     return replace(
         parts[0],
         names=Strings.pack(name for part in parts for name in part.names),
         files=Strings.pack(file for part in parts for file in part.files),
         ids=Strings.pack(ids),
         id_is_number=np.array(list(ids.values()), np.bool_),
-        offsets=_offsets(np.concatenate([np.diff(part.offsets) for part in parts])),
+        offsets=offsets_of(np.concatenate([np.diff(part.offsets) for part in parts])),
         **columns,
     )
 
@@ -346,18 +422,35 @@ def to_xywh(boxes: NDArray[np.float64]) -> NDArray[np.float64]:
     return np.hstack([boxes[:, :2], boxes[:, 2:] - boxes[:, :2]])
 
 
-def _offsets(lengths: ArrayLike) -> NDArray[np.int64]:
-    return np.concatenate([[0], np.cumsum(lengths, dtype=np.int64)])
+def _joined_outlines(parts: Sequence[Any], counts: Sequence[int]) -> Polygons | None:
+    """Join the outlines of so many objects each, in any form that a `Record` has."""
+    if all(part is None for part in parts):
+        return None
+    packed = []
+    for part, objects in zip(parts, counts, strict=True):
+        if part is not None and len(part) != objects:
+            raise DataError(
+                f"An image has {objects} boxes but {len(part)} outlines. Give [] for a box without one."
+            )
+        if isinstance(part, Polygons):
+            packed.append(part)
+        else:
+            packed.append(Polygons.none(objects) if part is None else Polygons.pack(part).clockwise())
+    return Polygons.join(packed)
 
 
-def _span(offsets: NDArray[np.int64], i: int) -> slice:
-    return slice(offsets[:-1][i], offsets[1:][i])
-
-
-def _gather(
-    offsets: NDArray[np.int64], indices: NDArray[np.int64]
-) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
-    """Return the rows of the chosen spans, one after another, and their new offsets."""
-    lengths = np.diff(offsets)[indices]
-    packed = _offsets(lengths)
-    return np.arange(packed[-1]) + np.repeat(offsets[indices] - packed[:-1], lengths), packed
+def _joined_keypoints(
+    parts: Sequence[ArrayLike | None], counts: Sequence[int], skeleton: Skeleton | None
+) -> NDArray[np.float64] | None:
+    given = {
+        i: np.asarray(part, np.float64) for i, part in enumerate(parts) if part is not None and counts[i]
+    }
+    if not given and skeleton is None:
+        return None
+    points = len(skeleton) if skeleton else max(each.size // (3 * counts[i]) for i, each in given.items())
+    for i, each in given.items():
+        if each.shape != (counts[i], points, 3):
+            raise DataError(f"The keypoints of image {i} are {each.shape}, not {(counts[i], points, 3)}.")
+    return np.concatenate(
+        [np.empty((0, points, 3)), *(given.get(i, np.zeros((n, points, 3))) for i, n in enumerate(counts))]
+    )

@@ -16,19 +16,24 @@ from weakref import WeakKeyDictionary
 import numpy as np
 from filelock import FileLock
 from loguru import logger
-from numpy.typing import NDArray
 
 from detector.datasets.discovery.draft import Draft
 from detector.datasets.index import Index, Strings
 from detector.datasets.problems import Kind, Problem
 from detector.files import atomic_write, cache_folder
+from detector.polygons import Polygons
+from detector.tasks import Skeleton
 
 WORTH_KEEPING_SECONDS = 0.1
 
 Checked = tuple[Index, list[Problem]]
 """A split's index, and what was found wrong on the way to it."""
 
-_COLUMNS = [field.name for field in fields(Index) if field.name not in ("reader", "pixel_range")]
+_COLUMNS = [
+    field.name
+    for field in fields(Index)
+    if field.name not in ("reader", "pixel_range", "task", "outlines", "keypoints", "skeleton")
+]
 _DAMAGE = (OSError, ValueError, LookupError, TypeError, EOFError, NotImplementedError, zipfile.BadZipFile)
 _OF_CODE: WeakKeyDictionary[Index, dict[str, list[str]]] = WeakKeyDictionary()
 
@@ -106,10 +111,10 @@ def _save(path: Path, draft: Draft, started: int) -> None:
     arrays: dict[str, Any] = {}
     values = {name: getattr(draft.index, name) for name in _COLUMNS}
     for name, value in (values | {"watched": Strings.pack(watched)}).items():
-        if isinstance(value, Strings):
-            arrays |= {f"{name}.data": value.data, f"{name}.offsets": value.offsets}
-        elif isinstance(value, tuple):
-            header[name] = value
+        if isinstance(value, Strings | Polygons):
+            arrays |= {f"{name}.{part}": array for part, array in vars(value).items()}
+        elif isinstance(value, tuple | Skeleton | None):
+            header[name] = vars(value) if isinstance(value, Skeleton) else value
         else:
             arrays[name] = value
     try:
@@ -123,12 +128,18 @@ def _load(path: Path) -> Checked | None:
     with suppress(*_DAMAGE), path.open("rb") as file, np.load(file) as arrays:
         header = json.loads(arrays["header"].tobytes())
 
-        def value(name: str) -> tuple[Any, ...] | NDArray[Any] | Strings:
+        def value(name: str) -> Any:
             if name in header:
-                return tuple(header[name])
+                stored = header[name]
+                return (
+                    None
+                    if stored is None
+                    else (Skeleton.from_stored if name == "skeleton" else tuple)(stored)
+                )
             if name in arrays:
                 return arrays[name]
-            return Strings(arrays[f"{name}.data"], arrays[f"{name}.offsets"])
+            packed: Any = Polygons if name == "outlines" else Strings
+            return packed(*(arrays[f"{name}.{part.name}"] for part in fields(packed)))
 
         if _stamp(value("watched"))[0] == header["stamp"]:
             columns: dict[str, Any] = {name: value(name) for name in _COLUMNS}

@@ -10,6 +10,7 @@ from detector.boxes import area
 from detector.datasets.index import Dataset, Index, join_classes, join_indexes
 from detector.datasets.spelling import respellings, spelled_as
 from detector.errors import some_of
+from detector.polygons import Polygons
 
 
 def join_datasets(datasets: Sequence[Dataset], splits: Collection[str] | None = None) -> Dataset:
@@ -51,6 +52,8 @@ def _ignoring(index: Index, labels: Sequence[int]) -> Index:
     """Cover each image with a crowd box of each of these classes, inside which scoring ignores detections."""
     ends, sizes = np.repeat(index.offsets[1:], len(labels)), np.repeat(index.sizes, len(labels), axis=0)
     boxes = np.column_stack([np.zeros_like(sizes), sizes[:, ::-1]]).astype(index.boxes.dtype)
+    rows = np.insert(np.arange(len(index.boxes)), ends, len(index.boxes))  # The new ones have no shapes.
+    outlines, keypoints = index.outlines, index.keypoints
     return replace(
         index,
         offsets=index.offsets + len(labels) * np.arange(len(index) + 1),
@@ -59,4 +62,6 @@ def _ignoring(index: Index, labels: Sequence[int]) -> Index:
         areas=np.insert(index.areas, ends, area(boxes)),
         crowd=np.insert(index.crowd, ends, True),
         difficult=np.insert(index.difficult, ends, False),
+        outlines=None if outlines is None else Polygons.join([outlines, Polygons.none(1)])[rows],
+        keypoints=None if keypoints is None else np.insert(keypoints, ends, 0, axis=0),
     )

@@ -6,6 +6,7 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import Literal
 
 from detector.datasets.checks import check
 from detector.datasets.discovery.draft import Draft, SplitReader
@@ -25,8 +26,10 @@ from detector.datasets.layouts.plan import find_layout, unread_summary
 from detector.datasets.merging import merge
 from detector.datasets.problems import Kind, Problem
 from detector.datasets.spelling import respellings
+from detector.datasets.tasks import task_of, with_task
 from detector.datasets.unlabelled import without_false_backgrounds, without_unlabelled
 from detector.errors import DataError, SettingError, did_you_mean, some_of
+from detector.tasks import TaskName
 
 
 class _NoBoxes(DataError):
@@ -44,6 +47,7 @@ def load_dataset(
     need_images: bool = True,
     need_sizes: bool = True,
     train_on_crowds: bool = False,
+    task: TaskName | Literal["all"] = "boxes",
 ) -> Dataset:
     """Read the dataset at `path`: its folder, or its annotation file or folder.
 
@@ -61,6 +65,7 @@ def load_dataset(
             outside it.
         need_sizes: If false too, boxes in pixels need neither an image nor a size. Enough for scoring.
         train_on_crowds: Take crowds for single objects in every split, as masks from CVAT are.
+        task: The task whose shapes are read beside the boxes, or "all" for every shape as it is written.
     """
     if not 0 <= val_fraction < 1:
         raise SettingError(f"val_fraction must be at least 0 and less than 1, not {val_fraction}.")
@@ -72,7 +77,7 @@ def load_dataset(
             raise SettingError(f"Splits are train, val and test, not {split!r}.{did_you_mean(split, SPLITS)}")
     request = _request(path, images, annotations or {}, image_dirs or {}, "test" in (splits or ()))
     read = partial(
-        read_split, need_images=need_images, need_sizes=need_sizes, train_on_crowds=train_on_crowds
+        read_split, need_images=need_images, need_sizes=need_sizes, train_on_crowds=train_on_crowds, task=task
     )
     layout = _without_unreadable(find_layout(request), read)
     may_hold_out = val_fraction > 0 and "train" in layout.readers
@@ -109,7 +114,8 @@ def load_dataset(
         chosen = {"all": _joined(chosen, layout)}
     reserves = need_images and "train" in wanted and "test" in layout.readers and "test" not in wanted
     reserved = _readable(layout, "test", read) if reserves else None
-    return Dataset(layout.name, layout.root, classes, chosen, tuple(problems), held_out, reserved=reserved)
+    dataset = Dataset(layout.name, layout.root, classes, chosen, tuple(problems), held_out, reserved=reserved)
+    return dataset if task == "all" else with_task(dataset, task_of(task, [dataset]))
 
 
 def _readable(layout: Layout, split: str, read: Callable[..., Checked]) -> Index | None:
@@ -191,6 +197,7 @@ def read_split(
     supplements: Sequence[Supplement] = (),
     train_on_crowds: bool = False,
     may_be_background: bool = False,
+    task: TaskName | Literal["all"] = "boxes",
 ) -> Checked:
     """Read one split, pair it with its images, check it and merge its supplements. The result is cached on disk."""
     finders: dict[tuple[Folder, ...], Finder] = {}
@@ -202,7 +209,7 @@ def read_split(
         return split != "test" and not (may_be_background and is_background)
 
     def checked(own: SplitReader) -> Draft:
-        draft = own.read()
+        draft = replace(own, task=task).read()
         if needs_boxes(draft) and not supplements and not len(draft.index.boxes):
             raise _no_boxes(draft, split, own)
         draft = pair(draft, own.images, finders, need_images, need_sizes, scored=scored, locate=locate)
@@ -224,7 +231,7 @@ def read_split(
             raise _no_boxes(draft, split, reader)
         return draft
 
-    options = need_images, need_sizes, train_on_crowds, may_be_background
+    options = need_images, need_sizes, train_on_crowds, may_be_background, task
     return cached(f"{reader!r} {supplements!r} {split} {options}", build)
 
 

@@ -23,7 +23,7 @@ def metadata_of(
     return {
         "format_version": FORMAT_VERSION,
         "detector_version": __version__,
-        **store_model(info.classes, info.pixels, info.settings, info.lineage),
+        **store_model(info.task, info.classes, info.pixels, info.settings, info.lineage),
         "best_confidence": info.best_confidence,
         "by_class": info.by_class,
         "form": form,

@@ -1,13 +1,13 @@
-"""Boxes and their captions on an image, and images side by side on a sheet."""
+"""Boxes, captions, keypoints and masks on an image, and images side by side on a sheet."""
 
 import colorsys
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 import cv2
 import numpy as np
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, NDArray
 from PIL import Image as Pillow
 from PIL import ImageDraw
 
@@ -20,6 +20,7 @@ Colour = tuple[int, int, int]
 
 _LONGEST_CAPTION, _LONGEST_TITLE = 32, 48
 _TITLE_SIZE, _GAP = 16, 4
+_MASK_OPACITY = 110
 _GOLDEN_RATIO = (5**0.5 - 1) / 2
 
 
@@ -32,22 +33,58 @@ def class_colour(label: int) -> Colour:
 def draw_boxes(
     image: Image, boxes: ArrayLike, colours: Sequence[Colour], captions: Sequence[str] = ()
 ) -> Image:
-    """Return a copy of `image` with (n, 4) corner boxes, earlier ones on top. Lines and text grow with the image."""
+    """Return a copy of `image` with boxes, earlier ones on top. Lines and text grow with the image.
+
+    They are (n, 4) corner boxes, or the (n, 4, 2) corners of rotated ones.
+    """
     height, width = image.shape[:2]
-    corners = np.asarray(boxes, dtype=float).reshape(-1, 4).clip(0, [width - 1, height - 1] * 2).round()
-    line, text_size = max(round(max(height, width) / 400), 1), max(round(max(height, width) / 55), 10)
+    corners = np.asarray(boxes, dtype=float)
+    is_rotated, limits = corners.ndim == 3, np.array([width - 1, height - 1])
+    corners = corners.clip(-limits, 2 * limits) if is_rotated else corners.reshape(-1, 2, 2).clip(0, limits)
+    line, text_size = _line_width(image), max(round(max(height, width) / 55), 10)
     canvas = Pillow.fromarray(np.ascontiguousarray(image))
     pen = ImageDraw.Draw(canvas)
-    marks = list(zip(corners.tolist(), colours, captions or [""] * len(corners), strict=True))[::-1]
-    for (x1, y1, x2, y2), colour, _ in marks:
-        pen.rectangle((x1, y1, max(x1, x2), max(y1, y2)), outline=colour, width=line)
-    for (x1, y1, _, _), colour, caption in marks:
+    marks = list(zip(corners.round(), colours, captions or [""] * len(corners), strict=True))[::-1]
+    for points, colour, _ in marks:
+        if is_rotated:
+            pen.line(points[[0, 1, 2, 3, 0, 1]].ravel().tolist(), colour, line, joint="curve")
+        else:
+            pen.rectangle([*points[0], *points.max(axis=0)], outline=colour, width=line)
+    for points, colour, caption in marks:
+        x1, y1 = points[points[:, 1].argmin()].clip(0, limits).tolist()
         if text := _one_short_line(caption, _LONGEST_CAPTION):
             length = sum(font.getlength(run) for run, font in font_runs(text, text_size)) + 2 * line
             tall = sum(line_metrics(text_size))
             left, top = max(min(x1, width - length), 0), y1 - tall if y1 >= tall else y1
             pen.rectangle((left, top, left + length, top + tall), fill=colour)
             _write(pen, text, left + line, top, text_size, _ink_on(colour))
+    return np.array(canvas)
+
+
+def draw_skeletons(
+    image: Image, points: NDArray[np.floating], edges: Sequence[tuple[int, int]], colours: Sequence[Colour]
+) -> Image:
+    """Return a copy of `image` with (n, points, 2) keypoints, each in a colour of its own. NaN leaves one out."""
+    canvas, line = Pillow.fromarray(np.ascontiguousarray(image)), _line_width(image)
+    pen, radius, far = ImageDraw.Draw(canvas), line + 1.5, 2 * max(image.shape)
+    for own, colour in zip(points.clip(-far, far)[::-1] - 0.5, colours[::-1], strict=True):
+        seen = np.isfinite(own).all(axis=1)
+        for start, end in edges:
+            if seen[start] and seen[end]:
+                pen.line([*own[start], *own[end]], colour, line)
+        for point in np.flatnonzero(seen).tolist():
+            pen.ellipse([*own[point] - radius, *own[point] + radius], class_colour(point + 1), (0, 0, 0))
+    return np.array(canvas)
+
+
+def draw_masks(
+    image: Image, crops: Iterable[tuple[int, int, NDArray[np.bool_]]], colours: Sequence[Colour]
+) -> Image:
+    """Return a copy of `image` tinted by masks, each given as its first column and row, and its pixels from there."""
+    canvas = Pillow.fromarray(np.ascontiguousarray(image))
+    for (left, top, pixels), colour in zip(crops, colours, strict=True):
+        if pixels.size:
+            canvas.paste(colour, (left, top), Pillow.fromarray(pixels * np.uint8(_MASK_OPACITY)))
     return np.array(canvas)
 
 
@@ -83,6 +120,10 @@ def save_sheet(sheet: Image, path: Path) -> None:
     """Write a sheet in the image format that the suffix of `path` names."""
     with atomic_write(path) as file:
         file.write(cv2.imencode(path.suffix, sheet)[1].tobytes())
+
+
+def _line_width(image: Image) -> int:
+    return max(round(max(image.shape[:2]) / 400), 1)
 
 
 def _write(pen: ImageDraw.ImageDraw, text: str, left: float, top: float, size: int, ink: Colour) -> None:

@@ -3,7 +3,7 @@
 import inspect
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -40,17 +40,20 @@ class Forward(nn.Module):
         """Return the checked terms. Without a batch, return one that merely depends on the model's weights."""
         if batch is None:
             blank = next(self.model.parameters()).new_zeros(1, 3, MIN_SIDE, MIN_SIDE)
-            return {"idle": self.model(blank).sum()}
+            raw = self.model(blank)
+            return {"idle": torch.stack([each.sum() for each in (raw if self.model.branch else [raw])]).sum()}
         if self._compiled is None or batch.targets.shape[1] > _MAX_BOXES_COMPILED:
             return _checked(self._terms(batch))
         # One graph then serves every size and number of boxes. torch would specialise on a length of 1.
-        batch = replace(batch, targets=pad(batch.targets, (0, 0, 0, 1)))
-        if batch.certainty is not None:
-            batch = replace(batch, certainty=pad(batch.certainty, (0, 1)))
-            torch._dynamo.maybe_mark_dynamic(batch.certainty, 1)
-        for tensor, axis in ((batch.images, 2), (batch.images, 3), (batch.targets, 1)):
+        columns = {name: getattr(batch, name) for name in ("targets", "certainty", "shapes")}
+        longer = {
+            name: pad(rows, (0, 0) * (rows.ndim - 2) + (0, 1))
+            for name, rows in columns.items()
+            if rows is not None
+        }
+        for tensor, axis in ((batch.images, 2), (batch.images, 3), *((rows, 1) for rows in longer.values())):
             torch._dynamo.maybe_mark_dynamic(tensor, axis)
-        return _checked(self._compiled(batch))
+        return _checked(self._compiled(replace(batch, **cast(Any, longer))))
 
     def _terms(self, batch: Batch) -> dict[str, Tensor]:
         with autocast(batch.images.device, self.precision):

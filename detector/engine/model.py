@@ -9,18 +9,21 @@ from detector import distributed
 from detector.checkpoint import Checkpoint
 from detector.checkpoint.weights import load_for_fine_tuning
 from detector.errors import SettingError, did_you_mean, some_of
-from detector.exp import Exp
+from detector.exp.resolve import Run
 from detector.models import DetectionModel
 from detector.models.base import is_within
 from detector.models.timm_backbone import synchronize_batchnorm
 
 
-def prepare_to_train(
-    model: DetectionModel, exp: Exp, weights: Checkpoint | None, classes: Sequence[str], resuming: bool
-) -> None:
+def prepare_to_train(model: DetectionModel, run: Run, weights: Checkpoint | None, resuming: bool) -> None:
     """Give the network its starting weights, and decide what learns."""
+    exp = run.exp
     model.initialize(exp.box_prior, exp.class_prior)
-    fresh = list(model.state_dict()) if weights is None else load_for_fine_tuning(model, weights, classes)
+    fresh = (
+        list(model.state_dict())
+        if weights is None
+        else load_for_fine_tuning(model, weights, run.classes, run.task)
+    )
     if exp.sync_bn and distributed.world_size() > 1:
         if next(model.parameters()).device.type != "cuda":
             raise SettingError("sync_bn needs GPUs: torch has no SyncBatchNorm for CPUs.")

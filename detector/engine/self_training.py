@@ -1,6 +1,5 @@
 """Learning from unlabelled photos: each step also takes a batch of them, with the labels that a teacher gave."""
 
-import inspect
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -9,7 +8,6 @@ from typing import Any
 import numpy as np
 import torch
 from loguru import logger
-from torch import nn
 
 from detector.data.samplers import StepPlan
 from detector.data.seeding import keyed_seed
@@ -17,10 +15,9 @@ from detector.datasets import Index, Record
 from detector.datasets.images.digests import image_digests
 from detector.datasets.photos import PseudoLabels
 from detector.engine.loader import TrainLoader
-from detector.errors import DataError, SettingError, some_of
+from detector.errors import DataError, some_of
 from detector.exp import Exp
 from detector.exp.derived import variant
-from detector.losses import Objective
 from detector.objects import Objects
 from detector.pixels import PixelFormat
 from detector.structures import Batch
@@ -67,7 +64,7 @@ class SelfTraining:
             return
         self.photos, self._digests = self.photos.select([*found]), [self._digests[i] for i in found]
         joined = Objects.join([*found.values()])
-        columns = {"counts": [*map(len, found.values())], **vars(joined)}
+        columns = {"counts": [*map(len, found.values())], **joined._columns()}
         self._use({name: torch.from_numpy(np.asarray(column)) for name, column in columns.items()})
         sure = np.bincount(joined.labels[np.asarray(joined.certainty) > 0], minlength=len(self._classes))
         by_class = (f"{name} {count:,}" for name, count in zip(self._classes, sure.tolist(), strict=True))
@@ -99,17 +96,4 @@ class SelfTraining:
         self._labels, self._loader = (
             labels,
             TrainLoader(self._exp, {"unlabelled": pseudo_labels}, self._device),
-        )
-
-
-def check_objective(objective: nn.Module) -> None:
-    """Refuse custom code that would take uncertain boxes for true ones."""
-    if not isinstance(objective, Objective):
-        raise SettingError(
-            "unlabelled needs get_objective to give a subclass of Objective, whose loss_terms ignores uncertain boxes."
-        )
-    if "certainty" not in inspect.signature(objective.loss.forward).parameters:
-        raise SettingError(
-            f"unlabelled needs a loss that can ignore uncertain boxes. Give {type(objective.loss).__name__}.forward "
-            "the argument `certainty=None`, as docs/extending.md describes it."
         )

@@ -12,7 +12,7 @@ from detector import devices, distributed
 from detector.checkpoint import Checkpoint, load_weights
 from detector.checkpoint.info import Lineage
 from detector.engine.schedule import Schedule
-from detector.engine.self_training import SelfTraining, check_objective
+from detector.engine.self_training import SelfTraining
 from detector.errors import CheckpointError
 from detector.evaluation.classes import class_groups
 from detector.exp.experiment import call_hook
@@ -21,6 +21,7 @@ from detector.exp.settings import Scope, in_scope, settings_of
 from detector.inference.detector import Detector
 from detector.inference.load import detector_of
 from detector.losses import Objective
+from detector.losses.objective import require_argument
 from detector.models import DetectionModel
 from detector.optim import ModelEMA
 from detector.optim.updater import Updater
@@ -33,7 +34,7 @@ class RunState:
         exp = run.exp
         self.exp, self.model, self.schedule, self.classes = exp, model, schedule, run.classes
         self.fingerprints = fingerprints_of(run)
-        self.lineage, self.given = Lineage(), run.given
+        self.task, self.lineage, self.given = run.task, Lineage(), run.given
         self.class_groups = class_groups((each.splits["train"] for each in run.sources.values()), run.classes)
         self.device: torch.device = next(model.parameters()).device
         self.ema = (
@@ -45,6 +46,8 @@ class RunState:
             self.objective.loss if is_ours else call_hook(exp.get_loss, nn.Module).to(self.device)
         )
         """What gives the validation loss."""
+        if model.branch is not None:
+            require_argument(self.objective, "shapes", f"task={run.task.name}")
         # Last, since moving the objective may replace the model's parameters.
         optimizer = call_hook(exp.get_optimizer, torch.optim.Optimizer, model)
         self.updater = Updater(
@@ -60,7 +63,7 @@ class RunState:
         self.meter = LossMeter(run.sources, self.device)
         self.self_training: SelfTraining | None = None
         if run.photos is not None:
-            check_objective(self.objective)
+            require_argument(self.objective, "certainty", "unlabelled")
             self.self_training = SelfTraining(exp, run.photos, run.classes, self.device)
 
     @property
@@ -73,7 +76,7 @@ class RunState:
         model = self.deployed_model
         if weights is not None:
             load_weights(model := copy.deepcopy(model), weights)
-        detector = detector_of(model, self.exp, self.classes, "fp32")
+        detector = detector_of(model, self.exp, self.task, self.classes, "fp32")
         return detector.with_options(confidence=self.exp.test_conf, class_groups=self.class_groups)
 
     def for_deployment(self, confidence: float | None = None) -> Checkpoint:
@@ -81,6 +84,7 @@ class RunState:
         model, exp = self.deployed_model, self.exp
         return Checkpoint(
             model.state_dict(),
+            task=self.task,
             classes=self.classes,
             pixels=model.pixels,
             settings=settings_of(exp),

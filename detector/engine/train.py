@@ -102,10 +102,8 @@ def assemble(run: Run, start: Start, device: torch.device) -> tuple[RunState, Tr
 
     torch.set_num_threads(exp.num_threads)
     torch.manual_seed(exp.seed)
-    model = build_network(exp, device, resumed or weights)
-    distributed.main_first(
-        lambda: prepare_to_train(model, exp, weights, run.classes, resuming=resumed is not None)
-    )
+    model = build_network(exp, device, resumed or weights, run.task)
+    distributed.main_first(lambda: prepare_to_train(model, run, weights, resuming=resumed is not None))
     images = sum(map(len, run.train.values()))
     steps_per_epoch = start.saved("timeline", {}).get("steps_per_epoch") or math.ceil(images / exp.batch_size)
     state = RunState(run, model, Schedule(exp, steps_per_epoch))

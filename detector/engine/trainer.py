@@ -63,7 +63,9 @@ class Trainer:
             try:
                 if start.resumed or self.schedule.step:
                     self._rescore_best()
-                elif known := known_classes(start.weights, self.state.classes):
+                elif (known := known_classes(start.weights, self.state.classes)) and start.has_task(
+                    self.state.task
+                ):
                     self._score_starting_weights(known)
                 if self.schedule.evaluation_due():  # The run was stopped between a step and its validation.
                     self._validate()
@@ -171,7 +173,7 @@ class Trainer:
                 self._validate()
 
     def _validate(self) -> None:
-        schedule, loss = self.schedule, ValidationLoss(self.state.loss, self.exp.test_size)
+        schedule, loss = self.schedule, ValidationLoss(self.state.loss, self.state.model, self.exp.test_size)
         detections = self._detect(self.state.detector(), f"evaluating epoch {schedule.epoch}", loss)
         results = self.validator.score(detections, explain=False)
         is_best = schedule.record(results.ap)

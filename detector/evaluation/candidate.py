@@ -37,10 +37,11 @@ from detector.exp.data import (
     recover_lineage,
     select_classes,
 )
-from detector.exp.derived import derive
+from detector.exp.derived import derive, fill
 from detector.exp.inheritance import no_data_message
 from detector.exp.resolve import resolve_for_model
 from detector.exp.settings import DATA_PATHS, is_given
+from detector.exp.task import to_score
 from detector.inference.backends import ExportBackend
 from detector.inference.detector import Detector
 from detector.inference.load import AnyModel, open_model
@@ -70,6 +71,7 @@ class Candidate:
         detector = replace(detector, info=distributed.on_main(partial(with_origins, detector)))
         if isinstance(detector.backend, ExportBackend):  # It may have learnt where its data is.
             exp = resolve_for_model(given, detector.info.settings, device)
+            fill(exp, task=detector.task)
         if is_given(exp, "test_conf"):
             return cls(detector.with_options(confidence=exp.test_conf, **overrides), exp)
         detector = detector.with_options(confidence=1, **overrides).with_confidence_at_most(exp.test_conf)
@@ -188,6 +190,8 @@ def load_images(
         _check_default_data(exp, candidates[-1].detector, split)
     asked = split if split != "val" or hold_out else None
     everything = load_sources(exp, [split], partial(_fair_images, exp, models, asked))
+    for candidate in candidates:
+        everything = to_score(everything, exp, candidate.detector.info.task, candidate.detector.path)
     if asked in (None, "test"):
         everything = {
             name: without_trained_images(name, data, split, models) for name, data in everything.items()

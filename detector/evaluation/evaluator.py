@@ -15,25 +15,25 @@ from torch import Tensor, nn
 
 from detector import distributed
 from detector.data.buckets import evaluation_batches
-from detector.data.dataset import EvalDataset
+from detector.data.dataset import EvalDataset, ground_truth
 from detector.data.geometry import scaling
 from detector.data.loader import torch_loader
 from detector.data.prefetcher import DataPrefetcher
 from detector.data.samplers import Item
 from detector.datasets import ImageStore, Index
-from detector.devices import pad_to_capacity
-from detector.images import Image, Size
+from detector.images import Size
 from detector.inference.backends import TorchBackend
 from detector.inference.detector import Detector
-from detector.models import Grid
+from detector.losses.objective import apply_loss
+from detector.models import DetectionModel, Grid
 from detector.models.blocks import eval_mode
-from detector.objects import pad_targets
 from detector.standalone import letterbox_ratio
-from detector.structures import Batch, Detections
+from detector.structures import Batch, Detections, Sample
 
 T = TypeVar("T")
 
 _MAX_LANES = 4
+_NO_IMAGE = np.empty((0, 0, 3), np.uint8)
 
 
 class ValidationLoss:
@@ -42,24 +42,22 @@ class ValidationLoss:
     It leaves out the L1 term, which training adds only at the end, so that a run has one curve.
     """
 
-    def __init__(self, loss: nn.Module, size: Size) -> None:
-        self._loss, self._size = loss, size
+    def __init__(self, loss: nn.Module, model: DetectionModel, size: Size) -> None:
+        self._loss, self._model, self._size = loss, model, size
         self._batches: list[tuple[Tensor, int]] = []
         self._one_at_a_time = threading.Lock()  # Batches run side by side, and a custom loss may have state.
 
-    def add(self, index: Index, images: Sequence[int], raw: Tensor, grid: Grid) -> None:
+    def add(self, index: Index, images: Sequence[int], raw: Any, grid: Grid) -> None:
         """Add the loss of `raw`, the model's output for these images of `index`."""
         ratios = (letterbox_ratio(index.sizes[image].tolist(), self._size) for image in images)
-        rows = [
-            index.objects(image).moved(scaling(r, r)).to_targets()
-            for image, r in zip(images, ratios, strict=True)
-        ]
-        targets, counts = torch.from_numpy(pad_targets(rows)), torch.tensor([len(each) for each in rows])
+        objects = (index.objects(i).moved(scaling(r, r)) for i, r in zip(images, ratios, strict=True))
+        truth = ground_truth(
+            [Sample(_NO_IMAGE, each.to_targets(), shapes=each.shapes, task=each.task) for each in objects]
+        )
+        batch = Batch(torch.empty(0), **{name: rows.to(grid.anchors.device) for name, rows in truth.items()})
         with self._one_at_a_time, eval_mode(self._loss):
-            terms = self._loss(
-                raw, pad_to_capacity(targets.to(raw.device)), counts.to(raw.device), grid, False
-            )
-            self._batches.append((torch.stack([*terms.values()]).sum(), int(counts.sum())))
+            terms = apply_loss(self._loss, self._model, raw, batch, grid)
+            self._batches.append((torch.stack([*terms.values()]).sum(), int(truth["counts"].sum())))
 
     def mean(self) -> float | None:
         """Average over all ranks, if any batch was added.
@@ -99,7 +97,7 @@ class Evaluator:
         prediction. That adds nothing to `loss`.
         """
         index, device = self.store.index, detector.backend.device
-        ground_truth = index.with_classes(detector.classes)
+        labels = index.with_classes(detector.classes)
 
         def run(items: list[Item], batch: Batch | None) -> dict[int, Detections]:
             images, backend = [image for _, image, _ in items], detector.backend
@@ -107,7 +105,7 @@ class Evaluator:
                 found = self._predict(detector, images)
             else:
                 if loss is not None and isinstance(backend, TorchBackend):
-                    backend = replace(backend, on_output=partial(loss.add, ground_truth, images))
+                    backend = replace(backend, on_output=partial(loss.add, labels, images))
                 sizes = index.sizes[images].tolist()
                 found = replace(detector, backend=backend).detect_letterboxed(batch.images, sizes)
             return dict(zip(images, map(keep, found), strict=True))
@@ -122,16 +120,9 @@ class Evaluator:
         return [found[image] for image in range(len(index))] if len(found) == len(index) else None
 
     def _predict(self, detector: Detector, images: Sequence[int]) -> list[Detections]:
-        """Call the detector as prediction does, on images at full size, and scale the boxes to their labels."""
-        scales = []
-
-        def read(image: int) -> Image:
-            pixels = self.store.read_whole(image)  # It may be a resized copy of the one that was labelled.
-            scales.append(np.tile(self.store.index.sizes[image][::-1] / pixels.shape[1::-1], 2))
-            return pixels
-
-        pairs = zip(detector(map(read, images), channels="bgr"), scales, strict=True)
-        return [replace(found, boxes=found.boxes * scale.astype(np.float32)) for found, scale in pairs]
+        """Call the detector as prediction does, on whole images. They may be resized copies of those labelled."""
+        sizes = self.store.index.sizes[images].tolist()
+        return [*detector.search(map(self.store.read_whole, images), sizes)]
 
 
 def _side_by_side(work: Callable[..., T], jobs: Iterable[tuple[Any, ...]]) -> list[T]:

@@ -36,7 +36,7 @@ from detector.exp import Exp
 from detector.exp.settings import is_given
 from detector.inference.detector import Detector
 from detector.runtime.workers import validation_options
-from detector.standalone import Found, PixelRange, one_class_each
+from detector.standalone import PixelRange, one_class_each
 from detector.structures import Detections
 from detector.text import as_typed
 
@@ -258,9 +258,10 @@ class Validator:
         def keep(found: Detections) -> Detections:
             deployed = np.full(len(found), options.agnostic is not None)
             if options.agnostic is None:
-                best = Found(found.boxes, found.scores, found.labels).select(slice(most_per_image(self._cap)))
-                deployed[one_class_each(best, options)] = True
-            found = ScoredDetections(found.boxes, found.scores, to_own[found.labels], deployed=deployed)
+                best = found[: most_per_image(self._cap)]
+                deployed[one_class_each(best.to_found(), options)] = True
+            fields: dict[str, Any] = vars(found) | {"labels": to_own[found.labels], "classes": ()}
+            found = ScoredDetections(**fields, deployed=deployed)
             return scorable(found[found.labels >= 0], self._cap, name not in self._voc)
 
         return keep

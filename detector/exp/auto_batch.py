@@ -11,6 +11,7 @@ from detector.exp.experiment import Exp
 from detector.exp.network import build_network
 from detector.exp.recipes import MIN_BATCH_PER_RANK, DataStats, largest_input
 from detector.models import DetectionModel
+from detector.tasks import Task
 
 # Room for gradients of activations, the loss, workspaces and the allocator's slack under multiscale.
 _PEAK_OVER_SAVED = 1.6
@@ -22,9 +23,9 @@ _COPIES_OF_THE_WEIGHTS = 6
 _LARGEST_BATCH, _FEWEST_STEPS_PER_EPOCH = 256, 16
 
 
-def fit_batch_size(exp: Exp, stats: DataStats, device: torch.device) -> int:
+def fit_batch_size(exp: Exp, stats: DataStats, device: torch.device, task: Task) -> int:
     """Return the largest global batch that every rank has room for at the largest training size."""
-    model, (height, width) = build_network(exp, device, None), largest_input(exp)
+    model, (height, width) = build_network(exp, device, None, task), largest_input(exp)
     # Two sizes tell what grows with the pixels from what does not.
     small, large = (_saved_for_backward(model, exp, device, side) for side in (64, 128))
     per_image = _PEAK_OVER_SAVED * (large - small) / (2 * (128**2 - 64**2)) * height * width

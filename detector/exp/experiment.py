@@ -82,6 +82,7 @@ class Exp(Settings):
             splits=splits,
             val_fraction=self.val_fraction,
             train_on_crowds=self.train_on_crowds,
+            task=self.task or "boxes",
         )
 
     def has_custom_data(self) -> bool:
@@ -136,6 +137,7 @@ class Exp(Settings):
         roles = model.roles if isinstance(model, DetectionModel) else Roles()
         scales = {
             **dict.fromkeys(roles.adapter, self.adapter_lr_scale),  # The first that fits a weight counts.
+            **dict.fromkeys(roles.branch, self.branch_lr_scale),
             **dict.fromkeys(roles.backbone, self.backbone_lr_scale),
             **dict.fromkeys(roles.classes, self.class_lr_scale),
         }

@@ -10,12 +10,14 @@ from detector.checkpoint import Checkpoint, load_checkpoint
 from detector.checkpoint.weights import has_backbone, were_normalised
 from detector.errors import CheckpointError, SettingError
 from detector.exp.experiment import Exp, call_hook
+from detector.exp.task import add_branch
 from detector.hub import fetch_weights
 from detector.models import ARCHITECTURES, DetectionModel
 from detector.models.adapter import FoundationYOLOX
 from detector.models.foundation import Foundation, read_foundation
 from detector.models.yolox import OWN_BACKBONES
 from detector.pixels import LEGACY_PIXELS, PixelFormat
+from detector.tasks import BOXES, Task
 
 PRETRAINED = "pretrained"
 
@@ -25,7 +27,9 @@ def read_checkpoint(ckpt: str | Path, exp: Exp) -> Checkpoint:
     return load_checkpoint(_released(exp) if ckpt == PRETRAINED else ckpt)
 
 
-def build_network(exp: Exp, device: torch.device, weights: Checkpoint | None) -> DetectionModel:
+def build_network(
+    exp: Exp, device: torch.device, weights: Checkpoint | None, task: Task = BOXES
+) -> DetectionModel:
     """Build a freshly initialised network that expects the pixels that `weights` were trained on."""
     model = call_hook(exp.get_model, DetectionModel)
     if model.num_classes != exp.num_classes:
@@ -44,6 +48,7 @@ def build_network(exp: Exp, device: torch.device, weights: Checkpoint | None) ->
         model.pixels = _recognised_pixels(weights, model.pixels, is_chosen=exp.legacy is not None)
     if foundation is not None:
         model = FoundationYOLOX(model, foundation)
+    add_branch(model, task)
     return lay_out(model.to(device), exp)
 
 

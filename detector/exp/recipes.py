@@ -243,6 +243,7 @@ def _short_run(exp: Settings, stats: DataStats) -> Choices:
         yield {
             "backbone_lr_scale": 0.3,
             "adapter_lr_scale": 3.0,
+            "branch_lr_scale": 3.0,
             "class_lr_scale": 1.0 if stats.known_classes == stats.classes else 5.0,
             "class_prior": _TYPICAL_CLASS_TARGET / stats.classes,
         }
@@ -277,6 +278,7 @@ def _published(exp: Settings, stats: DataStats) -> Choices:
         "backbone_lr_scale": 1.0,
         "class_lr_scale": 1.0,
         "adapter_lr_scale": 1.0,
+        "branch_lr_scale": 1.0,
         "class_loss_weights": (1.0,),
         "box_prior": 0.0,
         "class_prior": 0.0,

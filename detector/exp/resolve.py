@@ -24,6 +24,7 @@ from detector.datasets.images.cache import reclaim_memory, room_in_ram
 from detector.datasets.images.depth import Depths
 from detector.datasets.images.store import decoded_bytes
 from detector.datasets.spelling import spelled_as
+from detector.datasets.tasks import with_task
 from detector.errors import CheckpointError, SettingError, some_of
 from detector.exp import recipes
 from detector.exp.auto_batch import fit_batch_size
@@ -34,9 +35,11 @@ from detector.exp.experiment import Exp
 from detector.exp.inheritance import inherit_settings, load_run_data, repeat_command
 from detector.exp.settings import SPLIT_PATHS, TYPES, Scope, in_scope, is_given
 from detector.exp.start import START_OVER, Start, yolox_epochs_done
+from detector.exp.task import FLIPS, task_to_train
 from detector.exp.unlabelled import choose_photos
 from detector.models.yolox import OWN_BACKBONES
 from detector.standalone import PixelRange
+from detector.tasks import Task
 
 _MOST_STEPS = 10**8
 """Every step's size is planned at launch. 300 epochs of COCO at batch 8 are 4.4 million steps."""
@@ -53,6 +56,7 @@ class Run(NamedTuple):
 
     exp: Exp
     sources: dict[str, Dataset]
+    task: Task
     classes: tuple[str, ...]
     train: dict[str, Index]
     """Each source's training split, labelled with `classes`."""
@@ -73,10 +77,13 @@ def resolve(given: Exp, start: Start, device: torch.device) -> Run:
     fill(exp, exp_name=type(exp).__name__.lower())
     inherit_settings(exp, start, device)
     _from_machine(exp, device)
+    fill(exp, task=weights.task.name if weights else "boxes")
 
     if not exp.sources:
         fill(exp, data_dir=str(*data_folders(exp, ["train", "val"])))
     sources, seen_before = load_run_data(exp, start)
+    task = distributed.main_first(lambda: task_to_train(exp, [*sources.values()], resumed or weights))
+    sources = {name: with_task(dataset, task) for name, dataset in sources.items()}
     photos = distributed.on_main(partial(choose_photos, exp, sources.values(), resumed))
     if not is_given(exp, "custom_data"):
         from_code = any(dataset.splits["val"].reader for dataset in sources.values())
@@ -100,11 +107,13 @@ def resolve(given: Exp, start: Start, device: torch.device) -> Run:
 
     if resumed is None and exp.recipe == "auto":
         _from_data(exp, [*train.values()])
+    if not task.can_mirror:
+        derive(exp, **{name: 0.0 for name in FLIPS if getattr(exp, name)})
     all_images = [*train.values(), *filter(None, [photos])]
     stats = _stats(exp, [*train.values()], all_images, weights)
     if exp.auto_batch and exp.batch_size is None:
         apply_recipe(trial := copy.copy(exp), stats)
-        fill(exp, batch_size=fit_batch_size(trial, stats, device))
+        fill(exp, batch_size=fit_batch_size(trial, stats, device, task))
     apply_recipe(exp, stats)
     if resumed is None and yolox_epochs is None:
         _explain_length(exp, stats)
@@ -116,9 +125,10 @@ def resolve(given: Exp, start: Start, device: torch.device) -> Run:
     return Run(
         frozen(exp),
         sources,
-        classes,
-        train,
-        yolox_epochs,
+        task=task,
+        classes=classes,
+        train=train,
+        yolox_epochs=yolox_epochs,
         given=chosen,
         seen_before=seen_before,
         photos=photos,

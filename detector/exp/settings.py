@@ -40,6 +40,7 @@ from detector.optim.optimizers import OptimizerType
 from detector.optim.schedules import ScheduleName
 from detector.privacy import holds_path, without_secrets
 from detector.reporting.trackers import TrackerName
+from detector.tasks import TaskName
 
 T = TypeVar("T")
 
@@ -92,6 +93,9 @@ class Settings:
     """Sizes are (height, width), in multiples of 32 and at least 64."""
 
     # Model
+    task: Fixed[Choice[TaskName]] = AUTO
+    """What is found of each object: `boxes`, `rotated` boxes, `keypoints` or `masks`. Unset, that of `ckpt`, or else
+    boxes. In evaluation, `boxes` scores only those of any model."""
     num_classes: Annotated[Count, Field(le=10**6)] = AUTO
     """Taken from the data, and refused if it disagrees with the data."""
     depth: Architectural[Factor] = 1.0
@@ -193,7 +197,7 @@ class Settings:
     """Draw the other images of a mosaic and of mixup from about this many neighbours in the stream, so that each
     file is decoded about once. 0 draws them from the whole dataset."""
     degrees: Annotated[NonNegative, Field(le=180)] = AUTO
-    """Rotate by up to ± this many degrees."""
+    """Rotate by up to ± this many degrees. Unless given, rotated boxes and masks get 180 in data with no upright."""
     translate: Probability = 0.1
     """Shift by up to ± this fraction of the size."""
     shear: Annotated[NonNegative, Field(le=40)] = AUTO
@@ -215,6 +219,9 @@ class Settings:
     for data in which colour tells two classes apart."""
     flip_prob: Probability = 0.5
     """How often the image is flipped horizontally. Unless given, it is 0 for data that tells left from right."""
+    flip_idx: Several[Natural] = ()
+    """The keypoint that each one trades places with in a flip, from 0. Unset, the labels' own list or their names say
+    so, and where neither does, nothing is flipped."""
     vflip_prob: Probability = 0.0
     """How often the image is flipped vertically. Unless given, it is 0.5 for data that looks alike upside down."""
     rot90_prob: Probability = 0.0
@@ -257,6 +264,8 @@ class Settings:
     """The learning rate of the class outputs, as a multiple of `lr`."""
     adapter_lr_scale: NonNegative = AUTO
     """The learning rate of the layers that read a `foundation`, as a multiple of `lr`."""
+    branch_lr_scale: NonNegative = AUTO
+    """The learning rate of the layers that a `task` adds, as a multiple of `lr`."""
     warmup_lr: NonNegative = 0.0
     """The learning rate at the start of the warm-up."""
     min_lr_ratio: Probability = 0.05
@@ -325,6 +334,8 @@ class Settings:
     """Pad each batch only as far as it needs. Published AP uses square inputs."""
     max_detections: Annotated[Scoring[Count], Field(ge=11)] = 100
     """How many detections of a class count in an image. Unset, it rises if the labels have more."""
+    keypoint_sigmas: Scoring[Several[Factor]] = ()
+    """How far each keypoint may be off in OKS, or one value for all. Unset, COCO's for its 17 points, and else 0.1."""
     scorer: Scoring[Choice[Literal["hotcoco", "pycocotools"]]] = "hotcoco"
     """The library that computes mAP: `hotcoco` or `pycocotools`."""
     bootstrap: Scoring[Natural] = 0

@@ -10,6 +10,7 @@ from detector import devices
 from detector.checkpoint import Checkpoint
 from detector.errors import CheckpointError
 from detector.exp.experiment import Exp
+from detector.tasks import Task
 
 START_OVER = (
     "To start a new run from its weights, give it as `ckpt`, with another exp_name and without `resume=True`."
@@ -38,6 +39,10 @@ class Start:
         """Return a part of the resumed run's training state."""
         return self.resumed.training[key] if self.resumed and self.resumed.training else default
 
+    def has_task(self, task: Task) -> bool:
+        """Whether the starting weights were trained for this task."""
+        return self.weights is not None and self.weights.task.name == task.name
+
     def began_on(self, device: torch.device) -> bool:
         """Whether the resumed run was on this kind of device, or on one like it that had only fp32."""
         return self.saved("device", None) in (devices.kind(device), f"{device.type} fp32")
@@ -51,6 +56,8 @@ def yolox_epochs_done(start: Start, exp: Exp) -> int | None:
     done = checkpoint.yolox_run.get("start_epoch") if start.epoch is None else start.epoch - 1
     if checkpoint.num_classes != exp.num_classes:
         obstacle = f"it has {checkpoint.num_classes} classes, and the data has {exp.num_classes}"
+    elif exp.task != checkpoint.task.name:
+        obstacle = f"it finds only boxes, and the task is {exp.task}"
     elif done is None:
         obstacle = "it does not state its epoch (give the next one as `start_epoch`)"
     elif done >= exp.max_epoch:

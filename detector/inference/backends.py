@@ -6,16 +6,15 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from detector import standalone
 from detector.devices import Precision, autocast
 from detector.errors import CheckpointError
 from detector.extras import import_extra
-from detector.inference.postprocess import postprocess
+from detector.inference.postprocess import postprocess, postprocess_shapes
 from detector.models import DetectionModel, Grid
 from detector.pixels import PixelFormat
-from detector.standalone import RUNTIMES, Found, InferenceOptions, find_export
+from detector.standalone import RUNTIMES, Found, Geometry, InferenceOptions, find_export
 
 _CPU = torch.device("cpu")
 
@@ -26,10 +25,12 @@ class TorchBackend:
 
     model: DetectionModel
     precision: Precision = "fp32"
-    on_output: Callable[[Tensor, Grid], None] | None = None
+    on_output: Callable[[Any, Grid], None] | None = None
     """Is shown each batch's raw output and its grid."""
     built_in: InferenceOptions | None = None
     """The options of an export with NMS in it, if this is to be scored within the same limits."""
+    geometry: Geometry = Geometry()  # noqa: RUF009  It has no state.
+    """That of the model's task."""
 
     resizable = True
 
@@ -47,6 +48,10 @@ class TorchBackend:
         grid = self.model.grid(images)
         if self.on_output is not None:
             self.on_output(raw, grid)
+        if self.model.branch is not None:
+            size = images.shape[-2:]
+            each = zip(*self.model.outputs(raw, grid), strict=True)
+            return [postprocess_shapes(outputs, options, self.geometry, size) for outputs in each]
         # MPS keeps a graph for every shape, and the number of candidates differs from image to image.
         place = _CPU if self.device.type == "mps" else self.device
         return [postprocess(self.model.decode(output, grid)[0].to(place), options) for output in raw.split(1)]

@@ -1,5 +1,6 @@
 """A trained model that is called on images."""
 
+from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field, replace
@@ -20,6 +21,7 @@ from detector.inference.inputs import Input, Location, as_inputs
 from detector.inference.tracking import TRACKING_CONFIDENCE, Tracker
 from detector.standalone import (
     Confidence,
+    Found,
     InferenceOptions,
     TooManyTiles,
     choose_thresholds,
@@ -52,6 +54,11 @@ class Detector:
         return self.info.classes
 
     @property
+    def task(self) -> str:
+        """What it finds of each object: "boxes", "rotated", "keypoints" or "masks"."""
+        return self.info.task.name
+
+    @property
     def size(self) -> Size:
         """The network's input, as (height, width)."""
         return self.options.size
@@ -82,8 +89,8 @@ class Detector:
         detector = self.with_options(**overrides)
         read = partial(to_bgr, channels=channels, pixel_range=detector.options.pixel_range)
         if isinstance(pictures, str | np.ndarray) or not isinstance(pictures, Iterable):
-            return next(detector._search([read(pictures)]))
-        return list(detector._search(map(read, pictures)))
+            return next(detector.search([read(pictures)]))
+        return list(detector.search(map(read, pictures)))
 
     def stream(
         self,
@@ -162,16 +169,30 @@ class Detector:
 
     def detect_letterboxed(self, batch: Any, image_sizes: Sequence[Sequence[int]]) -> list[Detections]:
         """Detect in a (batch, 3, height, width) uint8 BGR batch, as a call without tiles or TTA does in its images."""
-        pairs = zip(self.backend.detect(batch, self.options), image_sizes, strict=True)
-        restored = (to_image(found, size, self.size, self.options.clip) for found, size in pairs)
-        return [Detections(*narrow(found, self.options), classes=self.classes) for found in restored]
+        return [
+            self._detections(narrow(to_image(found, size, self.size, self.options.clip), self.options), size)
+            for found, size in zip(self.backend.detect(batch, self.options), image_sizes, strict=True)
+        ]
 
-    def _search(self, images: Iterable[Image]) -> Iterator[Detections]:
+    def search(self, images: Iterable[Image], sizes: Iterable[Sequence[int]] = ()) -> Iterator[Detections]:
+        """Yield the detections in uint8 BGR images: in their own pixels, or as if they had these `sizes`."""
+        own_sizes, wanted = deque[Size](), iter(sizes)
+
+        def noted(image: Image) -> Image:
+            own_sizes.append(image.shape[:2])
+            return image
+
         try:
-            for found in search(self.backend, images, self.options, self.batch_size):
-                yield Detections(*found, classes=self.classes)
+            for found in search(self.backend, map(noted, images), self.options, self.batch_size):
+                size = next(wanted, own := own_sizes.popleft())
+                yield self._detections(
+                    found if size is own else found.moved(np.divide(size, own)[::-1]), size
+                )
         except TooManyTiles as error:
             raise SettingError(str(error)) from None
+
+    def _detections(self, found: Found, size: Sequence[int]) -> Detections:
+        return Detections.from_found(found, (size[0], size[1]), self.classes, self.info.task)
 
     def _predictions(
         self, frames: Generator[Frame, None, None], track: Callable[[Frame, Detections], Detections] | None
@@ -180,7 +201,7 @@ class Detector:
             for batch in batch_frames(
                 frames, 1 if self.options.tile else self.batch_size
             ):  # Tiles fill the batches.
-                for frame, found in zip(batch, self._search(frame.image for frame in batch), strict=True):
+                for frame, found in zip(batch, self.search(frame.image for frame in batch), strict=True):
                     yield Prediction(**vars(frame), detections=track(frame, found) if track else found)
 
 

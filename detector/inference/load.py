@@ -17,7 +17,7 @@ from detector.devices import Precision, claim_device
 from detector.errors import CheckpointError, SettingError, UsageError, some_of
 from detector.exp import Exp
 from detector.exp.data import folders_in
-from detector.exp.derived import as_given, fill
+from detector.exp.derived import as_given, derive, fill
 from detector.exp.inheritance import names_a_model
 from detector.exp.network import build_network, lay_out, read_checkpoint
 from detector.exp.resolve import resolve_for_model
@@ -27,6 +27,7 @@ from detector.inference.detector import Detector
 from detector.models import DetectionModel
 from detector.pixels import LEGACY_PIXELS
 from detector.standalone import RUNTIMES, Confidence, Flip, InferenceOptions, find_export
+from detector.tasks import Task
 
 AnyModel = str | os.PathLike[str] | Detector
 """A checkpoint, a run's folder, "pretrained", an export, or a model that is loaded already."""
@@ -108,6 +109,13 @@ def open_model(
 
     count, info = len(detector.classes), detector.info
     _set_num_classes(exp, detector.path, count)
+    if not is_given(exp, "task"):
+        derive(exp, task=detector.task)
+    elif exp.task not in (detector.task, "boxes"):
+        raise CheckpointError(
+            f"{detector.path} was trained for task={detector.task}, not {exp.task}. "
+            "To teach it that, train with it as `ckpt`."
+        )
     if names is not None:
         if isinstance(names, str) or len(names) != count:
             raise SettingError(f"{detector.path} needs a list of {count} names, but got: {some_of(names)}.")
@@ -121,19 +129,22 @@ def open_model(
         flip
         for flip, name in _SETTING_OF_FLIP.items()
         if (getattr(exp, name) if is_given(exp, name) else flip in detector.options.flips)
+        and info.task.can_mirror
     )
     return replace(detector, info=info, batch_size=exp.eval_batch_size).with_options(**overrides), exp
 
 
-def detector_of(model: DetectionModel, exp: Exp, classes: tuple[str, ...], precision: Precision) -> Detector:
+def detector_of(
+    model: DetectionModel, exp: Exp, task: Task, classes: tuple[str, ...], precision: Precision
+) -> Detector:
     """Return a detector of a copy of the model, with BatchNorm folded, whose options are a resolved experiment's."""
     flips = tuple(flip for flip, name in _SETTING_OF_FLIP.items() if getattr(exp, name))
     options = InferenceOptions(
         flips=flips, **{option: getattr(exp, name) for name, option in OPTION_OF_SETTING.items()}
     )
-    info = ModelInfo(classes, model.pixels, options)
+    backend = TorchBackend(lay_out(model.fused(), exp), precision, geometry=task.geometry)
     return Detector(
-        TorchBackend(lay_out(model.fused(), exp), precision), info, options, Path(), exp.eval_batch_size
+        backend, ModelInfo(classes, model.pixels, options, task=task), options, Path(), exp.eval_batch_size
     )
 
 
@@ -149,9 +160,9 @@ def _open_checkpoint(checkpoint: Checkpoint, given: Exp, device: torch.device) -
     classes = checkpoint.classes or _default_names(count)
     _set_num_classes(exp, path, count)
     with torch.random.fork_rng(devices=[]):  # The initial weights that are drawn are never used.
-        model = build_network(exp, device, checkpoint)
+        model = build_network(exp, device, checkpoint, checkpoint.task)
     load_weights(model, checkpoint)
-    detector = detector_of(model, exp, classes, exp.precision).with_options(
+    detector = detector_of(model, exp, checkpoint.task, classes, exp.precision).with_options(
         class_groups=checkpoint.class_groups
     )
     info = replace(

@@ -3,13 +3,25 @@
 This is the work of the runner's `postprocess` in torch, for where NumPy cannot go: a GPU, and the graph of an export.
 """
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 from torchvision.ops import batched_nms
 
+from detector import standalone
 from detector.boxes import iou, to_corners
+from detector.images import Size
 from detector.models.grid import split
-from detector.standalone import FARTHEST, MAX_CANDIDATES, PAIRS_AT_A_TIME, VOTING_IOU, Found, InferenceOptions
+from detector.standalone import (
+    FARTHEST,
+    MAX_CANDIDATES,
+    PAIRS_AT_A_TIME,
+    VOTING_IOU,
+    Found,
+    Geometry,
+    InferenceOptions,
+)
 
 
 def postprocess(decoded: Tensor, options: InferenceOptions) -> Found:
@@ -28,6 +40,16 @@ def postprocess(decoded: Tensor, options: InferenceOptions) -> Found:
     else:
         final = boxes[kept]
     return Found(final.cpu().numpy(), scores[kept].cpu().numpy(), labels[kept].cpu().numpy())
+
+
+def postprocess_shapes(
+    outputs: Sequence[Tensor], options: InferenceOptions, geometry: Geometry, size: Size
+) -> Found:
+    """Do the same for one image's outputs of another task. The runner does that, on the few anchors that may pass."""
+    decoded, shapes, *maps = outputs
+    likely = split(decoded)[1][:, 0] >= options.least_confidence
+    arrays = [each.cpu().numpy() for each in (decoded[likely], shapes[likely], *maps)]
+    return standalone.postprocess(arrays, options, geometry, size)
 
 
 def vote(kept: Tensor, boxes: Tensor, scores: Tensor, groups: Tensor) -> Tensor:

@@ -1,10 +1,14 @@
 """The default objective: what a training step minimises."""
 
+import inspect
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 
 from detector.devices import pad_to_capacity
-from detector.models import DetectionModel
+from detector.errors import SettingError
+from detector.models import DetectionModel, Grid
 from detector.structures import Batch
 
 
@@ -22,11 +26,36 @@ class Objective(nn.Module):
         """Return each term of the loss as a scalar."""
         return self.loss_terms(self.model(batch.images), batch)
 
-    def loss_terms(self, raw: Tensor, batch: Batch) -> dict[str, Tensor]:
+    def loss_terms(self, raw: Any, batch: Batch) -> dict[str, Tensor]:
         """Apply the loss, outside autocast, to the model's raw output for `batch`."""
-        targets, grid = pad_to_capacity(batch.targets), self.model.grid(batch.images)
-        pseudo = {}
-        if batch.certainty is not None:
-            pseudo["certainty"] = pad_to_capacity(batch.certainty[..., None])[..., 0]
-        with torch.autocast(raw.device.type, enabled=False):
-            return self.loss(raw, targets, batch.counts, grid, batch.final_phase, **pseudo)
+        return apply_loss(self.loss, self.model, raw, batch, self.model.grid(batch.images))
+
+
+def apply_loss(
+    loss: nn.Module, model: DetectionModel, raw: Any, batch: Batch, grid: Grid
+) -> dict[str, Tensor]:
+    """Call a loss with only those of its optional arguments that the batch needs, so a custom one may lack the rest."""
+    more: dict[str, Any] = {}
+    if batch.certainty is not None:
+        more["certainty"] = pad_to_capacity(batch.certainty)
+    with torch.autocast(batch.targets.device.type, enabled=False):
+        if model.branch is not None:
+            outputs = tuple(output.float() for output in raw)
+            raw = outputs[0]
+            if batch.shapes is not None:
+                more["shapes"] = model.branch.loss(outputs, pad_to_capacity(batch.shapes), grid)
+        return loss(raw, pad_to_capacity(batch.targets), batch.counts, grid, batch.final_phase, **more)
+
+
+def require_argument(objective: nn.Module, name: str, setting: str) -> None:
+    """Refuse custom code that would pass over an optional argument of the loss, which a setting needs."""
+    if not isinstance(objective, Objective):
+        raise SettingError(
+            f"{setting} needs get_objective to give a subclass of Objective, whose loss_terms passes `{name}` on."
+        )
+    parameters = inspect.signature(objective.loss.forward).parameters
+    if name not in parameters:
+        raise SettingError(
+            f"{setting} needs a loss that takes `{name}`. Give {type(objective.loss).__name__}.forward the argument "
+            f"`{name}=None`, as docs/extending.md describes it."
+        )

@@ -4,13 +4,15 @@ A box can only take the 3×3 anchors around its centre on each level, so costs a
 than (batch, boxes, anchors, classes). Every shape follows from the inputs' shapes, never from their values.
 """
 
+from collections.abc import Callable
 from typing import cast
 
 import torch
 from torch import Tensor
 
 from detector.boxes import iou, to_corners
-from detector.models.grid import Grid, decode, split
+from detector.models.branch import Overlap
+from detector.models.grid import Grid, decode, split, take
 from detector.objects import split_targets
 
 CENTRE_RADIUS = 1.5
@@ -23,36 +25,36 @@ _PAIRS_AT_ONCE_ON_CPU, _PAIRS_AT_ONCE = 1 << 19, 1 << 25
 
 
 @torch.no_grad()
-def simota(raw: Tensor, targets: Tensor, counts: Tensor, grid: Grid) -> Tensor:
+def simota(raw: Tensor, targets: Tensor, counts: Tensor, grid: Grid, by: Overlap | None = None) -> Tensor:
     """Assign ground truth to anchors. Returns (batch, anchors): each one's row of `targets`, or -1 for background.
 
     `raw` is the head's output, (batch, anchors, 5 + classes). `targets` is (batch, boxes, 5), with at least one
     row of class, centre x, centre y, width and height. `counts` is (batch,): how many of the rows are real.
+    `by` is a task's own overlap.
     """
     classes, centred = split_targets(targets)
-    labels, boxes = classes.long(), to_corners(centred)
+    labels = classes.long()
     candidates, eligible = _anchors_around(centred[..., :2], grid)
     eligible &= (torch.arange(targets.shape[1], device=raw.device) < counts[:, None])[..., None]
 
     pool, in_pool, slots = _pool(candidates, eligible, raw.shape[1])
     pooled = take(raw, pool).float()
-    predicted = to_corners(decode(pooled, grid.anchors[pool])).where(in_pool[..., None], 0)
+    if by is None:
+        by = Overlap(to_corners(decode(pooled, grid.anchors[pool])), to_corners(centred), iou)
+    else:
+        by = by._replace(predicted=take(by.predicted, pool))
+    boxes, predicted = by.true, by.predicted.where(in_pool[..., None], 0)
 
-    overlap = iou(boxes[:, :, None], take(predicted, slots))
+    overlap = by.of(boxes[:, :, None], take(predicted, slots))
     cost = _class_cost(pooled, slots, labels) - IOU_COST_WEIGHT * (overlap + 1e-8).log()
     cost = cost.masked_fill(~eligible, torch.inf)
 
     cheapest = cost.topk(min(MOST_ANCHORS_PER_BOX, cost.shape[2]), largest=False).indices
-    within_k = torch.arange(cheapest.shape[2], device=raw.device) < _dynamic_k(boxes, predicted)[..., None]
+    within_k = (
+        torch.arange(cheapest.shape[2], device=raw.device) < _dynamic_k(boxes, predicted, by.of)[..., None]
+    )
     taken = torch.zeros_like(eligible).scatter(2, cheapest, within_k) & eligible
     return _settle_claims(candidates, cost, taken, raw.shape[1])
-
-
-def take(table: Tensor, rows: Tensor) -> Tensor:
-    """Pick each image's own rows from `table`, (batch, n, ...), by the indices in `rows`, (batch, ...)."""
-    first = torch.arange(len(table), device=table.device)[:, None] * table.shape[1]
-    picked = table.flatten(0, 1).index_select(0, (rows.flatten(1) + first).flatten())
-    return picked.view(*rows.shape, *table.shape[2:])
 
 
 def _anchors_around(centres: Tensor, grid: Grid) -> tuple[Tensor, Tensor]:
@@ -102,14 +104,14 @@ def _class_cost(pooled: Tensor, slots: Tensor, labels: Tensor) -> Tensor:
     return take(if_absent.flatten(1), own) - if_present - take(if_absent.sum(2), slots)
 
 
-def _dynamic_k(boxes: Tensor, predicted: Tensor) -> Tensor:
+def _dynamic_k(boxes: Tensor, predicted: Tensor, overlap: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
     """Return how many anchors each box takes: the sum of its best overlaps with the whole pool."""
     pairs = _PAIRS_AT_ONCE_ON_CPU if boxes.is_cpu else _PAIRS_AT_ONCE
     at_once = max(1, pairs // (predicted.shape[0] * predicted.shape[1]))
     # A graph would have to be compiled for each number of pieces.
     pieces = [boxes] if torch.compiler.is_compiling() else boxes.split(at_once, dim=1)
     best = min(MOST_ANCHORS_PER_BOX, predicted.shape[1])
-    sums = [iou(piece[:, :, None], predicted[:, None]).topk(best).values.sum(2) for piece in pieces]
+    sums = [overlap(piece[:, :, None], predicted[:, None]).topk(best).values.sum(2) for piece in pieces]
     return torch.cat(sums, dim=1).floor().clamp(min=1)
 
 

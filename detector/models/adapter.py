@@ -1,7 +1,7 @@
 """YOLOX with a frozen vision transformer beside its backbone, and the layers that join the two."""
 
 from collections.abc import Sequence
-from typing import Self, cast
+from typing import Any, Self, cast
 
 import torch
 from torch import Tensor, nn
@@ -41,14 +41,15 @@ class FoundationYOLOX(YOLOX):
         inputs, outputs = cast(Sequence[int], self.backbone.backbone.out_channels), self.backbone.out_channels
         self.adapter = Adapter(self.transformer.out_channels, inputs, outputs, self.num_classes)
 
-    def forward(self, images: Tensor) -> Tensor:
+    def forward(self, images: Tensor) -> Any:
         features, scores = self.adapter(self.transformer(images))
         maps = self.adapter.before_neck(self.backbone.backbone(images), features)
         maps = self.adapter.after_neck(self.backbone.merge(*maps), features)
         raw = self.head(maps)
         # Autocast would widen the scores to fp32 on CUDA, and the output with them.
         levels = [interpolate(scores, level.shape[2:], mode="bilinear").to(raw.dtype) for level in maps]
-        return raw + pad(torch.cat([level.flatten(2) for level in levels], dim=2).transpose(1, 2), (5, 0))
+        raw = raw + pad(torch.cat([level.flatten(2) for level in levels], dim=2).transpose(1, 2), (5, 0))
+        return self._with_shapes(raw, maps)
 
     def fused(self) -> Self:
         model = super().fused()

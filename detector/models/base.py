@@ -2,11 +2,13 @@
 
 import copy
 from abc import ABC, abstractmethod
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self, cast
 
+import torch
 from torch import Tensor, nn
 
 from detector.models.blocks import ConvUnit, Focus
+from detector.models.branch import Branch, Outputs
 from detector.models.foundation import Foundation
 from detector.models.grid import Grid
 from detector.pixels import PixelFormat
@@ -23,6 +25,8 @@ class Roles(NamedTuple):
     """All output layers. Muon leaves them to AdamW."""
     adapter: tuple[str, ...] = ()
     """They read a foundation, and fit no other. They learn at `adapter_lr_scale`, whatever else they are."""
+    branch: tuple[str, ...] = ()
+    """They predict a task's shapes, and fit no other task. They learn at `branch_lr_scale`."""
 
 
 class DetectionModel(nn.Module, ABC):
@@ -36,13 +40,27 @@ class DetectionModel(nn.Module, ABC):
     foundation: Foundation | None = None
     """The pretrained transformer that it runs frozen, whose weights are not in its state dict."""
 
+    @property
+    def branch(self) -> Branch | None:
+        """What predicts the shapes of a task other than boxes. With one, a raw output is a tuple of `Outputs`."""
+        return cast(Branch | None, self._modules.get("shapes"))
+
     @abstractmethod
-    def forward(self, images: Tensor) -> Tensor:
+    def forward(self, images: Tensor) -> Any:
         """Map (batch, 3, height, width) images in the `pixels` format to a raw output, in training and evaluation."""
 
     @abstractmethod
     def decode(self, raw: Tensor, grid: Grid) -> Tensor:
         """Decode a raw output to fp32 (batch, anchors, 5 + classes), as `pack_decoded` lays it out."""
+
+    def outputs(self, raw: Any, grid: Grid) -> Outputs:
+        """Decode all of a raw output: what `decode` gives, and then what the branch adds."""
+        if self.branch is None:
+            return (self.decode(raw, grid),)
+        raw = tuple(output.float() for output in raw)
+        decoded = self.decode(raw[0], grid)
+        boxes, *shapes = self.branch.decode(raw, decoded[..., :4], grid)
+        return torch.cat([boxes, decoded[..., 4:]], dim=-1), *shapes
 
     def initialize(self, box_side: float, class_prior: float) -> None:
         """Start a new head at the settings `box_prior` and `class_prior`, of which 0 leaves it as it was built."""

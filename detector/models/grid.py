@@ -63,3 +63,10 @@ def encode(boxes: Tensor, anchors: Tensor) -> Tensor:
     """Return the (..., 4) raw outputs that would decode to these boxes."""
     in_strides = boxes / anchors[..., 2:]
     return torch.cat([in_strides[..., :2] - anchors[..., :2], (in_strides[..., 2:] + 1e-8).log()], dim=-1)
+
+
+def take(table: Tensor, rows: Tensor) -> Tensor:
+    """Pick each image's own rows from `table`, (batch, n, ...), by the indices in `rows`, (batch, ...)."""
+    first = torch.arange(len(table), device=table.device)[:, None] * table.shape[1]
+    picked = table.flatten(0, 1).index_select(0, (rows.flatten(1) + first).flatten())
+    return picked.view(*rows.shape, *table.shape[2:])

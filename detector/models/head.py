@@ -25,7 +25,7 @@ class YOLOXHead(nn.Module):
     ) -> None:
         super().__init__()
         self.num_classes = num_classes
-        self.strides = tuple(strides)
+        self.strides, self.act = tuple(strides), act
         c = int(256 * width)
 
         def tower() -> nn.Module:

@@ -1,6 +1,7 @@
 """The whole network, and its seven published shapes."""
 
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
@@ -19,7 +20,8 @@ class YOLOX(DetectionModel):
     roles = Roles(
         backbone=("backbone.backbone",),
         classes=("head.cls_preds",),
-        outputs=("head.cls_preds", "head.reg_preds", "head.obj_preds"),
+        outputs=("head.cls_preds", "head.reg_preds", "head.obj_preds", "shapes.preds"),
+        branch=("shapes",),
     )
 
     def __init__(self, backbone: nn.Module, head: YOLOXHead, pixels: PixelFormat | None = None) -> None:
@@ -36,9 +38,13 @@ class YOLOX(DetectionModel):
         """The stride of each of the head's levels."""
         return self.head.strides
 
-    def forward(self, images: Tensor) -> Tensor:
+    def forward(self, images: Tensor) -> Any:
         """Give (batch, anchors, 5 + classes): the undecoded box, then objectness and class logits."""
-        return self.head(self.backbone(images))
+        maps = self.backbone(images)
+        return self._with_shapes(self.head(maps), maps)
+
+    def _with_shapes(self, raw: Tensor, maps: Sequence[Tensor]) -> Any:
+        return raw if self.branch is None else (raw, *self.branch(maps))
 
     def decode(self, raw: Tensor, grid: Grid) -> Tensor:
         return with_decoded_boxes(activate(raw.float()), grid.anchors)

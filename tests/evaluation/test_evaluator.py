@@ -4,6 +4,7 @@ import torch
 from detector.datasets import Index, Record
 from detector.evaluation.evaluator import ValidationLoss
 from detector.losses import YOLOXLoss
+from detector.models import ARCHITECTURES, build_model
 from detector.models.grid import Grid
 
 
@@ -15,7 +16,7 @@ def test_it_is_the_training_loss_on_scaled_labels_weighed_by_boxes():
     index = Index.from_records(("cat", "dog"), records)
     grid, loss = Grid.of((64, 64), (8, 16, 32), torch.device("cpu")), YOLOXLoss()
     raw = torch.randn(2, 1, len(grid.anchors), 7, generator=torch.Generator().manual_seed(0))
-    measured = ValidationLoss(loss, (64, 64))
+    measured = ValidationLoss(loss, build_model(ARCHITECTURES["nano"]), (64, 64))
     measured.add(index, [0], raw[0], grid)
     measured.add(index, [1], raw[1], grid)
 

@@ -16,7 +16,9 @@ def postprocess(request):
     """A checkpoint's and an export's, which must do the same."""
     if request.param == "torch":
         return in_torch
-    return lambda output, options: standalone.postprocess(output.numpy(), options)
+    return lambda output, options: standalone.postprocess(
+        [output.numpy()], options, standalone.Geometry(), options.size
+    )
 
 
 @pytest.mark.parametrize(

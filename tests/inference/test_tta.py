@@ -36,7 +36,7 @@ class FindsWhite(TorchBackend):
 class FindsWhiteOfOneClass(FindsWhite):
     def find(self, image):
         found = super().find(image)
-        return found._replace(labels=0 * found.labels)
+        return replace(found, labels=0 * found.labels)
 
 
 def tta_views(model):

@@ -66,11 +66,20 @@ def symmetry_findings(indexes: Sequence[Index]) -> Iterator[Finding]:
         return Finding(fact, {name: value} if applies else {}, f"{name}={0 if value else 0.5}")
 
     flip, vflip, rot90 = symmetry.flip, symmetry.vflip, symmetry.rot90
-    yield finding("Left and right", flip, "flip_prob", 0.0, flip.harmful)
-    yield finding("Up and down", vflip, "vflip_prob", 0.5, vflip.harmless)
+    task = indexes[0].task
+    if task.can_mirror:
+        yield finding("Left and right", flip, "flip_prob", 0.0, flip.harmful)
+        yield finding("Up and down", vflip, "vflip_prob", 0.5, vflip.harmless)
+    else:
+        yield Finding(
+            "Flips: nothing says which keypoints trade places in a mirror.", {"flip_prob": 0.0}, "flip_idx"
+        )
     # Two quarter turns are both flips at once, so either both are harmless, or the objects have a handedness.
     upside_down_is_harmless = vflip.harmless or flip.harmful
-    yield finding("Quarter turns", rot90, "rot90_prob", 0.75, rot90.harmless and upside_down_is_harmless)
+    has_no_upright = rot90.harmless and upside_down_is_harmless
+    yield finding("Quarter turns", rot90, "rot90_prob", 0.75, has_no_upright)
+    if has_no_upright and task.survives_rotation:
+        yield Finding("Rotation: the labels stay tight at any angle.", {"degrees": 180.0}, "degrees=0")
     if pair := symmetry.colour_pair:
         fact = "Colour: it tells {!r} from {!r}.".format(*pair)
         yield Finding(fact, {"hsv_strength": (0.0, 30.0, 30.0)}, "hsv_strength=5,30,30")

@@ -93,7 +93,7 @@ class _Sample(NamedTuple):
 
 def measure_symmetry(indexes: Sequence[Index]) -> Symmetry:
     """Measure an evenly spread sample of the boxes of indexes that share their classes. Nothing is random."""
-    classes, sample = indexes[0].classes, _sample(indexes)
+    classes, skeleton, sample = indexes[0].classes, indexes[0].task.skeleton, _sample(indexes)
     crops, labels = sample.crops, sample.labels
     features, (are_others, count) = _gradient_histograms(crops), _other_objects(sample)
 
@@ -114,7 +114,11 @@ def measure_symmetry(indexes: Sequence[Index]) -> Symmetry:
 
     def evidence(transformed: _Crops, words: Sequence[str]) -> Evidence:
         changed, rematched = matches(transformed)
-        pairs = [*_named_pairs(classes, words), *_swapped_pairs(classes, labels, matched, rematched)]
+        # A flip swaps the keypoints' left and right, but not their top and bottom.
+        points = _named_pairs(
+            skeleton.names if skeleton else (), [each for each in words if each in _UPRIGHT]
+        )
+        pairs = [*_named_pairs(classes, words), *points, *_swapped_pairs(classes, labels, matched, rematched)]
         return Evidence(preference(changed), 1 / math.sqrt(count), sharp, next(iter(pairs), None))
 
     return Symmetry(

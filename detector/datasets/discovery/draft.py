@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import cast
+from typing import Literal, cast
 
 import numpy as np
 
@@ -13,6 +13,7 @@ from detector.datasets.discovery.parts import Part
 from detector.datasets.index import Index, Record, order_classes
 from detector.datasets.problems import Kind, Problem
 from detector.errors import some_of
+from detector.tasks import Skeleton, TaskName
 
 
 @dataclass
@@ -28,7 +29,7 @@ class Draft:
     aliases: dict[int, str] = field(default_factory=dict)
     """Another name to try for an image that is not found."""
     normalized: bool = False
-    """Whether boxes are fractions of the image's size."""
+    """Whether boxes and shapes are fractions of the image's size."""
     named_by_labels: bool = False
     """Whether the names are those of label files, so that images are expected to differ from them."""
     written_with_sides: bool = False
@@ -84,6 +85,18 @@ class SplitReader(ABC):
     """Reads one split's annotations. Its `repr` is its key in the cache, so its fields must say it all."""
 
     images: ImageSearch
+    task: TaskName | Literal["all"] = field(default="boxes", kw_only=True)
+    """The task whose shapes are wanted. A reader spends nothing on the others."""
+
+    @property
+    def wants_outlines(self) -> bool:
+        """Whether polygons, masks and rotated boxes are to be kept."""
+        return self.task in ("rotated", "masks", "all")
+
+    @property
+    def wants_keypoints(self) -> bool:
+        """Whether keypoints are to be kept."""
+        return self.task in ("keypoints", "all")
 
     @property
     def location(self) -> str:
@@ -126,11 +139,13 @@ class FileReader(SplitReader):
         return Draft(index, [self.location] * len(index), [self.location], problems)
 
 
-def index_by_class_name(records: Sequence[Record], declared: Sequence[str]) -> Index:
+def index_by_class_name(
+    records: Sequence[Record], declared: Sequence[str], skeleton: Skeleton | None = None
+) -> Index:
     """Pack records whose `labels` are class names, under the classes of `order_classes`."""
     names = [cast(list[str], record.labels) for record in records]
     classes = order_classes(declared, set().union(*names))
     label_of = {name: label for label, name in enumerate(classes)}
     labels = ([label_of[name] for name in own] for own in names)
     numbered = (replace(record, labels=own) for record, own in zip(records, labels, strict=True))
-    return Index.from_records(classes, numbered)
+    return Index.from_records(classes, numbered, skeleton=skeleton)

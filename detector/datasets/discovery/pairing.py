@@ -311,7 +311,14 @@ def _in_pixels(draft: Draft) -> Draft:
     index = draft.index
     if not draft.normalized:
         return draft
-    sizes = index.sizes[index.owners()].astype(np.float64)
+    scales = index.sizes[index.owners(), ::-1].astype(np.float64)
+    outlines, keypoints = index.outlines, index.keypoints
     with np.errstate(over="ignore", invalid="ignore"):  # The boxes are not checked yet.
-        boxes, areas = index.boxes * sizes[:, [1, 0, 1, 0]], index.areas * sizes.prod(axis=1)
-    return replace(draft, index=replace(index, boxes=boxes, areas=areas))
+        boxes, areas = index.boxes * np.tile(scales, 2), index.areas * scales.prod(axis=1)
+        if outlines is not None:
+            outlines = replace(outlines, points=outlines.points * scales[outlines.owners()])
+        if keypoints is not None:
+            keypoints = keypoints * np.column_stack([scales, np.ones(len(scales))])[:, None]
+    return replace(
+        draft, index=replace(index, boxes=boxes, areas=areas, outlines=outlines, keypoints=keypoints)
+    )

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from detector.datasets.index import Index
 from detector.datasets.parsing import NOT_TEXT
 from detector.errors import DataError
+from detector.polygons import Points
 
 
 class OutputBox(NamedTuple):
@@ -22,6 +23,10 @@ class OutputBox(NamedTuple):
     corners: list[float]
     difficult: bool
     score: float | None
+    rings: list[Points]
+    """Its outline, as `Polygons` has it, if it has one."""
+    keypoints: NDArray[np.float64] | None
+    """(points, 3), if the split has a skeleton."""
 
 
 @dataclass(frozen=True)
@@ -47,6 +52,8 @@ class OutputSplit:
                 index.boxes[row].round(6).tolist(),
                 bool(index.difficult[row]),
                 None if self.scores is None else round(float(self.scores[row]), 5),
+                rings=[] if index.outlines is None else index.outlines.rings(row),
+                keypoints=None if index.keypoints is None else index.keypoints[row],
             )
 
 

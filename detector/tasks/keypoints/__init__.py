@@ -1,0 +1,115 @@
+"""Keypoints, as (n, points, 3): x, y, and a label's visibility or a prediction's confidence."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from detector.drawing import Colour, draw_boxes, draw_skeletons
+from detector.errors import SettingError
+from detector.images import Image
+from detector.polygons import Points
+from detector.tasks.base import Boxes, Labels, Task
+from detector.tasks.keypoints.skeleton import Skeleton
+
+if TYPE_CHECKING:
+    from detector.models import YOLOXHead
+    from detector.models.branch import Branch
+
+Rows = NDArray[np.floating]
+
+SHARE_OF_BOX = 0.53
+"""An object's area in OKS where its labels state none: what COCO's people fill of their boxes."""
+SEEN = 0.5
+"""The confidence from which a predicted point is drawn, or becomes a label."""
+
+
+@dataclass(frozen=True)
+class Keypoints(Task):
+    """A label's visibility is COCO's: 0 for a point that is not labelled, 1 for a hidden and 2 for a visible one."""
+
+    own_skeleton: Skeleton
+
+    name = "keypoints"
+    needs = "keypoints"
+
+    @property
+    def skeleton(self) -> Skeleton:
+        return self.own_skeleton
+
+    @property
+    def can_mirror(self) -> bool:
+        return self.skeleton.flips is not None
+
+    def labelled(self, labels: Labels) -> NDArray[np.bool_]:
+        if labels.keypoints is None:
+            return np.zeros(len(labels.boxes), np.bool_)
+        return np.any(labels.keypoints[..., 2] > 0, axis=1)
+
+    def columns(self, labels: Labels) -> dict[str, Any]:
+        return {"outlines": None}
+
+    def shapes(self, labels: Labels, rows: slice) -> Rows:
+        assert labels.keypoints is not None
+        return labels.keypoints[rows]
+
+    def points(self, shapes: Rows) -> tuple[Points, NDArray[np.int64]]:
+        return shapes[..., :2].reshape(-1, 2).astype(np.float64), np.arange(len(shapes)).repeat(
+            len(self.skeleton)
+        )
+
+    def with_points(self, corners: NDArray[np.floating], shapes: Rows, points: Points) -> tuple[Boxes, Rows]:
+        """Where a box's corners now run anticlockwise, the object is mirrored, and its left has become its right."""
+        shapes = np.concatenate([points.reshape(shapes[..., :2].shape), shapes[..., 2:]], axis=2)
+        mirrored = np.linalg.det(corners[:, [1, 3]] - corners[:, :1]) < 0
+        if mirrored.any():
+            if self.skeleton.flips is None:
+                raise SettingError(self.why_not_mirrored())
+            shapes[mirrored] = shapes[mirrored][:, self.skeleton.flips]
+        return super().with_points(corners, shapes, points)
+
+    def why_not_mirrored(self) -> str:
+        """Say what a flip lacks."""
+        unchanged = ",".join(map(str, range(len(self.skeleton))))
+        return (
+            f"A flip must swap left and right, and nothing says which of the {self.skeleton} trade places. "
+            f"Give flip_idx, such as flip_idx={unchanged} if none do, or do not flip."
+        )
+
+    def clipped(self, boxes: Boxes, shapes: Rows, bounds: NDArray[Any]) -> tuple[Boxes, Rows]:
+        """A point outside is no longer labelled."""
+        inside = (shapes[..., :2] >= bounds[..., None, :2]) & (shapes[..., :2] <= bounds[..., None, 2:])
+        visibility = shapes[..., 2:] * inside.all(axis=2, keepdims=True)
+        return super().clipped(boxes, np.concatenate([shapes[..., :2], visibility], axis=2), bounds)
+
+    def branch(self, head: YOLOXHead) -> Branch:
+        from detector.tasks.keypoints.branch import KeypointBranch  # noqa: PLC0415
+
+        return KeypointBranch(head, self.skeleton.sigmas)
+
+    def as_labels(self, shapes: Rows) -> dict[str, Any]:
+        return {
+            "keypoints": np.dstack([shapes[..., :2], np.full(shapes.shape[:2], 2)])
+            * (shapes[..., 2:] >= SEEN)
+        }
+
+    def describe(self, shape: Rows) -> dict[str, Any]:
+        points = shape.tolist()
+        return {
+            "keypoints": [value for x, y, p in points for value in (round(x, 2), round(y, 2), round(p, 5))]
+        }
+
+    def draw(
+        self,
+        image: Image,
+        boxes: Boxes,
+        shapes: Rows,
+        colours: Sequence[Colour],
+        captions: Sequence[str] = (),
+    ) -> Image:
+        seen = np.where(shapes[..., 2:] >= SEEN, shapes[..., :2], np.nan)
+        return draw_skeletons(draw_boxes(image, boxes, colours, captions), seen, self.skeleton.edges, colours)

@@ -1,0 +1,102 @@
+"""Instance masks: `Polygons` in the labels and through augmentation, and a `Mask` each in predictions."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from detector.boxes import clip
+from detector.drawing import Colour, draw_boxes, draw_masks
+from detector.images import Image, Size
+from detector.polygons import Points, Polygons
+from detector.standalone import Found
+from detector.tasks.base import Boxes, Labels, Task
+from detector.tasks.masks.mask import Mask
+from detector.tasks.rotated import are_rectangles
+
+if TYPE_CHECKING:
+    from detector.models import YOLOXHead
+    from detector.models.branch import Branch
+
+TARGET_SIDE = 32
+"""The loss looks at so many points a side of each object, whatever its size."""
+TARGET_SPAN = 1.2
+"""They span so many times its box, since a predicted box may be larger, and the mask is cut to that."""
+
+
+@dataclass(frozen=True)
+class Masks(Task):
+    """An object with a mask has that mask's box. One without keeps its own, and teaches only that."""
+
+    name = "masks"
+    needs = "polygons or masks"
+    survives_rotation = True
+
+    def labelled(self, labels: Labels) -> NDArray[np.bool_]:
+        if (outlines := labels.outlines) is None:
+            return np.zeros(len(labels.boxes), np.bool_)
+        return (outlines.counts() > 0) & ~are_rectangles(outlines)
+
+    def columns(self, labels: Labels) -> dict[str, Any]:
+        return super().columns(labels) | {"outlines": labels.outlines or Polygons.none(len(labels.boxes))}
+
+    def shapes(self, labels: Labels, rows: slice) -> Polygons:
+        assert labels.outlines is not None
+        return labels.outlines[rows]
+
+    def points(self, shapes: Polygons) -> tuple[Points, NDArray[np.int64]]:
+        return shapes.points, shapes.owners()
+
+    def with_points(
+        self, corners: NDArray[np.floating], shapes: Polygons, points: Points
+    ) -> tuple[Boxes, Polygons]:
+        boxes, moved = super().with_points(corners, replace(shapes, points=points), points)
+        return np.where(shapes.counts()[:, None] > 0, moved.bounds(), boxes), moved
+
+    def clipped(self, boxes: Boxes, shapes: Polygons, bounds: NDArray[Any]) -> tuple[Boxes, Polygons]:
+        left = shapes.clipped(bounds)
+        return np.where(shapes.counts()[:, None] > 0, left.bounds(), clip(boxes, bounds)), left
+
+    def targets(self, boxes: Boxes, shapes: Polygons) -> NDArray[np.float32]:
+        """Return (n, side, side): 1 at the points in the mask, -1 at the others, and 0 for an object without one."""
+        centres, spans = (
+            (boxes[:, :2] + boxes[:, 2:]) / 2,
+            TARGET_SPAN * (boxes[:, 2:] - boxes[:, :2]).clip(1e-6),
+        )
+        owners = shapes.owners()
+        on_grid = replace(
+            shapes, points=TARGET_SIDE * ((shapes.points - centres[owners]) / spans[owners] + 0.5)
+        )
+        signs = 2 * on_grid.rasterize(TARGET_SIDE, TARGET_SIDE).astype(np.float32) - 1
+        return signs * (shapes.counts() > 0)[:, None, None]
+
+    def branch(self, head: YOLOXHead) -> Branch:
+        from detector.tasks.masks.branch import MaskBranch  # noqa: PLC0415
+
+        return MaskBranch(head)
+
+    def predicted(self, found: Found, image_size: Size) -> NDArray[np.object_]:
+        """One mask at a time is at the image's resolution, and only within its box."""
+        inside = found.boxes.clip(0, [*image_size[::-1]] * 2)
+        crops = (patch.pixels(box) for patch, box in zip(found.shapes, inside, strict=True))
+        return np.fromiter(
+            (Mask.from_array(pixels, image_size, left, top) for left, top, pixels in crops), object
+        )
+
+    def as_labels(self, shapes: NDArray[np.object_]) -> dict[str, Any]:
+        return {"outlines": Polygons.pack(mask.to_polygons() for mask in shapes)}
+
+    def describe(self, shape: Mask) -> dict[str, Any]:
+        return {"segmentation": shape.to_rle()}
+
+    def draw(
+        self, image: Image, boxes: Boxes, shapes: Any, colours: Sequence[Colour], captions: Sequence[str] = ()
+    ) -> Image:
+        if isinstance(shapes, Polygons):
+            shapes = [Mask.from_rings(shapes.rings(i), image.shape[:2]) for i in range(len(shapes))]
+        crops = (mask.to_crop() for mask in shapes[::-1])
+        return draw_boxes(draw_masks(image, crops, colours[::-1]), boxes, colours, captions)

@@ -1,0 +1,81 @@
+"""Predicting masks as prototypes with coefficients (Bolya et al., 2019), and their loss."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import interpolate, pixel_shuffle, softplus
+
+from detector.models import Grid, YOLOXHead
+from detector.models.blocks import ConvUnit
+from detector.models.branch import Branch, Outputs, Positives, ShapeLoss
+from detector.models.grid import take
+from detector.tasks.masks import TARGET_SIDE, TARGET_SPAN
+
+_PROTOTYPES = 32
+_MOST_ANCHORS = 96
+"""So many of an image's positive anchors learn their mask in a step, which bounds the memory."""
+_MASK_WEIGHT = 6.0
+
+
+class MaskBranch(Branch):
+    """Each anchor gives the coefficients of its mask, and the image has prototypes at half of the finest stride."""
+
+    def __init__(self, head: YOLOXHead) -> None:
+        super().__init__(head, _PROTOTYPES)
+        width = self.width
+        self.prototypes = nn.Sequential(
+            ConvUnit(width, width, 3, act=head.act),
+            ConvUnit(width, width, 3, act=head.act),
+            ConvUnit(width, 4 * _PROTOTYPES, 1, act=head.act),
+        )
+
+    def forward(self, maps: Sequence[Tensor]) -> Outputs:
+        features = [tower(each) for tower, each in zip(self.towers, maps, strict=True)]
+        merged = features[-1]
+        for finer in features[-2::-1]:
+            merged = finer + interpolate(merged, scale_factor=2.0)
+        return self.predict(features), pixel_shuffle(self.prototypes(merged), 2)
+
+    def decode(self, raw: Outputs, boxes: Tensor, grid: Grid) -> Outputs:
+        """Return the boxes as they are, the coefficients, and the (batch, prototypes, height, width) prototypes."""
+        return boxes, *raw[1:]
+
+    def loss(self, raw: Outputs, truth: Tensor, grid: Grid) -> ShapeLoss:
+        return MaskLoss(raw, truth, grid)
+
+
+class MaskLoss(ShapeLoss):
+    """Cross-entropy at a grid of points on each object. A small one thus learns edges finer than the prototypes."""
+
+    def __init__(self, raw: Outputs, truth: Tensor, grid: Grid) -> None:
+        _, self.coefficients, self.prototypes = raw
+        self.truth, self.stride = truth, grid.levels[0][0] / 2
+
+    def terms(self, positives: Positives) -> dict[str, Tensor]:
+        anchors, objects, boxes, weights, _ = _spread(positives, _MOST_ANCHORS)
+        height, width = self.prototypes.shape[2:]
+        logits = (take(self.coefficients, anchors) @ self.prototypes.flatten(2)).unflatten(2, (height, width))
+        x, y, across, down = (boxes / self.stride).unbind(2)
+        at_points = _sampler(y, down, height) @ logits @ _sampler(x, across, width).mT
+        signs = take(self.truth, objects)
+        errors = (softplus(-signs * at_points) * signs.abs()).mean((2, 3))
+        return {"mask": _MASK_WEIGHT * (errors * weights).sum()}
+
+
+def _spread(positives: Positives, most: int) -> Positives:
+    """Return at most so many of each image's positives, evenly spaced, with the weight of all."""
+    slots = torch.arange(torch.sym_min(positives.anchors.shape[1], most), device=positives.anchors.device)
+    count = positives.counts[:, None].clamp(min=most)
+    anchors, objects, boxes, weights = (take(column, slots * count // most) for column in positives[:4])
+    return Positives(anchors, objects, boxes, weights * count / most, positives.counts.clamp(max=most))
+
+
+def _sampler(centres: Tensor, sides: Tensor, cells: int) -> Tensor:
+    """Return (..., points, cells) weights that interpolate along one axis, at the points of each box's grid.
+
+    As a product of matrices, sampling has a gradient that is deterministic, and exists on every device.
+    """
+    steps = (torch.arange(TARGET_SIDE, device=centres.device) + 0.5) / TARGET_SIDE - 0.5
+    places = (centres[..., None] + TARGET_SPAN * sides[..., None] * steps - 0.5).clamp(0, cells - 1)
+    return (1 - (places[..., None] - torch.arange(cells, device=centres.device)).abs()).clamp(min=0)

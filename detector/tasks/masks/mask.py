@@ -1,0 +1,75 @@
+"""One object's mask at its image's size, which is kept run-length coded."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Self
+
+import numpy as np
+from hotcoco import mask as rle
+from numpy.typing import NDArray
+
+from detector.images import Size
+from detector.polygons import Points, Polygons, trace
+
+
+@dataclass(frozen=True, slots=True)
+class Mask:
+    """An object's pixels. They take some hundred bytes, until `to_array` is called."""
+
+    size: Size
+    """The image's (height, width)."""
+    counts: bytes = field(repr=False)
+    """COCO's compressed run lengths."""
+
+    @classmethod
+    def from_array(cls, pixels: NDArray[Any], size: Size | None = None, left: int = 0, top: int = 0) -> Self:
+        """Encode a (height, width) mask, or one that covers a part of an image of `size`, from `left` and `top`."""
+        height, width = size or pixels.shape
+        inside = pixels[max(-top, 0) : max(height - top, 0), max(-left, 0) : max(width - left, 0)] != 0
+        columns, rows = np.nonzero(np.diff(inside.T, axis=1, prepend=False, append=False))
+        changes = (columns + max(left, 0)) * height + rows + max(top, 0)
+        # A run that goes on in the next column ends and begins in one place.
+        places, times = np.unique(changes[changes < height * width], return_counts=True)
+        runs = np.diff(places[times == 1], prepend=0, append=height * width)
+        return cls.from_rle({"size": [height, width], "counts": runs.tolist()})
+
+    @classmethod
+    def from_rle(cls, coded: Mapping[str, Any]) -> Self:
+        """Take COCO's `size` and `counts`, compressed or not."""
+        (height, width), counts = coded["size"], coded["counts"]
+        if isinstance(counts, list):
+            counts = rle.frPyObjects(dict(coded), height, width)["counts"]
+        return cls((height, width), counts.encode() if isinstance(counts, str) else counts)
+
+    @classmethod
+    def from_rings(cls, rings: Sequence[Points], size: Size) -> Self:
+        """Fill an object's rings: to the very pixel as pycocotools does, unless it has holes, which COCO's lack."""
+        outline = Polygons.pack([rings])
+        if rings and len(set(np.sign(outline.ring_areas())) - {0}) < 2:
+            return cls.from_rle(rle.merge(rle.frPyObjects([ring.ravel().tolist() for ring in rings], *size)))
+        left, top, right, bottom = outline.bounds()[0].clip(0, [*size[::-1]] * 2).round().astype(int).tolist()
+        moved = Polygons(outline.points - (left, top), outline.ring_offsets, outline.offsets)
+        return cls.from_array(moved.rasterize(bottom - top, right - left)[0], size, left, top)
+
+    @property
+    def area(self) -> int:
+        """The number of its pixels."""
+        return int(rle.area(self.to_rle()))
+
+    def to_array(self) -> NDArray[np.bool_]:
+        """Return it as (height, width) booleans."""
+        return rle.decode(self.to_rle()).view(np.bool_)
+
+    def to_crop(self) -> tuple[int, int, NDArray[np.bool_]]:
+        """Return the first column and row that it covers, and its pixels from there to the last."""
+        left, top, width, height = map(int, rle.toBbox(self.to_rle()))
+        return left, top, self.to_array()[top : top + height, left : left + width].copy()
+
+    def to_polygons(self) -> list[Points]:
+        """Return (points, 2) rings along its pixels' edges: clockwise around parts, and anticlockwise around holes."""
+        left, top, pixels = self.to_crop()
+        return trace(pixels, left, top) if pixels.size else []
+
+    def to_rle(self) -> dict[str, Any]:
+        """Return it as COCO's files hold it, and as pycocotools takes it."""
+        return {"size": list(self.size), "counts": self.counts.decode()}
