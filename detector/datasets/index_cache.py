@@ -29,11 +29,7 @@ WORTH_KEEPING_SECONDS = 0.1
 Checked = tuple[Index, list[Problem]]
 """A split's index, and what was found wrong on the way to it."""
 
-_COLUMNS = [
-    field.name
-    for field in fields(Index)
-    if field.name not in ("reader", "pixel_range", "task", "outlines", "keypoints", "skeleton")
-]
+_COLUMNS = [field.name for field in fields(Index) if field.name not in ("reader", "pixel_range", "task")]
 _DAMAGE = (OSError, ValueError, LookupError, TypeError, EOFError, NotImplementedError, zipfile.BadZipFile)
 _OF_CODE: WeakKeyDictionary[Index, dict[str, list[str]]] = WeakKeyDictionary()
 

@@ -11,7 +11,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from detector.errors import SettingError
 from detector.images import MIN_SIDE, Size
 from detector.models.base import DetectionModel
-from detector.models.blocks import ConvUnit, SeparableUnit, eval_mode
+from detector.models.blocks import ConvUnit, eval_mode
 from detector.models.foundation import Foundation, FrozenTransformer
 from detector.models.necks import YOLOFPN, YOLOPAFPN
 from detector.models.yolox import YOLOX
@@ -20,7 +20,7 @@ _CHANNELS = 256
 _DROPOUT = 0.3
 """The share of the tokens' channels that an image loses in training. A few photos are soon learnt by heart."""
 _CLASS_GAIN = 1 / 3
-"""The class logits sum a thousand channels with no norm after them, so they must move more slowly than the rest."""
+"""The class logits sum over a thousand channels with no norm after them, so they must move more slowly than the rest."""
 
 
 class FoundationYOLOX(YOLOX):
@@ -81,7 +81,10 @@ class Adapter(nn.Module):
         self.dropout = nn.Dropout2d(_DROPOUT)
         self.classes = _zero_conv(width, num_classes)
         self.reduce = ConvUnit(width, _CHANNELS, 1, act="silu")
-        self.mix = SeparableUnit(_CHANNELS, _CHANNELS, 1, act="silu")
+        self.mix = nn.Sequential(
+            ConvUnit(_CHANNELS, _CHANNELS // 2, 3, act="silu"),
+            ConvUnit(_CHANNELS // 2, _CHANNELS, 3, act="silu"),
+        )
         self.before_neck, self.after_neck = Injection(inputs), Injection(outputs)
 
     def forward(self, tokens: Tensor) -> tuple[Tensor, Tensor]:

@@ -92,7 +92,7 @@ def read_foundation(name: str) -> Foundation:
 class FrozenTransformer(nn.Module):
     """Map images in the `pixels` format to a (batch, `out_channels`, height / 16, width / 16) map of tokens.
 
-    A token joins the normalised outputs of the blocks at a half, three quarters and the whole of the depth.
+    A token joins the normalised outputs of the blocks at each quarter of the depth.
 
     The weights are buffers outside the state dict, which copies of the module share. So the optimiser, the moving
     average and the ranks' collectives never see them, and a checkpoint holds them only as its `Foundation`.
@@ -110,7 +110,7 @@ class FrozenTransformer(nn.Module):
                 delattr(module, name)
                 module.register_buffer(name, parameter.detach(), persistent=False)
         config = self.vit.config
-        self._taps = sorted({max(config.num_hidden_layers * quarters // 4, 1) for quarters in (2, 3, 4)})
+        self._taps = sorted({max(config.num_hidden_layers * quarters // 4, 1) for quarters in (1, 2, 3, 4)})
         self._patch, self._options = config.patch_size, dict(_FAMILIES[config.model_type].to_call)
         self.out_channels: int = config.hidden_size * len(self._taps)
 
