@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import fields, replace
 from typing import Any
 
 import numpy as np
@@ -20,7 +20,9 @@ from detector.exp import Exp
 from detector.exp.derived import variant
 from detector.objects import Objects
 from detector.pixels import PixelFormat
+from detector.polygons import Polygons
 from detector.structures import Batch
+from detector.tasks import Task
 
 _OWN_LABELS_AT = (0.4, 0.7)
 """How far into a run without a teacher its moving average labels the photos. Before the first, they wait."""
@@ -29,8 +31,10 @@ _OWN_LABELS_AT = (0.4, 0.7)
 class SelfTraining:
     """A run's unlabelled photos and their pseudo-labels, which checkpoints keep so that no teacher is asked twice."""
 
-    def __init__(self, exp: Exp, photos: Index, classes: Sequence[str], device: torch.device) -> None:
-        self.photos, self._classes, self._device = photos, classes, device
+    def __init__(
+        self, exp: Exp, photos: Index, classes: Sequence[str], task: Task, device: torch.device
+    ) -> None:
+        self.photos, self._classes, self._task, self._device = photos, classes, task, device
         self._digests = image_digests(photos)
         # A step now lasts twice as long, so half the workers keep up.
         self._exp = variant(
@@ -64,8 +68,20 @@ class SelfTraining:
             return
         self.photos, self._digests = self.photos.select([*found]), [self._digests[i] for i in found]
         joined = Objects.join([*found.values()])
-        columns = {"counts": [*map(len, found.values())], **joined._columns()}
-        self._use({name: torch.from_numpy(np.asarray(column)) for name, column in columns.items()})
+        records = (
+            Record(file, size, each.boxes, each.labels, **each.task.as_labels(each.shapes))
+            for file, size, each in zip(self.photos.files, self.photos.sizes, found.values(), strict=True)
+        )
+        index = Index.from_records(self._classes, records, skeleton=joined.task.skeleton).for_task(self._task)
+        columns = {
+            "counts": np.diff(index.offsets),
+            "boxes": index.boxes,
+            "labels": index.labels,
+            "certainty": joined.certainty,
+            "keypoints": index.keypoints,
+            **(vars(index.outlines) if index.outlines else {}),
+        }
+        self._use({name: torch.tensor(column) for name, column in columns.items() if column is not None})
         sure = np.bincount(joined.labels[np.asarray(joined.certainty) > 0], minlength=len(self._classes))
         by_class = (f"{name} {count:,}" for name, count in zip(self._classes, sure.tolist(), strict=True))
         logger.info(
@@ -88,11 +104,20 @@ class SelfTraining:
             logger.info(f"The {len(self.photos):,} unlabelled photos keep the labels in the checkpoint.")
 
     def _use(self, labels: dict[str, torch.Tensor]) -> None:
-        photos, ends = self.photos, labels["counts"].numpy().cumsum()[:-1]
-        boxes, classes = (np.split(labels[name].numpy(), ends) for name in ("boxes", "labels"))
-        index = Index.from_records(self._classes, map(Record, photos.files, photos.sizes, boxes, classes))
-        index = replace(index, pixel_range=self._exp.pixel_range)
-        pseudo_labels = PseudoLabels(**vars(index), certainty=labels["certainty"].numpy())
+        photos, arrays = self.photos, {name: tensor.numpy() for name, tensor in labels.items()}
+        boxes, classes = (
+            np.split(arrays[name], arrays["counts"].cumsum()[:-1]) for name in ("boxes", "labels")
+        )
+        outlines = [arrays[part.name] for part in fields(Polygons) if part.name in arrays]
+        index = replace(
+            Index.from_records(self._classes, map(Record, photos.files, photos.sizes, boxes, classes)),
+            outlines=Polygons(*outlines) if outlines else None,
+            keypoints=arrays.get("keypoints"),
+            skeleton=self._task.skeleton,
+            task=self._task,
+            pixel_range=self._exp.pixel_range,
+        )
+        pseudo_labels = PseudoLabels(**vars(index), certainty=arrays["certainty"])
         self._labels, self._loader = (
             labels,
             TrainLoader(self._exp, {"unlabelled": pseudo_labels}, self._device),

@@ -64,7 +64,7 @@ class RunState:
         self.self_training: SelfTraining | None = None
         if run.photos is not None:
             require_argument(self.objective, "certainty", "unlabelled")
-            self.self_training = SelfTraining(exp, run.photos, run.classes, self.device)
+            self.self_training = SelfTraining(exp, run.photos, run.classes, run.task, self.device)
 
     @property
     def deployed_model(self) -> DetectionModel:

@@ -9,12 +9,12 @@ import torch
 from loguru import logger
 
 from detector import distributed
-from detector.boxes import iou
 from detector.datasets import ImageStore, Index
 from detector.datasets.images.decode import UnreadableImage
 from detector.datasets.spelling import spelled_as
 from detector.errors import CheckpointError, some_of
 from detector.exp import Exp
+from detector.exp.task import check_same_points
 from detector.images import Image
 from detector.inference.detector import Detector
 from detector.inference.load import open_model
@@ -22,6 +22,7 @@ from detector.objects import Objects
 from detector.progress import progress
 from detector.standalone import choose_thresholds
 from detector.structures import Detections
+from detector.tasks import BOXES, Task
 
 _UNCERTAIN_FROM = 1 / 3
 """The share of its class's threshold from which a box is too likely an object to be taught as background."""
@@ -39,9 +40,11 @@ class Teacher:
     """The score from which a box is sure, for each of its labels."""
     student_labels: tuple[int, ...]
     """The student's label for each of its own."""
+    task: Task = BOXES
+    """What it teaches: its own task if that is the student's, and else only boxes."""
 
     @classmethod
-    def open(cls, exp: Exp, classes: Sequence[str], device: torch.device) -> Self:
+    def open(cls, exp: Exp, classes: Sequence[str], task: Task, device: torch.device) -> Self:
         """Open a run's `teacher`, with the options that it was validated with. All ranks call this together."""
         assert exp.teacher is not None
         machine = Exp().update(num_threads=exp.num_threads, eval_batch_size=exp.eval_batch_size)
@@ -54,10 +57,10 @@ class Teacher:
                 f"The teacher {exp.teacher} opens only with its own experiment. Export it with that one, by "
                 "`detector export`, and give the export as teacher."
             ) from None
-        return cls.of(detector, classes)
+        return cls.of(detector, classes, task)
 
     @classmethod
-    def of(cls, detector: Detector, classes: Sequence[str]) -> Self:
+    def of(cls, detector: Detector, classes: Sequence[str], task: Task = BOXES) -> Self:
         """Make a detector the teacher of these classes, at its best thresholds unless it was given its own."""
         info, options, names = detector.info, detector.options, spelled_as(detector.classes, classes)
         if sorted(names) != sorted(classes):
@@ -66,13 +69,25 @@ class Teacher:
                 f"{some_of(classes, 10)}. Those in only one: {some_of(sorted({*names} ^ {*classes}), 10)}. "
                 "Train a teacher on this data."
             )
+        if info.task.name != task.name and not task.boxes_suffice:
+            raise CheckpointError(
+                f"The teacher {detector.path} has task={info.task.name}, whose boxes would mislead task={task.name}. "
+                "Train a teacher for this task."
+            )
+        if info.task.skeleton and task.skeleton:
+            check_same_points(f"The teacher {detector.path}", info.task.skeleton, task.skeleton)
         if info.best_confidence is not None and options.class_confidence is None:
             options = choose_thresholds(options, vars(info), "best", None, logger.warning)
         thresholds = options.thresholds(len(names))
         detector = detector.with_confidence_at_most(_UNCERTAIN_FROM * min(thresholds))
         # Test-time augmentation fuses weak boxes too, which a graph with NMS in it has dropped.
         detector = detector.with_options(tta=detector.backend.built_in is None)
-        return cls(detector, thresholds, tuple(map(list(classes).index, names)))
+        return cls(
+            detector,
+            thresholds,
+            tuple(map(list(classes).index, names)),
+            info.task if info.task.name == task.name else BOXES,
+        )
 
     def label(self, photos: Index, should_continue: Callable[[], bool]) -> list[Objects | None] | None:
         """Return each photo's objects, with None for an unreadable one; or None if that was broken off.
@@ -107,9 +122,11 @@ class Teacher:
         """Turn detections into sure boxes, and uncertain ones to ignore. The weakest are background."""
         thresholds = np.array(self.thresholds, found.scores.dtype)[found.labels]
         sure = found.scores >= thresholds
-        is_taken = (iou(found.boxes[:, None], found.boxes[sure]) > _SAME_OBJECT).any(axis=1)
+        each = found.to_found()
+        is_taken = (each.geometry.overlaps(each, each.select(sure)) > _SAME_OBJECT).any(axis=1)
         uncertain = (found.scores >= _UNCERTAIN_FROM * thresholds) & ~is_taken
         # A score is the product of two estimates: that there is an object, and that its box and class are right.
         certainty = (np.sqrt(found.scores) * sure).astype(np.float32)
         labels = np.array(self.student_labels)[found.labels]
-        return Objects(found.boxes.astype(np.float32), labels, certainty)[sure | uncertain]
+        shapes = None if self.task == BOXES else found.shapes
+        return Objects(found.boxes.astype(np.float32), labels, certainty, shapes, self.task)[sure | uncertain]

@@ -132,7 +132,7 @@ def _train(
     watchdog.enter("reading the images")
     teacher = None
     if exp.unlabelled and exp.teacher and not start.resumed:
-        teacher = Teacher.open(exp, run.classes, place.device)
+        teacher = Teacher.open(exp, run.classes, run.task, place.device)
         run = _taught_by(teacher, run)
     state, loader = assemble(run, start, place.device)
     state.lineage = distributed.on_main(lambda: _lineage(run))

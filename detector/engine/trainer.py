@@ -122,7 +122,7 @@ class Trainer:
                 self_training.take((), schedule.step)
                 return
             info = replace(detector.info, best_confidence=results.confidence, by_class=results.by_class)
-            self.label_photos(Teacher.of(replace(detector, info=info), self.state.classes))
+            self.label_photos(Teacher.of(replace(detector, info=info), self.state.classes, self.state.task))
 
     def _next_batches(self) -> list[Batch]:
         """Return the step's labelled batch, and then its batch of photos if it has one."""

@@ -20,7 +20,7 @@ _CHANNELS = 256
 _DROPOUT = 0.3
 """The share of the tokens' channels that an image loses in training. A few photos are soon learnt by heart."""
 _CLASS_GAIN = 1 / 3
-"""The class logits sum over a thousand channels with no norm after them, so they must move more slowly than the rest."""
+"""The class logits sum over a thousand channels with no norm after them, so they must move more slowly."""
 
 
 class FoundationYOLOX(YOLOX):

@@ -68,6 +68,10 @@ class Task:
         """Return which objects have what the task `needs`."""
         return np.ones(len(labels.boxes), np.bool_)
 
+    def lie_at_all_angles(self, labels: Labels) -> bool:
+        """Whether the labels themselves show that the objects have no upright, as in aerial images."""
+        return False
+
     def columns(self, labels: Labels) -> dict[str, Any]:
         """Return the columns that an index changes in order to serve this task, and no other."""
         return {"outlines": None, "keypoints": None, "skeleton": None}

@@ -10,6 +10,7 @@ from detector.engine.teacher import Teacher
 from detector.errors import CheckpointError
 from detector.exp import Exp
 from detector.structures import Detections
+from detector.tasks import BOXES
 from tests.inference.samples import CLASSES, write_checkpoint, write_picture
 
 VALIDATED = {"confidence": 0.3, "by_class": {"confidence": [0.6, 0.3, 0.15]}}
@@ -17,7 +18,7 @@ VALIDATED = {"confidence": 0.3, "by_class": {"confidence": [0.6, 0.3, 0.15]}}
 
 def opened(path, classes=CLASSES):
     exp = Exp().update(teacher=path, num_threads=1, eval_batch_size=2)
-    return Teacher.open(exp, classes, torch.device("cpu"))
+    return Teacher.open(exp, classes, BOXES, torch.device("cpu"))
 
 
 def test_each_class_has_its_threshold_and_is_matched_by_name(tmp_path):

@@ -88,6 +88,8 @@ def symmetry_findings(indexes: Sequence[Index]) -> Iterator[Finding]:
 def _verdict(evidence: Evidence) -> str:
     if evidence.pair:
         return "they tell {!r} from {!r}".format(*evidence.pair)
+    if evidence.at_all_angles:
+        return "the labels lie at all angles"
     measured = f"({evidence.preference:.2f} ± {min(evidence.margin, 0.5):.2f}, where 0.5 is symmetric)"
     if evidence.harmful:
         return f"the objects tell them apart {measured}"

@@ -58,16 +58,20 @@ class Evidence:
     """Whether an asymmetry would have shown."""
     pair: Pair | None
     """Two classes that the transform turns into each other, going by their names or their looks."""
+    at_all_angles: bool = False
+    """Whether the labels show objects at all angles. A `preference` then only shows which roads were flown over."""
 
     @property
     def harmful(self) -> bool:
         """Whether the data surely tells the transform apart."""
-        return self.pair is not None or self.preference - self.margin > _ASYMMETRIC_ABOVE
+        is_preferred = self.preference - self.margin > _ASYMMETRIC_ABOVE
+        return self.pair is not None or (is_preferred and not self.at_all_angles)
 
     @property
     def harmless(self) -> bool:
         """Whether the data surely looks the same after the transform."""
-        return not self.harmful and self.sharp and max(self.preference, 0.5) + self.margin < _SYMMETRIC_BELOW
+        is_even = self.sharp and max(self.preference, 0.5) + self.margin < _SYMMETRIC_BELOW
+        return not self.harmful and (is_even or self.at_all_angles)
 
 
 @dataclass(frozen=True)
@@ -111,6 +115,7 @@ def measure_symmetry(indexes: Sequence[Index]) -> Symmetry:
         )  # A tie counts half.
 
     sharp = preference(matches(np.roll(crops, _SIDE // 2, axis=(1, 2)))[0]) >= _SHARP
+    at_all_angles = all(index.task.lie_at_all_angles(index) for index in indexes)
 
     def evidence(transformed: _Crops, words: Sequence[str]) -> Evidence:
         changed, rematched = matches(transformed)
@@ -119,7 +124,9 @@ def measure_symmetry(indexes: Sequence[Index]) -> Symmetry:
             skeleton.names if skeleton else (), [each for each in words if each in _UPRIGHT]
         )
         pairs = [*_named_pairs(classes, words), *points, *_swapped_pairs(classes, labels, matched, rematched)]
-        return Evidence(preference(changed), 1 / math.sqrt(count), sharp, next(iter(pairs), None))
+        return Evidence(
+            preference(changed), 1 / math.sqrt(count), sharp, next(iter(pairs), None), at_all_angles
+        )
 
     return Symmetry(
         flip=evidence(crops[:, :, ::-1], _SIDEWAYS),

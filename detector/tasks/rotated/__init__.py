@@ -23,7 +23,9 @@ if TYPE_CHECKING:
 Rows = NDArray[np.floating]
 
 _ROUNDING = 0.02
-"""A shape that fills all but this share of a rectangle is that rectangle."""
+"""A shape that is off by no more than this share is a rectangle."""
+_TILT, _TILTED_SHARE, _FEWEST_TILTED = np.radians(15), 1 / 3, 20
+"""Of evenly spread angles, two thirds are further than this from both axes. Of text or of shelves, few are."""
 
 
 @dataclass(frozen=True)
@@ -39,6 +41,11 @@ class Rotated(Task):
         if (outlines := labels.outlines) is None:
             return np.zeros(len(labels.boxes), np.bool_)
         return outlines.areas() < (1 - _ROUNDING) * area(outlines.bounds())
+
+    def lie_at_all_angles(self, labels: Labels) -> bool:
+        angles = self.shapes(labels, slice(None))[:, 4]
+        tilted = abs(np.sin(2 * angles)) > np.sin(2 * _TILT)
+        return bool(tilted.sum() > max(_TILTED_SHARE * len(angles), _FEWEST_TILTED))
 
     def columns(self, labels: Labels) -> dict[str, Any]:
         rotated = rotated_from_corners(corner_points(labels.boxes))

@@ -1,0 +1,130 @@
+"""Each task through the real commands, crossed with what a run can do."""
+
+import json
+import shutil
+
+import pytest
+
+import detector
+from tests.engine.runs import Run, signal_at
+from tests.models.foundations import write_foundation
+from tests.processes import Command
+
+TASKS = "rotated", "keypoints", "masks"
+each_task = pytest.mark.parametrize("task", TASKS)
+
+
+def succeeds(result):
+    assert result.returncode == 0, result.stderr
+    return result
+
+
+def refuses(result, *facts):
+    assert result.returncode == 2, result.stderr
+    for fact in facts:
+        assert fact in result.stderr
+
+
+@pytest.fixture(scope="module")
+def taught(learnt, tmp_path_factory):
+    """Gives the run that teaches a task to the box model `learnt`, made on first use."""
+    root = tmp_path_factory.mktemp("taught")
+
+    def of(task):
+        run = Run(learnt.data, root, task)
+        if not run.folder.exists():
+            settings = (
+                f"task={task} width=0.125 batch_size=8 max_epoch=4 random_size=2,2 mosaic_prob=0 lr=0.003"
+            )
+            words = run.words(f"{settings} eval_interval=9 checkpoint_epochs=9 -c {learnt.folder}")
+            command = Command(words, root / f"{task}.log")
+            assert command.wait(seconds=600) == 0, command.output
+        return run
+
+    return of
+
+
+@each_task
+def test_a_box_model_learns_the_task_and_evaluation_agrees(taught, task, cli, tmp_path):
+    run = taught(task)
+    [last] = run.rows("ap")
+    assert last["ap50"] > 0.3
+    assert last["box_ap"] > 0.3
+    assert last["ap"] != last["box_ap"]
+    succeeds(cli("eval", "-c", run.folder, "report=false", "--json", tmp_path / "own.json"))
+    assert json.loads((tmp_path / "own.json").read_text())["stats"][0] == pytest.approx(last["ap"], abs=0.01)
+    found = detector.load(run.folder, confidence=0.01, device="cpu")(next(run.data.glob("val/*.jpg")))
+    assert found.task.name == task
+    assert len(found.shapes) == len(found) > 0
+
+
+@each_task
+def test_a_run_with_a_teacher_resumes_exactly(taught, task, cli, run, other_run, renamed_shapes):
+    photos = shutil.copytree(renamed_shapes / "train", run.root / "photos")
+    settings = f"task={task} unlabelled={photos} teacher={taught(task).folder} max_epoch=1 degrees=30"
+    succeeds(cli(*run.words(settings)))
+    assert cli(*other_run.words(settings, signal_at(5))).returncode == 143
+    succeeds(cli(*other_run.words(f"{settings} --resume")))
+    run.assert_same_as(other_run)
+    assert len(run.checkpoint()["training"]["self_training"]["labels"]) > 4
+
+
+def test_a_teacher_of_boxes_teaches_those_to_masks_and_is_refused_for_rotated_boxes(
+    learnt, cli, run, renamed_shapes
+):
+    settings = f"unlabelled={renamed_shapes / 'train'} teacher={learnt.folder} max_epoch=1"
+    refuses(cli(*run.words(f"task=rotated {settings}")), "teacher", "task=rotated")
+    succeeds(cli(*run.words(f"task=masks {settings}")))
+
+
+def test_a_new_run_has_the_task_of_its_weights_unless_given_another(taught, cli, run, other_run):
+    settings = f"width=0.125 max_epoch=1 -c {taught('keypoints').folder}"
+    succeeds(cli(*run.words(settings)))
+    assert run.settings()["task"] == "keypoints"
+    assert "Not loaded" not in succeeds(cli(*other_run.words(f"{settings} task=masks"))).stderr
+    assert other_run.checkpoint()["task"] == "masks"
+    refuses(cli(*other_run.words(f"{settings} task=rotated --resume")), "task")
+    refuses(cli("eval", "-c", run.folder, "task=masks"), "task=keypoints")
+
+
+def test_another_skeleton_is_refused_in_training_and_in_evaluation(taught, cli, run):
+    other = shutil.copytree(run.data, run.root / "other")
+    for file in other.glob("annotations/*.json"):
+        file.write_text(file.read_text().replace('"left', '"port'))
+    weights = taught("keypoints").folder
+    refuses(cli(*run.words(f"width=0.125 -c {weights}"), f"data_dir={other}"), "skeleton")
+    refuses(cli("eval", "-c", weights, f"data_dir={other}"), "skeleton")
+    refuses(cli(*run.words("task=keypoints flip_prob=0.5"), f"data_dir={other}"), "flip_idx")
+    succeeds(cli(*run.words("task=keypoints max_epoch=1 recipe=yolox"), f"data_dir={other}"))
+    assert run.settings()["flip_prob"] == 0
+
+
+@each_task
+def test_a_task_without_its_labels_is_refused(task, cli, run):
+    plain = shutil.copytree(run.data, run.root / "plain")
+    for file in plain.glob("annotations/*.json"):
+        document = json.loads(file.read_text())
+        kept = "id", "image_id", "category_id", "bbox"
+        document["annotations"] = [{key: each[key] for key in kept} for each in document["annotations"]]
+        file.write_text(json.dumps(document))
+    refuses(cli(*run.words(f"task={task}"), f"data_dir={plain}"), f"task={task} needs", "task=boxes")
+    assert not run.folder.exists() or not any(run.folder.iterdir())
+
+
+def test_custom_code_that_would_ignore_the_shapes_is_refused(cli, run):
+    loss = """
+        def get_loss(self):
+            class Loss(torch.nn.Module):
+                def forward(self, raw, targets, counts, grid, use_l1):
+                    return {"all": raw.sum()}
+            return Loss()
+    """
+    refuses(cli(*run.words("task=masks", loss)), "shapes=None")
+    refuses(cli(*run.words("task=masks keypoint_sigmas=0.1")), "keypoint_sigmas")
+
+
+def test_masks_train_on_two_ranks_with_a_foundation_crops_and_accumulation(run, tmp_path):
+    settings = f"task=masks foundation={write_foundation(tmp_path / 'vit')} train_on_crops=true accumulate=2"
+    command = Command(run.words(f"{settings} max_epoch=1 re_prob=0.5 -d 2"), tmp_path / "log")
+    assert command.wait() == 0, command.output
+    assert run.rows("mask_loss")[-1]["mask_loss"] > 0
