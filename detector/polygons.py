@@ -14,7 +14,7 @@ from detector.ragged import Offsets, gather, offsets_of, owners_of, span
 Points = NDArray[np.float64]
 """(n, 2): x and y. Pixel centres lie at halves."""
 
-_NO_AREA = 1e-6
+NO_AREA = 1e-6
 
 
 @dataclass(frozen=True, eq=False)
@@ -103,16 +103,16 @@ class Polygons:
         """Return each ring's area, which is positive if it runs clockwise."""
         (x, y), following = self.points.T, self._following()
         with np.errstate(over="ignore", invalid="ignore"):  # Unchecked points may hold anything.
-            trapezoids = (x - x[following]) * (y + y[following]) / 2
-        return np.bincount(owners_of(self.ring_offsets), trapezoids, len(self.ring_offsets) - 1).astype(
-            np.float64
-        )
+            trapezoids = (x - x[following]) * (y + y[following])
+        del following  # At COCO's size, each of these arrays takes 200 MB.
+        return np.bincount(owners_of(self.ring_offsets), trapezoids, len(self.ring_offsets) - 1) / 2
 
-    def clockwise(self) -> Self:
-        """Return them with every ring as a part, for files in which the direction means nothing."""
+    def clockwise(self, holes: NDArray[np.bool_] | bool = False) -> Self:
+        """Return them with every ring as a part, for files in which the direction means nothing, but these `holes`."""
         places, rings = np.arange(len(self.points)), owners_of(self.ring_offsets)
         backwards = (self.ring_offsets[:-1] + self.ring_offsets[1:] - 1)[rings] - places
-        return replace(self, points=self.points[np.where((self.ring_areas() < 0)[rings], backwards, places)])
+        is_reversed = (self.ring_areas() < 0) != holes
+        return replace(self, points=self.points[np.where(is_reversed[rings], backwards, places)])
 
     def keep_rings(self, kept: NDArray[np.bool_]) -> Self:
         """Return the same objects with only the rings in the (rings,) mask."""
@@ -136,7 +136,7 @@ class Polygons:
             kept = np.column_stack([inside, crosses])
             ring_offsets = offsets_of(inside + crosses.astype(np.int64))[result.ring_offsets]
             result = type(self)(np.stack([points, crossings], axis=1)[kept], ring_offsets, self.offsets)
-        return self if result is self else result.keep_rings(abs(result.ring_areas()) > _NO_AREA)
+        return self if result is self else result.keep_rings(abs(result.ring_areas()) > NO_AREA)
 
     def rasterize(self, height: int, width: int) -> NDArray[np.bool_]:
         """Return (objects, height, width) masks of the pixels whose centres are inside."""

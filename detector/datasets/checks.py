@@ -16,6 +16,9 @@ from detector.datasets.index import Index, base_name, box_areas, to_xywh
 from detector.datasets.misread import LEAST_EVIDENCE, NEARLY_ALL, fit, refuse_misread
 from detector.datasets.problems import Kind, Problem
 from detector.errors import DataError
+from detector.polygons import NO_AREA
+from detector.ragged import owners_of
+from detector.tasks.keypoints import SEEN
 
 MAX_COORDINATE = 1e9
 ROUNDING = 0.5
@@ -26,7 +29,7 @@ _Entry = tuple[str, str]
 
 
 def check(draft: Draft) -> Draft:
-    """Return the draft without its unusable boxes and repeated class names, each counted as a problem."""
+    """Return the draft without its unusable boxes, shapes and repeated class names, each counted as a problem."""
     draft = _with_ordered_corners(_as_corners_if_shown(draft) if draft.may_be_corners else draft)
     index = draft.index
     owners = index.owners()
@@ -56,7 +59,41 @@ def check(draft: Draft) -> Draft:
         if uses > 1:
             problems.append(Problem(Kind.MERGED_CLASS, origin, name, uses - 1))
     index = index.keep_boxes(usable).with_classes(list(dict.fromkeys(index.classes)))
-    return replace(draft, index=index, problems=problems)
+    return _with_usable_keypoints(_with_usable_outlines(replace(draft, index=index, problems=problems)))
+
+
+def _with_usable_outlines(draft: Draft) -> Draft:
+    """Drop the rings that are not finite or enclose nothing. Their objects keep their boxes."""
+    index = draft.index
+    if (outlines := index.outlines) is None:
+        return draft
+    usable = abs(outlines.ring_areas()) > NO_AREA
+    far = np.flatnonzero(~((outlines.points > -MAX_COORDINATE) & (outlines.points < MAX_COORDINATE))) // 2
+    usable[np.searchsorted(outlines.ring_offsets, far, side="right") - 1] = False
+    if usable.all():
+        return draft
+    objects = owners_of(outlines.offsets)[~usable]
+    areas = np.where(np.isfinite(index.areas) & (index.areas > NO_AREA), index.areas, box_areas(index.boxes))
+    return replace(
+        draft,
+        index=replace(index, outlines=outlines.keep_rings(usable), areas=areas),
+        problems=draft.problems + _per_image(draft, Kind.BAD_OUTLINE, index.owners()[objects]),
+    )
+
+
+def _with_usable_keypoints(draft: Draft) -> Draft:
+    """Give every point one of COCO's three visibilities, and zeros to those that are not labelled or not finite."""
+    index = draft.index
+    if index.keypoints is None:
+        return draft
+    visibility = index.keypoints[..., 2]
+    finite = (np.abs(index.keypoints) < MAX_COORDINATE).all(axis=2)
+    labelled = visibility >= SEEN  # Pre-labels have a confidence in its place.
+    keypoints = np.dstack([index.keypoints[..., :2], np.where(visibility == 1, 1, 2)])
+    keypoints[~(finite & labelled)] = 0
+    objects, _ = np.nonzero(labelled & ~finite)
+    problems = draft.problems + _per_image(draft, Kind.BAD_KEYPOINT, index.owners()[objects])
+    return replace(draft, index=replace(index, keypoints=keypoints), problems=problems)
 
 
 def _as_corners_if_shown(draft: Draft) -> Draft:
@@ -111,15 +148,26 @@ def _refuse_fractions(draft: Draft, telling: NDArray[np.bool_]) -> None:
 
 
 def repeated_boxes(splits: Mapping[str, Index]) -> list[Problem]:
-    """Return a problem for each image in which a box has the same class and corners as another."""
+    """Return a problem for each image in which an object has the same class, corners and shapes as another."""
     problems = []
     for split, index in splits.items():
-        rows = np.column_stack([index.owners(), index.labels, index.boxes])
-        rows = rows[np.lexsort(rows.T)]
-        repeats = rows[1:][(rows[1:] == rows[:-1]).all(axis=1)]
-        for i, times in sorted(Counter(repeats[:, 0].astype(np.int64).tolist()).items()):
+        owners = index.owners()
+        rows = np.column_stack([owners, index.labels, index.boxes])
+        order = np.lexsort(rows.T)
+        same = (rows[order[1:]] == rows[order[:-1]]).all(axis=1)
+        alike = np.union1d(order[1:][same], order[:-1][same]).tolist()
+        uses = Counter((int(owners[row]), rows[row].tobytes(), _shapes_of(index, row)) for row in alike)
+        repeats = Counter(key[0] for key, times in uses.items() for _ in range(times - 1))
+        for i, times in sorted(repeats.items()):
             problems.append(Problem(Kind.DUPLICATE_BOX, index.files[i], "", times, split))
     return problems
+
+
+def _shapes_of(index: Index, row: int) -> Hashable:
+    """Return what tells one object's shapes from another's, wherever its rings begin."""
+    rings = [] if index.outlines is None else index.outlines.rings(row)
+    points = frozenset(point.tobytes() for ring in rings for point in ring)
+    return points, None if index.keypoints is None else index.keypoints[row].tobytes()
 
 
 def repeated_images(splits: Mapping[str, Index], *, thorough: bool) -> list[Problem]:

@@ -76,6 +76,7 @@ def load_dataset(
         if split not in SPLITS:
             raise SettingError(f"Splits are train, val and test, not {split!r}.{did_you_mean(split, SPLITS)}")
     request = _request(path, images, annotations or {}, image_dirs or {}, "test" in (splits or ()))
+    request = replace(request, for_keypoints=task == "keypoints")
     read = partial(
         read_split, need_images=need_images, need_sizes=need_sizes, train_on_crowds=train_on_crowds, task=task
     )
@@ -209,7 +210,10 @@ def read_split(
         return split != "test" and not (may_be_background and is_background)
 
     def checked(own: SplitReader) -> Draft:
-        draft = replace(own, task=task).read()
+        own = replace(own, task=task)
+        draft = own.read()
+        if own.wants_outlines:  # Then no shape was reduced to its box.
+            draft.problems = [each for each in draft.problems if each.kind is not Kind.BOX_FROM_POLYGON]
         if needs_boxes(draft) and not supplements and not len(draft.index.boxes):
             raise _no_boxes(draft, split, own)
         draft = pair(draft, own.images, finders, need_images, need_sizes, scored=scored, locate=locate)

@@ -13,14 +13,21 @@ class Kind(Enum):
     NON_FINITE_BOX = "boxes that are not finite: dropped"
     OUTSIDE_BOX = "boxes wholly outside their image: dropped"
     ORPHAN_BOX = "boxes of an image that the file does not list: dropped"
-    BOX_FROM_POLYGON = "polygons, masks, ellipses and rotated boxes: given their upright box"
+    BOX_FROM_POLYGON = (
+        "polygons, masks, ellipses and rotated boxes: given their upright box; "
+        "task=masks or task=rotated learns them"
+    )
+    BAD_OUTLINE = (
+        "polygons and masks that are malformed, not finite or without area: dropped, their boxes kept"
+    )
+    BAD_KEYPOINT = "keypoints that are not finite: taken as not labelled"
     NOT_A_BOX = "annotations that outline no object (lines, points, tags): skipped"
     UNNAMED_BOX = "boxes without a class: dropped"
     DUPLICATE_BOX = "boxes that repeat another exactly: kept"
     SUSPECT_BOXES = "boxes that look like corners, not x, y, width, height: kept"
     ASSUMED_CORNER = "tables whose x, y could be a corner or the centre: read as the top left corner"
     ASSUMED_COLUMNS = "tables that do not say what their numbers mean: read as their boxes show"
-    POSE_ROWS = "YOLO labels that look like a box and keypoints, not a polygon: read as that box"
+    POSE_ROWS = "YOLO labels that look like a box and keypoints, not a polygon: read as such"
     IGNORED_BOX = "boxes marked to be ignored: neither trained on nor scored"
     CVAT_MASK = "masks from CVAT, which marks each as a crowd: taken for single objects"
     MASK_CROWD = (

@@ -28,7 +28,13 @@ TINY_BOX = 4
 """Pixels at the input size: half the finest stride, below which a box is seldom learned."""
 
 _HELD_OUT = "held-out"
-_ALWAYS_NAMED = (Kind.UNREAD_LABELS, Kind.UNREAD_SPLIT, Kind.CLASS_FIELD, Kind.ASSUMED_COLUMNS)
+_ALWAYS_NAMED = (
+    Kind.UNREAD_LABELS,
+    Kind.UNREAD_SPLIT,
+    Kind.CLASS_FIELD,
+    Kind.ASSUMED_COLUMNS,
+    Kind.UNUSED_FIELD,
+)
 """Findings whose count alone would not tell what to do."""
 _SIDE_EDGES = (0, TINY_BOX, 8, 16, 32, 96)
 

@@ -4,7 +4,7 @@ from detector.datasets.synthetic import SHAPES, draw_shapes
 
 def test_drawn_data_is_clean_varied_and_follows_its_seed(tmp_path):
     first, again, other = (
-        load_dataset(draw_shapes(tmp_path / name, train=20, val=4, size=96, seed=seed))
+        load_dataset(draw_shapes(tmp_path / name, train=20, val=4, size=96, seed=seed), task="all")
         for name, seed in [("first", 1), ("again", 1), ("other", 2)]
     )
     train = first.splits["train"]

@@ -98,6 +98,17 @@ class SplitReader(ABC):
         """Whether keypoints are to be kept."""
         return self.task in ("keypoints", "all")
 
+    def unused(self, outlines: bool, keypoints: bool) -> list[Problem]:
+        """Return a problem for each of these kinds of label that the files hold and that is not wanted."""
+        kinds = {
+            "polygons or masks, which task=masks and task=rotated learn": outlines
+            and not self.wants_outlines,
+            "keypoints, which task=keypoints learns": keypoints and not self.wants_keypoints,
+        }
+        return [
+            Problem(Kind.UNUSED_FIELD, self.location, kind) for kind, is_unused in kinds.items() if is_unused
+        ]
+
     @property
     def location(self) -> str:
         """Where the annotations are, for messages."""

@@ -55,6 +55,8 @@ class Request:
     """The annotation file, list or label folder that was given for a split."""
     image_dirs: Mapping[str, tuple[Folder, ...]]
     needs_test: bool
+    for_keypoints: bool = False
+    """Whether keypoints are the task, for which COCO has files of their own."""
 
     @property
     def root(self) -> Folder:

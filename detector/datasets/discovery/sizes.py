@@ -4,6 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 
 import numpy as np
+from numpy.typing import NDArray
 
 from detector.datasets.discovery.draft import Draft
 from detector.datasets.images.decode import Header
@@ -48,9 +49,7 @@ def settle_sizes(draft: Draft, headers: Mapping[int, Header]) -> dict[int, str]:
                 )
                 continue
             if i in resized and not draft.normalized:
-                scale = np.divide(real, stated)[::-1]
-                index.boxes[index.rows(i)] *= np.tile(scale, 2)
-                index.areas[index.rows(i)] *= scale.prod()
+                _scale(index, index.rows(i), np.divide(real, stated)[::-1])
             index.sizes[i] = real
             draft.note(
                 Kind.RESIZED_IMAGE if i in resized else Kind.WRONG_SIZE, i, f"{index.files[i]}: {sizes}"
@@ -83,6 +82,17 @@ def settle_orientations(draft: Draft, headers: Mapping[int, Header]) -> None:
         if not (presumed[i] and index.apply_exif[i]):
             kind = Kind.TURNED_IMAGE if index.apply_exif[i] else Kind.UNTURNED_IMAGE
             draft.note(kind, i, f"{index.files[i]}: orientation {header.orientation}")
+
+
+def _scale(index: Index, rows: slice, scale: NDArray[np.float64]) -> None:
+    """Scale these objects, in place, by one factor across and one down."""
+    index.boxes[rows] *= np.tile(scale, 2)
+    index.areas[rows] *= scale.prod()
+    if index.keypoints is not None:
+        index.keypoints[rows, :, :2] *= scale
+    if (outlines := index.outlines) is not None:
+        start, stop = outlines.ring_offsets[outlines.offsets[[rows.start, rows.stop]]]
+        outlines.points[start:stop] *= scale
 
 
 def _resized(draft: Draft, images: Sequence[int], stated: Size, real: Size) -> set[int]:

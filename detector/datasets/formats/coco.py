@@ -14,32 +14,48 @@ import numpy as np
 from msgspec import Struct
 from numpy.typing import NDArray
 
+from detector.boxes import to_centres
 from detector.datasets.discovery.draft import Draft, FileReader
 from detector.datasets.discovery.signatures import refuse_unread_format
+from detector.datasets.formats.coco_shapes import (
+    declared_skeleton,
+    keypoint_fields,
+    read_keypoints,
+    read_outlines,
+    segmentation_of,
+    skeleton_fields,
+    values_of,
+)
 from detector.datasets.formats.output import OutputSplit
 from detector.datasets.formats.records import marks
-from detector.datasets.formats.shapes import around_rotated
 from detector.datasets.index import Dataset, Id, Index, to_xywh
 from detector.datasets.parsing import class_name, near_miss, peek, read_json, stated_side
 from detector.datasets.problems import Kind, Problem
 from detector.errors import DataError, some_of
 from detector.files import write_json
+from detector.polygons import Polygons
+from detector.standalone import rotated_corners
+from detector.tasks import Skeleton
+from detector.tasks.rotated import are_rectangles
 
 _T = TypeVar("_T")
 _Record = TypeVar("_Record", "_Image", "_Category")
 _WrittenId = int | float | str
 _NO_BOX = (np.nan,) * 4
 _SAMPLE_BYTES = 2**16
-_FURTHER_FIELDS = {
-    "polygons and masks": re.compile(rb'"segmentation"\s*:\s*(\[\s*\[\s*\d|\{)'),
-    "keypoints": re.compile(rb'"keypoints"\s*:\s*\[\s*\d'),
-}
+_SHAPES = (
+    re.compile(rb'"segmentation"\s*:\s*(\[\s*\[\s*\d|\{)'),
+    re.compile(rb'"keypoints"\s*:\s*\[\s*\d'),
+)
 
 
 class _Category(Struct):
     id: _WrittenId
     name: str | int
     supercategory: Any = None
+    keypoints: Any = None
+    skeleton: Any = None
+    flip_idx: Any = None
 
 
 class _Image(Struct, gc=False):
@@ -71,14 +87,6 @@ class _Document(Struct):
     annotations: list[_Annotation] | None = None
 
 
-class _Outline(Struct):
-    segmentation: list[list[float] | float] | dict[str, Any] | None = None
-
-
-class _Outlines(Struct):
-    annotations: list[_Outline]
-
-
 class CocoReader(FileReader):
     """Reads one COCO file."""
 
@@ -104,23 +112,30 @@ class CocoReader(FileReader):
         marked = {
             i: a for i, a in enumerate(annotations) if a.iscrowd or a.difficult or a.ignore or a.attributes
         }
-        boxes = self._boxes(annotations, marked, owners, problems)
+        sizes = np.array([(stated_side(each.height), stated_side(each.width)) for each in images], np.int32)
+        boxes, outlines = self._boxes_and_outlines(annotations, marked, owners, sizes, problems)
+        keypoints, skeleton = None, None
+        if self.wants_keypoints:
+            keypoints, skeleton = read_keypoints(self.file, [*map(self._skeleton, categories)], labels)
         crowd, difficult = self._marks(marked, labels, owners, problems)
         index = Index.from_columns(
             [_name(category) for category in categories],
             [_plain(category.id) for category in categories],
             names=[_file_name(image) for image in images],
             ids=[_plain(image.id) for image in images],
-            sizes=[(stated_side(image.height), stated_side(image.width)) for image in images],
+            sizes=sizes,
             owners=owners,
             boxes=boxes,
             labels=labels,
             areas=np.array([annotation.area for annotation in annotations], np.float64),
             crowd=crowd,
             difficult=difficult,
+            outlines=outlines,
+            keypoints=keypoints,
+            skeleton=skeleton,
         )
         self._refuse_corners(index, problems)
-        problems += [Problem(Kind.UNUSED_FIELD, self.location, name) for name in _further_fields(self.file)]
+        problems += self.unused(*_holds_shapes(self.file))
         is_unnamed = bool(images) and not (images[0].file_name or images[0].coco_url)
         hint = near_miss(self.file, "file_name") if is_unnamed else ""
         return replace(self.draft(index, problems), written_with_sides=True, hint=hint)
@@ -153,8 +168,10 @@ class CocoReader(FileReader):
         is_usual = 2 * np.bincount(labels, crowd) > np.bincount(labels)
         crowds = np.flatnonzero(crowd & ~difficult & (owners >= 0)).tolist()
         suspects = [i for i in crowds if is_usual[labels[i]] or marked[i].attributes]
-        outlines = self._parse(_Outlines).annotations if suspects else []
-        masks = [i for i in suspects if isinstance(outlines[i].segmentation, dict)]
+        is_mask = (
+            [isinstance(each, dict) for each in values_of(self.file, "segmentation")] if suspects else []
+        )
+        masks = [i for i in suspects if is_mask[i]]
         # CVAT marks every mask so, and has an attribute for a true crowd.
         if single := [
             i for i in masks if isinstance(own := marked[i].attributes, dict) and "occluded" in own
@@ -174,6 +191,10 @@ class CocoReader(FileReader):
                 crowd[i] |= is_crowd
                 difficult[i] |= is_difficult
         return crowd, difficult
+
+    def _skeleton(self, category: _Category) -> Skeleton | None:
+        where = f"{self.file}, category {_name(category)!r}"
+        return declared_skeleton(category.keypoints, category.skeleton, category.flip_idx, where)
 
     def _distinct(self, records: list[_Record], name: Callable[[_Record], str]) -> list[_Record]:
         """Drop the images or categories that repeat another. Two that differ may not share an id."""
@@ -216,14 +237,45 @@ class CocoReader(FileReader):
             )
         return categories, labels.astype(np.int32)
 
-    def _boxes(
+    def _boxes_and_outlines(
         self,
         annotations: list[_Annotation],
         marked: Mapping[int, _Annotation],
         owners: NDArray[np.int64],
+        sizes: NDArray[np.int32],
         problems: list[Problem],
-    ) -> NDArray[np.float64]:
-        """Return (annotations, 4) corners. One with neither a box nor a polygon gets the owner -1."""
+    ) -> tuple[NDArray[np.float64], Polygons | None]:
+        """Return (annotations, 4) corners, and any wanted outlines. One with neither gets the owner -1."""
+        boxes, boxless = self._boxes(annotations, owners)
+        outlines = Polygons.none(len(boxes))
+        wanted = owners >= 0 if self.wants_outlines else boxless
+        if wanted.any():
+            outlines, malformed = read_outlines(self.file, sizes[owners], wanted)
+            problems += [Problem(Kind.BAD_OUTLINE, self.location, f"annotations[{i}]") for i in malformed]
+            own = outlines[boxless]
+            boxes[boxless], owners[boxless] = own.bounds(), np.where(own.counts() > 2, owners[boxless], -1)
+        for i in np.flatnonzero(boxless).tolist():
+            kind = Kind.BOX_FROM_POLYGON if owners[i] >= 0 else Kind.NOT_A_BOX
+            problems.append(Problem(kind, self.location, f"annotations[{i}]"))
+        # CVAT writes a rotated box as it was before its rotation.
+        angles = {i: angle for i, each in marked.items() if (angle := _rotation(each)) and not boxless[i]}
+        if angles:
+            rows = np.array([*angles])
+            with np.errstate(invalid="ignore", over="ignore"):
+                corners = rotated_corners(np.column_stack([to_centres(boxes[rows]), [*angles.values()]]))
+            rotated = Polygons.of_corners(corners).clockwise()
+            boxes[rows] = rotated.bounds()
+            problems += [Problem(Kind.BOX_FROM_POLYGON, self.location, f"annotations[{i}]") for i in angles]
+            sources, own = np.arange(len(boxes)), outlines[rows]
+            is_box = (own.counts() == 0) | are_rectangles(own)
+            sources[rows[is_box]] = len(boxes) + np.flatnonzero(is_box)
+            outlines = Polygons.join([outlines, rotated])[sources]
+        return boxes, outlines if self.wants_outlines and len(outlines.points) else None
+
+    def _boxes(
+        self, annotations: list[_Annotation], owners: NDArray[np.int64]
+    ) -> tuple[NDArray[np.float64], NDArray[np.bool_]]:
+        """Return the (annotations, 4) corners as they are stated, and which annotations of an image state none."""
         rows = [annotation.bbox or _NO_BOX for annotation in annotations]
         if set(map(len, rows)) - {4}:
             at = next(i for i, row in enumerate(rows) if len(row) != 4)
@@ -234,29 +286,11 @@ class CocoReader(FileReader):
         boxes = np.fromiter(chain.from_iterable(rows), np.float64, 4 * len(rows)).reshape(-1, 4)
         with np.errstate(invalid="ignore", over="ignore"):
             boxes[:, 2:] += boxes[:, :2]
-        boxless = [
-            i for i in np.flatnonzero(np.isnan(boxes[:, 0]) & (owners >= 0)).tolist() if rows[i] is _NO_BOX
-        ]
-        if boxless and len(boxless) == len(rows) and (hint := near_miss(self.file, "bbox")):
+        boxless = np.isnan(boxes[:, 0]) & (owners >= 0)
+        boxless[boxless] = [rows[i] is _NO_BOX for i in np.flatnonzero(boxless).tolist()]
+        if rows and boxless.all() and (hint := near_miss(self.file, "bbox")):
             raise DataError(f"{self.file}: no annotation has a bbox.{hint} Rename it.")
-        outlines = self._parse(_Outlines).annotations if boxless else []
-        for i in boxless:
-            polygons = outlines[i].segmentation
-            values = np.hstack([[], *polygons]) if isinstance(polygons, list) else np.empty(0)
-            if len(values) >= 6:
-                boxes[i] = values[::2].min(), values[1::2].min(), values[::2].max(), values[1::2].max()
-            else:
-                owners[i] = -1
-            kind = Kind.BOX_FROM_POLYGON if owners[i] >= 0 else Kind.NOT_A_BOX
-            problems.append(Problem(kind, self.location, f"annotations[{i}]"))
-        for i, annotation in marked.items():
-            # CVAT writes a rotated box as it was before its rotation.
-            if isinstance(annotation.attributes, dict) and rows[i] is not _NO_BOX:
-                degrees = annotation.attributes.get("rotation")
-                if isinstance(degrees, int | float) and 0 < abs(degrees) < 360:
-                    boxes[i] = around_rotated(boxes[i].tolist(), math.radians(degrees))
-                    problems.append(Problem(Kind.BOX_FROM_POLYGON, self.location, f"annotations[{i}]"))
-        return boxes
+        return boxes, boxless
 
     def _refuse_corners(self, index: Index, problems: list[Problem]) -> None:
         """Raise if the boxes overshoot their images as x, y, width, height, but fit as corners."""
@@ -281,14 +315,20 @@ class CocoReader(FileReader):
         )
 
 
-def _further_fields(file: Path) -> list[str]:
-    """Return what annotations hold besides boxes, going by a few places in the file, so that its size costs nothing."""
+def _rotation(annotation: _Annotation) -> float:
+    """Return the angle in CVAT's attribute, which is in degrees and clockwise, or 0."""
+    degrees = annotation.attributes.get("rotation") if isinstance(annotation.attributes, dict) else None
+    return math.radians(degrees) if isinstance(degrees, int | float) and abs(degrees) < 360 else 0
+
+
+def _holds_shapes(file: Path) -> list[bool]:
+    """Tell whether there are outlines, and keypoints, from a few places in the file, so that its size costs nothing."""
     with file.open("rb") as stream:
         size, samples = stream.seek(0, 2), []
         for start in range(0, size, max(size // 8, _SAMPLE_BYTES)):
             stream.seek(start)
             samples.append(stream.read(_SAMPLE_BYTES))
-    return [name for name, pattern in _FURTHER_FIELDS.items() if any(map(pattern.search, samples))]
+    return [any(map(pattern.search, samples)) for pattern in _SHAPES]
 
 
 def _parent(categories: list[_Category]) -> _Category | None:
@@ -339,7 +379,10 @@ def write(dataset: Dataset, splits: Sequence[OutputSplit], out: Path) -> None:
     for split in splits:
         index = split.index
         category_ids = index.category_ids if own_ids else range(1, len(index.classes) + 1)
-        categories = [{"id": i, "name": name} for i, name in zip(category_ids, index.classes, strict=True)]
+        points = skeleton_fields(index.skeleton) if index.skeleton else {}
+        categories = [
+            {"id": i, "name": name, **points} for i, name in zip(category_ids, index.classes, strict=True)
+        ]
         boxes, areas = to_xywh(index.boxes).round(6).tolist(), index.areas.round(6).tolist()
         images, annotations = [], []
         for i, (height, width) in enumerate(index.sizes.tolist()):
@@ -351,6 +394,11 @@ def write(dataset: Dataset, splits: Sequence[OutputSplit], out: Path) -> None:
                 ids = {"id": row + 1, "image_id": image_id, "category_id": category_ids[index.labels[row]]}
                 annotation = {**ids, "bbox": boxes[row], "area": areas[row], "iscrowd": int(index.crowd[row])}
                 annotation["segmentation"] = []  # Several parsers count on the key.
+                if index.outlines is not None:
+                    outline = index.outlines[row : row + 1]
+                    annotation["segmentation"] = segmentation_of(outline, (height, width), index.crowd[row])
+                if index.keypoints is not None:
+                    annotation |= keypoint_fields(index.keypoints[row])
                 if index.difficult[row]:
                     annotation["difficult"] = 1
                 if split.scores is not None:

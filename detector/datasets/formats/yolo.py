@@ -2,10 +2,11 @@
 
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import yaml
@@ -16,12 +17,17 @@ from detector.datasets.discovery.draft import Draft
 from detector.datasets.discovery.finder import stem
 from detector.datasets.discovery.signatures import format_of, identify
 from detector.datasets.formats.output import OutputSplit, format_number, write_file
+from detector.datasets.formats.seams import seamed, unseamed
 from detector.datasets.formats.shapes import Corners, around_centre, around_points
 from detector.datasets.formats.sidecars import SidecarReader
-from detector.datasets.index import Dataset, Index, Record, base_name
+from detector.datasets.formats.yolo_poses import Pose, PoseRow, pose_settings
+from detector.datasets.index import Dataset, Index, Record, base_name, join_skeletons
 from detector.datasets.parsing import number, read_lines
 from detector.datasets.problems import Kind, Problem
 from detector.errors import DataError, some_of
+from detector.tasks import Keypoints
+from detector.tasks.keypoints import SHARE_OF_BOX
+from detector.tasks.rotated import are_rectangles
 
 MAX_UNNAMED_CLASSES = 10_000
 
@@ -29,13 +35,23 @@ _FILES_SAMPLED = 50
 _NOT_LABELS = re.compile(r"(classes|labels|readme.*|licen[sc]e|train|trainval|val|valid|test)\.txt", re.I)
 
 
+class _Row(NamedTuple):
+    """One object, in fractions of its image's size. It has a polygon, points after its box, or neither."""
+
+    label: int
+    corners: Corners
+    polygon: list[float]
+    points: list[float]
+    where: str
+
+
 @dataclass(frozen=True)
 class YoloReader(SidecarReader):
-    """Reads the label files of one split: a row for each object, with its class and a normalised box."""
+    """Reads the label files of one split: a row for each object, with its class and a box, a polygon or a pose."""
 
     classes: tuple[str, ...] | None
-    keypoints: bool = False
-    """Whether each row goes on with a pose after its box."""
+    pose: Pose | None = None
+    """What the dataset's description says of keypoints, if it has one."""
     local_names: tuple[tuple[Path, tuple[str, ...]], ...] = ()
     """Each label folder's own names, where the folders number the classes differently."""
 
@@ -49,25 +65,37 @@ class YoloReader(SidecarReader):
     def read(self) -> Draft:
         """Read every file's rows. Boxes stay fractions until the images' sizes are known."""
         entries, origins, watched = self.sidecars.gather(".txt", is_label_file)
-        problems, keypoints = [], self.keypoints
-        if not keypoints and _look_like_poses([file for _, file in entries if file]):
-            keypoints = True
+        problems, pose = [], self.pose or Pose(self.location, {})
+        are_poses = pose.is_stated
+        if not are_poses and _look_like_poses([file for _, file in entries if file]):
+            are_poses = True
             problems.append(Problem(Kind.POSE_ROWS, self.location, "state kpt_shape in data.yaml"))
-        records, highest, further = [], -1, set[str]()
+        records, poses, highest, has_polygons, has_poses = [], list[PoseRow](), -1, False, False
         for name, file in entries:
-            try:
-                boxes, labels = self._rows(Path(file), keypoints, further) if file else ([], [])
-            except DataError as error:
-                if not (other := identify(Path(file or ""))) or not other.remedy:
-                    raise
-                raise DataError(f"{error} If the file is {other.name}, {other.remedy}.") from None
-            records.append(Record(name, (0, 0), boxes, labels, stem(name)))
+            rows = self._rows(Path(file), are_poses) if file else []
+            labels, is_outlined = [row.label for row in rows], any(row.polygon for row in rows)
+            outlines = (
+                unseamed([row.polygon for row in rows]) if is_outlined and self.wants_outlines else None
+            )
+            records.append(
+                Record(name, (0, 0), [row.corners for row in rows], labels, stem(name), outlines=outlines)
+            )
+            if self.wants_keypoints:
+                poses += (PoseRow(row.points, row.where) for row in rows)
             highest = max([highest, *labels])
+            has_polygons, has_poses = (
+                has_polygons or is_outlined,
+                has_poses or any(row.points for row in rows),
+            )
         classes = self.classes or [str(label) for label in range(highest + 1)]
         if self.classes is None:
             problems.append(Problem(Kind.UNNAMED_CLASSES, self.location, "add a classes.txt", len(classes)))
-        problems += [Problem(Kind.UNUSED_FIELD, self.location, name) for name in sorted(further)]
+        problems += self.unused(has_polygons, has_poses)
         index = Index.from_records(classes, records)
+        if has_poses and self.wants_keypoints:
+            keypoints, skeleton = pose.keypoints(poses, index.labels, classes)
+            areas = index.areas if index.outlines else SHARE_OF_BOX * index.areas
+            index = replace(index, keypoints=keypoints, skeleton=skeleton, areas=areas)
         # Notepad adds a suffix to a name that was typed with one.
         aliases = {
             i: name.removesuffix(".txt") for i, (name, _) in enumerate(entries) if name.endswith(".txt.txt")
@@ -78,26 +106,31 @@ class YoloReader(SidecarReader):
         )
         return replace(draft, normalized=True, named_by_labels=True, written_with_sides=True)
 
-    def _rows(self, file: Path, keypoints: bool, further: set[str]) -> tuple[list[list[float]], list[int]]:
-        """Return a label file's corners, as fractions of the image's size, and its labels.
+    def _rows(self, file: Path, are_poses: bool) -> list[_Row]:
+        """Return a label file's rows. A file in another format is refused as that."""
+        try:
+            return [*self._parse(file, are_poses)]
+        except DataError as error:
+            if not (other := identify(file)) or not other.remedy:
+                raise
+            raise DataError(f"{error} If the file is {other.name}, {other.remedy}.") from None
 
-        `further` gains what else its rows hold.
-        """
+    def _parse(self, file: Path, are_poses: bool) -> Iterator[_Row]:
         if file.parts[-2:] in (("gt", "gt.txt"), ("det", "det.txt")):
             raise DataError(f"{file} is in MOTChallenge's text format, which is not read. Export it as COCO.")
         local = next((names for folder, names in self.local_names if file.is_relative_to(folder)), None)
-        boxes, labels = [], []
         for line_number, line in read_lines(file):
             where = f"{file}, line {line_number}"
-            label, *values = _numbers(line, where)
-            is_pose = keypoints or _is_pose(values)
-            boxes.append(_corners(values[:4] if is_pose else values, where))
-            if len(values) > 4:
-                further.add("keypoints" if is_pose else "polygons")
-            labels.append(_label(label, local or self.classes, where))
-        if local and self.classes:
-            labels = [self.classes.index(local[label]) for label in labels]
-        return boxes, labels
+            written, *values = _numbers(line, where)
+            points = values[4:] if are_poses or _is_pose(values) else []
+            polygon = values if len(values) > 4 and not points else []
+            corners, label = (
+                _corners(polygon or values[:4], where),
+                _label(written, local or self.classes, where),
+            )
+            if local and self.classes:
+                label = self.classes.index(local[label])
+            yield _Row(label, corners, polygon, points, where)
 
 
 def is_label_file(file: str) -> bool:
@@ -186,14 +219,34 @@ def _label(value: float, classes: tuple[str, ...] | None, where: str) -> int:
 
 
 def write(dataset: Dataset, splits: Sequence[OutputSplit], out: Path) -> None:
-    """Write `data.yaml` and a label file for each image. A row has no place for a score."""
+    """Write `data.yaml` and a label file for each image. A row holds a pose or else a polygon, and never a score."""
     folders = {split.name or "train": split.image_folder for split in splits}
     description = folders | {"names": dict(enumerate(dataset.classes))}
+    if skeleton := join_skeletons(split.index for split in splits):
+        description |= pose_settings(skeleton, len(dataset.classes))
     write_file(out / "data.yaml", yaml.safe_dump(description, allow_unicode=True, sort_keys=False))
     for split in splits:
-        index = split.index
+        index = split.index.for_task(Keypoints(skeleton)) if skeleton else split.index
         for i, name in enumerate(split.file_names):
-            corners = (index.boxes[index.rows(i)] / index.sizes[i, [1, 0, 1, 0]]).clip(0, 1)
-            rows = zip(index.labels[index.rows(i)].tolist(), to_centres(corners).tolist(), strict=True)
-            lines = (f"{label} {' '.join(format_number(value, 9) for value in box)}\n" for label, box in rows)
+            rows = zip(index.labels[index.rows(i)].tolist(), _shares(index, i), strict=True)
+            lines = (f"{label} {' '.join(format_number(value, 9) for value in row)}\n" for label, row in rows)
             write_file(out / "labels" / split.name / f"{stem(name)}.txt", "".join(lines))
+
+
+def _shares(index: Index, i: int) -> list[list[float]]:
+    """Return the numbers after the class in each row of image `i`. An object without an outline has its box."""
+    rows, size = index.rows(i), index.sizes[i, ::-1]
+    boxes = to_centres((index.boxes[rows] / np.tile(size, 2)).clip(0, 1))
+    if index.keypoints is not None:
+        points = index.keypoints[rows] / (*size, 1)
+        is_written = (points[..., 2] > 0) & (abs(points[..., :2] - 0.5) <= 0.5).all(axis=2)
+        points = np.where(is_written[..., None], points, 0)
+        return np.hstack([boxes, points.reshape(len(boxes), 3 * points.shape[1])]).tolist()
+    shares = boxes.tolist()
+    if index.outlines is not None:
+        whole = index.outlines[rows]
+        inside = whole.clipped(np.array([0, 0, *size]))
+        for row, is_rectangle in enumerate(are_rectangles(whole)):  # Cut, it would not have four corners.
+            if rings := (whole if is_rectangle else inside).rings(row):
+                shares[row] = (seamed(rings) / size).ravel().tolist()
+    return shares

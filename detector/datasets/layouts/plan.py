@@ -21,7 +21,13 @@ from detector.datasets.formats import ANNOTATION_SUFFIXES, FORMATS, Format
 from detector.datasets.formats.records import RecordReader
 from detector.datasets.layouts.parts import divided, with_exclusive_folders
 from detector.datasets.layouts.sidecars import declared_classes, find_voc, voc_readers
-from detector.datasets.layouts.split_files import TASKS_WITHOUT_BOXES, find_coco, find_cvat, other_task
+from detector.datasets.layouts.split_files import (
+    KEYPOINTS,
+    TASKS_WITHOUT_BOXES,
+    find_coco,
+    find_cvat,
+    other_task,
+)
 from detector.datasets.layouts.yolo import find_described, find_yolo, yolo_readers
 from detector.datasets.problems import Kind, Problem
 from detector.errors import DataError, some_of
@@ -246,12 +252,20 @@ def _account(request: Request, main: Layout) -> Layout:
     """Return the layout with each file that it leaves as a reader, a supplement or a problem."""
     plan = _Plan(request, main)
     supplements = (each.reader for some in main.supplements.values() for each in some)
+    has_poses = request.for_keypoints and main.name == "COCO"
+    has_poses = has_poses and any(other_task(reader.place) == KEYPOINTS for reader in main.readers.values())
     readable = []
     for found in request.inventory.besides([*main.readers.values(), *supplements]):
         file, name, remedy = found
         task = other_task(Path(file)) if name == "COCO" else ""
         if remedy:
             plan.list_unread([file], f"it is {name}; to use it, {remedy}")
+        elif has_poses and Path(file).name.lower().startswith("instances"):
+            plan.list_unread([file], "it is COCO's file for other tasks (boxes and masks)")
+        elif task == KEYPOINTS and not request.for_keypoints:
+            plan.list_unread(
+                [file], f"it is COCO's file for another task ({task}), which task=keypoints reads"
+            )
         elif not task:
             readable.append(found)
         elif task not in TASKS_WITHOUT_BOXES:

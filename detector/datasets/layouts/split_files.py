@@ -13,6 +13,7 @@ from detector.datasets.formats.cvat import CvatReader
 from detector.datasets.parsing import peek, read_text
 
 TASKS_WITHOUT_BOXES = ("captions", "image_info")
+KEYPOINTS = "person_keypoints"
 
 _USUAL_NAME = re.compile(r"^instances|\.coco\.json$", re.IGNORECASE)
 
@@ -26,11 +27,11 @@ def find_coco(request: Request) -> Layout | None:
     """Find a COCO file for each split."""
     if any(file.suffix.lower() != ".json" for file in (request.file, *request.annotations.values()) if file):
         return None
-    files = [request.file] if request.file else _coco_files(request.inventory)
+    files = [request.file] if request.file else _coco_files(request.inventory, request.for_keypoints)
     readers = []
     for split, own_files in request.assign(files).items():
         for file in own_files:
-            own_name = file.stem.partition("instances_")[2]
+            own_name = file.stem.partition("instances_")[2] or file.stem.partition(f"{KEYPOINTS}_")[2]
             subset = file.stem if split_of(file.stem) else request.split_of(file) or own_name
             search = request.search(split, [request.root.at(file.parent)], subset)
             readers.append((split, CocoReader(search, file)))
@@ -77,7 +78,7 @@ def looks_like_coco(file: Path) -> bool:
     return not start.startswith("[") and bool(_USUAL_NAME.search(file.name) or _TELLING_KEY.search(start))
 
 
-def _coco_files(inventory: Inventory) -> list[Path]:
+def _coco_files(inventory: Inventory, for_keypoints: bool) -> list[Path]:
     def is_coco(file: Path) -> bool:
         return inventory.format_of(file) in ("COCO", UNKNOWN.name, "") and looks_like_coco(file)
 
@@ -86,7 +87,9 @@ def _coco_files(inventory: Inventory) -> list[Path]:
 
     def look_in(folders: list[Folder | None]) -> list[Path]:
         files = [file for folder in folders if folder for file in folder.files(".json")]
-        if instances := [file for file in files if file.name.lower().startswith("instances")]:
+        if for_keypoints and (poses := [file for file in files if other_task(file) == KEYPOINTS]):
+            files = poses
+        elif instances := [file for file in files if file.name.lower().startswith("instances")]:
             covered = {None, *(split_of(file.stem) or "train" for file in instances)}
             others = (file for file in files if not _OTHER_TASK.match(file.name))
             files = instances + [file for file in others if split_of(file.stem) not in covered]

@@ -15,6 +15,7 @@ from detector.datasets.discovery.folders import IMAGE_FOLDERS, LABEL_FOLDERS, Fo
 from detector.datasets.discovery.layout import Layout, Request
 from detector.datasets.formats.sidecars import read_class_names
 from detector.datasets.formats.yolo import YoloReader, is_label_file
+from detector.datasets.formats.yolo_poses import Pose
 from detector.datasets.layouts.sidecars import SplitPaths, arrange, by_folder, loose_files
 from detector.datasets.parsing import class_name, peek, read_lines, read_yaml
 from detector.datasets.problems import Kind, Problem
@@ -53,6 +54,7 @@ def find_described(request: Request) -> Layout | None:
         return None
     settings = _read_settings(file)
     classes = _class_names(file, settings, request.root)
+    pose = Pose.among(str(file), settings)
     parts: dict[str, list[Folder | Path]] = {}
     image_dirs, problems = {}, []
     for key in _SPLIT_KEYS:
@@ -76,17 +78,17 @@ def find_described(request: Request) -> Layout | None:
     if not request.images:
         request = replace(request, image_dirs={**image_dirs, **request.image_dirs})
     if not parts:
-        return _find_loose(request, classes, "kpt_shape" in settings)
+        return _find_loose(request, classes, pose)
     for key in settings.keys() - set(_SPLIT_KEYS):
         usual = get_close_matches(key, _SPLIT_KEYS, n=1, cutoff=0.75)
         if usual and split_of(usual[0]) not in parts:
             detail = f"it has the key {key!r}, where {usual[0]!r} is expected"
             problems.append(Problem(Kind.UNREAD_SPLIT, str(file), detail))
-    layout = _layout(request, parts, classes, "kpt_shape" in settings)
+    layout = _layout(request, parts, classes, pose)
     return replace(layout, problems=problems, described_by=f"{file.name} names")
 
 
-def _find_loose(request: Request, classes: _Names | None = None, keypoints: bool = False) -> Layout | None:
+def _find_loose(request: Request, classes: _Names | None = None, pose: Pose | None = None) -> Layout | None:
     """Find folders of label files, split by `train.txt` and the like or else by their names."""
     root = request.root
     given = [Folder(path) for path in request.annotations.values() if path.is_dir()]
@@ -99,9 +101,9 @@ def _find_loose(request: Request, classes: _Names | None = None, keypoints: bool
         classes, local = _loose_names(root, train_first)
     lists = {split_of(key) or key: [file] for key in _SPLIT_KEYS if (file := _list_file(root, key))}
     if "train" in lists:
-        layout = _layout(request, lists, classes, keypoints, local)
+        layout = _layout(request, lists, classes, pose, local)
         return replace(layout, described_by="the lists of names make up")
-    return _layout(request, by_folder(request, folders), classes, keypoints, local)
+    return _layout(request, by_folder(request, folders), classes, pose, local)
 
 
 def _loose_names(root: Folder, folders: Sequence[Folder]) -> tuple[_Names | None, dict[Path, _Names]]:
@@ -139,13 +141,13 @@ def _layout(
     request: Request,
     parts: SplitPaths,
     classes: tuple[str, ...] | None,
-    keypoints: bool,
+    pose: Pose | None,
     local_names: Mapping[Path, _Names] | None = None,
 ) -> Layout:
     innermost_first = tuple(sorted((local_names or {}).items(), reverse=True))
     lists = [item for item in chain(*parts.values(), request.annotations.values()) if isinstance(item, Path)]
     everywhere = _listed_label_folders(request, lists) if lists else []
-    reader = partial(YoloReader, classes=classes, keypoints=keypoints, local_names=innermost_first)
+    reader = partial(YoloReader, classes=classes, pose=pose, local_names=innermost_first)
     return Layout("YOLO", request.root.path, arrange(request, everywhere, parts, reader))
 
 

@@ -201,18 +201,18 @@ def test_a_mask_in_cvats_coco_export_is_one_object_unless_it_says_otherwise(tmp_
 @pytest.mark.parametrize(
     ("format", "change", "unused"),
     [
-        ("yolo", {"labels/b.txt": "0 .1 .1 .5 .2 .3 .6"}, "polygons"),
+        ("yolo", {"labels/b.txt": "0 .1 .1 .5 .2 .3 .6"}, "task=masks"),
         (
             "coco",
             {"result.json": coco() | {"annotations": [coco()["annotations"][0] | {"keypoints": [1, 2, 2]}]}},
-            "keypoints",
+            "task=keypoints",
         ),
     ],
 )
 def test_labels_besides_boxes_are_named_as_unused(tmp_path, format, change, unused):
     [problem] = load_dataset(write(tmp_path, splitless(format) | change)).problems
     assert problem.kind is Kind.UNUSED_FIELD
-    assert problem.detail == unused
+    assert unused in problem.detail
 
 
 def test_labelmes_embedded_images_are_used_and_the_folder_is_left_alone(tmp_path, monkeypatch):
