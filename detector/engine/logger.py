@@ -18,6 +18,7 @@ from detector.engine.run_dir import RunDir
 from detector.engine.state import RunState
 from detector.errors import DataError, RunError, some_of
 from detector.evaluation.outcome import Results
+from detector.evaluation.scores import Scores
 from detector.exp.settings import settings_of
 from detector.images import Image
 from detector.progress import progress
@@ -25,6 +26,7 @@ from detector.reporting.callbacks import Callback, RunInfo, listening
 from detector.reporting.metrics import MetricsLog
 from detector.reporting.preview import batch_sheet, prediction_sheet
 from detector.structures import Batch, Detections
+from detector.tasks import BOXES
 from detector.text import table
 
 _DATA_WAIT_WORTH_ADVICE = 0.3
@@ -78,14 +80,18 @@ class Logger:
             logger.info("Final phase: mosaic and mixup are off, and the L1 loss is on.")
 
     def log_validation(self, results: Results, loss: float | None, is_best: bool) -> None:
-        row: dict[str, Any] = {"ap": results.ap, "ap50": results.ap50}
+        row: dict[str, Any] = _aps(results)
         if loss is not None:
             row["val_loss"] = loss
-        line = f"Epoch {self._schedule.epoch}: AP {results.ap:.4f}, AP50 {results.ap50:.4f}"
+        line = (
+            f"Epoch {self._schedule.epoch}: {results.task.ap_name} {results.ap:.4f}, AP50 {results.ap50:.4f}"
+        )
+        if results.task != BOXES:
+            line += f", box AP {results.box_ap:.4f}"
         if is_best:
             line += " (best)"
         if len(results.sources) > 1:
-            row["sources"] = {name: {"ap": s.ap, "ap50": s.ap50} for name, s in results.sources.items()}
+            row["sources"] = {name: _aps(scores) for name, scores in results.sources.items()}
             line += "".join(f"; {name}: AP {scores.ap:.4f}" for name, scores in results.sources.items())
         self._log_row(row)
         logger.info(line)
@@ -252,3 +258,7 @@ class HealthCheck:
                 f"{skipped} of the run's few steps went to finding fp16's loss scale. Use precision=fp32."
             )
         return skipped
+
+
+def _aps(scored: Results | Scores) -> dict[str, float]:
+    return {"ap": scored.ap, "ap50": scored.ap50, "box_ap": scored.box_ap}

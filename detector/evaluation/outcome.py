@@ -1,6 +1,6 @@
 """What an evaluation returns."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from statistics import fmean
 from typing import Any
@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from detector.evaluation import Scores
 from detector.evaluation.analysis.operating_point import OperatingPoint
+from detector.tasks import Task
 
 
 @dataclass(frozen=True)
@@ -25,14 +26,29 @@ class Results(OperatingPoint):
     """What a checkpoint stores for choosing thresholds, as `ModelInfo` has it."""
 
     @property
+    def task(self) -> Task:
+        """What was scored."""
+        return next(iter(self.sources.values())).task
+
+    @property
+    def stats(self) -> tuple[float, ...]:
+        """COCO's metrics for the task, as in `Scores`."""
+        return tuple(map(_mean, zip(*(scores.stats for scores in self.sources.values()), strict=True)))
+
+    @property
     def ap(self) -> float:
-        """COCO's AP, or mAP@0.5:0.95, from 0 to 1."""
-        return max(self._mean(0), 0)
+        """COCO's AP for the task, or mAP@0.5:0.95, from 0 to 1."""
+        return max(self.stats[0], 0)
+
+    @property
+    def box_ap(self) -> float:
+        """That of the upright boxes, whatever the task."""
+        return max(_mean(scores.box_ap for scores in self.sources.values()), 0)
 
     @property
     def ap50(self) -> float:
         """mAP@0.5, from 0 to 1."""
-        return max(self._mean(1), 0)
+        return max(self.stats[1], 0)
 
     @property
     def per_class(self) -> dict[str, float | None]:
@@ -52,14 +68,14 @@ class Results(OperatingPoint):
         return self.matrix(list(self.per_class))
 
     def to_json(self) -> dict[str, Any]:
-        """Return COCO's 12 metrics as `stats`, each class's AP as `per_class`, and the figures at the thresholds."""
+        """Return COCO's metrics as `stats`, each class's AP as `per_class`, and the figures at the thresholds."""
         figures = "confidence", "class_confidence", "precision", "recall", "f1", "false_positives"
         counted = {name: getattr(self, name) for name in figures}
         each = {name: scores.to_json() for name, scores in self.sources.items()}
         if len(each) == 1:
             return next(iter(each.values())) | counted
-        stats = [self._mean(metric) for metric in range(12)]
-        return {"stats": stats, "per_class": self.per_class, "sources": each} | counted
+        means = {"task": self.task.name, "ap": self.ap, "box_ap": self.box_ap, "stats": list(self.stats)}
+        return means | {"per_class": self.per_class, "sources": each} | counted
 
     def table(self) -> str:
         """Return the metrics as text."""
@@ -67,6 +83,7 @@ class Results(OperatingPoint):
             return next(iter(self.sources.values())).table()
         return "\n\n".join(f"{name}\n{scores.table()}" for name, scores in self.sources.items())
 
-    def _mean(self, metric: int) -> float:
-        defined = [scores.stats[metric] for scores in self.sources.values() if scores.stats[metric] >= 0]
-        return fmean(defined) if defined else -1.0
+
+def _mean(values: Iterable[float]) -> float:
+    defined = [value for value in values if value >= 0]
+    return fmean(defined) if defined else -1.0

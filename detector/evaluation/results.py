@@ -18,6 +18,7 @@ from detector.files import atomic_write
 from detector.objects import PerObject
 from detector.outputs import check_outputs, is_empty, recorded
 from detector.structures import Detections
+from detector.tasks import BOXES, Task
 
 Floats = NDArray[np.float64]
 Ints = NDArray[np.int64]
@@ -45,6 +46,8 @@ class DetectionTable(PerObject):
     labels: Ints
     not_finite: int
     """How many detections were left out because a coordinate or the score is NaN or infinite."""
+    shapes: Any = None
+    """What the index's task has of each beside its box, as `Detections` hold it."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -76,7 +79,20 @@ def flatten(index: Index, detections: Sequence[Detections]) -> DetectionTable:
     if len(unknown := labels[(labels < 0) | (labels >= len(index.classes))]):
         raise ValueError(f"Expected labels from 0 to {len(index.classes) - 1}, found {unknown[0]}.")
     finite = np.isfinite(boxes).all(axis=1) & np.isfinite(scores)
-    return DetectionTable(images, boxes, scores, labels, int((~finite).sum()))[finite]
+    shapes = _joined_shapes(index.task, detections)
+    if shapes is not None and shapes.dtype != object:
+        shapes = shapes.astype(np.float64)
+        finite &= np.isfinite(shapes).all(axis=tuple(range(1, shapes.ndim)))
+    return DetectionTable(images, boxes, scores, labels, int((~finite).sum()), shapes)[finite]
+
+
+def _joined_shapes(task: Task, detections: Sequence[Detections]) -> NDArray[Any] | None:
+    parts = [getattr(each, task.name) for each in detections if len(each)]
+    if task == BOXES or not parts:
+        return None
+    if any(part is None for part in parts):
+        raise ValueError(f"The index is for task={task.name}, but some detections have no `{task.name}`.")
+    return np.concatenate(parts)
 
 
 def scorable(found: Detections, max_detections: int, per_class: bool = True) -> Detections:

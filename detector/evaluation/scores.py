@@ -2,7 +2,8 @@
 
 import math
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
+from functools import cache
 from typing import Any, get_args
 
 import numpy as np
@@ -17,13 +18,13 @@ from detector.evaluation.coco import UNDEFINED, Scorer, accumulate, ignored_boxe
 from detector.evaluation.results import Ints, flatten
 from detector.evaluation.voc import VocAP, voc_ap
 from detector.structures import Detections
+from detector.tasks import BOXES, Task
 from detector.text import table
 
 SCORERS: tuple[Scorer, ...] = get_args(Scorer)
 SPLITS = ("train", "val", "test", "all")
 """What can be scored. "all" joins every split that has boxes."""
-MAX_DETECTIONS = 100
-"""COCO's cap on the detections of one class in one image."""
+MAX_DETECTIONS = BOXES.max_detections
 FEWEST_RESAMPLES, MOST_RESAMPLES = 100, 100_000
 NEARLY_ZERO = 0.005
 """An mAP below this deserves `explain_zero_ap`."""
@@ -36,7 +37,9 @@ class Scores:
     """The metrics of one split, each from 0 to 1. Without ground truth one is None, or COCO's -1 in `stats`."""
 
     stats: tuple[float, ...]
-    """mAP, AP50, AP75; mAP of small, medium and large; AR at 1, 10 and the cap; AR of the three sizes."""
+    """mAP, AP50, AP75; mAP of small, medium and large; AR at 1, 10 and the cap; AR of the three sizes.
+
+    They are those of the task. Keypoints have COCO's ten: mAP, AP50, AP75, medium and large, and the same of AR."""
     per_class: dict[str, float | None]
     """The AP of each class, by name."""
     per_class_ar: dict[str, float | None]
@@ -48,6 +51,14 @@ class Scores:
     """The 95% bootstrap interval of `ap`, if one was asked for."""
     without_near_duplicates: WithoutNearDuplicates | None = None
     """The AP of the other images, if some are near-duplicates of training images."""
+    box_ap: float = UNDEFINED
+    """The mAP of the upright boxes. VOC's APs are always theirs too."""
+    task: Task = field(default=BOXES, repr=False)
+
+    @property
+    def metrics(self) -> dict[str, float]:
+        """The `stats` by name, such as "ap75" and "ar_large"."""
+        return dict(zip(self.task.metrics, self.stats, strict=True))
 
     @property
     def ap(self) -> float:
@@ -62,6 +73,9 @@ class Scores:
     def to_json(self) -> dict[str, Any]:
         """Return the scores as a dictionary that `json.dumps` takes."""
         document: dict[str, Any] = {
+            "task": self.task.name,
+            "ap": self.ap,
+            "box_ap": self.box_ap,
             "stats": list(self.stats),
             "per_class": self.per_class,
             "per_class_ar": self.per_class_ar,
@@ -76,24 +90,28 @@ class Scores:
         return document
 
     def table(self) -> str:
-        """Return plain text with COCO's 12 metrics, then a row for each class."""
-        stats = [_cell(value) for value in self.stats]
-        sizes, voc = ["small", "medium", "large"], self._voc()
-        summary = [
-            ["Precision", "AP", "AP50", "AP75", *sizes],
-            ["", *stats[:6]],
-            ["Recall", "AR@1", "AR@10", f"AR@{self.max_detections}", *sizes],
-            ["", *stats[6:]],
-        ]
+        """Return plain text with COCO's metrics, then a row for each class."""
+        stats, voc, ap = {name: _cell(x) for name, x in self.metrics.items()}, self._voc(), self.task.ap_name
+        special = {"ap": ap, "ar1": "AR@1", "ar10": "AR@10", "ar": f"AR@{self.max_detections}"}
+        summary = []
+        for title, kind in (("Precision", "ap"), ("Recall", "ar")):
+            names = [name for name in stats if name.startswith(kind)]
+            summary.append(
+                [title, *(special.get(name) or name.partition("_")[2] or name.upper() for name in names)]
+            )
+            summary.append(["", *(stats[name] for name in names)])
+        of_boxes = "" if self.task == BOXES else " (boxes)"
         columns = [self.per_class, self.per_class_ar, *(each.per_class for each in voc.values())]
         classes = [
-            ["Class", "AP", "AR", *(f"VOC {kind}" for kind in voc)],
+            ["Class", ap, "AR", *(f"VOC {kind}{of_boxes}" for kind in voc)],
             *([name, *(_cell(column[name]) for column in columns)] for name in self.per_class),
-            ["(mean)", stats[0], stats[8], *(_cell(each.mean) for each in voc.values())],
+            ["(mean)", stats["ap"], stats["ar"], *(_cell(each.mean) for each in voc.values())],
         ]
         parts = [table(summary), table(classes)]
+        if of_boxes:
+            parts.insert(1, f"Box AP: {_cell(self.box_ap)}")
         if self.ap_interval:
-            parts.insert(1, f"95% interval of AP: {' to '.join(map(_cell, self.ap_interval))}")
+            parts.insert(1, f"95% interval of {ap}: {' to '.join(map(_cell, self.ap_interval))}")
         if self.without_near_duplicates:
             parts.insert(1, str(self.without_near_duplicates))
         return "\n\n".join(parts)
@@ -114,8 +132,9 @@ def score(
 ) -> Scores:
     """Score one `Detections` for each image of `index`, whose labels are positions in `index.classes`.
 
-    COCO's metrics count the best `max_detections` of each class in each image: by default 100, or more if the
-    labels have more. VOC's count them all.
+    What is scored is the index's task: the boxes, or the detections' `rotated`, `keypoints` or `masks`.
+    COCO's metrics count the best `max_detections` of each class in each image: by default 100, or 20 for keypoints,
+    or more if the labels have more. VOC's count them all.
     `bootstrap` is how many resamples of the images give `ap_interval`; 1,000 is usual.
     """
     if scorer not in SCORERS:
@@ -127,17 +146,26 @@ def score(
     check_bootstrap(bootstrap)
     if not len(index) or not index.classes:
         raise DataError("There is nothing to score against: the split has no images or no classes.")
-    results = flatten(index, detections)
-    curves = accumulate(index, results, scorer, max_detections)
-    eleven_point, all_point = voc_ap(index, results) if voc else (None, None)
+    task, results = index.task, flatten(index, detections)
+    matcher = cache(lambda: Matcher(index, results, max_detections))
+    boxes = index.for_task(BOXES), replace(results, shapes=None)
+    curves = accumulate(*boxes, scorer, box_cap(task, max_detections))
+    [box_ap] = curves.stats(["ap"])
+    if task != BOXES:  # hotcoco takes no overlaps but its own.
+        curves = (
+            matcher().curves() if scorer == "hotcoco" else accumulate(index, results, scorer, max_detections)
+        )
+    eleven_point, all_point = voc_ap(*boxes) if voc else (None, None)
     return Scores(
-        curves.stats(),
+        curves.stats(task.metrics),
         {name: curves.ap(label) for label, name in enumerate(index.classes)},
         {name: curves.ar(label) for label, name in enumerate(index.classes)},
         max_detections,
         eleven_point,
         all_point,
-        ap_interval(Matcher(index, results, max_detections), bootstrap) if bootstrap else None,
+        ap_interval(matcher(), bootstrap) if bootstrap else None,
+        box_ap=box_ap,
+        task=task,
     )
 
 
@@ -150,11 +178,13 @@ def check_bootstrap(resamples: int) -> None:
         )
 
 
-def cap_for(indexes: Iterable[Index], usual: int = MAX_DETECTIONS) -> int:
-    """Return the cap on detections for these labels: the `usual` one, unless an image has more boxes of a class.
+def cap_for(indexes: Iterable[Index], usual: int | None = None) -> int:
+    """Return the cap on detections for these labels: the `usual` one or their task's, unless they need more.
 
-    Then it is twice those, in whole hundreds, so that false positives do not crowd out the true ones.
+    Then it is twice the most of a class, in whole hundreds, so that false positives do not crowd out the true ones.
     """
+    indexes = [*indexes]
+    usual = usual or indexes[0].task.max_detections
     most = max(int(_boxes_by_image_and_class(index)[1].max(initial=0)) for index in indexes)
     if most <= usual:
         return usual
@@ -165,9 +195,15 @@ def cap_for(indexes: Iterable[Index], usual: int = MAX_DETECTIONS) -> int:
     return cap
 
 
+def box_cap(task: Task, max_detections: int) -> int:
+    """Return the cap for the box AP beside a task's, which a lower one that is usual for the task must not cut."""
+    return max(max_detections, MAX_DETECTIONS) if task.max_detections < MAX_DETECTIONS else max_detections
+
+
 def _boxes_by_image_and_class(index: Index) -> tuple[Ints, Ints]:
+    """An object without its shape is not scored, but its detection takes a place under the cap."""
     pairs = index.owners() * len(index.classes) + index.labels
-    return np.unique(pairs[~ignored_boxes(index)], return_counts=True)
+    return np.unique(pairs[~(index.crowd | index.difficult)], return_counts=True)
 
 
 def warn_about_cap(index: Index, max_detections: int = MAX_DETECTIONS) -> None:

@@ -26,6 +26,7 @@ from detector.evaluation.results import ScoredDetections, most_per_image, scorab
 from detector.evaluation.scores import (
     MAX_DETECTIONS,
     NEARLY_ZERO,
+    box_cap,
     cap_for,
     check_bootstrap,
     describe_split,
@@ -45,7 +46,9 @@ def detection_cap(exp: Exp, indexes: Iterable[Index]) -> int:
     """Return how many detections of a class count in an image: as many as were asked for, or as the labels need."""
     # A model's own cap is below the default only if its run asked for that.
     is_chosen = is_given(exp, "max_detections") or exp.max_detections < MAX_DETECTIONS
-    return exp.max_detections if is_chosen else cap_for(indexes, exp.max_detections)
+    if is_chosen:
+        return exp.max_detections
+    return cap_for(indexes, exp.max_detections if exp.max_detections > MAX_DETECTIONS else None)
 
 
 def _refuse_other_depths(indexes: dict[str, Index], pixel_range: PixelRange) -> None:
@@ -251,17 +254,18 @@ class Validator:
 
         It drops those that scoring cannot use.
         """
-        classes, options = self.stores[name].index.classes, detector.options
+        index, options = self.stores[name].index, detector.options
+        classes, cap = index.classes, box_cap(index.task, self._cap)
         own = {each: label for label, each in enumerate(classes)}
         to_own = np.array([own.get(each, -1) for each in respelled(detector.classes, classes)])
 
         def keep(found: Detections) -> Detections:
             deployed = np.full(len(found), options.agnostic is not None)
             if options.agnostic is None:
-                best = found[: most_per_image(self._cap)]
+                best = found[: most_per_image(cap)]
                 deployed[one_class_each(best.to_found(), options)] = True
             fields: dict[str, Any] = vars(found) | {"labels": to_own[found.labels], "classes": ()}
             found = ScoredDetections(**fields, deployed=deployed)
-            return scorable(found[found.labels >= 0], self._cap, name not in self._voc)
+            return scorable(found[found.labels >= 0], cap, name not in self._voc)
 
         return keep

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
-from typing import TYPE_CHECKING, Any, ClassVar, Literal, Protocol
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, NamedTuple, Protocol
 
 import numpy as np
+from hotcoco.primitives import bbox_iou
 from numpy.typing import NDArray
 
-from detector.boxes import clip, corner_points, hulls
+from detector.boxes import area, clip, corner_points, hulls
 from detector.drawing import Colour, draw_boxes
 from detector.images import Image, Size
 from detector.polygons import Points, Polygons
@@ -36,6 +37,16 @@ class Labels(Protocol):
     def keypoints(self) -> NDArray[np.float64] | None: ...
 
 
+class Truth(NamedTuple):
+    """The objects of one image, to which detections are compared."""
+
+    boxes: Boxes
+    shapes: Any
+    """As `Task.truth` gives them."""
+    areas: NDArray[np.float64]
+    crowd: NDArray[np.bool_]
+
+
 @dataclass(frozen=True)
 class Task:
     """What a model finds of each object: a box, and in a subclass a shape too.
@@ -51,6 +62,15 @@ class Task:
     """Whether its labels stay tight at any angle, as an upright box does not."""
     boxes_suffice: ClassVar[bool] = True
     """Whether an object with only a box teaches nothing wrong."""
+    ap_name: ClassVar[str] = "AP"
+    overlap_name: ClassVar[str] = "IoU"
+    metrics: ClassVar[tuple[str, ...]] = (
+        *("ap", "ap50", "ap75", "ap_small", "ap_medium", "ap_large"),
+        *("ar1", "ar10", "ar", "ar_small", "ar_medium", "ar_large"),
+    )
+    """The `stats` that COCO gives for it."""
+    max_detections: ClassVar[int] = 100
+    """COCO's cap on the detections of one class in one image."""
 
     @property
     def skeleton(self) -> Skeleton | None:
@@ -110,6 +130,28 @@ class Task:
     def targets(self, boxes: Boxes, shapes: Any) -> NDArray[np.float32]:
         """Return the shapes as the loss takes them, with as many numbers for one object as for another."""
         return shapes.astype(np.float32)
+
+    # Scoring
+
+    def scored(self, labels: Labels) -> NDArray[np.bool_]:
+        """Return which objects have a shape to be found. The others are ignored."""
+        return np.ones(len(labels.boxes), np.bool_)
+
+    def truth(self, labels: Labels, rows: slice, image_size: Size) -> Any:
+        """Return the shapes of one image's objects, as `overlaps` takes them."""
+        return self.shapes(labels, rows)
+
+    def overlaps(self, boxes: Boxes, shapes: Any, truth: Truth) -> NDArray[np.float64]:
+        """Return how well each detection fits each object, from 0 to 1. With a crowd, that is its share inside.
+
+        This is the scorers' own arithmetic, so that an IoU right on a threshold falls on the same side.
+        """
+        found, true = (np.hstack([each[:, :2], each[:, 2:] - each[:, :2]]) for each in (boxes, truth.boxes))
+        return bbox_iou(found, true, truth.crowd)
+
+    def areas(self, boxes: Boxes, shapes: Any) -> NDArray[np.floating]:
+        """Return the areas that make detections small, medium or large."""
+        return area(boxes)
 
     # The network and its predictions
 

@@ -14,13 +14,12 @@ from numpy.typing import NDArray
 
 from detector.datasets.analysis.groups import independent_parts
 from detector.evaluation.analysis.matching import RECALLS, Matcher, ratio
-from detector.evaluation.coco import envelope
+from detector.evaluation.coco import IOUS, envelope
 from detector.evaluation.results import Floats, Ints, Mask, groups
 
 Weights = NDArray[np.uint16]
 """(resamples, images): how often each image was drawn."""
 
-_IOUS = np.linspace(0.5, 0.95, 10)
 _TAILS = 0.025, 0.975
 _SEED = 0
 _FEWEST_GROUPS = 5
@@ -126,7 +125,7 @@ def weighted_ap(matcher: Matcher, weights: Weights, among: Mask | None = None) -
     `among` is a (classes,) mask of those that count.
     """
     index, results = matcher.index, matcher.results
-    matches = [matcher.match(iou) for iou in _IOUS]
+    matches = [matcher.match(iou) for iou in IOUS]
     true_positives = np.array([each.true_positives for each in matches])
     ignored = ~(true_positives | [each.false_positives for each in matches])
     owners, detections_of = index.owners()[matcher.ground_truth], dict(groups(results.labels))
@@ -165,4 +164,4 @@ def _class_ap(weights: Weights, true_positives: Mask, ignored: Mask, totals: Int
         # A true positive's precision counts once for each recall level that it is the first to reach.
         reached = np.searchsorted(RECALLS, found / np.maximum(totals, 1)[:, None], side="right")
         area += (precision * np.diff(reached, axis=1, prepend=0)).sum(axis=1)
-    return area / (len(RECALLS) * len(_IOUS))
+    return area / (len(RECALLS) * len(IOUS))

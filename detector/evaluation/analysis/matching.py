@@ -1,17 +1,27 @@
 """Matching detections to the ground truth by COCO's rules, and the precision curves that follow.
 
 The scorers keep their matches to themselves, or give them as a dictionary for each image and class, which
-takes longer than the scoring. The tests hold this module to the scorers' mAP.
+takes longer than the scoring. The tests hold this module to the scorers' mAP. Its "IoU" is the overlap of the index's
+task, and a "box" is an object with whatever shape.
 """
 
+import copy
 from dataclasses import dataclass
 
 import numpy as np
-from hotcoco.primitives import bbox_iou
 
-from detector.boxes import area
-from detector.datasets.index import Index, to_xywh
-from detector.evaluation.coco import LARGEST_AREA, envelope, ignored_boxes, image_numbers
+from detector.datasets.index import Index
+from detector.evaluation.coco import (
+    AREA_RANGES,
+    IOUS,
+    UNDEFINED,
+    Curves,
+    envelope,
+    ignored_boxes,
+    image_numbers,
+    recall_caps,
+)
+from detector.evaluation.overlaps import detected_areas, overlaps
 from detector.evaluation.results import DetectionTable, Floats, Ints, Mask, groups, within_cap
 
 NO_BOX = -1
@@ -31,11 +41,11 @@ class Pairs:
     detections: Ints
     boxes: Ints
     iou: Floats
-    """With a crowd, the share of the detection that lies inside it."""
+    """As `Task.overlaps` gives it."""
     same_class: Mask
 
-    def where(self, keep: Mask) -> "Pairs":
-        """Return the pairs that `keep` marks."""
+    def where(self, keep: Mask | Ints) -> "Pairs":
+        """Return the pairs that `keep` marks or lists."""
         return Pairs(self.detections[keep], self.boxes[keep], self.iou[keep], self.same_class[keep])
 
     def assign(self, shared: Mask) -> tuple[Ints, Ints]:
@@ -67,13 +77,21 @@ class Matcher:
         self.index = index
         self.results = _ranked(index, results, max_detections)
         """The detections that the scorer counts, in the order in which it counts them."""
-        self.ground_truth = ~ignored_boxes(index) & _has_scored_area(index.areas)
+        self.pairs = _overlapping(index, self.results)
+        self._cap, self._areas = max_detections, detected_areas(index, self.results)
+        self._keep_to(*AREA_RANGES[0])
+
+    def _keep_to(self, smallest: float, largest: float) -> None:
+        """Ignore the boxes of other areas, and such detections too unless they find one."""
+        index, pairs = self.index, self.pairs
+        self.ground_truth = ~ignored_boxes(index) & (index.areas >= smallest) & (index.areas <= largest)
         """(boxes,): which boxes of the index a model is expected to find."""
         self.totals = np.bincount(index.labels[self.ground_truth], minlength=len(index.classes))
         """(classes,): how many of those each class has."""
-        self.pairs = _overlapping(index, self.results, self.ground_truth)
-        with np.errstate(over="ignore", invalid="ignore"):  # A diverged model's boxes may have any size.
-            self._is_scored = _has_scored_area(area(self.results.boxes))
+        self._is_scored = (self._areas >= smallest) & (self._areas <= largest)
+        # COCO prefers a box that is not ignored, then the larger IoU, then the later box.
+        preference = -pairs.boxes, -pairs.iou, ~self.ground_truth[pairs.boxes], pairs.detections
+        self.pairs = pairs.where(np.lexsort(preference))
 
     def match(self, iou: float) -> Matches:
         """Match each detection, most confident first, to a box of its class with at least this IoU."""
@@ -88,6 +106,23 @@ class Matcher:
         missed = self.ground_truth.copy()
         missed[matches.boxes[matches.true_positives & among]] = False
         return missed
+
+    def curves(self) -> Curves:
+        """Return what COCO's evaluation accumulates."""
+        labels, classes = self.results.labels, len(self.totals)
+        rows, keys = np.arange(len(labels)), self.results.images * classes + labels
+        capped = [within_cap(rows, keys, cap) for cap in recall_caps(self._cap)]
+        precision = np.empty((len(IOUS), len(RECALLS), classes, len(AREA_RANGES)))
+        recall = np.empty((len(IOUS), classes, len(AREA_RANGES), len(capped)))
+        for area, limits in enumerate(AREA_RANGES):
+            part = copy.copy(self)
+            part._keep_to(*limits)
+            for level, matches in enumerate(map(part.match, IOUS)):
+                right, wrong = matches.true_positives, matches.false_positives
+                precision[level, ..., area] = precision_curves(labels, right, wrong, part.totals).T
+                found = [np.bincount(labels[some[right[some]]], minlength=classes) for some in capped]
+                recall[level, :, area] = ratio(np.array(found), part.totals).T
+        return Curves(np.nan_to_num(precision, nan=UNDEFINED), np.nan_to_num(recall, nan=UNDEFINED))
 
 
 def precision_curves(labels: Ints, true_positives: Mask, false_positives: Mask, totals: Ints) -> Floats:
@@ -119,22 +154,13 @@ def _ranked(index: Index, results: DetectionTable, cap: int) -> DetectionTable:
     return results[within_cap(order, keys, cap)]
 
 
-def _overlapping(index: Index, results: DetectionTable, ground_truth: Mask) -> Pairs:
+def _overlapping(index: Index, results: DetectionTable) -> Pairs:
     parts = [(np.empty(0, np.int64), np.empty(0, np.int64), np.empty(0))]
-    detected, labelled = to_xywh(results.boxes), to_xywh(index.boxes)
     for image, rows in groups(results.images):
         own = index.rows(image)
         if own.start < own.stop:
-            # The scorer's own arithmetic, so that an IoU right on a threshold falls on the same side.
-            overlap = bbox_iou(detected[rows], labelled[own], index.crowd[own])
+            overlap = overlaps(index, image, results, rows)
             i, j = np.nonzero(overlap >= NEAR_IOU)
             parts.append((rows[i], own.start + j, overlap[i, j]))
     detections, boxes, iou = map(np.concatenate, zip(*parts, strict=True))
-    # COCO prefers a box that is not ignored, then the larger IoU, then the later box.
-    order = np.lexsort((-boxes, -iou, ~ground_truth[boxes], detections))
-    detections, boxes = detections[order], boxes[order]
-    return Pairs(detections, boxes, iou[order], results.labels[detections] == index.labels[boxes])
-
-
-def _has_scored_area(areas: Floats) -> Mask:
-    return (areas >= 0) & (areas <= LARGEST_AREA)
+    return Pairs(detections, boxes, iou, results.labels[detections] == index.labels[boxes])

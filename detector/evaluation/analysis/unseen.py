@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from detector.datasets import Index
+from detector.evaluation.coco import ignored_boxes
 from detector.structures import Detections
 
 
@@ -34,5 +35,5 @@ def without_near_duplicates(
     if len(kept) == len(index):
         return None
     rest = index.select(kept)
-    ap = None if rest.crowd.all() else ap_of(rest, [detections[i] for i in kept])
+    ap = None if ignored_boxes(rest).all() else ap_of(rest, [detections[i] for i in kept])
     return WithoutNearDuplicates(ap, len(index) - len(kept), len(index))

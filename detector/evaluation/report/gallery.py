@@ -1,18 +1,24 @@
-"""The page's galleries. The browser draws the boxes over each photo, so captions are sharp and in any script."""
+"""The page's galleries.
 
-from collections.abc import Iterable, Iterator
+The browser draws the boxes over each photo, so captions are sharp and in any script. A task draws its own shapes.
+"""
+
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import Any, Literal
 
 import cv2
 import numpy as np
 
+from detector.data.geometry import scaling, translation
 from detector.datasets.images.decode import UnreadableImage
 from detector.datasets.images.store import ImageStore
-from detector.datasets.index import Index, base_name
+from detector.datasets.index import Index, Record, base_name
 from detector.evaluation.analysis.analyze import Analysis
 from detector.evaluation.analysis.errors import Kind
 from detector.evaluation.results import Floats
+from detector.images import Image
+from detector.tasks import BOXES
 
 _WORST_IMAGES, _CLOSE_UPS = 6, 12
 _MOST_MARKS = 300
@@ -30,6 +36,13 @@ _VERDICTS = {
 }
 
 _Style = Literal["right", "false", "missed", "ignored"]
+_COLOURS = {
+    "right": (160, 230, 46),
+    "missed": (26, 194, 255),
+    "false": (138, 92, 255),
+    "ignored": (214, 202, 195),
+}
+"""Those of `report.css`, as blue, green and red."""
 
 
 @dataclass(frozen=True)
@@ -58,6 +71,9 @@ class Photo:
     """Why there is no `jpeg`."""
     ground_truth: list[Mark]
     detected: list[Mark]
+    with_ground_truth: bytes = b""
+    """The `jpeg` with their shapes on it, if the task has any."""
+    with_detected: bytes = b""
 
 
 def worst_images(analysis: Analysis) -> Iterator[tuple[Photo, list[int]]]:
@@ -90,7 +106,12 @@ def _photo(analysis: Analysis, image: int, detections: list[int], window: Floats
     def true_mark(row: int) -> Mark:
         box, name = within(index.boxes[row]), index.classes[index.labels[row]]
         if not analysis.ground_truth[row]:
-            return Mark(box, "ignored", name, "crowd" if index.crowd[row] else "difficult")
+            return Mark(
+                box,
+                "ignored",
+                name,
+                "crowd" if index.crowd[row] else "difficult" if index.difficult[row] else "only a box",
+            )
         if analysis.missed[row]:
             return Mark(box, "missed", name, "missed")
         return Mark(box, "right", name, "found")
@@ -104,17 +125,40 @@ def _photo(analysis: Analysis, image: int, detections: list[int], window: Floats
         return Mark(box, "ignored", name, "ignored", score)
 
     try:
-        jpeg, problem = _cut_out(index, image, window, side), ""
+        pixels, problem = _cut_out(index, image, window, side), ""
     except UnreadableImage as error:
-        jpeg, problem = b"", str(error).removeprefix(f"{index.path(image)}: ")
+        pixels, problem = None, str(error).removeprefix(f"{index.path(image)}: ")
         problem = problem.replace(index.files[image], base_name(index.files[image]))
     own = index.rows(image)
     # The largest first: they get the captions, and the small ones on top can still be pointed at.
-    boxes = own.start + np.argsort(-index.areas[own], kind="stable")
-    truth, detected = map(true_mark, boxes[:_MOST_MARKS]), map(detected_mark, detections[:_MOST_MARKS])
+    order, rows = (
+        np.argsort(-index.areas[own], kind="stable")[:_MOST_MARKS],
+        np.array(detections[:_MOST_MARKS], int),
+    )
+    truth, detected = [*map(true_mark, own.start + order)], [*map(detected_mark, rows)]
     visible = [mark for mark in truth if mark.box[0] < mark.box[2] and mark.box[1] < mark.box[3]]
     path, aspect = index.files[image], extent[0] / extent[1]
-    return Photo(base_name(path), path, aspect, jpeg, problem, _captioned(visible), _captioned(detected))
+    jpeg = b"" if pixels is None else _jpeg(pixels)
+    photo = Photo(base_name(path), path, aspect, jpeg, problem, _captioned(visible), _captioned(detected))
+    if pixels is None or (task := index.task) == BOXES:
+        return photo
+
+    def drawn(boxes: Floats, shapes: Any, marks: Sequence[Mark]) -> bytes:
+        if not marks:
+            return b""
+        matrix = scaling(*pixels.shape[1::-1] / extent) @ translation(*-window[:2])
+        return _jpeg(
+            task.draw(pixels, *task.moved(boxes, shapes, matrix), [_COLOURS[m.style] for m in marks])
+        )
+
+    found = results[rows]
+    # As labels, masks are outlines, which can be moved into the window.
+    as_labels: Any = Record(path, (0, 0), **task.as_labels(found.shapes)) if len(found) else None
+    return replace(
+        photo,
+        with_ground_truth=drawn(index.boxes[own][order], task.shapes(index, own)[order], truth),
+        with_detected=drawn(found.boxes, as_labels and task.shapes(as_labels, slice(None)), detected),
+    )
 
 
 def _captioned(marks: Iterable[Mark]) -> list[Mark]:
@@ -129,7 +173,7 @@ def _captioned(marks: Iterable[Mark]) -> list[Mark]:
     return result
 
 
-def _cut_out(index: Index, image: int, window: Floats, side: int) -> bytes:
+def _cut_out(index: Index, image: int, window: Floats, side: int) -> Image:
     size = index.sizes[image, ::-1].clip(min=1)
     needed = int(np.ceil(side * size.max() / (window[2:] - window[:2]).max()))
     pixels = ImageStore(index, (needed, needed)).read(image)
@@ -138,5 +182,8 @@ def _cut_out(index: Index, image: int, window: Floats, side: int) -> bytes:
     part = pixels[y1:y2, x1:x2]
     scale = min(side / max(part.shape[:2]), 1)
     width, height = (max(round(scale * length), 1) for length in part.shape[1::-1])
-    small = cv2.resize(part, (width, height), interpolation=cv2.INTER_AREA)
-    return cv2.imencode(".jpg", small, [cv2.IMWRITE_JPEG_QUALITY, 80])[1].tobytes()
+    return np.asarray(cv2.resize(part, (width, height), interpolation=cv2.INTER_AREA), np.uint8)
+
+
+def _jpeg(pixels: Image) -> bytes:
+    return cv2.imencode(".jpg", pixels, [cv2.IMWRITE_JPEG_QUALITY, 80])[1].tobytes()

@@ -15,7 +15,6 @@ from detector.evaluation.scores import Scores
 
 Row = dict[str, Any]
 
-_METRICS = "ap ap50 ap75 ap_small ap_medium ap_large ar1 ar10 ar ar_small ar_medium ar_large"
 _FORMULA_STARTS = ("=", "+", "-", "@")
 
 
@@ -31,8 +30,8 @@ def to_csv(rows: Sequence[Mapping[str, Any]]) -> bytes:
 
 
 def summary(analysis: Analysis, scores: Scores) -> Row:
-    """Return COCO's 12 metrics, the interval of mAP, and the figures at the classes' confidence thresholds."""
-    stats = dict(zip(_METRICS.split(), (None if value < 0 else value for value in scores.stats), strict=True))
+    """Return COCO's metrics, the interval of mAP, and the figures at the classes' confidence thresholds."""
+    stats = {name: None if x < 0 else x for name, x in (scores.metrics | {"box_ap": scores.box_ap}).items()}
     low, high = scores.ap_interval or (None, None)
     boxes, (matcher, _) = analysis.overall.boxes, analysis.scored
     counts = {"images": len(analysis.index), "boxes": boxes, "detections": len(matcher.results)}

@@ -13,7 +13,7 @@ from detector.drawing import Colour, draw_boxes, draw_skeletons
 from detector.errors import SettingError
 from detector.images import Image
 from detector.polygons import Points
-from detector.tasks.base import Boxes, Labels, Task
+from detector.tasks.base import Boxes, Labels, Task, Truth
 from detector.tasks.keypoints.skeleton import Skeleton
 
 if TYPE_CHECKING:
@@ -36,6 +36,10 @@ class Keypoints(Task):
 
     name = "keypoints"
     needs = "keypoints"
+    ap_name = "keypoint AP"
+    overlap_name = "OKS"
+    metrics = ("ap", "ap50", "ap75", "ap_medium", "ap_large", "ar", "ar50", "ar75", "ar_medium", "ar_large")
+    max_detections = 20
 
     @property
     def skeleton(self) -> Skeleton:
@@ -85,6 +89,24 @@ class Keypoints(Task):
         inside = (shapes[..., :2] >= bounds[..., None, :2]) & (shapes[..., :2] <= bounds[..., None, 2:])
         visibility = shapes[..., 2:] * inside.all(axis=2, keepdims=True)
         return super().clipped(boxes, np.concatenate([shapes[..., :2], visibility], axis=2), bounds)
+
+    def scored(self, labels: Labels) -> NDArray[np.bool_]:
+        return self.labelled(labels)
+
+    def overlaps(self, boxes: Boxes, shapes: Rows, truth: Truth) -> NDArray[np.float64]:
+        """COCO's OKS. An object without points has all of them anywhere within its own size of its box."""
+        seen = truth.shapes[..., 2] > 0
+        has_points = seen.any(axis=1)[:, None, None]
+        first, last = truth.boxes[:, None, :2], truth.boxes[:, None, 2:]
+        low = np.where(has_points, truth.shapes[..., :2], 2 * first - last)
+        high = np.where(has_points, truth.shapes[..., :2], 2 * last - first)
+        spreads = 8 * np.square(self.skeleton.sigmas) * (truth.areas[:, None] + np.spacing(1))
+        counted, total = seen | ~has_points[..., 0], np.zeros((len(shapes), len(seen)))
+        for k in range(len(self.skeleton)):  # All at once would take gigabytes in a crowded image.
+            points = shapes[:, None, k, :2]
+            distances = np.square(points - points.clip(low[:, k], high[:, k])).sum(axis=2)
+            total += np.where(counted[:, k], np.exp(-distances / spreads[:, k]), 0)
+        return total / counted.sum(axis=1)
 
     def branch(self, head: YOLOXHead) -> Branch:
         from detector.tasks.keypoints.branch import KeypointBranch  # noqa: PLC0415

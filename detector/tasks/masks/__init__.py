@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+from hotcoco.primitives import mask_iou
 from numpy.typing import NDArray
 
 from detector.boxes import clip
@@ -14,7 +15,7 @@ from detector.drawing import Colour, draw_boxes, draw_masks
 from detector.images import Image, Size
 from detector.polygons import Points, Polygons
 from detector.standalone import Found
-from detector.tasks.base import Boxes, Labels, Task
+from detector.tasks.base import Boxes, Labels, Task, Truth
 from detector.tasks.masks.mask import Mask
 from detector.tasks.rotated import are_rectangles
 
@@ -26,6 +27,8 @@ TARGET_SIDE = 32
 """The loss looks at so many points a side of each object, whatever its size."""
 TARGET_SPAN = 1.2
 """They span so many times its box, since a predicted box may be larger, and the mask is cut to that."""
+_ON_BOX = 0.5
+"""From this IoU of their boxes, a detection is on an object that has no mask."""
 
 
 @dataclass(frozen=True)
@@ -35,6 +38,7 @@ class Masks(Task):
     name = "masks"
     needs = "polygons or masks"
     survives_rotation = True
+    ap_name = "mask AP"
 
     def labelled(self, labels: Labels) -> NDArray[np.bool_]:
         if (outlines := labels.outlines) is None:
@@ -73,6 +77,33 @@ class Masks(Task):
         )
         signs = 2 * on_grid.rasterize(TARGET_SIDE, TARGET_SIDE).astype(np.float32) - 1
         return signs * (shapes.counts() > 0)[:, None, None]
+
+    def scored(self, labels: Labels) -> NDArray[np.bool_]:
+        assert labels.outlines is not None
+        return labels.outlines.counts() > 0
+
+    def truth(self, labels: Labels, rows: slice, image_size: Size) -> list[Mask | None]:
+        outlines = self.shapes(labels, rows)
+        each = map(outlines.rings, range(len(outlines)))
+        return [Mask.from_rings(rings, image_size) if rings else None for rings in each]
+
+    def overlaps(self, boxes: Boxes, shapes: NDArray[np.object_], truth: Truth) -> NDArray[np.float64]:
+        """Nothing says how good a mask is on an object that has only a box, so it passes every threshold there."""
+        table = super().overlaps(boxes, shapes, truth)
+        table[table >= _ON_BOX] = 1
+        if drawn := [i for i, mask in enumerate(truth.shapes) if mask]:
+            found, true = shapes.tolist(), [truth.shapes[i] for i in drawn]
+            if wrong := {mask.size for mask in found} - {true[0].size}:
+                raise ValueError(
+                    f"Expected masks of their image's size, {true[0].size}, found {wrong.pop()}."
+                )
+            table[:, drawn] = mask_iou(
+                [*map(Mask.to_rle, found)], [*map(Mask.to_rle, true)], truth.crowd[drawn]
+            )
+        return table
+
+    def areas(self, boxes: Boxes, shapes: NDArray[np.object_]) -> NDArray[np.floating]:
+        return np.array([mask.area for mask in shapes], np.float64)
 
     def branch(self, head: YOLOXHead) -> Branch:
         from detector.tasks.masks.branch import MaskBranch  # noqa: PLC0415

@@ -13,8 +13,14 @@ from detector.boxes import area, clip, corner_points
 from detector.drawing import Colour, draw_boxes
 from detector.images import Image
 from detector.polygons import Points, Polygons
-from detector.standalone import least_rectangle, rotated_corners, rotated_from_corners, rotated_hulls
-from detector.tasks.base import Boxes, Labels, Task
+from detector.standalone import (
+    least_rectangle,
+    rotated_corners,
+    rotated_from_corners,
+    rotated_hulls,
+    rotated_iou,
+)
+from detector.tasks.base import Boxes, Labels, Task, Truth
 
 if TYPE_CHECKING:
     from detector.models import YOLOXHead
@@ -36,6 +42,7 @@ class Rotated(Task):
     needs = "rotated boxes or polygons"
     survives_rotation = True
     boxes_suffice = False
+    ap_name = "rotated AP"
 
     def labelled(self, labels: Labels) -> NDArray[np.bool_]:
         if (outlines := labels.outlines) is None:
@@ -78,6 +85,12 @@ class Rotated(Task):
         u, v = corner_points(Polygons(turned_back, left.ring_offsets, left.offsets).bounds()).T
         shapes = rotated_from_corners(np.array([u * cos - v * sin, u * sin + v * cos]).T)
         return clip(rotated_hulls(shapes), bounds) * (shapes[:, 3:4] > 1), shapes
+
+    def overlaps(self, boxes: Boxes, shapes: Rows, truth: Truth) -> NDArray[np.float64]:
+        return rotated_iou(shapes, truth.shapes, truth.crowd)
+
+    def areas(self, boxes: Boxes, shapes: Rows) -> NDArray[np.floating]:
+        return shapes[:, 2] * shapes[:, 3]
 
     def branch(self, head: YOLOXHead) -> Branch:
         from detector.tasks.rotated.branch import RotatedBranch  # noqa: PLC0415
