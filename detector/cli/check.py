@@ -4,12 +4,14 @@ import argparse
 import hashlib
 import os
 import tempfile
+from functools import partial
 from pathlib import Path
 
 from loguru import logger
 
 from detector.cli.outputs import check_json_destination
 from detector.datasets import Dataset, load_dataset
+from detector.datasets.all_shapes import describe_tasks, load_with_shapes, tasks_as_json
 from detector.datasets.analysis.findings import depth_finding, scale_finding, symmetry_findings
 from detector.datasets.analysis.sheets import sheet_paths, write_sheets
 from detector.datasets.images.depth import Depths
@@ -53,7 +55,9 @@ def run(args: argparse.Namespace) -> None:
     if args.tsize <= 0:
         raise SettingError(f"--tsize must be a positive number of pixels, not {args.tsize}.")
     check_json_destination(args.json, [args.data])
-    dataset = load_dataset(args.data, images=args.images, train_on_crowds=args.train_on_crowds)
+    dataset = load_with_shapes(
+        partial(load_dataset, args.data, images=args.images, train_on_crowds=args.train_on_crowds)
+    )
     input_size = args.tsize, args.tsize
     if args.output:
         check_outputs("--output", [args.output], lambda _: None, outside=_image_folders(dataset))
@@ -65,8 +69,9 @@ def run(args: argparse.Namespace) -> None:
         findings.append(depth_finding(depths))
     if args.json:
         advice = [{"fact": finding.fact, "settings": finding.settings} for finding in findings]
-        write_json(args.json, as_json(report, input_size) | {"findings": advice})
+        write_json(args.json, as_json(report, input_size) | tasks_as_json(dataset) | {"findings": advice})
     print(*describe(report, input_size, None if args.all else _EXAMPLES), sep="\n")
+    print("", *describe_tasks(dataset), sep="\n")
     if findings:
         print("\nWhat training chooses for this data, unless you set it:", *findings, "", sep="\n")
     if "train" not in dataset.splits:

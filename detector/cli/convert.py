@@ -8,6 +8,7 @@ from loguru import logger
 
 from detector.cli.check import add_dataset_arguments
 from detector.datasets import Dataset, load_dataset
+from detector.datasets.all_shapes import load_with_shapes
 from detector.datasets.discovery.pairing import MissingImages
 from detector.datasets.formats import FORMATS, WRITABLE
 from detector.datasets.summary import list_problems, overview
@@ -35,8 +36,8 @@ def _load(args: argparse.Namespace) -> tuple[Dataset, bool]:
     """Load with the images if they are there, since they correct wrong sizes and tell how each is turned."""
     load = partial(load_dataset, args.data, images=args.images, train_on_crowds=args.train_on_crowds)
     try:
-        return load(), True
+        return load_with_shapes(load), True
     except MissingImages as error:
-        dataset = load(need_images=False)
+        dataset = load_with_shapes(partial(load, need_images=False))
         logger.warning("Only the labels are converted, at the sizes that they state. {}", error)
         return dataset, False

@@ -146,7 +146,7 @@ def _writers(
         check_outputs(
             "The command", filter(None, (folder, args.json)), lambda _: None, outside=[args.dataset]
         )
-        writers.append(DatasetWriter(args.dataset, args.to, detector.classes, sources))
+        writers.append(DatasetWriter(args.dataset, args.to, detector.classes, sources, detector.info.task))
     if args.show:
         writers.append(WindowWriter())
     return writers

@@ -22,6 +22,10 @@ class Kind(Enum):
     )
     BAD_KEYPOINT = "keypoints that are not finite: taken as not labelled"
     NOT_A_BOX = "annotations that outline no object (lines, points, tags): skipped"
+    BOX_FROM_POINTS = (
+        "skeletons that are in no group with a box: objects of their own, boxed around their points"
+    )
+    STRAY_POINT = "keypoints that belong to no one box: left out; put each in a group with its box"
     UNNAMED_BOX = "boxes without a class: dropped"
     DUPLICATE_BOX = "boxes that repeat another exactly: kept"
     SUSPECT_BOXES = "boxes that look like corners, not x, y, width, height: kept"
@@ -63,6 +67,9 @@ class Kind(Enum):
     ONE_CLASS = "label files that name no class: their boxes are called 'object'"
     MERGED_LABELS = "further label files, of any format: read too"
     UNREAD_LABELS = "files that look like labels: not read"
+    UNREAD_SHAPES = (
+        "faults in rotated boxes, keypoints or masks: only boxes are read, and other tasks may refuse"
+    )
     UNREAD_SPLIT = "splits that cannot be read: left out"
 
 

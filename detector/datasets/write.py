@@ -2,7 +2,7 @@
 
 import re
 import shutil
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 from itertools import count
@@ -11,18 +11,22 @@ from tempfile import TemporaryDirectory
 
 import numpy as np
 from filelock import FileLock
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, NDArray
 
 from detector.datasets.discovery.finder import fold, stem
 from detector.datasets.discovery.folders import SPLITS, suffix_of
 from detector.datasets.formats import FORMATS, Format
 from detector.datasets.formats.output import OutputSplit
 from detector.datasets.images.decode import IMAGE_SUFFIXES, read_header
-from detector.datasets.index import Dataset, Index
+from detector.datasets.index import Dataset, Index, join_skeletons
 from detector.datasets.parsing import NOT_TEXT
 from detector.errors import DataError
 from detector.files import PARTIAL_SUFFIX, replace_file
 from detector.outputs import check_outputs
+from detector.polygons import Polygons
+from detector.ragged import owners_of
+from detector.tasks import Keypoints, Skeleton
+from detector.tasks.rotated import are_rectangles
 
 _LOCK = ".lock"
 _MAX_STEM_BYTES = 200
@@ -43,16 +47,17 @@ def write_dataset(
     format = FORMATS[to]
     assert format.write, f"{format.name} has no writer"
     prepare_destination(out)
-    splits = _output_splits(dataset, format, scores or {})
+    kept = replace(dataset, splits=_with_shapes_of(format, dataset.splits))
+    splits = _output_splits(kept, format, scores or {})
     with _staged(out) as staging:
-        format.write(dataset, splits, staging)
+        format.write(kept, splits, staging)
         if copy_images:
             for split in splits:
                 folder = staging / split.image_folder
                 folder.mkdir(parents=True, exist_ok=True)
                 for file, name in zip(split.index.files, split.file_names, strict=True):
                     shutil.copyfile(file, folder / name)
-    return _losses(dataset, format)
+    return _losses(dataset, format) + _lost_shapes(dataset, kept, format)
 
 
 def prepare_destination(out: Path) -> None:
@@ -86,6 +91,22 @@ def _staged(out: Path) -> Iterator[Path]:
             replace_file(entry, out / entry.name)
 
 
+def _with_shapes_of(format: Format, splits: Mapping[str, Index]) -> dict[str, Index]:
+    """Return the splits with only the shapes that a format can hold, and with one skeleton for all."""
+    skeleton = join_skeletons(splits.values()) if "keypoints" in format.shapes else None
+    if not format.mixes_shapes and _count(splits, _has_outline) and not _count(splits, _has_keypoints):
+        skeleton = None  # It is only declared.
+    kept = {}
+    for split, index in splits.items():
+        outlines = index.outlines if format.mixes_shapes or not skeleton else None
+        if outlines is not None and "masks" not in format.shapes:
+            holds = are_rectangles(outlines) & ("rotated" in format.shapes)
+            outlines = outlines.keep_rings(holds[owners_of(outlines.offsets)]) if holds.any() else None
+        keypoints = index.for_task(Keypoints(skeleton)).keypoints if skeleton else None
+        kept[split] = replace(index, outlines=outlines, keypoints=keypoints, skeleton=skeleton)
+    return kept
+
+
 def _output_splits(dataset: Dataset, format: Format, scores: Mapping[str, ArrayLike]) -> list[OutputSplit]:
     file_names = _file_names(dataset, across_splits="{split}" not in format.image_folder)
     splits = []
@@ -103,17 +124,35 @@ def _output_splits(dataset: Dataset, format: Format, scores: Mapping[str, ArrayL
 
 
 def _turned(index: Index) -> Index:
-    """Move the boxes that were drawn on an image as stored to the turned image, which labelling tools show."""
-    boxes, sizes = index.boxes.copy(), index.sizes.copy()
+    """Move the labels that were drawn on an image as stored to the turned image, which labelling tools show."""
+    if index.apply_exif.all():
+        return index
+    orientations = np.ones(len(index), np.int64)
     for i in np.flatnonzero(~index.apply_exif).tolist():
-        orientation = read_header(index.path(i)).orientation
-        corners = boxes[index.rows(i)].reshape(-1, 2, 2)
-        if orientation >= 5:
-            corners, sizes[i] = corners[..., ::-1], index.sizes[i, ::-1]
-        mirrored = [orientation in (2, 3, 6, 7), orientation in (3, 4, 7, 8)]
-        corners = np.where(mirrored, sizes[i, ::-1] - corners, corners)
-        boxes[index.rows(i)] = np.sort(corners, axis=1).reshape(-1, 4)
-    return replace(index, boxes=boxes, sizes=sizes, apply_exif=np.ones(len(index), np.bool_))
+        orientations[i] = read_header(index.path(i)).orientation
+    transposed = (orientations >= 5)[:, None]
+    reversed_axes = np.column_stack([np.isin(orientations, each) for each in ((2, 3, 6, 7), (3, 4, 7, 8))])
+    sizes, owners = np.where(transposed, index.sizes[:, ::-1], index.sizes), index.owners()
+    is_mirrored = np.isin(orientations, (2, 4, 5, 7))[owners]
+
+    def moved(points: NDArray[np.float64], images: NDArray[np.int64]) -> NDArray[np.float64]:
+        points = np.where(transposed[images], points[..., ::-1], points)
+        return np.where(reversed_axes[images], sizes[images, ::-1] - points, points)
+
+    boxes = np.sort(moved(index.boxes.reshape(-1, 2, 2), owners[:, None]), axis=1).reshape(-1, 4)
+    if (outlines := index.outlines) is not None:
+        turned = replace(outlines, points=moved(outlines.points, owners[outlines.owners()]))
+        steps = np.where(is_mirrored, -1, 1).tolist()  # A mirror makes parts run as holes do.
+        outlines = Polygons.pack([ring[::step] for ring in turned.rings(i)] for i, step in enumerate(steps))
+    if (keypoints := index.keypoints) is not None:
+        places = moved(keypoints[..., :2], owners[:, None]) * (keypoints[..., 2:] > 0)
+        keypoints = np.concatenate([places, keypoints[..., 2:]], axis=2)
+        if index.skeleton and index.skeleton.flips:
+            keypoints[is_mirrored] = keypoints[is_mirrored][:, index.skeleton.flips]
+    upright = np.ones(len(index), np.bool_)
+    return replace(
+        index, boxes=boxes, outlines=outlines, keypoints=keypoints, sizes=sizes, apply_exif=upright
+    )
 
 
 def _losses(dataset: Dataset, format: Format) -> list[str]:
@@ -125,6 +164,36 @@ def _losses(dataset: Dataset, format: Format) -> list[str]:
     if difficult and "difficult" not in format.marks:
         losses.append(f"{format.name} cannot mark difficult boxes. Written as ordinary ones: {difficult:,}.")
     return losses
+
+
+def _lost_shapes(dataset: Dataset, kept: Dataset, format: Format) -> list[str]:
+    losses = []
+    beside = "" if format.mixes_shapes else " beside keypoints"
+    for what, has in {f"polygons and masks{beside}": _has_outline, "keypoints": _has_keypoints}.items():
+        if lost := _count(dataset.splits, has) - _count(kept.splits, has):
+            losses.append(f"{format.name} cannot hold {what}. Objects written without them: {lost:,}.")
+    if skeleton := join_skeletons(kept.splits.values()):
+        if skeleton.edges and "edges" not in format.skeleton_fields:
+            losses.append(f"{format.name} cannot hold the lines between keypoints.")
+        flips = skeleton.flips
+        if flips and flips != Skeleton.of(skeleton.names).flips and "flips" not in format.skeleton_fields:
+            losses.append(
+                f"{format.name} cannot say which keypoints a flip swaps. "
+                f"Train with flip_idx={','.join(map(str, flips))}."
+            )
+    return losses
+
+
+def _count(splits: Mapping[str, Index], has: Callable[[Index], NDArray[np.bool_]]) -> int:
+    return sum(int((has(index) & ~index.crowd).sum()) for index in splits.values())
+
+
+def _has_outline(index: Index) -> NDArray[np.bool_]:
+    return (index.outlines or Polygons.none(len(index.boxes))).counts() > 0
+
+
+def _has_keypoints(index: Index) -> NDArray[np.bool_]:
+    return Keypoints(Skeleton(())).labelled(index)
 
 
 def _file_names(dataset: Dataset, across_splits: bool) -> dict[str, list[str]]:

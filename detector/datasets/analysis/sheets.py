@@ -15,10 +15,12 @@ from detector.datasets.images.decode import UnreadableImage
 from detector.datasets.images.depth import Depths
 from detector.datasets.images.store import ImageStore
 from detector.datasets.index import Dataset, Index, base_name, join_indexes
-from detector.drawing import class_colour, contact_sheet, draw_boxes, draw_labelled, save_sheet, with_title
+from detector.datasets.tasks import allowed_tasks
+from detector.drawing import class_colour, contact_sheet, draw_boxes, save_sheet, with_title
 from detector.images import Image
 from detector.outputs import recorded
 from detector.standalone import PADDING, fitted_size
+from detector.tasks import Task, task_named
 
 _LABELS_SHEET = "labels.jpg"
 _IMAGES, _IMAGES_IN_A_ROW, _IMAGE_SIZE = 16, 4, (480, 480)
@@ -62,17 +64,30 @@ def _sheets(store: ImageStore) -> Iterator[tuple[str, Image]]:
 
 
 def _labelled_images(store: ImageStore) -> list[Image]:
-    """Draw the boxes that training sees on images from all over the dataset, each under its file's name."""
-    index, tiles = store.index, []
+    """Draw the objects that training sees on images from all over the dataset, each under its file's name."""
+    index, tasks, tiles = store.index, _tasks_to_draw(store.index), []
     for i in _spread(np.unique(index.owners()), _IMAGES):
         with suppress(UnreadableImage):
             height, width = fitted_size(index.sizes[i].tolist(), _IMAGE_SIZE)
             image = cv2.resize(store.read(i), (width, height), interpolation=cv2.INTER_AREA).astype(np.uint8)
-            boxes, labels = _boxes_on(image, index, i), index.labels[index.rows(i)]
-            tiles.append(
-                with_title(draw_labelled(image, boxes, labels, index.classes), base_name(index.files[i]))
-            )
+            scale = np.diag([*np.divide((height, width), index.sizes[i])[::-1], 1])
+            for task in tasks:
+                objects = index.select([i]).for_task(task).objects(0).moved(scale)
+                labels = objects.labels.tolist()
+                captions = [index.classes[label] for label in labels] if task is tasks[-1] else []
+                image = task.draw(
+                    image, objects.boxes, objects.shapes, [*map(class_colour, labels)], captions
+                )
+            tiles.append(with_title(image, base_name(index.files[i])))
     return tiles
+
+
+def _tasks_to_draw(index: Index) -> list[Task]:
+    """Return the tasks that together show every label: masks show rotated boxes too, and all show boxes."""
+    allowed = allowed_tasks([index])
+    outlined = [name for name in ("masks", "rotated") if name in allowed][:1]
+    names = [*outlined, *({"keypoints"} & set(allowed))] or ["boxes"]
+    return [task_named(name, index.skeleton) for name in names]
 
 
 def _class_row(store: ImageStore, label: int, owners: NDArray[np.int64]) -> Image:

@@ -15,6 +15,7 @@ from detector.datasets.discovery.draft import SplitReader
 from detector.datasets.formats import coco, createml, cvat, labelme, labelstudio, table, via, voc, yolo
 from detector.datasets.formats.output import OutputSplit
 from detector.datasets.index import Dataset
+from detector.tasks import TaskName
 
 
 class Format(NamedTuple):
@@ -34,16 +35,58 @@ class Format(NamedTuple):
     """Whether a lone training split keeps its name. A labelling tool opens a plain folder."""
     per_image: bool = False
     """Whether each file always holds one image's labels."""
+    shapes: tuple[TaskName, ...] = ()
+    """The tasks whose shapes its writer keeps. It is given no others."""
+    mixes_shapes: bool = True
+    """Whether a dataset may have both keypoints and outlines."""
+    skeleton_fields: tuple[str, ...] = ()
+    """Which of "edges" and "flips" it can say about keypoints."""
+    has_brush: bool = False
+    """Whether its tool edits a mask as pixels. In the others, people move a polygon's points."""
+
+
+_ALL: tuple[TaskName, ...] = ("rotated", "keypoints", "masks")
 
 
 FORMATS = {
-    "coco": Format("COCO", (".json",), coco.CocoReader, coco.write, marks=("crowd", "difficult")),
-    "cvat": Format("CVAT", (".xml",), cvat.CvatReader, cvat.write, needs_splits=False),
+    "coco": Format(
+        "COCO",
+        (".json",),
+        coco.CocoReader,
+        coco.write,
+        marks=("crowd", "difficult"),
+        shapes=_ALL,
+        skeleton_fields=("edges",),
+    ),
+    "cvat": Format(
+        "CVAT",
+        (".xml",),
+        cvat.CvatReader,
+        cvat.write,
+        needs_splits=False,
+        shapes=_ALL,
+        skeleton_fields=("edges",),
+        has_brush=True,
+    ),
     "voc": Format(
-        "VOC", (".xml", ".txt"), voc.VocReader, voc.write, "JPEGImages", marks=("difficult",), per_image=True
+        "VOC",
+        (".xml", ".txt"),
+        voc.VocReader,
+        voc.write,
+        "JPEGImages",
+        marks=("difficult",),
+        per_image=True,
+        shapes=("rotated",),
     ),
     "yolo": Format(
-        "YOLO", (".yaml", ".yml", ".data", ".names", ".txt"), yolo.YoloReader, yolo.write, per_image=True
+        "YOLO",
+        (".yaml", ".yml", ".data", ".names", ".txt"),
+        yolo.YoloReader,
+        yolo.write,
+        per_image=True,
+        shapes=_ALL,
+        mixes_shapes=False,
+        skeleton_fields=("flips",),
     ),
     "labelme": Format(
         "LabelMe",
@@ -53,9 +96,16 @@ FORMATS = {
         marks=("difficult",),
         needs_splits=False,
         per_image=True,
+        shapes=_ALL,
     ),
     "labelstudio": Format(
-        "Label Studio", (".json",), labelstudio.LabelStudioReader, labelstudio.write, needs_splits=False
+        "Label Studio",
+        (".json",),
+        labelstudio.LabelStudioReader,
+        labelstudio.write,
+        needs_splits=False,
+        shapes=_ALL,
+        has_brush=True,
     ),
     "via": Format("VIA", (".json",), via.ViaReader),
     "createml": Format("CreateML", (".json",), createml.CreateMLReader),

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from datetime import UTC, datetime
 from pathlib import Path
@@ -11,27 +11,55 @@ from urllib.parse import quote
 from xml.etree import ElementTree
 
 import msgspec
+import numpy as np
 from msgspec import Struct
 from msgspec.structs import replace
 
 from detector.datasets.discovery.finder import before_upload, from_url
 from detector.datasets.discovery.folders import suffix_of
-from detector.datasets.formats.brush import painted_box
-from detector.datasets.formats.output import OutputSplit, require_plain_names, write_class_names, write_xml
+from detector.datasets.formats.brush import paint, painted_box, painted_outline
+from detector.datasets.formats.outlines import (
+    Rings,
+    as_pixels,
+    as_rotated,
+    ellipse,
+    is_polygon,
+    polygon,
+    rectangle,
+)
+from detector.datasets.formats.output import (
+    OutputBox,
+    OutputSplit,
+    require_plain_names,
+    write_class_names,
+    write_xml,
+)
+from detector.datasets.formats.points import HIDDEN, VISIBLE, Point
 from detector.datasets.formats.records import Collector, RecordReader
 from detector.datasets.formats.shapes import Corners, around_ellipse, around_points, cos_sin
 from detector.datasets.images.decode import IMAGE_SUFFIXES
 from detector.datasets.index import Dataset
-from detector.datasets.parsing import peek, read_json, stated_side
+from detector.datasets.parsing import class_name, peek, read_json, stated_side
 from detector.datasets.problems import Kind
 from detector.errors import DataError, some_of
 from detector.files import write_json
+from detector.images import Size
+from detector.polygons import Polygons
 
 _USUAL_KEYS = frozenset(("image", "img"))
 _UNKNOWN_TAG = "?"
 """JSON-MIN does not say which image a control draws on, so this and the control's name stand for that tag."""
 _TASK_KEY = re.compile(r'"(data|result)"\s*:')
 _SYNCED_KEY = re.compile(r'"task"\s*:\s*\{')
+_OCCLUDED = "occluded"
+"""Label Studio's points have no visibility, so a hidden one has this as its region's note."""
+_CONTROLS = {
+    "rectanglelabels": ("RectangleLabels", "label"),
+    "polygonlabels": ("PolygonLabels", "polygon"),
+    "brushlabels": ("BrushLabels", "brush"),
+    "keypointlabels": ("KeyPointLabels", "keypoint"),
+}
+"""The tag and the name, in the labelling interface that is written, of each type of region."""
 
 
 class _Value(Struct, gc=False, rename={"x_radius": "radiusX", "y_radius": "radiusY"}):
@@ -48,6 +76,7 @@ class _Value(Struct, gc=False, rename={"x_radius": "radiusX", "y_radius": "radiu
     polygonlabels: list[str] | None = None
     ellipselabels: list[str] | None = None
     brushlabels: list[str] | None = None
+    keypointlabels: list[str] | None = None
     labels: list[str] | None = None
     choices: list[str | list[str]] | None = None
     taxonomy: list[list[str]] | None = None
@@ -85,6 +114,9 @@ class _Result(Struct, gc=False):
     """The tag of the labelling interface that shows the region's image."""
     item_index: int | None = None
     """Which image of a list it is."""
+    parent: str | int | None = msgspec.field(name="parentID", default=None)
+    """The region under which it was put in the list of regions."""
+    meta: Any = None
 
 
 class _Annotation(Struct, gc=False):
@@ -257,19 +289,53 @@ def _collect(name: str, results: Sequence[_Result], collector: Collector) -> Non
     regions: dict[object, list[_Result]] = {}
     for position, result in enumerate(results):
         regions.setdefault(result.id or (position,), []).append(result)
-    for parts in regions.values():
+    points: list[Point] = []
+    for region, parts in regions.items():
+        if collector.wants_keypoints and (own := [*_points(parts)]):
+            points += own
+            continue
         values = [part.value for part in parts if part.value]
         shapes = ((value, _corners(value, height, width, where)) for value in values)
         value, corners = next((shape for shape in shapes if shape[1]), (None, None))
         if value is None or corners is None:
             collector.note(Kind.NOT_A_BOX, parts[0].type)
             continue
-        if value.rotation or value.width is None:
+        outline = _outline(value, height, width) if collector.wants_outlines else []
+        if (value.rotation or value.width is None) and not outline:
             collector.note(Kind.BOX_FROM_POLYGON)
         names = [name for each in values for name in each.names()]
         answers = [] if names else [name for each in values for name in each.answers()]
         for label in dict.fromkeys(names or (answers if len(answers) == 1 else [""])):
-            collector.box(label, corners)
+            collector.box(label, corners, outline=outline, group=region)
+    collector.points(points, name)
+
+
+def _points(parts: Sequence[_Result]) -> Iterator[Point]:
+    """Yield the keypoint that a region is, in fractions of its image's size, under each of its names."""
+    is_point = any(part.type == "keypoint" for part in parts)
+    for part in parts:
+        if (value := part.value) and value.x is not None and value.y is not None:
+            is_hidden = isinstance(part.meta, dict) and _OCCLUDED in str(part.meta.get("text")).lower()
+            visibility = HIDDEN if is_hidden else VISIBLE
+            for name in value.keypointlabels or (value.names() if is_point else ()):
+                yield Point(class_name(name), value.x / 100, value.y / 100, visibility, part.parent)
+
+
+def _outline(value: _Value, height: int, width: int) -> Rings:
+    """Return the rings of a region that has `_corners`, in the same fractions. Shapes are rotated in pixels."""
+    if value.rle:
+        return [ring / (width, height) for ring in painted_outline(value.rle, height, width)]
+    if value.points:
+        return [ring / 100 for ring in polygon(value.points)]
+    angle, aspect = math.radians(value.rotation or 0), width / height if height else 1
+    x, y = (value.x or 0) * aspect, value.y or 0
+    if value.x_radius is not None and value.y_radius is not None:
+        rings = ellipse(x, y, value.x_radius * aspect, value.y_radius, angle)
+    else:
+        rings = (
+            rectangle(x, y, (value.width or 0) * aspect, value.height or 0, angle, pivot=0) if angle else []
+        )
+    return [ring / (100 * aspect, 100) for ring in rings]
 
 
 def _corners(value: _Value, height: int, width: int, where: str) -> Corners | None:
@@ -304,44 +370,80 @@ def _corners(value: _Value, height: int, width: int, where: str) -> Corners | No
 
 def write(dataset: Dataset, splits: Sequence[OutputSplit], out: Path) -> None:
     """Write a list of tasks for each split, the labelling interface that they are for, and `classes.txt`."""
-    require_plain_names(dataset.classes, "Label Studio")
+    point_names = next((split.index.skeleton.names for split in splits if split.index.skeleton), ())
+    require_plain_names([*dataset.classes, *point_names], "Label Studio")
     write_class_names(out, dataset.classes)
+    labels = {"rectanglelabels": dataset.classes}
+    for split in splits:
+        results = [_written_results(split, i) for i in range(len(split.index))]
+        labels |= {result["type"]: dataset.classes for some in results for result in some}
+        tasks = [_written_task(split, i, some) for i, some in enumerate(results)]
+        write_json(out / f"{split.name or 'tasks'}.json", tasks, indent=None)
+    labels["keypointlabels"] = point_names
     view = ElementTree.Element("View")
     ElementTree.SubElement(view, "Image", name="image", value="$image")
-    labels = ElementTree.SubElement(view, "RectangleLabels", name="label", toName="image")
-    for name in dataset.classes:
-        ElementTree.SubElement(labels, "Label", value=name)
+    for kind, (tag, control_name) in _CONTROLS.items():
+        if labels.get(kind):
+            control = ElementTree.SubElement(view, tag, name=control_name, toName="image")
+            control.extend([ElementTree.Element("Label", value=name) for name in labels[kind]])
     write_xml(out / "label_config.xml", view)
-    for split in splits:
-        tasks = [_written_task(split, i) for i in range(len(split.index))]
-        write_json(out / f"{split.name or 'tasks'}.json", tasks, indent=None)
 
 
-def _written_task(split: OutputSplit, i: int) -> dict[str, object]:
-    """Return an image's task, with its boxes as an annotation or, if they have scores, as a prediction."""
+def _written_task(split: OutputSplit, i: int, results: list[dict[str, Any]]) -> dict[str, object]:
+    """Return an image's task, with its regions as an annotation or, if they have scores, as a prediction."""
+    data = {"image": "/data/local-files/?d=" + quote(f"{split.image_folder}/{split.file_names[i]}")}
+    if split.scores is None:
+        return {"data": data, "annotations": [{"result": results}]}
+    scores = [result["score"] for result in results if "score" in result]
+    score = round(sum(scores) / max(len(scores), 1), 5)
+    return {"data": data, "predictions": [{"model_version": "detector", "score": score, "result": results}]}
+
+
+def _written_results(split: OutputSplit, i: int) -> list[dict[str, Any]]:
+    """Return a region for each object of an image, and under it one for each of its keypoints."""
     height, width = split.index.sizes[i].tolist()
-    results, scores = [], []
-    for number, box in enumerate(split.boxes(i)):
-        # Label Studio takes nothing outside the image.
-        shares = zip(box.corners, (width, height) * 2, strict=True)
-        x1, y1, x2, y2 = (min(max(100 * value / side, 0), 100) for value, side in shares)
-        value = {"x": x1, "y": y1, "width": x2 - x1, "height": y2 - y1, "rotation": 0}
-        result = {
-            "id": f"box{number}",
-            "type": "rectanglelabels",
-            "from_name": "label",
+
+    def region(name: str, kind: str, label: str, value: dict[str, Any]) -> dict[str, Any]:
+        return {
+            "id": name,
+            "type": kind,
+            "from_name": _CONTROLS[kind][1],
             "to_name": "image",
             "original_width": width,
             "original_height": height,
             "image_rotation": 0,
-            "value": value | {"rectanglelabels": [box.name]},
+            "value": value | {kind: [label]},
         }
-        if box.score is not None:
-            result["score"] = box.score
-            scores.append(box.score)
-        results.append(result)
-    data = {"image": "/data/local-files/?d=" + quote(f"{split.image_folder}/{split.file_names[i]}")}
-    if split.scores is None:
-        return {"data": data, "annotations": [{"result": results}]}
-    score = round(sum(scores) / max(len(scores), 1), 5)
-    return {"data": data, "predictions": [{"model_version": "detector", "score": score, "result": results}]}
+
+    results = []
+    for number, box in enumerate(split.boxes(i)):
+        name, (kind, value) = f"box{number}", _written_value(box, (height, width))
+        results.append(
+            region(name, kind, box.name, value) | ({} if box.score is None else {"score": box.score})
+        )
+        for place, point in enumerate(box.labelled_points(split.index.skeleton)):
+            value = {"x": 100 * point.x / width, "y": 100 * point.y / height, "width": 0.5}
+            note = {"meta": {"text": [_OCCLUDED]}} if point.visibility == HIDDEN else {}
+            results.append(
+                region(f"{name}_{place}", "keypointlabels", point.name, value) | {"parentID": name} | note
+            )
+    return results
+
+
+def _written_value(box: OutputBox, size: Size) -> tuple[str, dict[str, Any]]:
+    """Return the type of region that holds an object's outline, and its value. Only a rotated box may leave the image."""
+    height, width = size
+    percent = np.array([100 / width, 100 / height])
+    if box.rings and (rotated := as_rotated(box.rings)):
+        x, y = (rectangle(*rotated)[0][0] * percent).tolist()
+        across, down = (rotated[2:4] * percent).tolist()
+        angle = math.degrees(rotated[4]) % 360
+        return "rectanglelabels", {"x": x, "y": y, "width": across, "height": down, "rotation": angle}
+    if is_polygon(box.rings):
+        for ring in Polygons.pack([box.rings]).clipped(np.array([0, 0, width, height])).rings(0):
+            return "polygonlabels", {"points": (ring * percent).clip(0, 100).tolist(), "closed": True}
+    elif box.rings and (crop := as_pixels(box.rings, size))[2].any():
+        return "brushlabels", {"format": "rle", "rle": paint(*crop, size)}
+    shares = zip(box.corners, (width, height) * 2, strict=True)
+    x1, y1, x2, y2 = (min(max(100 * value / side, 0), 100) for value, side in shares)
+    return "rectanglelabels", {"x": x1, "y": y1, "width": x2 - x1, "height": y2 - y1, "rotation": 0}

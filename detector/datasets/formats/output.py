@@ -10,10 +10,12 @@ from xml.etree import ElementTree
 import numpy as np
 from numpy.typing import NDArray
 
+from detector.datasets.formats.points import Point
 from detector.datasets.index import Index
 from detector.datasets.parsing import NOT_TEXT
 from detector.errors import DataError
 from detector.polygons import Points
+from detector.tasks import Skeleton
 
 
 class OutputBox(NamedTuple):
@@ -27,6 +29,13 @@ class OutputBox(NamedTuple):
     """Its outline, as `Polygons` has it, if it has one."""
     keypoints: NDArray[np.float64] | None
     """(points, 3), if the split has a skeleton."""
+
+    def labelled_points(self, skeleton: Skeleton | None) -> list[Point]:
+        """Return those of its keypoints that are labelled, under the names of the split's skeleton."""
+        if self.keypoints is None or skeleton is None:
+            return []
+        rows = zip(skeleton.names, self.keypoints.round(6).tolist(), strict=True)
+        return [Point(name, x, y, round(visibility)) for name, (x, y, visibility) in rows if visibility > 0]
 
 
 @dataclass(frozen=True)

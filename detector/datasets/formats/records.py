@@ -4,7 +4,7 @@ import re
 from abc import abstractmethod
 from array import array
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, ClassVar
@@ -14,11 +14,14 @@ import numpy as np
 from detector.datasets.discovery.draft import Draft, SplitReader
 from detector.datasets.discovery.finder import stem
 from detector.datasets.discovery.layout import Request
+from detector.datasets.formats.outlines import Rings
+from detector.datasets.formats.points import Point, Pose, match_points, pack_poses, skeleton_of
 from detector.datasets.index import Index, order_classes
 from detector.datasets.parsing import class_name, is_set
 from detector.datasets.problems import Kind, Problem
 from detector.errors import DataError
 from detector.images import Size
+from detector.polygons import Polygons
 
 ONLY_CLASS = "object"
 """The class of boxes in a file that names none."""
@@ -26,9 +29,11 @@ _WHOLE_NUMBER = re.compile(r"(0|[1-9][0-9]{0,8})(\.0)?")
 
 
 class Collector:
-    """Gathers images and their boxes into flat columns, a file after another."""
+    """Gathers images and their objects into flat columns, a file after another."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, wants_outlines: bool = False, wants_keypoints: bool = False) -> None:
+        self.wants_outlines, self.wants_keypoints = wants_outlines, wants_keypoints
+        """Which shapes a reader is to work out and pass on."""
         self.file = ""
         """The file that is being read."""
         self.normalized = False
@@ -43,6 +48,12 @@ class Collector:
         self._classes: dict[str, int] = {}
         self._corners, self._owners, self._labels = array("d"), array("q"), array("i")
         self._crowd, self._difficult = array("b"), array("b")
+        self._outlines: dict[int, Rings] = {}
+        self._poses: dict[int, Pose] = {}
+        self._first = 0
+        """The first box since the current image was begun."""
+        self._groups: dict[Hashable, int] = {}
+        """The first box of each group, counted from that one."""
         self._problems = Counter[tuple[Kind, str, str]]()
 
     def __len__(self) -> int:
@@ -51,6 +62,7 @@ class Collector:
     def image(self, name: str, size: Size = (0, 0), alias: str = "") -> None:
         """Begin an image, or go back to one. `alias` is another name by which its file may be found."""
         self._image = self._images.setdefault(name, len(self._images))
+        self._first, self._groups = len(self), {}
         if self._image == len(self._origins):
             self._origins.append(self.file)
             self._sizes.append(size)
@@ -66,17 +78,42 @@ class Collector:
                 "Give each its own, or correct the size."
             )
 
-    def box(self, label: object, corners: Sequence[float], flags: Mapping[str, object] | None = None) -> None:
-        """Add a box to the current image. Its `flags` may mark it as crowd, ignore or difficult."""
+    def box(
+        self,
+        label: object,
+        corners: Sequence[float],
+        flags: Mapping[str, object] | None = None,
+        *,
+        outline: Rings | None = None,
+        group: Hashable = None,
+    ) -> None:
+        """Add a box to the current image. Its `flags` may mark it as crowd, ignore or difficult.
+
+        The `points` of its `group` are its keypoints.
+        """
         if not (name := class_name(None if label is None else str(label))):
             self.note(Kind.UNNAMED_BOX)
             return
         crowd, difficult = marks(flags) if flags else (False, False)
+        if outline:
+            self._outlines[len(self)] = outline
+        if group is not None:
+            self._groups.setdefault(group, len(self) - self._first)
         self._corners.extend(corners)
         self._owners.append(self._image)
         self._labels.append(self._classes.setdefault(name, len(self._classes)))
         self._crowd.append(crowd)
         self._difficult.append(difficult)
+
+    def points(self, points: Sequence[Point], image: str = "") -> None:
+        """Share out the current image's points, once it has all its boxes. `image` names it, if the file does not."""
+        if not points:
+            return
+        boxes = np.array(self._corners[4 * self._first :]).reshape(-1, 4)
+        poses, reasons = match_points(points, boxes, self._groups)
+        self._poses |= {self._first + box: pose for box, pose in poses.items()}
+        for reason in reasons:
+            self.note(Kind.STRAY_POINT, f"in {image}, {reason}" if image else reason)
 
     def note(self, kind: Kind, detail: str = "", times: int = 1) -> None:
         """Count a problem against the current file."""
@@ -100,10 +137,22 @@ class Collector:
             areas=np.full(len(self), np.nan),
             crowd=np.array(self._crowd, np.bool_),
             difficult=np.array(self._difficult, np.bool_),
+            **self._shapes(),
         )
         problems = [Problem(*key, times) for key, times in self._problems.items() if times]
         draft = Draft(index, self._origins, list(watched), problems, self._aliases, self.normalized)
         return replace(draft, may_be_corners=self.may_be_corners)
+
+    def _shapes(self) -> dict[str, Any]:
+        """Return the columns of the shapes that any object has."""
+        columns: dict[str, Any] = {}
+        if self._outlines:
+            columns["outlines"] = Polygons.pack(self._outlines.get(row, []) for row in range(len(self)))
+        if self._poses:
+            poses = [self._poses.get(row, {}) for row in range(len(self))]
+            columns["skeleton"] = skeleton = skeleton_of(poses)
+            columns["keypoints"] = pack_poses(poses, skeleton)
+        return columns
 
     def _class_names(self, declared: Sequence[str]) -> list[str]:
         """Return a name for each class as written. Where all are numbers, they count the `declared` from 0."""
@@ -156,7 +205,7 @@ class RecordReader(SplitReader):
         return self.files
 
     def read(self) -> Draft:
-        collector = Collector()
+        collector = Collector(wants_outlines=self.wants_outlines, wants_keypoints=self.wants_keypoints)
         for file in self.files:
             collector.file = file
             self.read_file(Path(file), collector)

@@ -8,11 +8,18 @@ from typing import Any
 from msgspec import Struct, field
 
 from detector.datasets.formats.fields import class_field, state_class_field
+from detector.datasets.formats.outlines import Rings, ellipse, polygon
 from detector.datasets.formats.records import ONLY_CLASS, Collector, RecordReader, marks
 from detector.datasets.formats.shapes import Corners, around_ellipse, around_points
 from detector.datasets.parsing import is_set, peek, read_json
 from detector.datasets.problems import Kind
 from detector.errors import DataError
+
+_NUMBERS = {
+    "rect": ("x", "y", "width", "height"),
+    "circle": ("cx", "cy", "r", "r"),
+    "ellipse": ("cx", "cy", "rx", "ry", "theta"),
+}
 
 
 class _Shape(Struct, gc=False):
@@ -76,7 +83,7 @@ class ViaReader(RecordReader):
     lists_every_image = True
 
     def read_file(self, file: Path, collector: Collector) -> None:
-        """Pass the file's images to the collector, with an upright box for each shape that has an inside."""
+        """Pass the file's images to the collector, with an object for each shape that has an inside."""
         declared: Mapping[str, _Attribute] = {}
         if '"_via_' in peek(file):
             project: _Project = read_json(file, _Project, "VIA")
@@ -93,14 +100,16 @@ class ViaReader(RecordReader):
             collector.image(image.filename)
             for region in image.drawn():
                 shape, attributes = region.shape_attributes, region.region_attributes
-                if (corners := _corners(shape, f"{file}, image {image.filename!r}")) is None:
+                where = f"{file}, image {image.filename!r}"
+                if (corners := _corners(shape, where)) is None:
                     collector.note(Kind.NOT_A_BOX, shape.name)
                     continue
-                if shape.name != "rect":
+                outline = _outline(shape, where) if collector.wants_outlines else []
+                if shape.name != "rect" and not outline:
                     collector.note(Kind.BOX_FROM_POLYGON)
                 labels = [ONLY_CLASS] if attribute is None else _labels(attributes.get(attribute))
                 for label in labels or [""]:
-                    collector.box(names.get(label, label), corners, attributes)
+                    collector.box(names.get(label, label), corners, attributes, outline=outline)
 
 
 def _refuse_namesakes(file: Path, images: Sequence[_Image]) -> None:
@@ -130,19 +139,28 @@ def _labels(value: object) -> list[str]:
 
 
 def _corners(shape: _Shape, where: str) -> Corners | None:
-    def numbers(*names: str) -> list[float]:
-        if missing := [name for name in names if getattr(shape, name) is None]:
-            raise DataError(f"{where}: a {shape.name} has no {missing[0]!r}. Correct or remove it.")
-        return [getattr(shape, name) for name in names]
-
     match shape.name:
         case "rect":
-            x, y, width, height = numbers("x", "y", "width", "height")
+            x, y, width, height = _numbers(shape, where)
             return [x, y, x + width, y + height]
-        case "circle":
-            return around_ellipse(*numbers("cx", "cy", "r", "r"))
-        case "ellipse":
-            return around_ellipse(*numbers("cx", "cy", "rx", "ry", "theta"))
+        case "circle" | "ellipse":
+            return around_ellipse(*_numbers(shape, where))
         case "polygon":
             return around_points(shape.all_points_x, shape.all_points_y)
     return None
+
+
+def _outline(shape: _Shape, where: str) -> Rings:
+    xs, ys = shape.all_points_x, shape.all_points_y
+    if shape.name != "polygon":
+        return [] if shape.name == "rect" else ellipse(*_numbers(shape, where))
+    if len(xs) != len(ys):
+        raise DataError(f"{where}: a polygon has {len(xs)} x but {len(ys)} y. Correct or remove it.")
+    return polygon([*zip(xs, ys, strict=True)])
+
+
+def _numbers(shape: _Shape, where: str) -> list[float]:
+    names = _NUMBERS[shape.name]
+    if missing := [name for name in names if getattr(shape, name) is None]:
+        raise DataError(f"{where}: a {shape.name} has no {missing[0]!r}. Correct or remove it.")
+    return [getattr(shape, name) for name in names]
