@@ -15,7 +15,7 @@ _UNREAD = (Kind.UNREAD_SPLIT, Kind.UNREAD_LABELS)
 
 
 def load_with_shapes(load: Callable[..., Dataset]) -> Dataset:
-    """Call `load_dataset`, given as `load`, for all shapes. If only those are at fault, give the boxes and a problem."""
+    """Call `load`, a bound `load_dataset`, for all shapes. If only they are at fault, give the boxes and a problem."""
     try:
         dataset = load(task="all")
         join_skeletons(dataset.splits.values())

@@ -179,7 +179,7 @@ def prelabelled(root, to, task):
 def corrected(index):
     """Return it with one shape changed, and every box as it was."""
     if index.keypoints is not None:
-        return replace(index, keypoints=index.keypoints + (3, 0, 0))
+        return replace(index, keypoints=np.add(index.keypoints, (3, 0, 0)))
     (x1, _, x2, _), rings = index.boxes[1], [index.outlines.rings(i) for i in range(len(index.boxes))]
     rings[1] = [ring * (-1, 1) + (x1 + x2, 0) for ring in rings[1]]
     return replace(index, outlines=Polygons.pack(rings))

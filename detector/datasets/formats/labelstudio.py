@@ -431,7 +431,7 @@ def _written_results(split: OutputSplit, i: int) -> list[dict[str, Any]]:
 
 
 def _written_value(box: OutputBox, size: Size) -> tuple[str, dict[str, Any]]:
-    """Return the type of region that holds an object's outline, and its value. Only a rotated box may leave the image."""
+    """Return the type and value of the region for an object's outline. Only a rotated box may leave the image."""
     height, width = size
     percent = np.array([100 / width, 100 / height])
     if box.rings and (rotated := as_rotated(box.rings)):

@@ -91,7 +91,7 @@ def write_class_names(out: Path, classes: Sequence[str]) -> None:
     write_file(out / "classes.txt", "".join(f"{name}\n" for name in classes))
 
 
-def add_element(parent: ElementTree.Element, tag: str, **children: object) -> ElementTree.Element:
+def add_element(parent: ElementTree.Element, tag: str, /, **children: object) -> ElementTree.Element:
     """Append an XML element that holds one element of text for each of `children`."""
     element = ElementTree.SubElement(parent, tag)
     for name, value in children.items():

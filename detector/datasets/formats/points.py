@@ -56,7 +56,7 @@ def match_points(
 
 
 def skeleton_of(poses: Sequence[Pose]) -> Skeleton:
-    """Return the names that the objects use: numbers in their order, and others as the most complete object has them."""
+    """Return the names in use: numbers in their order, and others as the most complete object has them."""
     names = [*dict.fromkeys(name for pose in sorted(poses, key=len, reverse=True) for name in pose)]
     return Skeleton.of(
         sorted(names, key=lambda name: (len(name), name)) if "".join(names).isdecimal() else names
