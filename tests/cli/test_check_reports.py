@@ -61,7 +61,7 @@ OUTCOMES = {
     "via_label_id": (0, r"\(0, 1\).*'label_id'"),
     "via_option_names": (0, r"\(bolt, washer\).*'kind'"),
     "via_same_name": (2, "two images called"),
-    "voc_polygon": (0, "4 images, 4 boxes.*task=masks: 2 of 4"),
+    "voc_polygon": (0, "4 images, 4 boxes.*Nothing needed repair"),
     "yolo_top_left": (2, "x, y look like the top left corner"),
 }
 

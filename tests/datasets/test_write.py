@@ -82,6 +82,13 @@ def test_masks_come_back_with_their_holes_and_parts(tmp_path, to):
 
 
 @pytest.mark.parametrize("to", TOOLS)
+def test_a_mask_that_fills_its_box_stays_a_mask(tmp_path, to):
+    outlines = Polygons.pack([trace(MASKS[0]), trace(np.ones((5, 8)), 2, 3)])
+    index = read_back(dataset_of(tmp_path, outlines.bounds(), outlines=outlines), to, "masks")
+    assert index.outlines.areas()[1] == pytest.approx(40)
+
+
+@pytest.mark.parametrize("to", TOOLS)
 def test_keypoints_come_back_with_their_names_and_visibility(tmp_path, to):
     index = read_back(dataset_of(tmp_path, POSE_BOXES, skeleton=SKELETON, keypoints=POSES), to, "keypoints")
     np.testing.assert_allclose(index.keypoints, POSES)
@@ -130,6 +137,7 @@ def test_shapes_turn_with_an_image_that_was_labelled_as_stored(tmp_path, orienta
 @pytest.mark.parametrize(
     ("to", "lost"),
     [
+        ("coco", []),
         ("cvat", ["flip_idx=0,1,2"]),
         ("labelme", ["lines between", "flip_idx=0,1,2"]),
         (

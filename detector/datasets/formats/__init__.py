@@ -56,7 +56,7 @@ FORMATS = {
         coco.write,
         marks=("crowd", "difficult"),
         shapes=_ALL,
-        skeleton_fields=("edges",),
+        skeleton_fields=("edges", "flips"),
     ),
     "cvat": Format(
         "CVAT",

@@ -276,7 +276,7 @@ def _written_shapes(split: OutputSplit, i: int, label: str) -> Iterator[Element]
     """Yield a shape for each object of an image, and in a group with it a skeleton called `label`."""
     skeleton, (height, width) = split.index.skeleton, split.index.sizes[i].tolist()
     for group, box in enumerate(split.boxes(i), 1):
-        tag, geometry = _written_geometry(box, (height, width))
+        tag, geometry = _written_geometry(box, (height, width), split.has_masks)
         source = "manual" if box.score is None else "auto"
         shape = Element(
             tag, {"label": box.name, "source": source, "occluded": "0", **geometry, "z_order": "0"}
@@ -291,10 +291,10 @@ def _written_shapes(split: OutputSplit, i: int, label: str) -> Iterator[Element]
             yield points
 
 
-def _written_geometry(box: OutputBox, size: Size) -> tuple[str, dict[str, str]]:
+def _written_geometry(box: OutputBox, size: Size, among_masks: bool) -> tuple[str, dict[str, str]]:
     """Return the tag of the one shape that holds an object's outline, and the attributes that place it."""
     corners, rotation = box.corners, {}
-    if box.rings and (rotated := as_rotated(box.rings)):
+    if (rotated := as_rotated(box.rings)) and (rotated[4] or not among_masks):
         corners = around_centre(*rotated[:4])
         rotation = {"rotation": format_number(math.degrees(rotated[4]) % 360)} if rotated[4] else {}
     elif is_polygon(box.rings):

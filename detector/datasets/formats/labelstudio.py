@@ -417,7 +417,7 @@ def _written_results(split: OutputSplit, i: int) -> list[dict[str, Any]]:
 
     results = []
     for number, box in enumerate(split.boxes(i)):
-        name, (kind, value) = f"box{number}", _written_value(box, (height, width))
+        name, (kind, value) = f"box{number}", _written_value(box, (height, width), split.has_masks)
         results.append(
             region(name, kind, box.name, value) | ({} if box.score is None else {"score": box.score})
         )
@@ -430,11 +430,11 @@ def _written_results(split: OutputSplit, i: int) -> list[dict[str, Any]]:
     return results
 
 
-def _written_value(box: OutputBox, size: Size) -> tuple[str, dict[str, Any]]:
+def _written_value(box: OutputBox, size: Size, among_masks: bool) -> tuple[str, dict[str, Any]]:
     """Return the type and value of the region for an object's outline. Only a rotated box may leave the image."""
     height, width = size
     percent = np.array([100 / width, 100 / height])
-    if box.rings and (rotated := as_rotated(box.rings)):
+    if (rotated := as_rotated(box.rings)) and (rotated[4] or not among_masks):
         x, y = (rectangle(*rotated)[0][0] * percent).tolist()
         across, down = (rotated[2:4] * percent).tolist()
         angle = math.degrees(rotated[4]) % 360

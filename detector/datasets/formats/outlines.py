@@ -7,6 +7,7 @@ import cv2
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from detector.datasets.formats.seams import seamed, unseamed
 from detector.datasets.formats.shapes import cos_sin
 from detector.images import Size
 from detector.polygons import Points, Polygons
@@ -25,8 +26,7 @@ _SIMPLIFIED_BY = 0.004
 
 def polygon(points: ArrayLike) -> Rings:
     """Return a polygon that was drawn in either direction. Fewer than three points outline nothing."""
-    ring = Polygons.pack([[points]]).clockwise().points
-    return [ring] if len(ring) >= 3 else []
+    return unseamed([np.ravel(points).tolist()]).rings(0)
 
 
 def rectangle(x: float, y: float, width: float, height: float, angle: float, pivot: float = 0.5) -> Rings:
@@ -42,7 +42,8 @@ def ellipse(x: float, y: float, x_radius: float, y_radius: float, angle: float =
 def _placed(unit: Points, x: float, y: float, across: float, down: float, angle: float) -> Rings:
     cos, sin = cos_sin(angle)
     with np.errstate(over="ignore", invalid="ignore"):  # Unchecked numbers may hold anything.
-        return polygon((unit * (across, down)) @ np.array([(cos, sin), (-sin, cos)]) + (x, y))
+        ring = (unit * (across, down)) @ np.array([(cos, sin), (-sin, cos)]) + (x, y)
+    return Polygons.pack([[ring]]).clockwise().rings(0)
 
 
 def as_rotated(rings: Rings) -> list[float] | None:
@@ -59,7 +60,7 @@ def is_polygon(rings: Rings) -> bool:
     if len(rings) != 1:
         return False
     steps = rings[0] - np.roll(rings[0], 1, axis=0)
-    return bool((rings[0] % 1).any() or steps.all(axis=1).any())
+    return bool(len(steps) <= 4 or (rings[0] % 1).any() or steps.all(axis=1).any())
 
 
 def as_pixels(rings: Rings, size: Size) -> tuple[int, int, NDArray[np.bool_]]:
@@ -75,17 +76,14 @@ def as_pixels(rings: Rings, size: Size) -> tuple[int, int, NDArray[np.bool_]]:
 
 
 def without_holes(rings: Rings) -> Rings:
-    """Return a ring for each part, which goes around its holes too by way of a cut of no width."""
+    """Return a ring for each part, which goes around its holes too by way of seams."""
     areas = Polygons.pack([rings]).ring_areas()
     if areas.sum() < 0:
         rings, areas = [ring[::-1] for ring in rings], -areas
-    parts = [rings[i] for i in np.argsort(areas) if areas[i] >= 0]
+    parts = [[rings[i]] for i in np.argsort(areas) if areas[i] >= 0]
     for hole in (ring for ring, area in zip(rings, areas, strict=True) if area < 0):
-        around = (i for i, part in enumerate(parts) if _holds(part, hole))
-        i = next(around, len(parts) - 1)
-        at = int(np.linalg.norm(parts[i] - hole[0], axis=1).argmin())
-        parts[i] = np.concatenate([parts[i][: at + 1], hole, hole[:1], parts[i][at:]])
-    return parts[::-1]
+        next((part for part in parts if _holds(part[0], hole)), parts[-1]).append(hole)
+    return [seamed(part) for part in parts[::-1]]
 
 
 def _holds(part: Points, hole: Points) -> bool:

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 from xml.etree import ElementTree
@@ -15,7 +16,7 @@ from detector.datasets.index import Index
 from detector.datasets.parsing import NOT_TEXT
 from detector.errors import DataError
 from detector.polygons import Points
-from detector.tasks import Skeleton
+from detector.tasks import Masks, Skeleton
 
 
 class OutputBox(NamedTuple):
@@ -51,6 +52,11 @@ class OutputSplit:
     """What each image is called there."""
     scores: NDArray[np.float64] | None
     """(boxes,) confidences, if the boxes are detections."""
+
+    @cached_property
+    def has_masks(self) -> bool:
+        """Whether an outline that is an upright rectangle is a mask among others, and not just a box."""
+        return bool(Masks().labelled(self.index).any())
 
     def boxes(self, i: int) -> Iterator[OutputBox]:
         """Yield the boxes of image `i`."""
