@@ -73,7 +73,9 @@ def _with_usable_outlines(draft: Draft) -> Draft:
     if usable.all():
         return draft
     objects = owners_of(outlines.offsets)[~usable]
-    areas = np.where(np.isfinite(index.areas) & (index.areas > NO_AREA), index.areas, box_areas(index.boxes))
+    areas, most = index.areas.copy(), box_areas(index.boxes[objects])
+    own = areas[objects]  # Where the file states none, it came from these rings.
+    areas[objects] = np.where((own > NO_AREA) & (own < most), own, most)
     return replace(
         draft,
         index=replace(index, outlines=outlines.keep_rings(usable), areas=areas),

@@ -14,6 +14,7 @@ from detector.datasets.index import Index, join_indexes
 from detector.datasets.problems import Kind, Problem
 from detector.datasets.spelling import respellings
 from detector.errors import DataError, some_of
+from detector.polygons import Points
 
 _ROUNDING = 1.5
 """Pixels by which two formats' copies of one box may differ."""
@@ -62,9 +63,10 @@ class _Merged:
         self.watched += draft.watched
         index, files = draft.index, list(draft.index.files)
         fills, new, repeats, conflicts = self._compare(index, files, supplement.is_peer)
-        corrections = self._corrections(draft, files, conflicts, supplement)
+        reshaped = [i for i in repeats if self._has_other_shapes(index, i)]
+        corrections = self._corrections(draft, files, conflicts + reshaped, supplement)
         if corrections:
-            conflicts = []
+            conflicts, repeats = [], sorted({*repeats} - {*reshaped})
         # Pre-labels give way to their corrections, and a second copy of all the labels leaves nothing to choose.
         gives_way = _is_predicted(draft) and not (supplement.is_peer and _is_predicted(self._drafts[0]))
         is_copy = not (fills or new or conflicts) and len(repeats) == self._labelled()
@@ -161,6 +163,17 @@ class _Merged:
         rows = self._drafts[here[0]].index.rows(here[1])
         return bool(rows.start < rows.stop)
 
+    def _has_other_shapes(self, index: Index, i: int) -> bool:
+        """Tell whether an image that repeats the boxes of one that was taken has shapes which that lacks."""
+        if not (here := self._by_file.get(index.files[i])):
+            return False
+        own, known = _shape_points(index, i), _shape_points(self._drafts[here[0]].index, here[1])
+        return any(
+            len(points)
+            and not (points.shape == others.shape and np.allclose(points, others, rtol=0, atol=_ROUNDING))
+            for points, others in zip(own, known, strict=True)
+        )
+
     def _labelled(self) -> int:
         """Count the images with boxes that have been taken."""
         parts = zip(self._drafts, self._kept, strict=True)
@@ -212,6 +225,14 @@ def _backgrounds(draft: Draft) -> list[int]:
 
 def _is_predicted(draft: Draft) -> bool:
     return any(problem.kind is Kind.PREDICTED_BOX for problem in draft.problems)
+
+
+def _shape_points(index: Index, i: int) -> list[Points]:
+    """Return the corners of an image's outlines, and its labelled keypoints, with x and y each sorted."""
+    rows, none = index.rows(i), np.empty((0, 3))
+    corners = none if index.outlines is None else index.outlines[rows].points
+    keypoints = none if index.keypoints is None else index.keypoints[rows][index.keypoints[rows, :, 2] > 0]
+    return [np.sort(points[:, :2], axis=0) for points in (corners, keypoints)]
 
 
 def _same_boxes(first: Index, i: int, second: Index, j: int) -> bool:

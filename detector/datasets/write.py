@@ -116,7 +116,7 @@ def _output_splits(dataset: Dataset, format: Format, scores: Mapping[str, ArrayL
         # As a single object, a crowd would teach the wrong thing.
         kept = ~index.crowd | ("crowd" in format.marks)
         own_scores = np.asarray(scores[split], np.float64)[kept] if split in scores else None
-        folder = format.image_folder.format(split=name).rstrip("/")
+        folder = format.image_folder.format(split=name).strip("/")
         splits.append(
             OutputSplit(name, _turned(index.keep_boxes(kept)), folder, file_names[split], own_scores)
         )

@@ -199,11 +199,11 @@ def test_check_does_not_import_torch(untidy):
 
 
 def test_unread_files_are_named_before_training_with_their_reason(tmp_path):
-    files = {"old.tar": b"x", **{f"dota/{n}.txt": "1 1 9 1 9 9 1 9 plane 0" for n in range(5)}}
+    files = {"old.tar": b"x", **{f"nwpu/{n}.txt": "(1,1),(9,9),1" for n in range(5)}}
     lines = summarize(load_dataset(write(tmp_path, splitless("voc") | files)), (640, 640))
     [at] = [number for number, line in enumerate(lines) if "6, not read" in line]
     assert re.search(r"old\.tar: it is an archive", lines[at + 1])
-    assert re.search(r"0\.txt.* and 2 more: it is DOTA's", lines[at + 2])
+    assert re.search(r"0\.txt.* and 2 more: it is NWPU", lines[at + 2])
 
 
 def test_masks_marked_as_crowds_can_be_taken_for_objects_by_every_command(cli, tmp_path):

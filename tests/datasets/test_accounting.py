@@ -241,8 +241,6 @@ NOT_READ = [
         "Car 0.00 0 -1.57 614.2 181.7 727.3 284.7 1.57 1.73 4.15 1.00 1.75 13.22 1.62",
         "KITTI",
     ),
-    ("labelTxt/a.txt", "2753 2408 2861 2385 2888 2468 2805 2502 plane 0", "DOTA"),
-    ("labelTxt/a.txt", "imagesource:GoogleEarth\ngsd:0.1\n", "DOTA"),
     ("gt/gt.txt", "1,1,912,484,97,109,0,7,1", "MOTChallenge"),
     ("Label/a.txt", "Traffic light 10.0 10.0 40.0 30.0\r\n", "OIDv4"),
     ("wider.txt", "0--Parade/a.jpg\n1\n449 330 122 149 0 0 0 0 0 0\n", "WIDER FACE"),

@@ -162,6 +162,10 @@ def annotations_only(path: Path) -> object:
     return load_dataset(path, need_images=False)
 
 
+def with_masks(path: Path) -> object:
+    return load_dataset(path, need_images=False, task="masks")
+
+
 def uncached(path: Path) -> object:
     os.environ["DETECTOR_CACHE"] = tempfile.mkdtemp(dir=os.environ["DETECTOR_CACHE"])
     return annotations_only(path)
@@ -253,6 +257,8 @@ def main() -> None:
         baseline = report("pycocotools", with_pycocotools, path)
         report("first load", annotations_only, path, baseline)
         report("later load", annotations_only, path, baseline)
+        report("first load, with masks", with_masks, path, baseline)
+        report("later load, with masks", with_masks, path, baseline)
         size, *owned = (f"{value:.1f}" for value in in_fresh_process(worker_growth, path))
         print(f"  index: {size} MB; a worker's own memory after 0 to 3 epochs: {', '.join(owned)} MB")
         if args.with_images:

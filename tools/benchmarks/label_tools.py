@@ -67,7 +67,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--environment", type=Path, default=HERE.parents[1] / ".venv-labels")
     python = install(parser.parse_args().environment)
-    writable = [name for name, format in FORMATS.items() if format.write]
+    writable = [
+        name for name, format in FORMATS.items() if format.write and name != "dota"
+    ]  # No parser of its own.
     with tempfile.TemporaryDirectory() as temporary:
         folder, outs = Path(temporary), []
         index = draw(folder)

@@ -14,7 +14,7 @@ from detector.errors import DataError
 
 SPLITS = ("train", "val", "test")
 IMAGE_FOLDERS = ("images", "jpegimages", "image", "imgs", "img")
-LABEL_FOLDERS = ("annotations", "labels", "annotation", "label")
+LABEL_FOLDERS = ("annotations", "labels", "annotation", "label", "labeltxt", "annfiles")
 MAX_DEPTH = 8
 MAX_SET_FILES = 20
 """A folder with more label files of one kind than this has one for each image, not for each split."""

@@ -135,7 +135,7 @@ SIGNATURES = (
         (rf"\A\d+, ?-?\d+(, ?{_N}){{2}}(, ?\d\d[\d.]*){{2}}, ?{_N}",),
         _datumaro("mot_seq"),
     ),
-    Signature("DOTA's text", _TEXT, (rf"\A(imagesource:|({_N} +){{8}}[A-Za-z])",), _datumaro("dota")),
+    Signature("DOTA", _TEXT, (rf"\A(imagesource:|gsd:|({_N}[ \t]+){{8}}(?!nan\b|inf\b)[^\W\d])",)),
     Signature("ICDAR's text", _TEXT, (r"\A(-?\d+, ?){8}[^\d\s.]",), _datumaro("icdar_text_localization")),
     Signature("KITTI's text", _TEXT, (rf"\A[A-Za-z]\S*( +{_N}){{14}}",), _datumaro("kitti_detection")),
     Signature(

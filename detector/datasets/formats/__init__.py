@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from detector.datasets.discovery.draft import SplitReader
-from detector.datasets.formats import coco, createml, cvat, labelme, labelstudio, table, via, voc, yolo
+from detector.datasets.formats import coco, createml, cvat, dota, labelme, labelstudio, table, via, voc, yolo
 from detector.datasets.formats.output import OutputSplit
 from detector.datasets.index import Dataset
 from detector.tasks import TaskName
@@ -87,6 +87,9 @@ FORMATS = {
         shapes=_ALL,
         mixes_shapes=False,
         skeleton_fields=("flips",),
+    ),
+    "dota": Format(
+        "DOTA", (".txt",), dota.DotaReader, dota.write, "{split}/images", marks=("difficult",), per_image=True
     ),
     "labelme": Format(
         "LabelMe",

@@ -118,6 +118,8 @@ class CocoReader(FileReader):
         if self.wants_keypoints:
             keypoints, skeleton = read_keypoints(self.file, [*map(self._skeleton, categories)], labels)
         crowd, difficult = self._marks(marked, labels, owners, problems)
+        areas = np.array([annotation.area for annotation in annotations], np.float64)
+        del document, annotations  # Sorting COCO's outlines needs their room.
         index = Index.from_columns(
             [_name(category) for category in categories],
             [_plain(category.id) for category in categories],
@@ -127,7 +129,7 @@ class CocoReader(FileReader):
             owners=owners,
             boxes=boxes,
             labels=labels,
-            areas=np.array([annotation.area for annotation in annotations], np.float64),
+            areas=areas,
             crowd=crowd,
             difficult=difficult,
             outlines=outlines,

@@ -135,7 +135,7 @@ class YoloReader(SidecarReader):
 
 def is_label_file(file: str) -> bool:
     """Tell labels from the lists and notes among them, though an image may be called test.jpg."""
-    return not _NOT_LABELS.fullmatch(base_name(file)) or format_of(Path(file)) == "YOLO"
+    return not _NOT_LABELS.fullmatch(base_name(file)) or format_of(Path(file)) in ("YOLO", "DOTA")
 
 
 def _numbers(line: str, where: str) -> list[float]:

@@ -20,7 +20,13 @@ from detector.datasets.discovery.signatures import format_of
 from detector.datasets.formats import ANNOTATION_SUFFIXES, FORMATS, Format
 from detector.datasets.formats.records import RecordReader
 from detector.datasets.layouts.parts import divided, with_exclusive_folders
-from detector.datasets.layouts.sidecars import declared_classes, find_voc, voc_readers
+from detector.datasets.layouts.sidecars import (
+    declared_classes,
+    dota_readers,
+    find_dota,
+    find_voc,
+    voc_readers,
+)
 from detector.datasets.layouts.split_files import (
     KEYPOINTS,
     TASKS_WITHOUT_BOXES,
@@ -33,8 +39,9 @@ from detector.datasets.problems import Kind, Problem
 from detector.errors import DataError, some_of
 
 _BY_NAME = {format.name: format for format in FORMATS.values()}
-_LAYOUTS = {"COCO": find_coco, "CVAT": find_cvat, "VOC": find_voc, "YOLO": find_yolo}
+_LAYOUTS = {"COCO": find_coco, "CVAT": find_cvat, "VOC": find_voc, "YOLO": find_yolo, "DOTA": find_dota}
 """The formats that have a layout of their own, in order of preference."""
+_SIDECAR_READERS = {"VOC": voc_readers, "YOLO": yolo_readers, "DOTA": dota_readers}
 _CORRECTED_IN = {"LabelMe": _BY_NAME.keys() - {"LabelMe"}, "VOC": {"YOLO"}}
 """The formats that labelling tools save beside an image, and those in which its pre-labels may have come."""
 _MAX_WRAPPERS = 3
@@ -132,8 +139,8 @@ def _readers(
     format: Format, request: Request, files: Sequence[str], split: str | None
 ) -> Mapping[str, SplitReader]:
     """Return each split's reader for some files of one folder, whose path names `split` or none."""
-    if format.name in ("VOC", "YOLO"):
-        return (voc_readers if format.name == "VOC" else yolo_readers)(request, files, split)
+    if format.name in _SIDECAR_READERS:
+        return _SIDECAR_READERS[format.name](request, files, split)
     if not issubclass(format.reader, RecordReader):
         layout = _LAYOUTS[format.name](replace(request, file=Path(files[0]), annotations={}))
         return layout.readers if layout else {}

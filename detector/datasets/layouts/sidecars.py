@@ -9,6 +9,7 @@ from pathlib import Path
 from detector.datasets.discovery.draft import ImageSearch, SplitReader
 from detector.datasets.discovery.folders import Folder
 from detector.datasets.discovery.layout import Layout, Request
+from detector.datasets.formats.dota import DotaReader
 from detector.datasets.formats.sidecars import Sidecars, read_class_names
 from detector.datasets.formats.voc import VocReader
 from detector.datasets.parsing import peek
@@ -111,6 +112,22 @@ def find_voc(request: Request) -> Layout | None:
 def voc_readers(request: Request, files: Sequence[str], split: str | None) -> dict[str, SplitReader]:
     """Return a reader for some XML files of one folder, whose path names `split` or none."""
     return {split or "train": VocReader(*loose_files(request, files, split), declared_classes(request.root))}
+
+
+def find_dota(request: Request) -> Layout | None:
+    """Find folders of DOTA's files, split by their names."""
+    root = request.root
+    folders = request.inventory.label_folders(root, "DOTA", ".txt")
+    given = [Folder(path) for path in request.annotations.values() if path.is_dir()]
+    if not folders and not any(request.inventory.label_folders(folder, "DOTA", ".txt") for folder in given):
+        return None
+    reader = partial(DotaReader, declared=declared_classes(root))
+    return Layout("DOTA", root.path, arrange(request, folders, by_folder(request, folders), reader))
+
+
+def dota_readers(request: Request, files: Sequence[str], split: str | None) -> dict[str, SplitReader]:
+    """Return a reader for some of DOTA's files in one folder, whose path names `split` or none."""
+    return {split or "train": DotaReader(*loose_files(request, files, split), declared_classes(request.root))}
 
 
 def _list_file(top: Folder, *names: str) -> Path | None:

@@ -719,7 +719,7 @@ REFUSED = [
     ),
     ("Annotations/a.xml", voc("a").replace("object>", "Object>"), "<Object>, where <object>"),
     ("Annotations/a.xml", voc("a").replace("object>", "objet>", 2), "<objet>, where <object>"),
-    ("labels/a.txt", "1 1 9 1 9 9 1 9 plane 0", "DOTA.*convert"),
+    ("labels/a.txt", "(1,1),(9,9),1", "NWPU.*as a CSV"),
     ("Annotations/a.xml", voc("a").replace("min>", "Min>").replace("max>", "Max>"), "<xMin>.*where <xmin>"),
     ("images/a.json", misspelled(labelme("a"), "shapes", "shape"), "key 'shape', where 'shapes'"),
     ("images/a.json", first_shape(points=[1, 2]), r"not LabelMe.*shapes\[0\]\.points"),
