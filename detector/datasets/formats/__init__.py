@@ -89,7 +89,14 @@ FORMATS = {
         skeleton_fields=("flips",),
     ),
     "dota": Format(
-        "DOTA", (".txt",), dota.DotaReader, dota.write, "{split}/images", marks=("difficult",), per_image=True
+        "DOTA",
+        (".txt",),
+        dota.DotaReader,
+        dota.write,
+        "{split}/images",
+        marks=("difficult",),
+        per_image=True,
+        shapes=("rotated",),
     ),
     "labelme": Format(
         "LabelMe",
