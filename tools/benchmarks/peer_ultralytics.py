@@ -17,7 +17,8 @@ def loading(args: argparse.Namespace) -> Figures:
     from ultralytics.data import build_dataloader, build_yolo_dataset
 
     settings.update(sync=False)
-    config = get_cfg(overrides={"imgsz": args.size} | ({"mixup": 1.0, "degrees": 10.0} if args.mixup else {}))
+    overrides = {"imgsz": args.size, "task": "segment" if "task=masks" in args.settings else "detect"}
+    config = get_cfg(overrides=overrides | ({"mixup": 1.0, "degrees": 10.0} if args.mixup else {}))
     names = yaml.safe_load((args.data / "data.yaml").read_text())["names"]
     data = {"names": names, "nc": len(names), "channels": 3}
     dataset = build_yolo_dataset(config, str(args.data / "images/train"), args.batch, data)
