@@ -55,6 +55,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--results", type=Path, metavar="FILE", help="write the detections here, as COCO results"
     )
     parser.add_argument(
+        "--dota", type=Path, metavar="DIR", help="write rotated detections here, as DOTA's Task1_CLASS.txt"
+    )
+    parser.add_argument(
         "--report",
         type=Path,
         metavar="DIR",
@@ -111,6 +114,7 @@ def run(args: argparse.Namespace) -> None:
         ckpt,
         split=split,
         results_file=args.results,
+        dota_dir=args.dota,
         report_dir=report_dir,
         hold_out=args.split == "val",
         names=names_from(args.names),

@@ -1,16 +1,21 @@
-"""Score a COCO results file against a split of a dataset, or against one annotation file."""
+"""Score a results file against a split of a dataset, or against one annotation file."""
 
 import argparse
+import math
 from contextlib import suppress
 from pathlib import Path
+from typing import get_args
 
 from loguru import logger
 
 from detector.cli.outputs import check_json_destination
-from detector.datasets import DEFAULT_VAL_FRACTION, Dataset, load_dataset
+from detector.datasets import DEFAULT_VAL_FRACTION, Dataset, Index, load_dataset
 from detector.datasets.holdout import splitting_by
-from detector.errors import DataError
+from detector.datasets.tasks import with_task
+from detector.errors import DataError, SettingError
 from detector.evaluation import explain_zero_ap, read_results, score, warn_about_cap
+from detector.evaluation.dota import read_dota
+from detector.evaluation.results import task_of_results
 from detector.evaluation.scores import (
     NEARLY_ZERO,
     SCORERS,
@@ -21,13 +26,29 @@ from detector.evaluation.scores import (
 from detector.evaluation.splits import images_to_score
 from detector.files import write_json
 from detector.structures import Detections
+from detector.tasks import BOXES, Keypoints, Task, TaskName, task_named
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     """Declare the arguments of `detector score`."""
     add = parser.add_argument
     add("data", metavar="DATA", type=Path, help="a dataset, or a COCO JSON or CVAT XML file to score whole")
-    add("results", metavar="RESULTS", type=Path, help="a JSON list of image_id, category_id, bbox and score")
+    add(
+        "results",
+        metavar="RESULTS",
+        type=Path,
+        help="a COCO results file, or a folder of DOTA's Task1_CLASS.txt",
+    )
+    add(
+        "--task", choices=get_args(TaskName), help="what to score (default: the shapes that the results have)"
+    )
+    add(
+        "--keypoint-sigmas",
+        metavar="X[,X]",
+        type=sigmas,
+        default=(),
+        help="how far each point may be off in OKS, or one value for all (default: COCO's for its 17, else 0.1)",
+    )
     add("--json", metavar="FILE", type=Path, help="also write the scores here")
     add(
         "--split",
@@ -56,6 +77,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         default=DEFAULT_VAL_FRACTION,
         help="the share that training held out, for data with no validation split (default: %(default)s)",
     )
+
+
+def sigmas(text: str) -> tuple[float, ...]:
+    """Parse positive numbers with commas between them."""
+    values = tuple(map(float, text.split(",")))
+    if not all(0 < value < math.inf for value in values):
+        raise ValueError(text)
+    return values
 
 
 def run(args: argparse.Namespace) -> None:
@@ -93,20 +122,28 @@ def run(args: argparse.Namespace) -> None:
 def _load(args: argparse.Namespace) -> tuple[Dataset, list[Detections]]:
     """Read one split and its detections. Without a validation split, the detections show which images are meant."""
 
+    in_dota = args.results.is_dir()
+    task: TaskName = args.task or ("rotated" if in_dota else task_of_results(args.results))
+    if in_dota and task not in ("rotated", "boxes"):
+        raise SettingError(f"DOTA's files hold rotated boxes, so they cannot be scored with --task {task}.")
+    read_detections = read_dota if in_dota else read_results
+
     def read(split: str) -> Dataset:
         annotations = {"val": args.data.absolute()} if _is_lone_file(args.data) else {}
-        return load_dataset(
+        dataset = load_dataset(
             args.data,
             annotations=annotations,
             splits=[split],
             val_fraction=args.val_fraction,
             need_images=False,
-            need_sizes=False,
+            need_sizes=task == "masks",
+            task=task,
         )
+        return with_task(dataset, _task_to_score(args, *dataset.splits.values()))
 
     def holds_all_detections(dataset: Dataset) -> bool:
         with suppress(DataError):
-            return bool(read_results(args.results, dataset.splits["val"]))
+            return bool(read_detections(args.results, dataset.splits["val"]))
         return False
 
     split = (
@@ -117,7 +154,28 @@ def _load(args: argparse.Namespace) -> tuple[Dataset, list[Detections]]:
         with splitting_by("name"), suppress(DataError):
             if (by_name := read("val")).held_out and holds_all_detections(by_name):
                 dataset = by_name
-    return dataset, read_results(args.results, *dataset.splits.values())
+    [index] = dataset.splits.values()
+    if index.task.name != task:
+        logger.warning(
+            f"{args.data} has no {task_named(task).needs}, so only the boxes of the results are scored."
+        )
+    return dataset, read_detections(args.results, index)
+
+
+def _task_to_score(args: argparse.Namespace, index: Index) -> Task:
+    """Return the task that the index was read for. Unless that was asked for, labels without shapes mean boxes."""
+    task = index.task
+    if len(index.boxes) and not task.labelled(index).any():
+        if args.task:
+            raise DataError(
+                f"--task {task.name} needs {task.needs}, but {args.data} has none. Give --task boxes."
+            )
+        return BOXES
+    if task.skeleton:
+        return Keypoints(task.skeleton.with_settings((), args.keypoint_sigmas))
+    if args.keypoint_sigmas:
+        raise SettingError(f"--keypoint-sigmas is for --task keypoints, but the task is {task.name}.")
+    return task
 
 
 def _is_lone_file(path: Path) -> bool:

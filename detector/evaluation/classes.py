@@ -8,7 +8,8 @@ import numpy as np
 
 from detector.boxes import iou
 from detector.datasets.index import Index
-from detector.standalone import ONE_OBJECT_IOU
+from detector.evaluation.results import Floats, Ints
+from detector.standalone import ONE_OBJECT_IOU, Found
 
 _LEAST_SHARED, _LEAST_SHARE = 2, 0.05
 """Two classes share objects if they do so this often, and in this share of the rarer one's boxes. Less is a slip."""
@@ -48,6 +49,8 @@ def _coinciding(index: Index) -> Counter[tuple[int, int]]:
     """
     order = np.lexsort((index.boxes[:, 0], index.owners()))
     boxes, labels, owners = index.boxes[order], index.labels[order], index.owners()[order]
+    shapes = index.task.shapes(index, slice(None))
+    objects = Found(index.boxes, index.areas, index.labels, shapes, index.task.geometry)
     reach = boxes[:, 0] + (1 - ONE_OBJECT_IOU) * (boxes[:, 2] - boxes[:, 0])
     pairs, rows, step = Counter[tuple[int, int]](), np.arange(len(order)), 0
     while len(rows):
@@ -55,6 +58,17 @@ def _coinciding(index: Index) -> Counter[tuple[int, int]]:
         rows = rows[rows + step < len(order)]
         rows = rows[(owners[rows] == owners[rows + step]) & (boxes[rows + step, 0] <= reach[rows])]
         same = rows[iou(boxes[rows], boxes[rows + step]) > ONE_OBJECT_IOU]
+        if (
+            shapes is not None
+        ):  # Rotated boxes that cross have much the same upright box, yet NMS leaves both.
+            same = same[_nms_overlaps(objects, order[same], order[same + step]) > ONE_OBJECT_IOU]
         both = np.sort([labels[same], labels[same + step]], axis=0)
         pairs.update(zip(both[1].tolist(), both[0].tolist(), strict=True))
     return pairs
+
+
+def _nms_overlaps(objects: Found, first: Ints, second: Ints) -> Floats:
+    """Return the overlap of each pair of rows, from tables that are small enough to waste little."""
+    chunks = np.array_split(np.column_stack([first, second]), 1 + len(first) // 64)
+    tables = (objects.geometry.overlaps(*map(objects.select, chunk.T)) for chunk in chunks)
+    return np.concatenate([table.diagonal() for table in tables])

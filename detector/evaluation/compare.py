@@ -74,6 +74,11 @@ def compare(
         candidates = [
             Candidate.open(model, exp, place.device, tile=tile, overlap=overlap, tta=tta) for model in models
         ]
+        if len({each.exp.task for each in candidates}) > 1:
+            tasks = ", ".join(f"{each.detector.path} has task={each.exp.task}" for each in candidates)
+            raise SettingError(
+                f"Different tasks' APs cannot be compared: {tasks}. Give task=boxes to compare the boxes."
+            )
         with_data = [each for each in candidates if folders_in(each.detector.info.settings)] or candidates
         everything, sources = load_images(with_data[-1].exp, candidates, split, hold_out)
         if not has_boxes(sources):
@@ -122,6 +127,7 @@ def _score(letter: str, candidate: Candidate, validator: Validator, watchdog: Wa
         path=detector.path,
         ap=results.ap,
         ap50=results.ap50,
+        box_ap=results.box_ap,
         per_class={name: ap for name, ap in results.per_class.items() if name in detector.classes},
         confidence=results.confidence,
         precision=results.precision,
@@ -173,4 +179,4 @@ def _with_differences(scored: Sequence[_Scored], data: str, resamples: int) -> C
         models.append(
             replace(other.model, difference=difference, shared_difference=on_shared, left_out=left_out)
         )
-    return Comparison(data, boxes, models)
+    return Comparison(data, boxes, models, first.matchers[0].index.task)

@@ -10,9 +10,10 @@ from detector.evaluation.analysis.analyze import DEFAULT_THRESHOLD
 from detector.evaluation.analysis.bootstrap import Difference
 from detector.evaluation.results import Floats
 from detector.privacy import holds_path, short_names
+from detector.tasks import BOXES, Task
 from detector.text import printable, table
 
-_METRICS = {"ap": "AP", "ap50": "AP50", "precision": "Precision", "recall": "Recall", "f1": "F1"}
+_METRICS = {"ap50": "AP50", "precision": "Precision", "recall": "Recall", "f1": "F1"}
 _NEGLIGIBLE = 0.0005
 """A difference in AP that vanishes at three decimals, as between a checkpoint and its export."""
 
@@ -28,6 +29,7 @@ class ComparedModel:
     path: Path
     ap: float
     ap50: float
+    box_ap: float
     per_class: dict[str, float | None]
     """The AP of each of the data's classes that the model knows. The others count as 0 in `ap`."""
     confidence: float | None
@@ -57,6 +59,8 @@ class Comparison:
     boxes: dict[str, int]
     """The number of ground-truth boxes of each class."""
     models: Sequence[ComparedModel]
+    task: Task = BOXES
+    """What was scored."""
 
     @property
     def settings(self) -> dict[str, dict[str, Any]]:
@@ -105,9 +109,8 @@ class Comparison:
     def metric_rows(self) -> Rows:
         """Return the overall figures as rows of text, under a heading row."""
         rows = [["", *self._headings()]]
-        rows += [
-            [label, *_cells([getattr(m, name) for m in self.models])] for name, label in _METRICS.items()
-        ]
+        labels = {"ap": self.task.ap_name} | ({} if self.task == BOXES else {"box_ap": "box AP"}) | _METRICS
+        rows += [[label, *_cells([getattr(m, name) for m in self.models])] for name, label in labels.items()]
         thresholds = [
             f"{DEFAULT_THRESHOLD} (default)" if m.confidence is None else f"{m.confidence:.2f}"
             for m in self.models
@@ -144,7 +147,7 @@ class Comparison:
 
     def to_json(self) -> dict[str, Any]:
         """Return the comparison as a dictionary that `json.dumps` takes."""
-        figures = (*_METRICS, "confidence", "per_class", "trained_on")
+        figures = ("ap", "box_ap", *_METRICS, "confidence", "per_class", "trained_on")
         models = [
             {
                 "name": model.name,
@@ -156,7 +159,8 @@ class Comparison:
             for model in self.models
         ]
         words = {"verdicts": self.verdicts(), "warnings": self.warnings()}
-        return {"data": self.data, "boxes": self.boxes, "models": models, "settings": self.settings, **words}
+        scored = {"data": self.data, "task": self.task.name, "boxes": self.boxes}
+        return {**scored, "models": models, "settings": self.settings, **words}
 
     def _headings(self) -> list[str]:
         first, *others = (model.name for model in self.models)

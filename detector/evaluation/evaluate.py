@@ -13,6 +13,7 @@ from detector.errors import SettingError, some_of
 from detector.evaluation import write_results
 from detector.evaluation.analysis.analyze import DEFAULT_THRESHOLD
 from detector.evaluation.candidate import Candidate, load_images
+from detector.evaluation.dota import check_dota_destination, write_dota
 from detector.evaluation.outcome import Results
 from detector.evaluation.results import check_results_destination
 from detector.evaluation.validator import Validator
@@ -34,6 +35,7 @@ def evaluate(
     *,
     split: str = "val",
     results_file: str | Path | None = None,
+    dota_dir: str | Path | None = None,
     report_dir: str | Path | None = None,
     hold_out: bool = False,
     names: Sequence[str] | None = None,
@@ -48,9 +50,10 @@ def evaluate(
     `hold_out` is true: then only on the images that training holds out. `names` are the model's classes in the
     order of its labels, in place of any that it has. `tile`, `overlap` and `tta` are as for calling a `Detector`.
 
-    `results_file` receives the detections in COCO's format, and `report_dir` the report. Images without boxes
-    are background, and give their false positives. But where the detections of a test split without boxes can be
-    written, into `report_dir` if there is no other place for them, that is all that is done, and it gives None.
+    `results_file` receives the detections in COCO's format, `dota_dir` rotated ones in DOTA's, and `report_dir` the
+    report. Images without boxes are background, and give their false positives. But where the detections of a test
+    split without boxes can be written, into `report_dir` if there is no other place for them, that is all that is
+    done, and it gives None. A model is scored by its own task, or by its boxes alone with `task=boxes`.
     """
     exp = as_given(exp, device=str(ckpt.backend.device) if isinstance(ckpt, Detector) else None)
     watchdog = Watchdog(exp.stall_minutes)
@@ -59,25 +62,30 @@ def evaluate(
         candidate = Candidate.open(ckpt, exp, place.device, names, tile=tile, overlap=overlap, tta=tta)
         exp = candidate.exp
         watchdog.minutes = exp.stall_minutes
-        if results_file is not None and len(exp.sources) > 1:
+        if (results_file or dota_dir) and len(exp.sources) > 1:
             raise SettingError("A results file is for one dataset. Choose it with data_dir.")
         everything, sources = load_images(exp, [candidate], split, hold_out)
         labelled = has_boxes(sources)
-        if not labelled and split == "test" and report_dir is not None and len(sources) == 1:
+        if not labelled and split == "test" and report_dir is not None and len(sources) == 1 and not dota_dir:
             results_file = results_file or Path(report_dir, "detections.json")
         if results_file is not None:
             distributed.on_main(partial(check_results_destination, Path(results_file)))
-        only_writes = not labelled and split == "test" and results_file is not None
+        only_writes = not labelled and split == "test" and bool(results_file or dota_dir)
         candidate = candidate.matched_with(everything, sources)
         detector = candidate.detector
         validator = Validator(exp, sources, detector, split)
+        name, store = next(iter(validator.stores.items()))
+        if dota_dir is not None:
+            distributed.on_main(partial(check_dota_destination, Path(dota_dir), store.index))
         detections = candidate.detect(validator, watchdog)
 
+        if dota_dir is not None:
+            distributed.on_main(partial(write_dota, Path(dota_dir), store.index, detections[name]))
+            logger.info(f"Wrote {dota_dir}")
         if results_file is not None:
-            [(name, found)] = detections.items()
             most = _MAX_PER_IMAGE_FOR_SERVERS if only_writes else None
             distributed.on_main(
-                partial(write_results, Path(results_file), validator.stores[name].index, found, most)
+                partial(write_results, Path(results_file), store.index, detections[name], most)
             )
             logger.info(f"Wrote {results_file}")
         if only_writes:

@@ -4,9 +4,10 @@ import json
 import math
 import reprlib
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 import msgspec
 import numpy as np
@@ -18,7 +19,7 @@ from detector.files import atomic_write
 from detector.objects import PerObject
 from detector.outputs import check_outputs, is_empty, recorded
 from detector.structures import Detections
-from detector.tasks import BOXES, Task
+from detector.tasks import BOXES, Task, TaskName, task_named
 
 Floats = NDArray[np.float64]
 Ints = NDArray[np.int64]
@@ -30,6 +31,7 @@ MAX_FILE_BYTES = 2**31
 _CAPS_PER_IMAGE, _LEAST_PER_IMAGE = 20, 2_000
 """An image keeps this many times the cap of one class, so up to 20 classes never lose a scored detection."""
 _EXAMPLE = '{"image_id": 42, "category_id": 1, "bbox": [x, y, width, height], "score": 0.9}'
+_HEAD_BYTES = 2**20
 _BOX_DECIMALS, _SCORE_DECIMALS = 4, 6
 """About all the digits that fp32 holds. Fewer would tip more IoUs over a threshold."""
 
@@ -132,13 +134,14 @@ def write_results(
 ) -> None:
     """Write one `Detections` for each image of `index` as a COCO results file, under the dataset's own ids.
 
-    By default nothing is lost, so the file scores exactly what `detections` do. `max_per_image` makes a file
-    small enough for an evaluation server: it keeps that many of each image's most confident detections, and
-    rounds boxes to 4 decimals and scores to 6. A file that this function did not write is never replaced.
+    Each has its box, and its shape if the index's task has one. By default nothing is lost, so the file scores
+    exactly what `detections` do. `max_per_image` makes a file small enough for an evaluation server: it keeps that
+    many of each image's most confident detections, and rounds boxes to 4 decimals, scores to 6 and points to 2.
+    A file that this function did not write is never replaced.
     """
     if max_per_image is not None and max_per_image < 1:
         raise ValueError(f"max_per_image must be at least 1, not {max_per_image}.")
-    results = flatten(index, detections)
+    task, results = index.task, flatten(index, detections)
     boxes, scores = to_xywh(results.boxes), results.scores
     if max_per_image is not None:
         boxes, scores = boxes.round(_BOX_DECIMALS), scores.round(_SCORE_DECIMALS)
@@ -155,6 +158,11 @@ def write_results(
                 {"image_id": image_id, "category_id": category_id, "bbox": box, "score": score}
                 for category_id, box, score in zip(*columns, strict=True)
             ]
+            if results.shapes is not None:
+                for record, shape in zip(records, results.shapes[rows], strict=True):
+                    record |= (
+                        task.describe(shape) if max_per_image else {task.result_key: task.to_result(shape)}
+                    )
             file.write((b",\n" if number else b"") + json.dumps(records)[1:-1].encode())
         file.write(b"]\n")
 
@@ -170,28 +178,70 @@ class _Record(msgspec.Struct):
             raise ValueError(f"Expected finite numbers, got the bbox {self.bbox} and the score {self.score}")
 
 
-def read_results(path: Path, index: Index) -> list[Detections]:
-    """Read a COCO results file as one `Detections` for each image of `index`.
+def task_of_results(path: Path) -> TaskName:
+    """Return the task that a results file is for, going by the shape that its first detection has."""
+    first = None
+    with (
+        suppress(OSError, ValueError, RecursionError),
+        path.open("rb") as file,
+    ):  # The whole may take gigabytes.
+        if (head := file.read(_HEAD_BYTES).decode(errors="replace").lstrip()).startswith("["):
+            first, _ = json.JSONDecoder().raw_decode(head[1:].lstrip())
+    first = first or next(iter(_load_records(path)), None)
+    keys = {key for key, value in first.items() if value} if isinstance(first, dict) else set()
+    return next((name for name in get_args(TaskName)[1:] if task_named(name).result_key in keys), "boxes")
 
+
+def read_results(path: Path, index: Index) -> list[Detections]:
+    """Read a COCO results file as one `Detections` for each image of `index`, with the shapes of its task.
+
+    A detection without a `bbox` gets the box around its shape.
     Raises DataError, naming the detection, if one is malformed or has an id that the split lacks.
     """
     records = _load_records(path)
     images = _Ids("image_id", map(index.image_id, range(len(index))))
     categories = _Ids("category_id", index.category_ids)
-    table = np.empty((len(records), 7))
+    task, table, shapes = index.task, np.empty((len(records), 7)), []
+    has_shapes = task != BOXES
+    example = (
+        _EXAMPLE.replace('"score"', f'"{task.result_key}": {task.result_form}, "score"')
+        if has_shapes
+        else _EXAMPLE
+    )
     for row, raw in enumerate(records):
         try:
+            if has_shapes and isinstance(raw, dict):
+                shapes.append(_take_shape(raw, index, images))
             record = msgspec.convert(raw, _Record, strict=False)
             positions = images.position(record.image_id), categories.position(record.category_id)
-        except (msgspec.ValidationError, DataError) as error:
-            remedy = "" if isinstance(error, DataError) else f". Each must be like {_EXAMPLE}."
+        except (msgspec.ValidationError, TypeError, ValueError, OverflowError, DataError) as error:
+            remedy = "" if isinstance(error, DataError) else f". Each must be like {example}."
             raise DataError(f"{path}: detection {row + 1:,} of {len(records):,}: {error}{remedy}") from None
         table[row] = *positions, *record.bbox, record.score
 
-    table = table[np.argsort(table[:, 0], kind="stable")]
     table[:, 4:6] += table[:, 2:4]
-    by_image = np.split(table, np.searchsorted(table[:, 0], np.arange(len(index))))[1:]
-    return [Detections(rows[:, 2:6], rows[:, 6], rows[:, 1].astype(np.int64)) for rows in by_image]
+    found = Detections(table[:, 2:6], table[:, 6], table[:, 1].astype(np.int64))
+    if shapes:
+        fields: dict[str, Any] = {task.name: np.array(shapes), "skeleton": task.skeleton}
+        found = replace(found, **fields)
+    return by_image(found, table[:, 0].astype(np.int64), len(index))
+
+
+def by_image(found: Detections, images: Ints, count: int) -> list[Detections]:
+    """Deal detections out to `count` images, given the position of each one's."""
+    order = np.argsort(images, kind="stable")
+    return [found[rows] for rows in np.split(order, np.searchsorted(images[order], np.arange(count)))[1:]]
+
+
+def _take_shape(raw: dict[str, Any], index: Index, images: "_Ids") -> Any:
+    """Return the shape of a file's detection, and give it that shape's box if it has none."""
+    task = index.task
+    if missing := [key for key in ("image_id", task.result_key) if key not in raw]:
+        raise ValueError(f"Object missing required field `{missing[0]}`")
+    height, width = index.sizes[images.position(raw["image_id"])].tolist()
+    box, shape = task.from_result(raw.pop(task.result_key), (height, width))
+    raw["bbox"] = raw.get("bbox") or to_xywh(box[None])[0].tolist()
+    return shape
 
 
 def _load_records(path: Path) -> list[Any]:

@@ -252,7 +252,7 @@ class Validator:
     def _keeper(self, name: str, detector: Detector) -> Callable[[Detections], Detections]:
         """Return a function that marks the detections that are deployed, and gives them a dataset's labels.
 
-        It drops those that scoring cannot use.
+        Keypoints take its order too. It drops those that scoring cannot use.
         """
         index, options = self.stores[name].index, detector.options
         classes, cap = index.classes, box_cap(index.task, self._cap)
@@ -265,6 +265,9 @@ class Validator:
                 best = found[: most_per_image(cap)]
                 deployed[one_class_each(best.to_found(), options)] = True
             fields: dict[str, Any] = vars(found) | {"labels": to_own[found.labels], "classes": ()}
+            if index.skeleton and found.skeleton:
+                places = index.skeleton.places_in(found.skeleton.names)
+                fields |= {"keypoints": found.shapes[:, places], "skeleton": index.skeleton}
             found = ScoredDetections(**fields, deployed=deployed)
             return scorable(found[found.labels >= 0], cap, name not in self._voc)
 

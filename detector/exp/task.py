@@ -34,11 +34,17 @@ def task_to_train(exp: Exp, sources: Sequence[Dataset], weights: Checkpoint | No
 def to_score(sources: dict[str, Dataset], exp: Exp, task: Task, model: object) -> dict[str, Dataset]:
     """Return the datasets with the labels to score a model of this task by: its own, or boxes if `exp` says so."""
     task = BOXES if exp.task == BOXES.name else with_settings(task, exp)
-    for dataset in sources.values():
+
+    def scored(dataset: Dataset) -> Dataset:
         require_labels(dataset, task)
-        if task.skeleton and (labelled := task_of(task.name, [dataset]).skeleton):
-            check_same_points(model, task.skeleton, labelled)
-    return {name: with_task(dataset, task) for name, dataset in sources.items()}
+        if not (task.skeleton and (labelled := task_of(task.name, [dataset]).skeleton)):
+            return with_task(dataset, task)
+        check_same_points(model, task.skeleton, labelled)
+        # The points keep the labels' order, which is that of a results file, and take the model's sigmas.
+        sigmas = tuple(task.skeleton.sigmas[place] for place in labelled.places_in(task.skeleton.names))
+        return with_task(dataset, Keypoints(replace(labelled, sigmas=sigmas)))
+
+    return {name: scored(dataset) for name, dataset in sources.items()}
 
 
 def with_settings(task: Task, exp: Exp) -> Task:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import reprlib
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, NamedTuple, Protocol
@@ -71,6 +72,10 @@ class Task:
     """The `stats` that COCO gives for it."""
     max_detections: ClassVar[int] = 100
     """COCO's cap on the detections of one class in one image."""
+    result_key: ClassVar[str] = "bbox"
+    """Under which a results file holds a prediction's shape."""
+    result_form: ClassVar[str] = "[x, y, width, height]"
+    """What it holds there, for messages."""
 
     @property
     def skeleton(self) -> Skeleton | None:
@@ -180,6 +185,15 @@ class Task:
         """Return one predicted shape as entries of a JSON object."""
         return {}
 
+    def to_result(self, shape: Any) -> Any:
+        """Return one predicted shape as a results file holds it, with all its digits."""
+        return shape.ravel().tolist()
+
+    def from_result(self, value: Any, image_size: Size) -> tuple[Boxes, Any]:
+        """Return the (4,) box around a shape from a results file, and the shape. Raises `ValueError` if it is none."""
+        x, y, width, height = numbers(value, 4)
+        return np.array([x, y, x + width, y + height]), None
+
     def draw(
         self, image: Image, boxes: Boxes, shapes: Any, colours: Sequence[Colour], captions: Sequence[str] = ()
     ) -> Image:
@@ -188,3 +202,11 @@ class Task:
 
 
 BOXES = Task()
+
+
+def numbers(value: Any, count: int) -> NDArray[np.float64]:
+    """Return a file's list as so many finite numbers, or raise `ValueError`."""
+    found = np.array(value, np.float64).ravel()
+    if len(found) != count or not np.isfinite(found).all():
+        raise ValueError(f"Expected {count} finite numbers, got {len(found)}: {reprlib.repr(value)}")
+    return found

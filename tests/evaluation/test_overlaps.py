@@ -6,7 +6,12 @@ import numpy as np
 import pytest
 
 from detector.datasets.index import to_xywh
-from detector.evaluation import score
+from detector.evaluation import explain_zero_ap, score
+from detector.evaluation.analysis.analyze import NOTHING, Analysis
+from detector.evaluation.analysis.bootstrap import weighted_ap
+from detector.evaluation.analysis.matching import Matcher
+from detector.evaluation.classes import class_groups
+from detector.evaluation.results import flatten
 from detector.structures import Detections
 from detector.tasks import BOXES, Mask
 from tests.evaluation.shapes import SKELETON, TASKS, as_coco, by_pycocotools, detected, labelled, random_scene
@@ -121,3 +126,30 @@ def test_detections_that_do_not_fit_the_task_are_refused():
         score(index, [replace(found, masks=None)])
     with pytest.raises(ValueError, match=r"\(240, 260\).*\(8, 8\)"):
         score(index, [replace(found, masks=np.array([Mask.from_array(np.ones((8, 8)))]))])
+
+
+@each_task
+def test_precision_recall_and_errors_go_by_the_shapes(task):
+    index = labelled(task, ([SLANTED, ASIDE], 0, {}))
+    analysis = Analysis(index, [detected(task, [CROSSED, ASIDE])], 100)
+    assert analysis.confusion() == {(0, 0): 1, (NOTHING, 0): 1, (0, NOTHING): 1}
+
+
+@each_task
+def test_the_interval_is_around_the_ap_of_the_task(task):
+    index, detections = random_scene(task, 2)
+    scores, weights = score(index, detections), np.ones((1, len(index)), np.uint16)
+    matcher = Matcher(index, flatten(index, detections), scores.max_detections)
+    assert weighted_ap(matcher, weights) == pytest.approx([scores.ap])
+
+
+@each_task
+def test_an_ap_of_0_with_good_boxes_is_put_down_to_the_shapes(task):
+    [cause] = explain_zero_ap(labelled(task, ([SLANTED], 0, {})), [detected(task, [CROSSED])])
+    assert f"task={task}" in cause
+
+
+@pytest.mark.parametrize(("other", "groups"), [(CROSSED, None), (SLANTED, (0, 1))])
+def test_classes_share_objects_only_if_their_rotated_boxes_coincide(other, groups):
+    index = labelled("rotated", *[([SLANTED, other], [0, 1], {})] * 3)
+    assert class_groups([index], index.classes) == groups

@@ -11,8 +11,9 @@ from detector.datasets.index import Index, to_xywh
 from detector.errors import some_of
 from detector.evaluation.coco import ignored_boxes
 from detector.evaluation.results import Floats, Ints, flatten
-from detector.evaluation.scores import score
+from detector.evaluation.scores import NEARLY_ZERO, score
 from detector.structures import Detections
+from detector.tasks import BOXES
 
 _FEW_STEPS = 1_000
 _FEW_STEPS_TO_FINE_TUNE = 200
@@ -58,7 +59,7 @@ def explain_zero_ap(
             "Lower the learning rate, or train without fp16 mixed precision."
         )
     elif len(results):
-        causes += _from_boxes(index, detections)
+        causes += _from_shapes(index, detections) or _from_boxes(index, detections)
     elif confidence is None:
         causes.append("There are no detections at all.")
     else:
@@ -119,6 +120,16 @@ def _from_training(steps: int, pretrained: bool) -> str:
         "first_batch.jpg that the boxes lie on their objects and are not tiny, and that the training loss fell; "
         "if it did, the validation images or their labels differ from the training ones."
     )
+
+
+def _from_shapes(index: Index, detections: Sequence[Detections]) -> list[str]:
+    task = index.task
+    if task == BOXES or (box_ap := score(index.for_task(BOXES), detections).ap) < NEARLY_ZERO:
+        return []
+    return [
+        f"The boxes have an AP of {box_ap:.3f}, but the shapes of task={task.name} do not fit the labels'. A model "
+        f'learns them after its boxes. In a results file, "{task.result_key}" must be {task.result_form}.'
+    ]
 
 
 def _from_boxes(index: Index, detections: Sequence[Detections]) -> list[str]:

@@ -216,7 +216,8 @@ def history_plots(history: History) -> dict[str, bytes]:
 def comparison_plots(comparison: Comparison) -> dict[str, bytes]:
     """Return the plots of a comparison as PNGs by name, with one colour for each model."""
     models = list(zip(comparison.models, PALETTE, strict=False))
-    curves = chart("Precision and recall at an IoU of 0.5", "recall", "mean precision", right=0.75)
+    title = f"Precision and recall at an {comparison.task.overlap_name} of 0.5"
+    curves = chart(title, "recall", "mean precision", right=0.75)
     curves.set(**_UNIT_SQUARE)
     canvas.legend(curves, [(_line(curves, RECALLS, m.precision_curve, c, 1.8), m.name) for m, c in models])
     plots: dict[str, Axes | None] = {"precision-recall": curves, "classes": _classes_compared(comparison)}

@@ -11,9 +11,9 @@ from numpy.typing import NDArray
 
 from detector.drawing import Colour, draw_boxes, draw_skeletons
 from detector.errors import SettingError
-from detector.images import Image
+from detector.images import Image, Size
 from detector.polygons import Points
-from detector.tasks.base import Boxes, Labels, Task, Truth
+from detector.tasks.base import Boxes, Labels, Task, Truth, numbers
 from detector.tasks.keypoints.skeleton import Skeleton
 
 if TYPE_CHECKING:
@@ -40,6 +40,8 @@ class Keypoints(Task):
     overlap_name = "OKS"
     metrics = ("ap", "ap50", "ap75", "ap_medium", "ap_large", "ar", "ar50", "ar75", "ar_medium", "ar_large")
     max_detections = 20
+    result_key = "keypoints"
+    result_form = "[x, y, confidence of each point, in the labels' order]"
 
     @property
     def skeleton(self) -> Skeleton:
@@ -124,6 +126,10 @@ class Keypoints(Task):
         return {
             "keypoints": [value for x, y, p in points for value in (round(x, 2), round(y, 2), round(p, 5))]
         }
+
+    def from_result(self, value: Any, image_size: Size) -> tuple[Boxes, Rows]:
+        shape = numbers(value, 3 * len(self.skeleton)).reshape(-1, 3)
+        return np.hstack([shape[:, :2].min(axis=0), shape[:, :2].max(axis=0)]), shape
 
     def draw(
         self,

@@ -15,7 +15,7 @@ from detector.drawing import Colour, draw_boxes, draw_masks
 from detector.images import Image, Size
 from detector.polygons import Points, Polygons
 from detector.standalone import Found
-from detector.tasks.base import Boxes, Labels, Task, Truth
+from detector.tasks.base import Boxes, Labels, Task, Truth, numbers
 from detector.tasks.masks.mask import Mask
 from detector.tasks.rotated import are_rectangles
 
@@ -39,6 +39,8 @@ class Masks(Task):
     needs = "polygons or masks"
     survives_rotation = True
     ap_name = "mask AP"
+    result_key = "segmentation"
+    result_form = '{"size": [height, width] of the image, "counts": run lengths}'
 
     def labelled(self, labels: Labels) -> NDArray[np.bool_]:
         if (outlines := labels.outlines) is None:
@@ -123,6 +125,22 @@ class Masks(Task):
 
     def describe(self, shape: Mask) -> dict[str, Any]:
         return {"segmentation": shape.to_rle()}
+
+    def to_result(self, shape: Mask) -> dict[str, Any]:
+        return shape.to_rle()
+
+    def from_result(self, value: Any, image_size: Size) -> tuple[Boxes, Mask]:
+        """It may be polygons too, as in COCO's labels."""
+        if isinstance(value, dict):
+            if value.get("size") != [*image_size] or "counts" not in value:
+                raise ValueError(
+                    f"Expected counts for the size {[*image_size]}, got the size {value.get('size')}"
+                )
+            mask = Mask.from_rle(value)
+        else:
+            outline = Polygons.pack([[numbers(ring, max(len(ring), 6)) for ring in value]])
+            mask = Mask.from_rings(outline.clockwise().rings(0), image_size)
+        return mask.to_box(), mask
 
     def draw(
         self, image: Image, boxes: Boxes, shapes: Any, colours: Sequence[Colour], captions: Sequence[str] = ()

@@ -60,6 +60,10 @@ class Mask:
         """Return it as (height, width) booleans."""
         return rle.decode(self.to_rle()).view(np.bool_)
 
+    def to_box(self) -> NDArray[np.float64]:
+        """Return the corners of the box around its pixels: x1, y1, x2, y2."""
+        return rle.toBbox(self.to_rle()).reshape(2, 2).cumsum(axis=0).ravel()
+
     def to_crop(self) -> tuple[int, int, NDArray[np.bool_]]:
         """Return the first column and row that it covers, and its pixels from there to the last."""
         left, top, width, height = map(int, rle.toBbox(self.to_rle()))

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from detector.boxes import area, clip, corner_points
 from detector.drawing import Colour, draw_boxes
-from detector.images import Image
+from detector.images import Image, Size
 from detector.polygons import Points, Polygons
 from detector.standalone import (
     least_rectangle,
@@ -20,7 +20,7 @@ from detector.standalone import (
     rotated_hulls,
     rotated_iou,
 )
-from detector.tasks.base import Boxes, Labels, Task, Truth
+from detector.tasks.base import Boxes, Labels, Task, Truth, numbers
 
 if TYPE_CHECKING:
     from detector.models import YOLOXHead
@@ -43,6 +43,8 @@ class Rotated(Task):
     survives_rotation = True
     boxes_suffice = False
     ap_name = "rotated AP"
+    result_key = "rotated"
+    result_form = "[centre x, centre y, width, height, clockwise angle in radians]"
 
     def labelled(self, labels: Labels) -> NDArray[np.bool_]:
         if (outlines := labels.outlines) is None:
@@ -103,6 +105,12 @@ class Rotated(Task):
     def describe(self, shape: Rows) -> dict[str, Any]:
         *box, angle = shape.tolist()
         return {"rotated": [*(round(value, 2) for value in box), round(angle, 5)]}
+
+    def from_result(self, value: Any, image_size: Size) -> tuple[Boxes, Rows]:
+        shape = numbers(value, 5)
+        if min(shape[2:4]) < 0:
+            raise ValueError(f"Expected sides of 0 or more, got {shape[2:4].tolist()}")
+        return rotated_hulls(shape[None])[0], shape
 
     def draw(
         self,
