@@ -7,7 +7,7 @@ import pytest
 from tests.cli.test_score import BOX, results, truth, write
 from tests.evaluation.shapes import by_pycocotools
 
-TRIANGLE = [40, 30, 60, 30, 40, 40]
+TRIANGLE = [40, 30, 60, 40, 46, 38]
 
 
 @pytest.fixture

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import reprlib
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
@@ -132,10 +133,8 @@ class Masks(Task):
     def from_result(self, value: Any, image_size: Size) -> tuple[Boxes, Mask]:
         """It may be polygons too, as in COCO's labels."""
         if isinstance(value, dict):
-            if value.get("size") != [*image_size] or "counts" not in value:
-                raise ValueError(
-                    f"Expected counts for the size {[*image_size]}, got the size {value.get('size')}"
-                )
+            if value.get("size") != [*image_size] or not isinstance(value.get("counts"), str | list):
+                raise ValueError(f"Expected counts and the size {[*image_size]}, got {reprlib.repr(value)}")
             mask = Mask.from_rle(value)
         else:
             outline = Polygons.pack([[numbers(ring, max(len(ring), 6)) for ring in value]])
