@@ -3,7 +3,7 @@
     python standalone.py model.onnx photo.jpg ... [--conf best | --recall 0.95]    # or model_openvino, model_ncnn, ...
 
 or, in a program: `boxes, scores, labels = found = Model("model.onnx")(read_image("photo.jpg"))`. A model of rotated
-boxes, keypoints or masks also gives `found.shapes`.
+boxes or keypoints also gives `found.shapes`, and one of masks `found.mask(i, image.shape)`.
 
 `detector predict` and `detector eval` run exports with this very file, and checkpoints with its `search`. So a device
 gets the boxes that were scored. That is why it imports nothing from the package.
@@ -73,7 +73,8 @@ _UNSTATED: dict[str, Any] = {
 _NOT_IN_MASK = -8.0  # The logit of what a mask's patch does not cover.
 _TTA_SCALE_STEP = 1.2
 _SAME_OBJECT = 0.5  # The IoU above which two tiles are taken to show one object.
-_TOUCH = 0.02  # With less IoU, two shapes are not pieces of one.
+_TOUCH = 0.2  # With less IoU, two shapes are neighbours, however alike their upright boxes are.
+_GRID = 48  # Two tiles' shapes are compared at so many points a side.
 _BORDER = 0.01  # A box that ends within this share of a tile's side from its border may go on beyond it.
 
 
@@ -151,6 +152,9 @@ class TooManyTiles(ValueError):
 class Geometry:
     """How the `shapes` of a task's detections are moved, compared and merged. Upright boxes have none."""
 
+    outputs = 1
+    """How many the network has."""
+
     def read(self, found: "Found", maps: Sequence[Array], size: Size) -> "Found":
         """Finish the shapes of what NMS has kept, given the network's further outputs for an input of `size`."""
         return found
@@ -180,9 +184,21 @@ class Geometry:
         np.add.at(shifts, owners, ((votes - leaders[owners]).T * weights).T)
         return (leaders + shifts).astype(leaders.dtype)
 
+    def alike(self, first: "Found", second: "Found", region: Array) -> tuple[Array, Array, Array]:
+        """Return the rows of the pairs that look like one object within a corner box, and how well they agree."""
+        mine, theirs = _within(first.boxes, region), _within(second.boxes, region)
+        i, j = _neighbours(mine, theirs)
+        agreement = _iou(mine[i], theirs[j])
+        same = agreement > _SAME_OBJECT
+        return i[same], j[same], agreement[same]
+
     def union(self, pieces: Array) -> Any:
         """Return the one shape of an object of which several tiles show a piece each, the best first."""
         return pieces[0]
+
+    def describe(self, found: "Found", row: int) -> dict[str, Any]:
+        """Return a detection's shape as entries of a JSON object."""
+        return {}
 
 
 @dataclass(frozen=True)
@@ -204,6 +220,14 @@ class Found:
         """Return these rows of every field."""
         shapes = None if self.shapes is None else self.shapes[rows]
         return Found(self.boxes[rows], self.scores[rows], self.labels[rows], shapes, self.geometry)
+
+    def mask(self, row: int, image_shape: Sequence[int]) -> Array:
+        """Return a detection's mask as (height, width) booleans, given the `shape` of its image."""
+        height, width = image_shape[:2]
+        left, top, pixels = self.shapes[row].pixels(self.boxes[row].clip(0, [width, height] * 2))
+        mask = np.zeros((height, width), bool)
+        mask[top : top + pixels.shape[0], left : left + pixels.shape[1]] = pixels
+        return mask
 
     def best_first(self) -> "Found":
         """Sort by score."""
@@ -246,11 +270,35 @@ class Backend(Protocol):
 # The shapes of the other tasks
 
 
-class RotatedGeometry(Geometry):
+class AreaGeometry(Geometry):
+    """Shapes that cover an area. Slanted, two pieces of one have unlike upright boxes, and two neighbours like ones."""
+
+    def covers(self, shape: Any, frame: Array) -> Array:
+        """Return which points of the `_GRID` between these (2, 2) corners lie in the shape."""
+        raise NotImplementedError
+
+    def alike(self, first: Found, second: Found, region: Array) -> tuple[Array, Array, Array]:
+        mine, theirs = _within(first.boxes, region), _within(second.boxes, region)
+        i, j = (np.flatnonzero(_area(each) > 0) for each in (mine, theirs))
+        rows, columns = np.nonzero(_iou(mine[i, None], theirs[j]))
+        i, j, agreement = i[rows], j[columns], np.zeros(len(rows))
+        frames = np.stack(
+            [np.minimum(mine[i], theirs[j])[:, :2], np.maximum(mine[i], theirs[j])[:, 2:]], axis=1
+        )
+        for pair, frame in enumerate(frames):
+            one, other = self.covers(first.shapes[i[pair]], frame), self.covers(second.shapes[j[pair]], frame)
+            agreement[pair] = np.count_nonzero(one & other) / max(np.count_nonzero(one | other), 1)
+        same = agreement > np.where(_iou(mine[i], theirs[j]) > _SAME_OBJECT, _TOUCH, _SAME_OBJECT)
+        return i[same], j[same], agreement[same]
+
+
+class RotatedGeometry(AreaGeometry):
     """Rotated boxes: centre x, centre y, width, height and angle.
 
     The width is the longer side. The angle turns it clockwise from the x axis, in radians from -π/2 up to π/2.
     """
+
+    outputs = 2
 
     def moved(self, shapes: Array, scale: Array, shift: Array) -> Array:
         return rotated_from_corners(rotated_corners(shapes) * scale + shift)
@@ -281,6 +329,14 @@ class RotatedGeometry(Geometry):
 
     def union(self, pieces: Array) -> Array:
         return least_rectangle(rotated_corners(pieces).reshape(-1, 2))
+
+    def covers(self, shape: Array, frame: Array) -> Array:
+        x, y = np.linspace(*frame - shape[:2], _GRID).T
+        cos, sin, y = np.cos(shape[4]), np.sin(shape[4]), y[:, None]
+        return (abs(x * cos + y * sin) < shape[2] / 2) & (abs(y * cos - x * sin) < shape[3] / 2)
+
+    def describe(self, found: Found, row: int) -> dict[str, Any]:
+        return {"rotated": found.shapes[row].tolist()}
 
 
 def rotated_corners(boxes: Array) -> Array:
@@ -346,6 +402,8 @@ class KeypointGeometry(Geometry):
     flips: Sequence[int] | None = None
     """The point that each becomes in a mirror. A model that does not know was trained, and is run, without flips."""
 
+    outputs = 2
+
     def moved(self, shapes: Array, scale: Array, shift: Array) -> Array:
         if scale.prod() < 0 and self.flips:
             shapes = shapes[:, list(self.flips)]
@@ -353,6 +411,9 @@ class KeypointGeometry(Geometry):
 
     def union(self, pieces: Array) -> Array:
         return pieces[pieces[..., 2].argmax(axis=0), np.arange(pieces.shape[1])]
+
+    def describe(self, found: Found, row: int) -> dict[str, Any]:
+        return {"keypoints": found.shapes[row].tolist()}
 
 
 @dataclass(frozen=True)
@@ -383,6 +444,8 @@ class Patch:
 class PrototypeGeometry(Geometry):
     """Masks as a network gives them: each object's coefficients for the image's (prototypes, height, width)."""
 
+    outputs = 3
+
     def read(self, found: Found, maps: Sequence[Array], size: Size) -> Found:
         [prototypes] = maps
         limits, stride = np.array(prototypes.shape[:0:-1]), size[0] / prototypes.shape[1]
@@ -398,7 +461,7 @@ class PrototypeGeometry(Geometry):
         return replace(found, shapes=np.fromiter(patches, object), geometry=PatchGeometry())
 
 
-class PatchGeometry(Geometry):
+class PatchGeometry(AreaGeometry):
     """Masks as a `Patch` each."""
 
     def moved(self, shapes: Array, scale: Array, shift: Array) -> Array:
@@ -416,6 +479,15 @@ class PatchGeometry(Geometry):
         frame, best = np.array([corners.min(axis=0), corners.max(axis=0)]), pieces[0]
         size = np.ceil(np.ptp(frame, axis=0)[::-1] / np.ptp(best.frame, axis=0)[::-1] * best.logits.shape)
         return Patch(np.max([piece.resampled(frame, size.astype(int)) for piece in pieces], axis=0), frame)
+
+    def covers(self, shape: Patch, frame: Array) -> Array:
+        return shape.resampled(frame, (_GRID, _GRID)) > 0
+
+    def describe(self, found: Found, row: int) -> dict[str, Any]:
+        """The outermost pixels of each part and around each hole, which `cv2.fillPoly` turns into the mask."""
+        left, top, pixels = found.shapes[row].pixels(found.boxes[row])
+        rings, _ = cv2.findContours(pixels.view(np.uint8), cv2.RETR_LIST, cv2.CHAIN_APPROX_SIMPLE)
+        return {"polygons": [np.add(ring[:, 0], (left, top)).tolist() for ring in rings]}
 
 
 def geometry_of(task: str, skeleton: Mapping[str, Any] | None) -> Geometry:
@@ -817,22 +889,15 @@ def merge(in_tiles: Sequence[Found], regions: Sequence[Sequence[int]], agnostic:
 
 def _matches(found: Found, window: Array, frames: Array) -> dict[int, list[int]]:
     """Return, for each box, those of other windows that may show its object, the most alike first."""
-    boxes, _, labels = found
-    rows = np.split(np.arange(len(boxes)), np.searchsorted(window, range(1, len(frames))))
+    rows = np.split(np.arange(len(window)), np.searchsorted(window, range(1, len(frames))))
+    parts = [found.select(each) for each in rows]
     pairs: list[tuple[float, int, int]] = []
     for first, frame in enumerate(frames):
         shared = _within(frames[:first], frame)
         for second in np.flatnonzero(_area(shared) > 0):
-            mine, theirs = (_within(boxes[rows[each]], shared[second]) for each in (first, second))
-            i, j = _neighbours(mine, theirs)
-            agreement, i, j = _iou(mine[i], theirs[j]), rows[first][i], rows[second][j]
-            same = (agreement > _SAME_OBJECT) & (labels[i] == labels[j])
-            if (
-                found.shapes is not None
-            ):  # Slanted neighbours have much the same upright box, yet share nothing.
-                same[same] = (
-                    found.geometry.overlaps(found.select(i[same]), found.select(j[same])).diagonal() > _TOUCH
-                )
+            i, j, agreement = found.geometry.alike(parts[first], parts[second], shared[second])
+            i, j = rows[first][i], rows[second][j]
+            same = found.labels[i] == found.labels[j]
             pairs += zip((-agreement[same]).tolist(), i[same].tolist(), j[same].tolist(), strict=True)
     matches = defaultdict(list)
     for _, one, other in sorted(pairs):
@@ -946,8 +1011,8 @@ def _within(boxes: Array, frames: Array) -> Array:
 class Session(NamedTuple):
     """An export that is ready to run."""
 
-    run: Callable[[Array], Array]
-    """Maps (batch, 3, height, width) fp32 pixels to the output. Several threads may call it at once."""
+    run: Callable[[Array], Sequence[Array]]
+    """Maps (batch, 3, height, width) fp32 pixels to the outputs. Several threads may call it at once."""
     input_shape: Sequence[Any]
     """What is not an int stands for any size."""
     metadata: Mapping[str, Any] | None
@@ -988,7 +1053,7 @@ def _open_onnx(onnxruntime: ModuleType, path: Path, gpu: int | None, threads: in
             metadata[key] = json.loads(value)
     dtype = np.float16 if images.type == "tensor(float16)" else np.float32
     return Session(
-        lambda pixels: session.run(None, {images.name: pixels.astype(dtype, copy=False)})[0],
+        lambda pixels: session.run(None, {images.name: pixels.astype(dtype, copy=False)}),
         images.shape,
         metadata if "detector_version" in metadata else None,
         on_gpu=cuda in session.get_providers(),  # One that lacks its libraries falls back to the CPU.
@@ -1013,10 +1078,11 @@ def _open_program(torch: ModuleType, path: Path, gpu: int | None, threads: int) 
     weights = [stored[spec[f"{kind}_name"]] for each in held for kind, spec in each.items()]
     images = program["graph"]["tensor_values"][given["user_input"]["arg"]["as_tensor"]["name"]]
     forward = _as_function(torch, program["graph"])
+    count = sum("user_output" in each for each in program["signature"]["output_specs"])
 
-    def run(pixels: Array) -> Array:
+    def run(pixels: Array) -> list[Array]:
         with torch.no_grad():
-            return forward(*weights, torch.from_numpy(pixels))[-1].numpy()
+            return [each.numpy() for each in forward(*weights, torch.from_numpy(pixels))[-count:]]
 
     shape = [side.get("as_int") for side in images["sizes"]]
     return Session(run, shape, json.loads(files.get(f"extra/{METADATA_FILE}", "null")))
@@ -1136,7 +1202,7 @@ def _open_openvino(openvino: ModuleType, path: Path, gpu: int | None, threads: i
     model = openvino.Core().compile_model(path, "CPU", options)
     shape = [side.get_length() if side.is_static else None for side in model.input().partial_shape]
     return Session(
-        lambda pixels: model.create_infer_request().infer([pixels])[0], shape, _metadata_beside(path)
+        lambda pixels: model.create_infer_request().infer([pixels]).to_tuple(), shape, _metadata_beside(path)
     )
 
 
@@ -1149,13 +1215,13 @@ def _open_ncnn(ncnn: ModuleType, path: Path, gpu: int | None, threads: int) -> S
     if net.load_param(str(path)) or net.load_model(str(path.with_suffix(".bin"))):
         raise ValueError("ncnn cannot read it.")
 
-    def run(pixels: Array) -> Array:
+    def run(pixels: Array) -> list[Array]:
         with net.create_extractor() as extractor:
             extractor.input("in0", ncnn.Mat(pixels[0]).clone())
-            status, output = extractor.extract("out0")
-            if status:
-                raise ValueError(f"ncnn failed with status {status}.")
-            return np.array(output)[None]
+            statuses, outputs = zip(*map(extractor.extract, sorted(net.output_names())), strict=True)
+            if any(statuses):
+                raise ValueError(f"ncnn failed with status {min(statuses)}.")
+            return [np.array(output)[None] for output in outputs]
 
     return Session(run, (1, 3, *metadata["size"]), metadata)
 
@@ -1166,10 +1232,10 @@ def _open_litert(litert: ModuleType, path: Path, gpu: int | None, threads: int) 
     ).get_signature_runner()
     [(name, images)], one_at_a_time = runner.get_input_details().items(), Lock()
 
-    def run(pixels: Array) -> Array:
+    def run(pixels: Array) -> list[Array]:
         with one_at_a_time:  # An interpreter has one set of buffers.
-            [output] = runner(**{name: pixels}).values()
-        return output
+            outputs = runner(**{name: pixels})
+        return [outputs[key] for key in sorted(outputs)]
 
     return Session(run, images["shape"].tolist(), _metadata_beside(path))
 
@@ -1273,7 +1339,7 @@ class Model:
             self._check_metadata()
 
     def __call__(self, image: Array) -> Found:
-        """Return the boxes, scores and labels in a BGR or grey image of any depth, best first."""
+        """Return the detections in a BGR or grey image of any depth, best first."""
         return next(
             search(self, [as_bgr(image, self.options.pixel_range)], self.options, self.batch_size or 1)
         )
@@ -1298,31 +1364,35 @@ class Model:
                 )
 
     def detect(self, images: Any, options: InferenceOptions) -> list[Found]:
-        """Detect in (batch, 3, height, width) uint8 BGR images. A fixed batch is filled up with copies."""
+        """Detect in (batch, 3, height, width) uint8 BGR images."""
+        each = self.outputs(images)
+        if self.built_in is None:
+            return [postprocess(own, options, self.geometry, options.size, self._anchors) for own in each]
+        tables = (rows[rows[:, 5] >= options.least_confidence] for [rows] in each)
+        return [Found(rows[:, 1:5], rows[:, 5], rows[:, 6].astype(np.int64)) for rows in tables]
+
+    def outputs(self, images: Any) -> Iterator[list[Array]]:
+        """Yield the graph's outputs for each of such images. A fixed batch is filled up with copies."""
         pixels, batch = _as_input(np.asarray(images), self.metadata["pixels"]), self.batch_size or len(images)
-        found = []
         for part in np.split(pixels, range(batch, len(pixels), batch)):
-            output = self.run(part[np.arange(batch).clip(max=len(part) - 1)])
+            outputs = self.run(part[np.arange(batch).clip(max=len(part) - 1)])[: self.geometry.outputs]
             for image in range(len(part)):
-                if self.metadata["form"] == "nms":
-                    rows = output[(output[:, 0] == image) & (output[:, 5] >= options.least_confidence)]
-                    found.append(Found(rows[:, 1:5], rows[:, 5], rows[:, 6].astype(np.int64)))
-                else:
-                    found.append(
-                        postprocess([output[image]], options, self.geometry, options.size, self._anchors)
-                    )
-        return found
+                yield [each[each[:, 0] == image if self.built_in else image] for each in outputs]
 
-    def run(self, pixels: Array) -> Array:
-        """Return the graph's own output, in fp32, for a batch of the size that it takes."""
-        return self.session.run(np.ascontiguousarray(pixels)).astype(np.float32, copy=False)
+    def run(self, pixels: Array) -> list[Array]:
+        """Return the graph's own outputs, in fp32, for a batch of the size that it takes."""
+        outputs = self.session.run(np.ascontiguousarray(pixels))
+        return [each.astype(np.float32, copy=False) for each in outputs]
 
-    def _run_blank(self, size: Sequence[int], pixels: Mapping[str, Any]) -> Array:
+    def _run_blank(self, size: Sequence[int], pixels: Mapping[str, Any]) -> list[Array]:
         return self.run(_as_input(np.full((self.batch_size or 1, 3, *size), PADDING), pixels))
 
     def _check_metadata(self) -> None:
         """A folder's metadata is a file of its own, which may have been edited, or belong to another model."""
-        shape = self._run_blank(self.options.size, self.metadata["pixels"]).shape[1:]
+        outputs = self._run_blank(self.options.size, self.metadata["pixels"])
+        if len(outputs) != (count := self.geometry.outputs):
+            raise ValueError(f"it has {len(outputs)} outputs, but {METADATA_FILE} describes {count}.")
+        shape = outputs[0].shape[1:]
         anchors = shape[0] if self._anchors is None else len(self._anchors)
         expected = (7,) if self.metadata["form"] == "nms" else (anchors, 5 + len(self.classes))
         if shape != expected:
@@ -1335,7 +1405,7 @@ class Model:
                 f"its input is {self.session.input_shape}, not (batch, 3, height, width) of a fixed size."
             )
         pixels, strides = pixels or {"channels": "bgr", "mean": None, "std": None}, (8, 16, 32)
-        output, anchors = self._run_blank(size, pixels), len(_anchors(size, strides))
+        output, anchors = self._run_blank(size, pixels)[0], len(_anchors(size, strides))
         if output.ndim != 3 or output.shape[1] != anchors or output.shape[2] < 6:
             raise ValueError(f"its output is {output.shape}, not (batch, {anchors}, 5 + classes).")
         return {
@@ -1389,9 +1459,10 @@ def main() -> None:
     try:
         model = Model(args.model, args.conf, recall=args.recall)
         for file in args.images:
-            for box, score, label in zip(*(each.tolist() for each in model(read_image(file))), strict=True):
+            found = model(read_image(file))
+            for i, (box, score, label) in enumerate(zip(*(each.tolist() for each in found), strict=True)):
                 row = {"file": file, "name": model.classes[label], "label": label, "score": score, "box": box}
-                print(json.dumps(row))
+                print(json.dumps(row | found.geometry.describe(found, i)))
     except Exception as error:  # The runtimes' errors share no other base.
         parser.exit(2, f"error: {error}\n")
 

@@ -253,12 +253,14 @@ class Detections(PerObject):
         """Convert to the `supervision` package's detections, for its annotators, zones and line counters."""
         import supervision  # noqa: PLC0415  Only those who call this have it.
 
+        mask, data = self.task.for_supervision(self.shapes)
         return supervision.Detections(
             xyxy=self.boxes.astype(np.float32),
+            mask=mask,
             confidence=self.scores.astype(np.float32),
             class_id=self.labels.astype(int),
             tracker_id=None if self.track_ids is None else self.track_ids.astype(int),
-            data={"class_name": np.array(self.names, str)},
+            data={"class_name": np.array(self.names, str), **data},
         )
 
     @overload

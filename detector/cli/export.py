@@ -34,7 +34,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "--form",
         choices=get_args(Form),
-        help="how much post-processing it holds (default: raw, or decoded for a model with a decode of its own)",
+        help="how much post-processing it holds (default: raw, or decoded for another task or a custom decode)",
     )
     add("-b", "--batch-size", type=int, metavar="N", help="a fixed batch size (default: 1)")
     add("--dynamic", action="store_true", help="let it take any number of images")

@@ -17,11 +17,12 @@ from detector.exp.network import read_checkpoint
 from detector.exp.resolve import resolve
 from detector.exp.start import Start
 from detector.losses import simota
-from detector.models import YOLOX
+from detector.models import YOLOX, DetectionModel, Grid
 from detector.outputs import check_outputs, foreign, recorded
 from detector.reporting.preview import batch_sheet
 from detector.runtime.session import session
 from detector.runtime.watchdog import Watchdog
+from detector.structures import Batch
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -66,11 +67,17 @@ def run(args: argparse.Namespace) -> None:
         make_output_folder(folder)
         stream = islice(loader.batches(schedule.plan, first, model.pixels), len(paths))
         for batch, path in zip(stream, paths, strict=True):
-            grid = model.grid(batch.images)
-            assigned = None
-            if args.anchors:
-                with torch.no_grad():
-                    assigned = simota(model(batch.images), batch.targets, batch.counts, grid), grid
+            assigned = _assigned(model, batch) if args.anchors else None
             with recorded(path):
-                save_sheet(batch_sheet(batch, model.pixels, state.classes, assigned), path)
+                save_sheet(batch_sheet(batch, model.pixels, state.classes, assigned, state.task), path)
             logger.info(f"Wrote {path} (seed={state.exp.seed})")
+
+
+@torch.no_grad()
+def _assigned(model: DetectionModel, batch: Batch) -> tuple[torch.Tensor, Grid]:
+    """Return SimOTA's choice, by the task's own overlap as in the loss, and its grid."""
+    raw, grid = model(batch.images), model.grid(batch.images)
+    if model.branch is None or batch.shapes is None:
+        return simota(raw, batch.targets, batch.counts, grid), grid
+    shapes = model.branch.loss(raw, batch.shapes, grid)
+    return simota(raw[0], shapes.box_targets(batch.targets), batch.counts, grid, shapes.overlap), grid

@@ -58,8 +58,9 @@ def export(
     """Write a detector for another runtime, file or folder, once that has been run and agrees with PyTorch.
 
     `format` defaults to what `output` ends in. `form` is "raw" as YOLOX's deployments read it, "decoded", or "nms"
-    with the detector's thresholds built in: by default "raw", unless the model has a `decode` of its own. A
-    `batch_size` of None takes any. ONNX has opset 18 and the names "images" and "output" unless given others.
+    with the detector's thresholds built in: by default "raw", unless the model has a `decode` of its own.
+    Rotated boxes, keypoints and masks have only "decoded". A `batch_size` of None takes any. ONNX has opset 18 and
+    the names "images" and "output" unless given others.
 
     The data is `data_dir`, else that of `exp`, else the run's own. INT8 is calibrated on its training images. With
     `score`, a table of AP, time and size on its validation images is logged, beside the checkpoint's.

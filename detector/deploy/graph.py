@@ -11,6 +11,7 @@ from torchvision.ops import nms
 from detector.deploy.quantize import Layer
 from detector.inference.postprocess import candidates, vote
 from detector.models import YOLOX, DetectionModel, Grid
+from detector.models.branch import Outputs
 from detector.models.grid import activate
 from detector.standalone import ONE_OBJECT_IOU, InferenceOptions
 
@@ -20,7 +21,7 @@ ExportPrecision = Literal["fp32", "fp16", "int8"]
 
 def has_raw_form(model: DetectionModel) -> bool:
     """Whether its output is decoded as YOLOX's is, which is all that a reader of the `raw` form knows."""
-    return all(
+    return model.branch is None and all(
         getattr(getattr(model, name), "__func__", None) is getattr(YOLOX, name) for name in ("decode", "grid")
     )
 
@@ -51,12 +52,25 @@ class Deployed(nn.Module):
         half.dtype = torch.float16
         return half
 
-    def forward(self, images: Tensor) -> Tensor:
-        raw = self.model(images) if self.dtype == torch.float32 else self.model(images.to(self.dtype)).float()
+    @property
+    def grid(self) -> Grid:
+        """The anchors of its inputs."""
+        return Grid(self.levels, self.anchors)
+
+    def forward(self, images: Tensor) -> Tensor | Outputs:
+        outputs = self.outputs(images)
+        return outputs if outputs[1:] else outputs[0]
+
+    def outputs(self, images: Tensor) -> Outputs:
+        """Return the output of the form, and then those of the task's shapes."""
+        is_half = self.dtype != torch.float32
+        raw = self.model(images.to(self.dtype) if is_half else images)
+        if is_half and self.model.branch is None:
+            raw = raw.float()
         if self.form == "raw":
-            return activate(raw)
-        decoded = self.model.decode(raw, Grid(self.levels, self.anchors))
-        return self._suppress(decoded) if self.form == "nms" else decoded
+            return (activate(raw),)
+        outputs = self.model.outputs(raw, self.grid)
+        return (self._suppress(outputs[0]),) if self.form == "nms" else outputs
 
     def _suppress(self, decoded: Tensor) -> Tensor:
         """Do what the runner's `postprocess` does, then give each object its class and apply the thresholds."""
@@ -97,5 +111,7 @@ class Job:
     precision: ExportPrecision
     int8_plan: list[Layer]
     metadata: dict[str, Any]
+    further_outputs: tuple[str, ...]
+    """The names of those after the first."""
     onnx_options: dict[str, Any]
     """Those of `opset`, `input_name` and `output_name` that were given."""

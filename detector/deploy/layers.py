@@ -33,7 +33,7 @@ class Call:
         return self.weight.ndim == 4
 
 
-def run_watched(model: nn.Module, pixels: Tensor) -> tuple[Tensor, list[Call]]:
+def run_watched(model: nn.Module, pixels: Tensor) -> tuple[Any, list[Call]]:
     """Return the model's output, and the calls of its layers in their order."""
     with _Watcher() as watcher:
         output = model(pixels)

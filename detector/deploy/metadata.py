@@ -28,6 +28,7 @@ def metadata_of(
         "by_class": info.by_class,
         "form": form,
         "output": _OUTPUTS[form],
+        **dict(info.task.outputs),
         "precision": precision,
         "strides": strides,
         "letterbox": {

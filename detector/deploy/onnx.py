@@ -2,7 +2,7 @@
 
 import io
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -32,7 +32,7 @@ class OnnxOptions:
     input_name: str = "images"
     output_name: str = "output"
 
-    def check(self, int8: bool, attention: bool) -> None:
+    def check(self, int8: bool, attention: bool, further_outputs: Sequence[str]) -> None:
         """Raise SettingError if they cannot be met."""
         oldest = _OLDEST_ATTENTION_OPSET if attention else _OLDEST_INT8_OPSET if int8 else OLDEST_OPSET
         newest = import_extra("onnx", "onnx", "ONNX").defs.onnx_opset_version()
@@ -42,6 +42,10 @@ class OnnxOptions:
             )
         if len({self.input_name, self.output_name} - {""}) < 2:
             raise SettingError("The input and the output need two different names.")
+        if taken := {self.input_name, self.output_name} & set(further_outputs):
+            raise SettingError(
+                f"{min(taken)} is the name of another of this model's outputs. Choose another."
+            )
         if self.opset >= OPSET:
             import_extra("onnxscript", "onnx", "ONNX")
 
@@ -67,12 +71,11 @@ def to_onnx(job: Job, options: OnnxOptions) -> bytes:
         part.ClearField("metadata_props")  # Stack traces, with this machine's paths in them.
         part.ClearField("doc_string")
     # Converters size their buffers by the output's shape, which the exporters leave vague.
-    first, *rest = job.module(job.example).shape
-    shape = ["batch" if job.dynamic else first, *rest]
-    if len(shape) == 2:
-        shape[0] = "detections"
-    output = onnx.helper.make_tensor_value_info(options.output_name, onnx.TensorProto.FLOAT, shape)
-    graph.output[0].CopyFrom(output)
+    names = options.output_name, *job.further_outputs
+    for output, name, example in zip(graph.output, names, job.module.outputs(job.example), strict=True):
+        first = "detections" if job.module.form == "nms" else "batch" if job.dynamic else len(example)
+        shape = [first, *example.shape[1:]]
+        output.CopyFrom(onnx.helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, shape))
     onnx.helper.set_model_props(model, {key: json.dumps(value) for key, value in job.metadata.items()})
     content = model.SerializeToString()
     onnx.checker.check_model(content)
@@ -84,7 +87,7 @@ def _graph_of(job: Job, options: OnnxOptions) -> bytes:
     export: Callable[..., Any] = partial(
         torch.onnx.export,
         input_names=[options.input_name],
-        output_names=[options.output_name],
+        output_names=[options.output_name, *job.further_outputs],
         opset_version=options.opset,
         verbose=False,
     )

@@ -15,6 +15,7 @@ from loguru import logger
 from torch import Tensor
 
 from detector.deploy.layers import Call, run_watched
+from detector.deploy.shapes import LEAST_SIDE, best_anchors, signatures
 from detector.models import DetectionModel
 from detector.models.grid import pack_decoded, split
 from detector.progress import progress
@@ -25,8 +26,10 @@ _ERROR_BUDGET = 0.03
 """The squared error in logits and in relative box sizes that may remain, for each anchor that detects something."""
 _MOST_KEPT_IN_FP32 = 0.08
 """The share of the weights that may stay in fp32, which keeps a file under 40% of its size."""
-_LEAST_SIDE = 4.0
-"""In pixels. A smaller box would make its errors count without bound."""
+_PROBED_SHAPES = 128
+"""The shapes of so many of an image's best anchors count."""
+_GEOMETRY_WEIGHT = 4
+"""What an error of an object's whole size counts, beside one of a logit."""
 _QUANTILE = 0.9
 """A range holds the extremes of this share of the images, so that a few odd ones cannot make it coarse."""
 
@@ -188,15 +191,21 @@ def _probe(
     squared changes. Also return how many anchors detect something, counting each by its score.
     """
     raw, calls = run_watched(model, model.pixels.convert(image).requires_grad_())
-    decoded = model.decode(raw, model.grid(image))
-    importance, detecting = _importance(decoded.detach())
-    signs = 2 * torch.randint(2, decoded.shape, generator=generator) - 1
+    grid = model.grid(image)
+    decoded = model.outputs(raw, grid)
+    importance, detecting = _importance(decoded[0].detach())
+    results, weights = [decoded[0]], [importance]
+    if model.branch is not None:
+        scores, anchors = best_anchors(decoded[0], _PROBED_SHAPES)
+        results.append(signatures(model.branch, decoded, anchors, decoded[0], grid))
+        weights.append(_GEOMETRY_WEIGHT * scores.sqrt()[..., None].expand_as(results[-1]))
+    signed = [each * (2 * torch.randint(2, each.shape, generator=generator) - 1) for each in weights]
     errors = torch.zeros(len(calls), len(options[0]))
     live = [number for number, call in enumerate(calls) if call.output.requires_grad]
     outputs = [calls[number].output for number in live]
-    [of_raw] = torch.autograd.grad(decoded, raw, importance * signs)
     # A box of infinite size has no gradient, and must not spoil that of the others.
-    gradients = torch.autograd.grad(raw, outputs, of_raw.nan_to_num(0, 0, 0), materialize_grads=True)
+    of_raw = [each.nan_to_num(0, 0, 0) for each in torch.autograd.grad(results, raw, signed)]
+    gradients = torch.autograd.grad(raw, outputs, of_raw, materialize_grads=True)
     with torch.no_grad():
         for number, gradient in zip(live, gradients, strict=True):
             for column, option in enumerate(options[number]):
@@ -211,10 +220,12 @@ def _importance(decoded: Tensor) -> tuple[Tensor, float]:
     """
     boxes, objectness, classes = split(decoded)
     score = objectness * classes.amax(dim=2, keepdim=True)
-    sides = boxes[..., 2:].clamp(min=_LEAST_SIDE)
+    sides = boxes[..., 2:].clamp(min=LEAST_SIDE)
     of_objectness = score.sqrt() / objectness.clamp(min=1e-12)
     of_classes = (objectness / classes.clamp(min=1e-12)).sqrt()
-    return pack_decoded(4 * score.sqrt() / sides.tile(2), of_classes, of_objectness), float(score.sum())
+    return pack_decoded(_GEOMETRY_WEIGHT * score.sqrt() / sides.tile(2), of_classes, of_objectness), float(
+        score.sum()
+    )
 
 
 def _rounding_error(call: Call, option: Quantized) -> Tensor:

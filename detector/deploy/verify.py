@@ -1,5 +1,6 @@
 """Checking an export by running it beside PyTorch."""
 
+import copy
 from collections.abc import Callable
 from dataclasses import replace
 
@@ -12,12 +13,14 @@ from torch.nn.functional import interpolate
 from detector.boxes import iou
 from detector.deploy.graph import Deployed, ExportPrecision
 from detector.deploy.layers import run_watched
+from detector.deploy.shapes import best_anchors, signatures
 from detector.errors import RunError, SettingError
 from detector.images import Size
 from detector.inference.backends import ExportBackend, TorchBackend
 from detector.models import DetectionModel
+from detector.models.branch import Outputs
 from detector.models.grid import split
-from detector.standalone import PADDING, narrow
+from detector.standalone import PADDING, Geometry, narrow
 
 TOLERANCE = 1e-3
 """The difference allowed, as a share of each column's largest value, or of 1 if that is more."""
@@ -29,6 +32,10 @@ _FEWEST_CANDIDATES, _MOST_CANDIDATES = 10, 50
 _MOST_SCORE_CHANGE = 0.5
 """In fp16 and INT8, the share of their scores by which the best detections may change. Finer losses show in the AP."""
 _BEST_DETECTIONS, _CHECKED_IMAGES, _SAME_OBJECT_IOU = 10, 8, 0.3
+_MOST_SHAPE_CHANGE = 0.2
+"""Likewise, the share of their size by which their shapes may change."""
+_CHECKED_SHAPES = 256
+"""In fp32, the shapes of so many anchors are compared, from all levels."""
 
 
 @torch.no_grad()
@@ -48,13 +55,16 @@ def verify(
     size, pixels = export.options.size, reference.model.pixels
     images = _noise(export.batch_size or 3, size) if calibration is None else calibration[:_CHECKED_IMAGES]
     pairs = [(export, reference)]
-    if not len(reference(pixels.convert(images))):
+    if reference.form == "nms" and not len(reference(pixels.convert(images))):
         lenient = _with_lower_threshold(reference, pixels.convert(images))
         if lenient is not None:
             pairs.append((convert(lenient), lenient))
     if precision != "fp32":
         change = max(_compare_scores(*pair, images) for pair in pairs)
-        return f"gives PyTorch's best detections with scores within {change:.1%} on average"
+        changes = f"scores within {change:.1%}"
+        if reference.model.branch is not None:
+            changes += f" and shapes within {_compare_best_shapes(export, reference, images):.1%}"
+        return f"gives PyTorch's best detections with {changes} on average"
     blank = torch.full((export.batch_size or 1, 3, *size), PADDING)
     differences = [_compare(*pair, pixels.convert(images)) for pair in pairs]
     return f"is within {max(_compare(export, reference, pixels.convert(blank)), *differences):.0e} of PyTorch"
@@ -100,6 +110,8 @@ def _compare_scores(export: ExportBackend, reference: Deployed, images: Tensor) 
     if reference.form != "nms":
         options = replace(options, confidence=0, class_confidence=None, multi_label=False, box_voting=False)
     change = total = 0.0
+    export = copy.copy(export)
+    export.geometry = Geometry()  # At no threshold, the NMS of shapes would take long.
     originals = TorchBackend(reference.model).detect(images, options)
     for found, original in zip(export.detect(images, options), originals, strict=True):
         if reference.form == "nms":
@@ -117,9 +129,30 @@ def _compare_scores(export: ExportBackend, reference: Deployed, images: Tensor) 
     return share
 
 
+def _compare_best_shapes(export: ExportBackend, reference: Deployed, images: Tensor) -> float:
+    """Return by what share of their size the shapes of the best anchors change, weighted by their scores."""
+    actual = tuple(torch.from_numpy(np.stack(each)) for each in zip(*export.outputs(images), strict=True))
+    expected = reference.outputs(reference.model.pixels.convert(images))
+    scores, anchors = best_anchors(expected[0], _BEST_DETECTIONS)
+    changes = _difference_in_shapes(actual, expected, anchors, reference)
+    share = float((changes * scores).sum() / scores.sum().clamp(min=1e-30))
+    if not share <= _MOST_SHAPE_CHANGE:
+        raise RunError(
+            f"The export differs from PyTorch by {share:.0%} of its best shapes' size, so it was not written. "
+            "Try a higher precision."
+        )
+    return share
+
+
 def _compare(export: ExportBackend, reference: Deployed, pixels: Tensor) -> float:
     measure = _difference_in_detections if reference.form == "nms" else _difference
-    difference = measure(torch.from_numpy(export.run(pixels.numpy())), reference(pixels))
+    actual, expected = tuple(map(torch.from_numpy, export.run(pixels.numpy()))), reference.outputs(pixels)
+    difference = measure(actual[0], expected[0])
+    if reference.model.branch is not None:
+        anchors = torch.linspace(0, expected[0].shape[1] - 1, _CHECKED_SHAPES).long().expand(len(pixels), -1)
+        difference = float(
+            _difference_in_shapes(actual, expected, anchors, reference).max().clamp(min=difference)
+        )
     if not difference <= TOLERANCE:  # NaN fails too.
         raise RunError(
             f"The export differs from PyTorch by {difference:.2g}, where {TOLERANCE} is allowed, so it was not "
@@ -132,6 +165,17 @@ def _difference(actual: Tensor, expected: Tensor) -> float:
     if actual.shape != expected.shape:
         return torch.inf
     return ((actual - expected).abs() / expected.abs().amax(dim=(0, 1)).clamp(min=1)).max().item()
+
+
+def _difference_in_shapes(actual: Outputs, expected: Outputs, anchors: Tensor, reference: Deployed) -> Tensor:
+    """Return how far the shapes at (batch, n) anchors lie apart, in shares of their objects' size."""
+    branch = reference.model.branch
+    if branch is None or [each.shape for each in actual] != [each.shape for each in expected]:
+        return torch.full(anchors.shape, torch.inf)
+    one, other = (
+        signatures(branch, each, anchors, expected[0], reference.grid) for each in (actual, expected)
+    )
+    return torch.linalg.vector_norm(one - other, dim=2)
 
 
 def _difference_in_detections(actual: Tensor, expected: Tensor) -> float:

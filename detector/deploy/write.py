@@ -119,6 +119,11 @@ def check_request(request: ExportRequest, detector: Detector) -> None:
     if request.precision not in target.precisions:
         others = " or ".join(name for name, other in TARGETS.items() if request.precision in other.precisions)
         raise SettingError(f"{format} cannot be exported in {request.precision}. Use {others} for that.")
+    if request.form != "decoded" and detector.info.task.outputs:
+        raise SettingError(
+            f"The {request.form} form holds only upright boxes, and {detector.path} is of task={detector.task}. "
+            "Use decoded, which is its default."
+        )
     if request.form not in target.forms:
         raise SettingError(f"{format} cannot hold the {request.form} form. Use {' or '.join(target.forms)}.")
     if request.form == "raw" and not has_raw_form(detector.backend.model):
@@ -141,7 +146,11 @@ def check_request(request: ExportRequest, detector: Detector) -> None:
     for library in target.libraries:
         import_extra(library, format, f"The format {format}")
     if format == "onnx":
-        OnnxOptions(**request.onnx_options).check(int8=request.precision == "int8", attention=has_foundation)
+        OnnxOptions(**request.onnx_options).check(
+            int8=request.precision == "int8",
+            attention=has_foundation,
+            further_outputs=_further_outputs(detector),
+        )
     if not all(weight.isfinite().all() for weight in detector.backend.model.parameters()):
         raise CheckpointError(
             f"{detector.path} has weights that are not finite. Export an earlier checkpoint."
@@ -173,6 +182,7 @@ def write_export(request: ExportRequest, detector: Detector, calibration: Tensor
         metadata=metadata_of(
             replace(detector.info, options=detector.options), model.strides, request.form, precision
         ),
+        further_outputs=_further_outputs(detector),
         onnx_options=request.onnx_options,
     )
     with TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
@@ -196,6 +206,10 @@ def write_export(request: ExportRequest, detector: Detector, calibration: Tensor
 def size_of(path: Path) -> int:
     """Return the bytes of an export, file or folder."""
     return sum(file.stat().st_size for file in (path.iterdir() if path.is_dir() else [path]))
+
+
+def _further_outputs(detector: Detector) -> tuple[str, ...]:
+    return tuple(name for name, _ in detector.info.task.outputs)
 
 
 def _check_destination(path: Path, format: str, source: Path) -> None:

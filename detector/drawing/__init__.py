@@ -92,10 +92,17 @@ def draw_labelled(
     image: Image, boxes: ArrayLike, labels: ArrayLike, classes: Sequence[str], scores: ArrayLike | None = None
 ) -> Image:
     """Return a copy of `image` with each of (n, 4) corner boxes in its class's colour, under its name and score."""
+    return draw_boxes(image, boxes, *class_marks(labels, classes, scores))
+
+
+def class_marks(
+    labels: ArrayLike, classes: Sequence[str], scores: ArrayLike | None = None
+) -> tuple[list[Colour], list[str]]:
+    """Return the colour and the caption of each object."""
     numbers = np.asarray(labels).astype(int).tolist()
     endings = [""] * len(numbers) if scores is None else [f" {score:.2f}" for score in np.asarray(scores)]
     captions = [classes[label] + ending for label, ending in zip(numbers, endings, strict=True)]
-    return draw_boxes(image, boxes, [class_colour(label) for label in numbers], captions)
+    return [class_colour(label) for label in numbers], captions
 
 
 def with_title(image: Image, title: str) -> Image:

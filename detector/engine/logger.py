@@ -70,7 +70,7 @@ class Logger:
         schedule = self._schedule
         self._health.note(batch, photos)
         if schedule.step == 1 and distributed.is_main():
-            sheet = batch_sheet(batch, self._state.model.pixels, self._state.classes)
+            sheet = batch_sheet(batch, self._state.model.pixels, self._state.classes, task=self._state.task)
             save_sheet(sheet, self._run_dir.first_batch)
             self._log_image("first_batch", sheet)
         self._advance(1, f"epoch {schedule.epoch}/{schedule.epochs}{self._status}", schedule.total_steps)

@@ -60,7 +60,7 @@ class Tracker:
                 track_activation_threshold=self._thresholds[label],
                 high_conf_det_threshold=self._thresholds[label],
             )
-        given = found.to_supervision()
+        given = Detections(found.boxes, found.scores, found.labels).to_supervision()  # It needs no shapes.
         given.data["row"] = np.arange(len(found))  # They come back in another order.
         track_ids = np.full(len(found), NO_TRACK)
         for label, tracker in sequence.trackers.items():

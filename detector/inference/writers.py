@@ -13,10 +13,11 @@ from pathlib import Path
 import cv2
 from loguru import logger
 
-from detector.boxes import to_centres
+from detector.datasets import Index, Record
 from detector.datasets.drawn import mark_drawn_on, marked_in
 from detector.datasets.formats.output import require_plain_names
 from detector.datasets.formats.sidecars import read_class_names
+from detector.datasets.formats.yolo import row_values
 from detector.errors import SettingError, some_of
 from detector.inference.frames import Prediction
 from detector.inference.inputs import Input
@@ -77,7 +78,7 @@ class JsonWriter(Writer):
 
 
 class YoloWriter(Writer):
-    """Writes labels in YOLO's format: a file for each image, and a folder of them for each video."""
+    """Writes YOLO's rows of boxes, corners, poses or polygons: a file for each image, and a folder of them for each video."""
 
     def __init__(self, folder: Path, classes: Sequence[str], overwrite: bool) -> None:
         self._folder = folder
@@ -113,8 +114,10 @@ class YoloWriter(Writer):
                     earlier.unlink(missing_ok=True)
             path /= f"{prediction.number:06d}.txt"
         self._source = prediction.source
-        boxes = zip(found.labels, to_centres(found.boxes / (prediction.image.shape[1::-1] * 2)), strict=True)
-        rows = (f"{label} {x:.6f} {y:.6f} {w:.6f} {h:.6f}\n" for label, (x, y, w, h) in boxes)
+        shapes = found.task.as_labels(found.shapes)
+        record = Record(path, prediction.image.shape[:2], found.boxes, found.labels, **shapes)
+        values = zip(found.labels, row_values(Index.from_records(found.classes, [record]), 0), strict=True)
+        rows = (f"{label} {' '.join(f'{value:.6f}' for value in row)}\n" for label, row in values)
         with recorded(path):
             write_bytes(path, "".join(rows).encode())
 

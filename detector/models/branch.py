@@ -85,6 +85,13 @@ class Branch(nn.Module, ABC):
         """Return the objects' upright boxes and then the runner's further inputs, given the head's decoded boxes."""
 
     @abstractmethod
+    def signature(self, shapes: Outputs, boxes: Tensor, grid: Grid) -> Tensor:
+        """Return (batch, objects, n) numbers that change smoothly with decoded shapes, whose objects have these boxes.
+
+        Two lie about as far apart as the shapes do, in shares of the object's size. Exports are checked by that.
+        """
+
+    @abstractmethod
     def loss(self, raw: Outputs, truth: Tensor, grid: Grid) -> ShapeLoss:
         """Set the network's fp32 outputs against a batch's `shapes`."""
 

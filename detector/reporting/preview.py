@@ -9,13 +9,14 @@ from torch import Tensor
 
 from detector.boxes import to_corners
 from detector.datasets.images.store import ImageStore
-from detector.drawing import class_colour, contact_sheet, draw_labelled
+from detector.drawing import class_colour, class_marks, contact_sheet
 from detector.images import Image
 from detector.models.grid import Grid
 from detector.objects import split_targets
 from detector.pixels import PixelFormat
 from detector.standalone import fitted_size
 from detector.structures import Batch, Detections
+from detector.tasks import BOXES, Task
 
 MOST_IN_A_BATCH, PREDICTED_IMAGES = 16, 8
 SHOWN_CONFIDENCE = 0.25
@@ -24,7 +25,11 @@ _TILE, _COLUMNS = (416, 416), 4
 
 
 def batch_sheet(
-    batch: Batch, pixels: PixelFormat, classes: Sequence[str], assigned: tuple[Tensor, Grid] | None = None
+    batch: Batch,
+    pixels: PixelFormat,
+    classes: Sequence[str],
+    assigned: tuple[Tensor, Grid] | None = None,
+    task: Task = BOXES,
 ) -> Image:
     """Draw a batch's first images with their labels, side by side.
 
@@ -33,8 +38,11 @@ def batch_sheet(
     images = pixels.restore(batch.images[:MOST_IN_A_BATCH]).permute(0, 2, 3, 1).cpu().numpy()
     tiles = []
     for number, image in enumerate(images):
-        labels, boxes = split_targets(batch.targets[number, : int(batch.counts[number])].cpu())
-        tile = draw_labelled(image, to_corners(boxes), labels, classes)
+        real = number, slice(int(batch.counts[number]))
+        labels, centred = split_targets(batch.targets[real].cpu())
+        boxes = to_corners(centred).numpy()
+        shapes = None if batch.shapes is None else task.from_targets(boxes, batch.shapes[real].cpu().numpy())
+        tile = task.draw(image, boxes, shapes, *class_marks(labels, classes))
         if assigned is not None:
             _mark_anchors(tile, assigned[0][number].cpu(), assigned[1], labels)
         tiles.append(tile)
@@ -49,8 +57,12 @@ def prediction_sheet(store: ImageStore, detections: Sequence[Detections]) -> Ima
         height, width = fitted_size(size.tolist(), _TILE)
         small = cv2.resize(store.read(image), (width, height), interpolation=cv2.INTER_AREA).astype(np.uint8)
         shown = found[found.scores >= SHOWN_CONFIDENCE]
-        boxes = shown.boxes * np.tile([width / size[1], height / size[0]], 2)
-        tiles.append(draw_labelled(small, boxes, shown.labels, index.classes, shown.scores))
+        scale, marks = (
+            np.divide((width, height), size[::-1]),
+            class_marks(shown.labels, index.classes, shown.scores),
+        )
+        shapes = shown.task.scaled(shown.shapes, scale)
+        tiles.append(shown.task.draw(small, shown.boxes * np.tile(scale, 2), shapes, *marks))
     return contact_sheet(tiles, _COLUMNS)
 
 

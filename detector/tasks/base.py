@@ -76,6 +76,8 @@ class Task:
     """Under which a results file holds a prediction's shape."""
     result_form: ClassVar[str] = "[x, y, width, height]"
     """What it holds there, for messages."""
+    outputs: ClassVar[tuple[tuple[str, str], ...]] = ()
+    """The name and the meaning of each output that an export has after that of the boxes."""
 
     @property
     def skeleton(self) -> Skeleton | None:
@@ -136,6 +138,10 @@ class Task:
         """Return the shapes as the loss takes them, with as many numbers for one object as for another."""
         return shapes.astype(np.float32)
 
+    def from_targets(self, boxes: Boxes, targets: Any) -> Any:
+        """Return the shapes that `targets` stand for, to be drawn."""
+        return targets
+
     # Scoring
 
     def scored(self, labels: Labels) -> NDArray[np.bool_]:
@@ -193,6 +199,14 @@ class Task:
         """Return the (4,) box around a shape from a results file, and the shape. Raises `ValueError` if it is none."""
         x, y, width, height = numbers(value, 4)
         return np.array([x, y, x + width, y + height]), None
+
+    def for_supervision(self, shapes: Any) -> tuple[Any, dict[str, Any]]:
+        """Return predicted shapes as the `mask` and the `data` of the supervision package's detections."""
+        return None, {}
+
+    def scaled(self, shapes: Any, scale: NDArray[np.floating]) -> Any:
+        """Return predicted shapes to be drawn on their image, once that is resized by (x, y)."""
+        return self.geometry.moved(shapes, scale, 0 * scale)
 
     def draw(
         self, image: Image, boxes: Boxes, shapes: Any, colours: Sequence[Colour], captions: Sequence[str] = ()

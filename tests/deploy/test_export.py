@@ -28,7 +28,7 @@ def assert_detects_alike(path, original):
 
 
 def faulty_runtime(spoil, run=ExportBackend.run):
-    return lambda backend, pixels: spoil(run(backend, pixels))
+    return lambda backend, pixels: [spoil(each) for each in run(backend, pixels)]
 
 
 def outputs_of(path, images):

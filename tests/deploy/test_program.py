@@ -60,7 +60,7 @@ def assert_computes(path, module):
     images = torch.rand(3, 3, 8, 8)
     session = RUNTIMES["pt2"].open(torch, path, None, 0)
     assert session.input_shape == [None, 3, 8, 8]
-    np.testing.assert_allclose(session.run(images.numpy()), module(images).detach(), atol=1e-5)
+    np.testing.assert_allclose(session.run(images.numpy())[0], module(images).detach(), atol=1e-5)
 
 
 def test_it_computes_what_its_module_does(saved, tmp_path):

@@ -10,9 +10,14 @@ import torch
 from detector.checkpoint import Checkpoint, save_checkpoint
 from detector.models import build_model
 from detector.models.yolox import Architecture
+from detector.tasks import Skeleton, task_named
 
 CLASSES = ("cat", "süß <&>", "traffic light")
 SETTINGS = {"depth": 0.33, "width": 0.0625, "backbone": "cspdarknet", "input_size": (64, 96), "nmsthre": 0.5}
+TASKS = {
+    name: task_named(name, Skeleton.of(["nose", "left_ear", "right_ear"], edges=[(0, 1), (0, 2)]))
+    for name in ("rotated", "keypoints", "masks")
+}
 
 
 def picture(seed=0, size=(90, 120)):
@@ -50,6 +55,24 @@ def write_checkpoint(path, *, bare=False, **changes):
     else:
         save_checkpoint(replace(_checkpoint(), **changes), path)
     return path
+
+
+def write_task_checkpoint(path, name):
+    """The small model with the branch of a task, whose shapes differ from anchor to anchor."""
+    model = build_model(Architecture(SETTINGS["depth"], SETTINGS["width"]), len(CLASSES))
+    model.load_state_dict(_checkpoint().model)
+    with torch.random.fork_rng(), torch.no_grad():
+        torch.manual_seed(0)
+        branch = TASKS[name].branch(model.head)
+        for parameter in branch.preds.parameters():
+            parameter.normal_(std=0.5)
+        for module in branch.modules():
+            if isinstance(module, torch.nn.BatchNorm2d):
+                module.momentum = 1.0
+        images = np.stack([picture(seed, SETTINGS["input_size"]) for seed in range(8)])
+        branch(model.eval().backbone(torch.from_numpy(images).permute(0, 3, 1, 2).float()))
+    model.add_module("shapes", branch)
+    return write_checkpoint(path, model=model.state_dict(), task=TASKS[name])
 
 
 def large_boxes(weights=None):

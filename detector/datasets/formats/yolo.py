@@ -228,12 +228,12 @@ def write(dataset: Dataset, splits: Sequence[OutputSplit], out: Path) -> None:
     for split in splits:
         index = split.index.for_task(Keypoints(skeleton)) if skeleton else split.index
         for i, name in enumerate(split.file_names):
-            rows = zip(index.labels[index.rows(i)].tolist(), _shares(index, i), strict=True)
+            rows = zip(index.labels[index.rows(i)].tolist(), row_values(index, i), strict=True)
             lines = (f"{label} {' '.join(format_number(value, 9) for value in row)}\n" for label, row in rows)
             write_file(out / "labels" / split.name / f"{stem(name)}.txt", "".join(lines))
 
 
-def _shares(index: Index, i: int) -> list[list[float]]:
+def row_values(index: Index, i: int) -> list[list[float]]:
     """Return the numbers after the class in each row of image `i`. An object without an outline has its box."""
     rows, size = index.rows(i), index.sizes[i, ::-1]
     boxes = to_centres((index.boxes[rows] / np.tile(size, 2)).clip(0, 1))

@@ -42,6 +42,7 @@ class Keypoints(Task):
     max_detections = 20
     result_key = "keypoints"
     result_form = "[x, y, confidence of each point, in the labels' order]"
+    outputs = (("shapes", "(batch, anchors, points, 3): x, y in pixels, confidence"),)
 
     @property
     def skeleton(self) -> Skeleton:
@@ -130,6 +131,14 @@ class Keypoints(Task):
     def from_result(self, value: Any, image_size: Size) -> tuple[Boxes, Rows]:
         shape = numbers(value, 3 * len(self.skeleton)).reshape(-1, 3)
         return np.hstack([shape[:, :2].min(axis=0), shape[:, :2].max(axis=0)]), shape
+
+    def for_supervision(self, shapes: Rows) -> tuple[Any, dict[str, Any]]:
+        return None, {
+            "keypoints_xy": shapes[..., :2].astype(np.float32),
+            "keypoints_confidence": shapes[..., 2].astype(np.float32),
+            "keypoints_visible": shapes[..., 2] >= SEEN,
+            "keypoints_class_name": np.tile(self.skeleton.names, (len(shapes), 1)),
+        }
 
     def draw(
         self,

@@ -31,6 +31,11 @@ class KeypointBranch(Branch):
         x, y, logits = _placed(raw[1], boxes)
         return boxes, torch.stack([x, y, logits.sigmoid()], dim=3)
 
+    def signature(self, shapes: Outputs, boxes: Tensor, grid: Grid) -> Tensor:
+        [points] = shapes
+        places = points[..., :2] / boxes[:, :, None, 2:]
+        return torch.cat([places, points[..., 2:] / 2], dim=3).flatten(2) / points.shape[2] ** 0.5
+
     def loss(self, raw: Outputs, truth: Tensor, grid: Grid) -> ShapeLoss:
         return KeypointLoss(raw, truth, grid, self.sigmas)
 

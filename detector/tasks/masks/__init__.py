@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from detector.boxes import clip
 from detector.drawing import Colour, draw_boxes, draw_masks
 from detector.images import Image, Size
-from detector.polygons import Points, Polygons
+from detector.polygons import Points, Polygons, trace
 from detector.standalone import Found
 from detector.tasks.base import Boxes, Labels, Task, Truth, numbers
 from detector.tasks.masks.mask import Mask
@@ -42,6 +42,16 @@ class Masks(Task):
     ap_name = "mask AP"
     result_key = "segmentation"
     result_form = '{"size": [height, width] of the image, "counts": run lengths}'
+    outputs = (
+        (
+            "shapes",
+            "(batch, anchors, prototypes): a mask is where the prototypes' sum with these weights is above 0",
+        ),
+        (
+            "prototypes",
+            "(batch, prototypes, rows, columns): they span the input; resize bilinearly, and cut to the box",
+        ),
+    )
 
     def labelled(self, labels: Labels) -> NDArray[np.bool_]:
         if (outlines := labels.outlines) is None:
@@ -80,6 +90,12 @@ class Masks(Task):
         )
         signs = 2 * on_grid.rasterize(TARGET_SIDE, TARGET_SIDE).astype(np.float32) - 1
         return signs * (shapes.counts() > 0)[:, None, None]
+
+    def from_targets(self, boxes: Boxes, targets: NDArray[np.float32]) -> Polygons:
+        on_grid = Polygons.pack(trace(signs > 0) for signs in targets)
+        first, last = np.hsplit(boxes[on_grid.owners()], 2)
+        shares = TARGET_SPAN * (on_grid.points / TARGET_SIDE - 0.5)
+        return replace(on_grid, points=(first + last) / 2 + shares * (last - first))
 
     def scored(self, labels: Labels) -> NDArray[np.bool_]:
         assert labels.outlines is not None
@@ -140,6 +156,21 @@ class Masks(Task):
             outline = Polygons.pack([[numbers(ring, max(len(ring), 6)) for ring in value]])
             mask = Mask.from_rings(outline.clockwise().rings(0), image_size)
         return mask.to_box(), mask
+
+    def for_supervision(self, shapes: NDArray[np.object_]) -> tuple[Any, dict[str, Any]]:
+        """Its older versions have no way but an array of all the pixels."""
+        import supervision  # noqa: PLC0415
+
+        if not len(shapes):
+            return None, {}
+        if not (compact := getattr(getattr(supervision, "CompactMask", None), "from_coco_rle", None)):
+            return np.stack([mask.to_array() for mask in shapes]), {}
+        bounds = np.array([mask.to_box() for mask in shapes])
+        return compact([mask.to_rle() for mask in shapes], bounds, shapes[0].size), {}
+
+    def scaled(self, shapes: NDArray[np.object_], scale: NDArray[np.floating]) -> Polygons:
+        outlines = Polygons.pack(mask.to_polygons() for mask in shapes)
+        return replace(outlines, points=outlines.points * scale)
 
     def draw(
         self, image: Image, boxes: Boxes, shapes: Any, colours: Sequence[Colour], captions: Sequence[str] = ()

@@ -41,6 +41,14 @@ class MaskBranch(Branch):
         """Return the boxes as they are, the coefficients, and the (batch, prototypes, height, width) prototypes."""
         return boxes, *raw[1:]
 
+    def signature(self, shapes: Outputs, boxes: Tensor, grid: Grid) -> Tensor:
+        coefficients, prototypes = shapes
+        height, width = prototypes.shape[2:]
+        logits = (coefficients @ prototypes.flatten(2)).unflatten(2, (height, width))
+        x, y, across, down = (boxes * (height / (grid.levels[0][0] * grid.levels[0][1]))).unbind(2)
+        at_points = _sampler(y, down, height) @ logits @ _sampler(x, across, width).mT
+        return at_points.sigmoid().flatten(2) / (1.5 * TARGET_SIDE)
+
     def loss(self, raw: Outputs, truth: Tensor, grid: Grid) -> ShapeLoss:
         return MaskLoss(raw, truth, grid)
 

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from detector.images import Size
 from detector.polygons import Points, Polygons, trace
+from detector.ragged import owners_of
 
 
 @dataclass(frozen=True, slots=True)
@@ -26,7 +27,8 @@ class Mask:
         """Encode a (height, width) mask, or one that covers a part of an image of `size`, from `left` and `top`."""
         height, width = size or pixels.shape
         inside = pixels[max(-top, 0) : max(height - top, 0), max(-left, 0) : max(width - left, 0)] != 0
-        columns, rows = np.nonzero(np.diff(inside.T, axis=1, prepend=False, append=False))
+        edges = np.diff(inside, axis=0, prepend=False, append=False)
+        rows, columns = np.divmod(np.flatnonzero(edges), max(edges.shape[1], 1))
         changes = (columns + max(left, 0)) * height + rows + max(top, 0)
         # A run that goes on in the next column ends and begins in one place.
         places, times = np.unique(changes[changes < height * width], return_counts=True)
@@ -66,8 +68,12 @@ class Mask:
 
     def to_crop(self) -> tuple[int, int, NDArray[np.bool_]]:
         """Return the first column and row that it covers, and its pixels from there to the last."""
-        left, top, width, height = map(int, rle.toBbox(self.to_rle()))
-        return left, top, self.to_array()[top : top + height, left : left + width].copy()
+        left, top, right, bottom = map(int, self.to_box())
+        height, width = bottom - top, right - left
+        columns, rows = np.divmod(self._runs().cumsum(), self.size[0])
+        ends = ((columns - left) * height + (rows - top).clip(0, height)).clip(0, height * width)
+        pixels = (np.arange(len(ends)) % 2 == 1).repeat(np.diff(ends, prepend=0))
+        return left, top, pixels.reshape(width, height).T
 
     def to_polygons(self) -> list[Points]:
         """Return (points, 2) rings along its pixels' edges: clockwise around parts, and anticlockwise around holes."""
@@ -77,3 +83,15 @@ class Mask:
     def to_rle(self) -> dict[str, Any]:
         """Return it as COCO's files hold it, and as pycocotools takes it."""
         return {"size": list(self.size), "counts": self.counts.decode()}
+
+    def _runs(self) -> NDArray[np.int64]:
+        """Return the run lengths. COCO stores them five bits a character, from the fourth on less the last but one."""
+        codes = np.frombuffer(self.counts, np.uint8).astype(np.int64) - ord("0")
+        is_last = codes < 32
+        offsets = np.append(0, np.flatnonzero(is_last) + 1)
+        digits = codes % 32 - 32 * (is_last & (codes >= 16))
+        runs = np.add.reduceat(
+            digits << 5 * (np.arange(len(codes)) - offsets[owners_of(offsets)]), offsets[:-1]
+        )
+        runs[1::2], runs[2::2] = runs[1::2].cumsum(), runs[2::2].cumsum()
+        return runs

@@ -45,6 +45,12 @@ class Rotated(Task):
     ap_name = "rotated AP"
     result_key = "rotated"
     result_form = "[centre x, centre y, width, height, clockwise angle in radians]"
+    outputs = (
+        (
+            "shapes",
+            "(batch, anchors, 5): centre x, centre y, width, height in pixels, clockwise angle in radians",
+        ),
+    )
 
     def labelled(self, labels: Labels) -> NDArray[np.bool_]:
         if (outlines := labels.outlines) is None:
@@ -111,6 +117,9 @@ class Rotated(Task):
         if min(shape[2:4]) < 0:
             raise ValueError(f"Expected sides of 0 or more, got {shape[2:4].tolist()}")
         return rotated_hulls(shape[None])[0], shape
+
+    def for_supervision(self, shapes: Rows) -> tuple[Any, dict[str, Any]]:
+        return None, {"xyxyxyxy": rotated_corners(shapes).astype(np.float32)}
 
     def draw(
         self,

@@ -29,15 +29,28 @@ class RotatedBranch(Branch):
     def decode(self, raw: Outputs, boxes: Tensor, grid: Grid) -> Outputs:
         """Return the upright boxes around the rotated ones, and those as (batch, anchors, 5)."""
         along = raw[0][..., 2:3] - raw[0][..., 3:4]
-        across, cos, sin = raw[1][..., 0:1], raw[1][..., 1:2] + 1, raw[1][..., 2:3]
-        cos = cos + _STRETCH_SAYS * (along * along - across * across)
-        sin = sin + _STRETCH_SAYS * 2 * along * across
-        angle = torch.atan2(sin, cos) / 4
+        across, grain = raw[1][..., :1], raw[1][..., 1:]
+        # Joined and split again, since ncnn's converter crashes on all this as one expression.
+        squared = torch.cat([along**2 - across**2, 2 * along * across], dim=-1)
+        cos, sin = (grain + _STRETCH_SAYS * squared).chunk(2, dim=-1)
+        angle = torch.atan2(sin, cos + 1) / 4
         change = ((along * (2 * angle).cos() + across * (2 * angle).sin() - along) / 2).exp()
         width, height = boxes[..., 2:3] * change, boxes[..., 3:4] / change
         cos, sin = angle.cos(), angle.sin().abs()
         upright = torch.cat([boxes[..., :2], width * cos + height * sin, width * sin + height * cos], dim=-1)
         return upright, torch.cat([boxes[..., :2], width, height, angle], dim=-1)
+
+    def signature(self, shapes: Outputs, boxes: Tensor, grid: Grid) -> Tensor:
+        """It is the same for a quarter turn with swapped sides, between which rounding may choose."""
+        [rotated] = shapes
+        (log_width, log_height), angles = (
+            rotated[..., 2:4].clamp(min=1).log().split(1, dim=2),
+            rotated[..., 4],
+        )
+        size, stretch = (log_width + log_height) / 2, (log_width - log_height) * _direction(2 * angles)
+        return torch.cat(
+            [rotated[..., :2] / boxes[..., 2:], size, stretch / 2, _direction(4 * angles) / 8], dim=2
+        )
 
     def loss(self, raw: Outputs, truth: Tensor, grid: Grid) -> ShapeLoss:
         return RotatedLoss(raw, truth, grid)
