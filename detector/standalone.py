@@ -453,7 +453,7 @@ class PrototypeGeometry(Geometry):
         ends = np.ceil(found.boxes[:, 2:] / stride + 0.5).clip(starts + 1, limits).astype(int)
         patches = (
             Patch(
-                np.einsum("k,kyx", weights, prototypes[:, y1:y2, x1:x2]),
+                np.einsum("k,kyx->yx", weights, prototypes[:, y1:y2, x1:x2]),
                 stride * np.array([(x1, y1), (x2, y2)]),
             )
             for weights, (x1, y1), (x2, y2) in zip(found.shapes, starts.tolist(), ends.tolist(), strict=True)
@@ -1214,11 +1214,14 @@ def _open_ncnn(ncnn: ModuleType, path: Path, gpu: int | None, threads: int) -> S
     net.opt.use_fp16_packed = net.opt.use_fp16_storage = net.opt.use_fp16_arithmetic = False
     if net.load_param(str(path)) or net.load_model(str(path.with_suffix(".bin"))):
         raise ValueError("ncnn cannot read it.")
+    names = sorted(
+        name for name in net.output_names() if name.startswith("out")
+    )  # It lists every unread blob.
 
     def run(pixels: Array) -> list[Array]:
         with net.create_extractor() as extractor:
             extractor.input("in0", ncnn.Mat(pixels[0]).clone())
-            statuses, outputs = zip(*map(extractor.extract, sorted(net.output_names())), strict=True)
+            statuses, outputs = zip(*map(extractor.extract, names), strict=True)
             if any(statuses):
                 raise ValueError(f"ncnn failed with status {min(statuses)}.")
             return [np.array(output)[None] for output in outputs]

@@ -78,7 +78,7 @@ class JsonWriter(Writer):
 
 
 class YoloWriter(Writer):
-    """Writes YOLO's rows of boxes, corners, poses or polygons: a file for each image, and a folder of them for each video."""
+    """Writes labels in YOLO's format, with shapes: a file for each image, and a folder of them for each video."""
 
     def __init__(self, folder: Path, classes: Sequence[str], overwrite: bool) -> None:
         self._folder = folder

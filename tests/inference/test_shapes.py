@@ -62,6 +62,15 @@ class FindsBars(TorchBackend):
     labels: tuple[int, ...] = (0, 0, 0)
     sees_whole: bool = True
     """Whether it sees anything in an input with padding, which a square tile in a square input lacks."""
+    angle: float | None = None
+    """With this, a piece has its whole's angle, as training teaches it."""
+
+    def rectangle(self, points):
+        if self.angle is None:
+            return least_rectangle(points)
+        axes = cv2.getRotationMatrix2D((0, 0), np.degrees(self.angle), 1)[:, :2]
+        along = points @ axes.T
+        return [*(along.min(axis=0) + along.max(axis=0)) / 2 @ axes, *np.ptp(along, axis=0), self.angle]
 
     def detect(self, images, options):
         return [
@@ -75,7 +84,7 @@ class FindsBars(TorchBackend):
             points = np.argwhere(plane > 127)[:, ::-1] + 0.5
             is_seen = len(points) > 20 and (self.sees_whole or not is_padding.any())
             for error, score in ((self.error, 0.9), (-self.error, 0.89)):
-                bar = np.add(least_rectangle(points), [error, 0, 0.5, 0.5, 0]) if is_seen else np.ones(5)
+                bar = np.add(self.rectangle(points), [error, 0, 0.5, 0.5, 0]) if is_seen else np.ones(5)
                 box = rotated_hulls(bar[None])[0]
                 if is_seen and self.task.name != "rotated":
                     box = np.hstack([points.min(axis=0) - 0.5, points.max(axis=0) + 0.5]) + [error, 0] * 2
@@ -149,7 +158,7 @@ def test_a_mirrored_view_that_kept_left_and_right_would_be_seen(finder):
 @pytest.mark.parametrize("sees_whole", [True, False])
 def test_the_pieces_of_a_slanted_object_become_one(finder, task, angle, sees_whole):
     bar = [*LONG_BAR[:4], angle]
-    model = finder(task, sees_whole=sees_whole).with_options(size=(256, 256))
+    model = finder(task, sees_whole=sees_whole, angle=angle).with_options(size=(256, 256))
     found = model(scene(bar), channels="bgr", tile=128)
     assert errors(found, bar).max() < 0.15
 
