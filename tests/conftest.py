@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from filelock import FileLock
 from hypothesis import HealthCheck, settings
 from loguru import logger
 
@@ -37,6 +38,14 @@ def private_cache(tmp_path_factory):
     """Keep every test, and every process that it starts, out of the user's cache."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("DETECTOR_CACHE", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def no_waiting_for_the_disk():
+    """Only a power cut could tell the difference. The processes that tests start do wait."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(os, "fsync", os.fstat)  # It too refuses a closed file.
         yield
 
 
@@ -128,8 +137,21 @@ def learnt(tmp_path_factory):
     """A finished run, evaluated after its first epoch, at an AP near 0, and after its last, at about 0.5.
 
     Much shorter runs will not do: BatchNorm's statistics have not settled, and their AP is a matter of rounding.
+    The first of xdist's workers to need it trains it. Each gets a copy, since evaluations write into the folder.
     """
-    root = tmp_path_factory.mktemp("learnt")
+    base = tmp_path_factory.getbasetemp()
+    shared = (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "learnt_once"
+    with FileLock(shared.with_suffix(".lock")):
+        if not (shared / "done").exists():
+            shutil.rmtree(shared, ignore_errors=True)
+            learn(shared)
+            (shared / "done").touch()
+    run = Run(shared / "data", tmp_path_factory.mktemp("learnt"))
+    shutil.copytree(shared / run.name, run.folder)
+    return run
+
+
+def learn(root):
     run = Run(draw_shapes(root / "data", train=256, val=32, size=64), root)
     settings = "width=0.125 batch_size=8 max_epoch=20 random_size=2,2 mosaic_prob=0"
     settings += " keep_checkpoints=9 checkpoint_epochs=99"
@@ -137,7 +159,6 @@ def learnt(tmp_path_factory):
     assert first.wait() == 143, first.output
     rest = Command(run.words(f"{settings} eval_interval=99 --resume"), root / "rest.log")
     assert rest.wait(seconds=900) == 0, rest.output
-    return run
 
 
 @pytest.fixture(scope="session")

@@ -144,6 +144,14 @@ def via(stems="abc"):
     }
 
 
+def with_attributes(make):
+    """`via()`, with the attributes that `make` gives for each region's class."""
+    document = via()
+    for each in (each for image in document.values() for each in image["regions"]):
+        each["region_attributes"] = make(each["region_attributes"]["animal"])
+    return document
+
+
 def createml(stems="abc"):
     def annotation(name, x1, y1, x2, y2):
         return {

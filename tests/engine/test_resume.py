@@ -27,7 +27,7 @@ def kill_and_resume(*words):
 
 
 def test_killed_runs_end_identical():
-    report = kill_and_resume("--runs=3")
+    report = kill_and_resume("--runs=3", "report=false")
     assert "3 of 3 runs" in report
     assert "KILLED while writing a checkpoint" in report
 

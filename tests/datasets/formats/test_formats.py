@@ -26,6 +26,7 @@ from tests.datasets.samples import (
     via,
     voc,
     vocs,
+    with_attributes,
     write,
     yolo,
 )
@@ -627,13 +628,6 @@ def test_a_shapes_name_may_have_any_letter_case(load, name, shape):
 def test_classes_that_differ_only_in_letter_case_are_pointed_out(load, other, is_alike):
     lines = summarize(load("boxes.csv", csv().replace("cat", other, 1)), (64, 64))
     assert any("letter case" in line and other in line for line in lines) == is_alike
-
-
-def with_attributes(make):
-    document = via()
-    for each in (each for image in document.values() for each in image["regions"]):
-        each["region_attributes"] = make(each["region_attributes"]["animal"])
-    return document
 
 
 @pytest.mark.parametrize(

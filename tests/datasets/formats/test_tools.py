@@ -24,6 +24,7 @@ from tests.datasets.samples import (
     region,
     splitless,
     via,
+    with_attributes,
     write,
     yolo,
 )
@@ -140,13 +141,6 @@ def test_two_uploads_of_one_name_never_share_an_image(read):
         "labels/c.txt": yolo("c"),
     }
     assert read(labels | {"classes.txt": "cat\ndog"}) == expected("c")
-
-
-def with_attributes(make):
-    document = via()
-    for each in (each for image in document.values() for each in image["regions"]):
-        each["region_attributes"] = make(each["region_attributes"]["animal"])
-    return document
 
 
 @pytest.mark.parametrize(
