@@ -103,6 +103,7 @@ def test_an_object_keeps_both_its_mask_and_its_keypoints(tmp_path, to):
     index = read_back(masked(tmp_path, skeleton=SKELETON, keypoints=poses), to, "all")
     np.testing.assert_allclose(index.keypoints, poses)
     np.testing.assert_allclose(index.outlines.areas(), OUTLINES.areas())
+    assert load_dataset(tmp_path / "out", task="all").problems == ()
 
 
 def test_label_studios_interface_has_a_control_for_every_region(tmp_path):

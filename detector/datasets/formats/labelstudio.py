@@ -55,7 +55,7 @@ _OCCLUDED = "occluded"
 """Label Studio's points have no visibility, so a hidden one has this as its region's note."""
 _CONTROLS = {
     "rectanglelabels": ("RectangleLabels", "label"),
-    "polygonlabels": ("PolygonLabels", "polygon"),
+    "polygonlabels": ("PolygonLabels", "outline"),
     "brushlabels": ("BrushLabels", "brush"),
     "keypointlabels": ("KeyPointLabels", "keypoint"),
 }
@@ -436,7 +436,7 @@ def _written_value(box: OutputBox, size: Size, among_masks: bool) -> tuple[str, 
     percent = np.array([100 / width, 100 / height])
     if (rotated := as_rotated(box.rings)) and (rotated[4] or not among_masks):
         x, y = (rectangle(*rotated)[0][0] * percent).tolist()
-        across, down = (rotated[2:4] * percent).tolist()
+        across, down = (percent * rotated[2:4]).tolist()
         angle = math.degrees(rotated[4]) % 360
         return "rectanglelabels", {"x": x, "y": y, "width": across, "height": down, "rotation": angle}
     if is_polygon(box.rings):

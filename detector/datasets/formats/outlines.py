@@ -25,8 +25,9 @@ _SIMPLIFIED_BY = 0.004
 
 
 def polygon(points: ArrayLike) -> Rings:
-    """Return a polygon that was drawn in either direction. Fewer than three points outline nothing."""
-    return unseamed([np.ravel(points).tolist()]).rings(0)
+    """Return a polygon that was drawn in either direction. Too few points, or infinite ones, outline nothing."""
+    flat = np.ravel(points)
+    return unseamed([flat.tolist()]).rings(0) if np.isfinite(flat).all() else []
 
 
 def rectangle(x: float, y: float, width: float, height: float, angle: float, pivot: float = 0.5) -> Rings:

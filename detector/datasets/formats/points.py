@@ -29,7 +29,7 @@ Pose = Mapping[str, Point]
 
 
 def match_points(
-    points: Sequence[Point], boxes: NDArray[np.float64], groups: Mapping[Hashable, int]
+    points: Sequence[Point], boxes: NDArray[np.float64], groups: Mapping[Hashable, int | None]
 ) -> tuple[dict[int, Pose], list[str]]:
     """Give an image's points to its (n, 4) boxes: each to that of its group, or else to the only one that holds it.
 
@@ -42,10 +42,12 @@ def match_points(
         owners = [groups[point.group]] if point.group in groups else holders
         if not point.name:
             reasons.append("a point has no name")
-        elif len(owners) == 1:
-            claims[owners[0], point.name].append(point)
-        else:
+        elif len(owners) != 1:
             reasons.append(f"{point.name!r} lies in {len(owners) or 'no'} boxes")
+        elif (owner := owners[0]) is None:
+            reasons.append(f"the box of {point.name!r} has no class")
+        else:
+            claims[owner, point.name].append(point)
     poses = defaultdict[int, dict[str, Point]](dict)
     for (box, name), found in claims.items():
         if len(found := [point for point in found if point.group in groups] or found) == 1:

@@ -52,8 +52,8 @@ class Collector:
         self._poses: dict[int, Pose] = {}
         self._first = 0
         """The first box since the current image was begun."""
-        self._groups: dict[Hashable, int] = {}
-        """The first box of each group, counted from that one."""
+        self._groups: dict[Hashable, int | None] = {}
+        """The first box of each group, counted from that one, or None if it was dropped."""
         self._problems = Counter[tuple[Kind, str, str]]()
 
     def __len__(self) -> int:
@@ -93,6 +93,8 @@ class Collector:
         """
         if not (name := class_name(None if label is None else str(label))):
             self.note(Kind.UNNAMED_BOX)
+            if group is not None:
+                self._groups.setdefault(group, None)
             return
         crowd, difficult = marks(flags) if flags else (False, False)
         if outline:

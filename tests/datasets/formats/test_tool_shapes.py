@@ -235,6 +235,12 @@ def test_a_point_is_never_given_to_a_box_by_a_guess(load, tool, stray, reason):
     assert reason in problem.detail
 
 
+def test_the_points_of_a_dropped_box_go_to_no_other(load):
+    files = labelme_points(("nose", 45, 40, 1), ("tail", 80, 30, 2))
+    files["images/a.json"]["shapes"][2]["label"] = ""
+    assert load(files, "keypoints").splits["train"].skeleton.names == ("tail",)
+
+
 @pytest.mark.parametrize("mark", [{"difficult": True}, {"flags": {"Occluded": True}}])
 def test_a_labelme_point_may_be_hidden(load, mark):
     files = in_labelme(drawn("rectangle", [[10, 20], [50, 60]]), drawn("point", [[20, 30]], "nose", **mark))
