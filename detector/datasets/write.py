@@ -99,7 +99,7 @@ def _with_shapes_of(format: Format, splits: Mapping[str, Index]) -> dict[str, In
     kept = {}
     for split, index in splits.items():
         outlines = index.outlines if format.mixes_shapes or not skeleton else None
-        if outlines is not None and "masks" not in format.shapes:
+        if outlines is not None and "masks" not in format.shapes and not format.fits_rectangles:
             holds = are_rectangles(outlines) & ("rotated" in format.shapes)
             outlines = outlines.keep_rings(holds[owners_of(outlines.offsets)]) if holds.any() else None
         keypoints = index.for_task(Keypoints(skeleton)).keypoints if skeleton else None
@@ -172,6 +172,10 @@ def _lost_shapes(dataset: Dataset, kept: Dataset, format: Format) -> list[str]:
     for what, has in {f"polygons and masks{beside}": _has_outline, "keypoints": _has_keypoints}.items():
         if lost := _count(dataset.splits, has) - _count(kept.splits, has):
             losses.append(f"{format.name} cannot hold {what}. Objects written without them: {lost:,}.")
+    if format.fits_rectangles and (fitted := _count(kept.splits, _has_polygon)):
+        losses.append(
+            f"{format.name} cannot hold polygons and masks. Written as their least rectangles: {fitted:,}."
+        )
     if skeleton := join_skeletons(kept.splits.values()):
         if skeleton.edges and "edges" not in format.skeleton_fields:
             losses.append(f"{format.name} cannot hold the lines between keypoints.")
@@ -190,6 +194,10 @@ def _count(splits: Mapping[str, Index], has: Callable[[Index], NDArray[np.bool_]
 
 def _has_outline(index: Index) -> NDArray[np.bool_]:
     return (index.outlines or Polygons.none(len(index.boxes))).counts() > 0
+
+
+def _has_polygon(index: Index) -> NDArray[np.bool_]:
+    return ~np.isin((index.outlines or Polygons.none(len(index.boxes))).counts(), (0, 4))
 
 
 def _has_keypoints(index: Index) -> NDArray[np.bool_]:

@@ -148,7 +148,7 @@ def test_shapes_turn_with_an_image_that_was_labelled_as_stored(tmp_path, orienta
                 "keypoints. Objects written without them: 5",
             ],
         ),
-        ("yolo", ["masks beside keypoints. Objects written without them: 4", "lines between"]),
+        ("yolo", ["masks beside keypoints. Objects written without them: 4"]),
     ],
 )
 def test_what_a_format_cannot_hold_is_said(tmp_path, to, lost):

@@ -37,6 +37,8 @@ class Format(NamedTuple):
     """Whether each file always holds one image's labels."""
     shapes: tuple[TaskName, ...] = ()
     """The tasks whose shapes its writer keeps. It is given no others."""
+    fits_rectangles: bool = False
+    """Whether it is given masks too, since every object becomes four corners."""
     mixes_shapes: bool = True
     """Whether a dataset may have both keypoints and outlines."""
     skeleton_fields: tuple[str, ...] = ()
@@ -86,7 +88,7 @@ FORMATS = {
         per_image=True,
         shapes=_ALL,
         mixes_shapes=False,
-        skeleton_fields=("flips",),
+        skeleton_fields=("edges", "flips"),
     ),
     "dota": Format(
         "DOTA",
@@ -97,6 +99,7 @@ FORMATS = {
         marks=("difficult",),
         per_image=True,
         shapes=("rotated",),
+        fits_rectangles=True,
     ),
     "labelme": Format(
         "LabelMe",

@@ -23,7 +23,7 @@ from detector.tasks.rotated import are_rectangles
 
 _CHUNK = 2**14
 _MAX_MASK_PIXELS = 2**30
-_MALFORMED = (ValueError, TypeError, LookupError, AttributeError, OverflowError)
+_MALFORMED = (ValueError, TypeError, LookupError, AttributeError, OverflowError, msgspec.ValidationError)
 
 
 def values_of(file: Path, key: str) -> Iterator[Any]:
@@ -80,7 +80,8 @@ def _rings(segmentation: Any, size: NDArray[np.int32]) -> list[Points]:
         height, width = map(int, segmentation["size"])
         if height * width > _MAX_MASK_PIXELS or (size.all() and [height, width] != size.tolist()):
             raise ValueError("The mask is not of its image's size.")
-        return Mask.from_rle({"size": [height, width], "counts": segmentation["counts"]}).to_polygons()
+        counts = msgspec.convert(segmentation["counts"], str | list[int], strict=False)
+        return Mask.from_rle({"size": [height, width], "counts": counts}).to_polygons()
     # Some tools write one polygon without the list around it, flat or as pairs.
     is_one = not isinstance(segmentation[0], list) or all(len(part) == 2 for part in segmentation)
     polygons = [segmentation] if is_one else segmentation

@@ -142,6 +142,18 @@ def test_dota_keeps_names_and_difficulty_in_rows_of_ten_words(tmp_path, classes)
     assert len((out / "train/labelTxt/a.txt").read_text("utf-8").splitlines()[-1].split()) == 10
 
 
+def test_dota_keeps_any_four_corners_and_says_that_it_fits_other_outlines(tmp_path, load):
+    skewed, pentagon = [10, 10, 50, 15, 45, 40, 12, 30], [*CORNERS.ravel(), *CORNERS[[3, 0]].mean(axis=0)]
+    dataset = load(
+        one_yolo("\n".join(f"0 {as_row(each, (WIDTH, HEIGHT))}" for each in (skewed, pentagon))), "all"
+    )
+    [loss] = write_dataset(dataset, tmp_path / "out", "dota", copy_images=True)
+    index = load_dataset(tmp_path / "out", task="all").splits["train"]
+    assert "least rectangles: 1" in loss
+    assert index.outlines.rings(0)[0].ravel().tolist() == skewed
+    assert index.outlines.areas()[1] == pytest.approx(400, abs=0.01)
+
+
 def test_dotas_splits_are_its_folders(tmp_path):
     files = {f"{split}/images/{split}.jpg": picture(split) for split in ("train", "val")}
     files |= {
@@ -168,6 +180,7 @@ RUNS = np.diff(
 MASK_FILES = {
     "compressed": one_coco(segmentation=coded(PIXELS)),
     "runs": one_coco(segmentation={"size": [HEIGHT, WIDTH], "counts": RUNS}),
+    "runs with decimals": one_coco(segmentation={"size": [HEIGHT, WIDTH], "counts": [*map(float, RUNS)]}),
     "no box": one_coco(segmentation=coded(PIXELS), bbox=None),
     "NaN elsewhere": {
         "result.json": json.dumps(one_coco(segmentation=coded(PIXELS), area=math.nan)["result.json"])
