@@ -103,7 +103,7 @@ def _save(path: Path, draft: Draft, started: int) -> None:
     stamp, latest = _stamp(watched)
     if latest > started:  # A file changed while it was being read.
         return
-    header = {"stamp": stamp, "problems": [(p.kind.name, *p[1:]) for p in draft.problems]}
+    header: dict[str, Any] = {"stamp": stamp, "problems": [(p.kind.name, *p[1:]) for p in draft.problems]}
     arrays: dict[str, Any] = {}
     values = {name: getattr(draft.index, name) for name in _COLUMNS}
     for name, value in (values | {"watched": Strings.pack(watched)}).items():

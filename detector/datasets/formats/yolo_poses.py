@@ -75,7 +75,7 @@ class Pose:
         written[(positions == 0).all(axis=2) | (positions < 0).any(axis=2) | (written[..., 2] == 0)] = 0
         if (in_pixels := (np.isfinite(positions) & (positions > _MAX_SHARE)).any(axis=(1, 2))).any():
             raise DataError(
-                f"{rows[in_pixels.argmax()].where} looks like pixels in its keypoints, where YOLO expects shares "
+                f"{rows[int(in_pixels.argmax())].where} looks like pixels in its keypoints, where YOLO expects shares "
                 "of the image, 0 to 1. Divide by the image's width and height."
             )
         return on_one_skeleton(self._skeletons(stated, count, classes), labels, written, self.file)

@@ -13,9 +13,10 @@ from detector.datasets.formats.dota import DotaReader
 from detector.datasets.formats.sidecars import Sidecars, read_class_names
 from detector.datasets.formats.voc import VocReader
 from detector.datasets.parsing import peek
-from detector.errors import DataError
+from detector.errors import DataError, some_of
 
 _YEAR = re.compile(r"voc\d{4}", re.IGNORECASE)
+_DOTA_EDITION = re.compile(r"v\d\.\d|task\d|hbb", re.IGNORECASE)
 
 _LIST_NAMES = {
     "train": ("train.txt", "trainval.txt", "default.txt"),
@@ -121,8 +122,16 @@ def find_dota(request: Request) -> Layout | None:
     given = [Folder(path) for path in request.annotations.values() if path.is_dir()]
     if not folders and not any(request.inventory.label_folders(folder, "DOTA", ".txt") for folder in given):
         return None
+    parts = by_folder(request, folders)
+    for split, own in parts.items():
+        editions = {tuple(_DOTA_EDITION.findall(folder.path.as_posix())) for folder in own}
+        if len(editions) > 1 and split not in request.annotations:
+            raise DataError(
+                f"{root.path} has several editions of the labels for {split}: "
+                f"{some_of(folder.path for folder in own)}. Choose one with {split}_ann=FOLDER."
+            )
     reader = partial(DotaReader, declared=declared_classes(root))
-    return Layout("DOTA", root.path, arrange(request, folders, by_folder(request, folders), reader))
+    return Layout("DOTA", root.path, arrange(request, folders, parts, reader))
 
 
 def dota_readers(request: Request, files: Sequence[str], split: str | None) -> dict[str, SplitReader]:

@@ -154,6 +154,17 @@ def test_dota_keeps_any_four_corners_and_says_that_it_fits_other_outlines(tmp_pa
     assert index.outlines.areas()[1] == pytest.approx(400, abs=0.01)
 
 
+def test_of_two_editions_of_dotas_labels_one_must_be_chosen(tmp_path):
+    row = f"{as_row(CORNERS)} ship 0\n"
+    files = {"train/labelTxt-v1.0/labelTxt/a.txt": row, "train/labelTxt-v1.5/DOTA-v1.5_train/a.txt": 2 * row}
+    write(tmp_path, files | {"train/images/a.jpg": picture()})
+    with pytest.raises(DataError, match="train_ann="):
+        load_dataset(tmp_path)
+    assert (
+        len(load_dataset(tmp_path, annotations={"train": "train/labelTxt-v1.5"}).splits["train"].boxes) == 2
+    )
+
+
 def test_dotas_splits_are_its_folders(tmp_path):
     files = {f"{split}/images/{split}.jpg": picture(split) for split in ("train", "val")}
     files |= {
