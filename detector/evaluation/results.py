@@ -240,7 +240,7 @@ def _take_shape(raw: dict[str, Any], index: Index, images: "_Ids") -> Any:
         raise ValueError(f"Object missing required field `{missing[0]}`")
     height, width = index.sizes[images.position(raw["image_id"])].tolist()
     box, shape = task.from_result(raw.pop(task.result_key), (height, width))
-    raw["bbox"] = raw.get("bbox") or to_xywh(box[None])[0].tolist()
+    raw["bbox"] = raw.get("bbox") or to_xywh(box[None].astype(np.float64))[0].tolist()
     return shape
 
 
