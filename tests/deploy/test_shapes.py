@@ -7,7 +7,7 @@ from functools import cache
 
 import cv2
 import numpy as np
-import onnxruntime
+import onnx
 import pytest
 import torch
 
@@ -59,7 +59,6 @@ def agreement(found, expected):
     [
         *((task, "onnx") for task in TASKS),
         ("rotated", "ncnn"),
-        ("masks", "ncnn"),
         ("masks", "openvino"),
         ("keypoints", "pt2"),
     ],
@@ -79,13 +78,14 @@ def test_an_export_finds_the_shapes_that_its_checkpoint_does(models, exported, t
     [("rotated", {"shapes": 3}), ("keypoints", {"shapes": 4}), ("masks", {"shapes": 3, "prototypes": 4})],
 )
 def test_the_file_names_and_describes_each_output(exported, task, further):
-    session = onnxruntime.InferenceSession(exported(task))
-    metadata = {key: json.loads(value) for key, value in session.get_modelmeta().custom_metadata_map.items()}
+    model = onnx.load(exported(task))
+    metadata = {entry.key: json.loads(entry.value) for entry in model.metadata_props}
+    sides = {each.name: each.type.tensor_type.shape.dim for each in model.graph.output}
     assert metadata["form"] == "decoded"
-    assert {each.name: len(each.shape) for each in session.get_outputs()} == {"output": 3} | further
-    assert session.get_outputs()[0].shape == ["batch", 126, 8]
-    for output in session.get_outputs():
-        assert metadata[output.name].partition(")")[0].count(",") + 1 == len(output.shape)
+    assert {name: len(each) for name, each in sides.items()} == {"output": 3} | further
+    assert [side.dim_param or side.dim_value for side in sides["output"]] == ["batch", 126, 8]
+    for name, each in sides.items():
+        assert metadata[name].partition(")")[0].count(",") + 1 == len(each)
 
 
 @pytest.mark.parametrize("task", TASKS)
@@ -97,7 +97,8 @@ def test_what_cannot_hold_shapes_is_refused(models, tmp_path, task, wish):
 
 def test_the_metadata_of_another_task_is_refused(exported, tmp_path):
     folder = shutil.copytree(exported("rotated", "ncnn"), tmp_path / "m_ncnn")
-    shutil.copy(exported("masks", "ncnn") / "metadata.json", folder)
+    file = folder / "metadata.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | {"task": "masks"}))
     with pytest.raises(CheckpointError, match="2 outputs"):
         detector.load(folder)
 

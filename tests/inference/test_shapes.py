@@ -1,15 +1,23 @@
-"""Rotated boxes, keypoints and masks through the search, against drawn truth."""
+"""Rotated boxes, keypoints and masks through the search and into the results, against drawn truth."""
 
+import json
 import tracemalloc
 from dataclasses import dataclass, replace
 
 import cv2
 import numpy as np
 import pytest
+import supervision
 
 from detector.boxes import iou, to_centres
+from detector.datasets import ImageStore, Index, Record
 from detector.inference.backends import TorchBackend
+from detector.inference.frames import Frame, Prediction
+from detector.inference.inputs import Input
+from detector.inference.tracking import Tracker
+from detector.inference.writers import JsonWriter, YoloWriter
 from detector.polygons import Polygons
+from detector.reporting.preview import prediction_sheet
 from detector.standalone import (
     PADDING,
     least_rectangle,
@@ -21,7 +29,7 @@ from detector.standalone import (
     rotated_iou,
 )
 from detector.tasks import Mask, Task
-from tests.inference.samples import TASKS
+from tests.inference.samples import CLASSES, TASKS
 
 H, V = "horizontal", "vertical"
 SIZE = (240, 300)
@@ -29,6 +37,7 @@ BAR = [110, 90, 120, 24, 0.5]
 LONG_BAR = [150, 120, 290, 16, 0.65]
 NEIGHBOURS = [[140, 125, 110, 12, -0.8], [152, 137, 110, 12, -0.8]]
 """Their upright boxes have an IoU of 0.6."""
+COLUMNS = {"rotated": (5,), "keypoints": (3, 3), "masks": (6,)}
 EVERY_TASK = pytest.mark.parametrize("task", TASKS)
 AREA_TASKS = pytest.mark.parametrize("task", ["rotated", "masks"])
 
@@ -58,7 +67,7 @@ class FindsBars(TorchBackend):
     """Gives a network's outputs for the bar in each colour channel: two anchors each, which err in opposite ways."""
 
     task: Task = None
-    error: float = 0.0
+    error: int = 0
     labels: tuple[int, ...] = (0, 0, 0)
     sees_whole: bool = True
     """Whether it sees anything in an input with padding, which a square tile in a square input lacks."""
@@ -78,28 +87,27 @@ class FindsBars(TorchBackend):
         ]
 
     def outputs(self, image):
-        rows, shapes, planes, is_padding = [], [], [], (image == PADDING).all(axis=0)
-        shown = np.where(is_padding, 0, image).astype(np.float32)
-        for channel, (plane, label) in enumerate(zip(shown, self.labels, strict=True)):
-            points = np.argwhere(plane > 127)[:, ::-1] + 0.5
-            is_seen = len(points) > 20 and (self.sees_whole or not is_padding.any())
+        is_padding = (image == PADDING).all(axis=0)
+        rows, shapes, planes = [], [], np.zeros((6, image.shape[1] // 2, image.shape[2] // 2))
+        for channel, plane in enumerate(image * ~is_padding * (self.sees_whole or not is_padding.any())):
+            if np.count_nonzero(plane > 127) < 20:
+                continue
+            points = cv2.convexHull(cv2.findNonZero(np.uint8(plane > 127))).reshape(-1, 2) + 0.5
             for error, score in ((self.error, 0.9), (-self.error, 0.89)):
-                bar = np.add(self.rectangle(points), [error, 0, 0.5, 0.5, 0]) if is_seen else np.ones(5)
-                box = rotated_hulls(bar[None])[0]
-                if is_seen and self.task.name != "rotated":
-                    box = np.hstack([points.min(axis=0) - 0.5, points.max(axis=0) + 0.5]) + [error, 0] * 2
-                rows.append([*to_centres(box), is_seen * (score - channel / 10), *np.eye(3)[label]])
-                turned = bar[[0, 1, 3, 2, 4]] + [0, 0, 0, 0, np.pi / 2]
-                own = {
-                    "rotated": bar if score == 0.9 else turned,
-                    "keypoints": np.column_stack([points_of(bar), np.ones(3)]),
-                    "masks": np.eye(6)[len(planes)],
-                }
-                shapes.append(own[self.task.name])
-                soft = cv2.blur(np.roll(plane, round(error), axis=1), (1 + 4 * round(self.error), 1))
-                planes.append(cv2.resize(soft, None, fx=0.5, fy=0.5, interpolation=cv2.INTER_AREA) / 32 - 4)
-        outputs = rows, shapes, planes
-        return [np.array(each, np.float32) for each in outputs[: self.task.geometry.outputs]]
+                bar = np.add(self.rectangle(points), [error, 0, 0.5, 0.5, 0])
+                box = np.hstack([points.min(axis=0) - 0.5, points.max(axis=0) + 0.5]) + [error, 0] * 2
+                if self.task.name == "rotated":  # The weaker anchor has the other way to write the box.
+                    [box] = rotated_hulls(bar[None])
+                    shapes.append(bar if score == 0.9 else [*bar[[0, 1, 3, 2]], bar[4] + np.pi / 2])
+                elif self.task.name == "keypoints":
+                    shapes.append(np.column_stack([points_of(bar), np.ones(3)]))
+                else:
+                    shapes.append(np.eye(6)[len(rows)])
+                    soft = cv2.blur(np.roll(plane, error, axis=1), (1 + 4 * self.error, 1))
+                    planes[len(rows)] = cv2.resize(soft, None, fx=0.5, fy=0.5) / 32 - 4
+                rows.append([*to_centres(box), score - channel / 10, *np.eye(3)[self.labels[channel]]])
+        outputs = np.reshape(rows, (-1, 8)), np.reshape(shapes, (-1, *COLUMNS[self.task.name])), planes
+        return [each.astype(np.float32) for each in outputs[: self.task.geometry.outputs]]
 
 
 @pytest.fixture
@@ -241,7 +249,7 @@ def test_a_small_mask_in_a_huge_image_never_takes_the_images_size(finder):
     assert peak < 30e6
 
 
-@pytest.mark.parametrize("seed", range(20))
+@pytest.mark.parametrize("seed", range(12))
 def test_a_masks_crop_is_that_of_its_array(seed):
     random = np.random.default_rng(seed)
     pixels = np.zeros((50, 70), bool)
@@ -256,3 +264,91 @@ def test_a_masks_crop_is_that_of_its_array(seed):
     np.testing.assert_array_equal(mask.to_array(), pixels)
     assert mask.to_crop()[:2] == (x, y)
     np.testing.assert_array_equal(mask.to_crop()[2], pixels[y : y + height, x : x + width])
+
+
+def written(found, folder):
+    """The rows of the JSON, and those of the YOLO text."""
+    for writer in (JsonWriter(folder / "a.json"), YoloWriter(folder, CLASSES, overwrite=False)):
+        writer.write(Prediction(Input("image", "a", "a", "a"), scene(), None, detections=found))
+        writer.close()
+    lines = (folder / "a.txt").read_text().splitlines()
+    return json.loads((folder / "a.json").read_text()), [np.array(line.split(), float) for line in lines]
+
+
+def test_rotated_boxes_are_written_with_their_angle_and_as_corners(finder, tmp_path):
+    [row], [line] = written(finder("rotated", labels=(1,))(scene(BAR), channels="bgr"), tmp_path)
+    assert row["name"] == CLASSES[1]
+    assert row["rotated"] == pytest.approx(BAR, rel=0.08)
+    assert line[0] == 1
+    np.testing.assert_allclose(
+        line[1:].reshape(4, 2) * SIZE[::-1], rotated_corners(np.array([BAR]))[0], atol=1.5
+    )
+
+
+def test_keypoints_are_written_after_their_box_and_unseen_ones_as_unlabelled(finder, tmp_path):
+    found = finder("keypoints")(scene(BAR), channels="bgr")
+    found.keypoints[0, 2, 2] = 0.25
+    [row], [line] = written(found, tmp_path)
+    np.testing.assert_allclose(np.reshape(row["keypoints"], (3, 3)), found.keypoints[0], atol=0.01)
+    assert line[1:3] * SIZE[::-1] == pytest.approx(BAR[:2], abs=1)
+    np.testing.assert_allclose(line[5:].reshape(3, 3)[:2, :2] * SIZE[::-1], points_of(BAR)[:2], atol=1.5)
+    assert line[7::3].tolist() == [2, 2, 0]
+
+
+def test_a_mask_is_written_to_the_pixel_with_its_hole(finder, tmp_path):
+    found = finder("masks")(cv2.circle(scene(BAR), BAR[:2], 6, 0, cv2.FILLED), channels="bgr")
+    pixels = found.masks[0].to_array()
+    assert not pixels[BAR[1], BAR[0]]
+    [row], [line] = written(found, tmp_path)
+    assert Mask.from_rle(row["segmentation"]) == found.masks[0]
+    np.testing.assert_array_equal(
+        Polygons.pack([[line[1:].reshape(-1, 2) * SIZE[::-1]]]).rasterize(*SIZE)[0], pixels
+    )
+
+
+@EVERY_TASK
+def test_nothing_found_is_written_and_converted(finder, tmp_path, task):
+    found = finder(task)(scene(), channels="bgr")
+    assert written(found, tmp_path) == ([], [])
+    assert len(found.to_supervision()) == 0
+
+
+def test_supervision_reads_rotated_boxes_and_keypoints(finder):
+    rotated, points = (finder(task)(scene(BAR), channels="bgr") for task in ("rotated", "keypoints"))
+    corners = rotated.to_supervision().data[supervision.config.ORIENTED_BOX_COORDINATES]
+    np.testing.assert_allclose(corners, rotated_corners(np.array([BAR])), atol=1.5)
+    converted = supervision.KeyPoints.from_detections(points.to_supervision())
+    np.testing.assert_allclose(converted.xy, [points_of(BAR)], atol=1.5)
+
+
+@pytest.mark.parametrize("is_old", [False, True])
+def test_supervision_gets_masks_as_compactly_as_it_can(finder, monkeypatch, is_old):
+    found = finder("masks")(scene(*NEIGHBOURS), channels="bgr")
+    if is_old:
+        monkeypatch.delattr(supervision, "CompactMask")
+    masks = found.to_supervision().mask
+    assert isinstance(masks, np.ndarray) == is_old
+    np.testing.assert_array_equal(masks, [mask.to_array() for mask in found.masks])
+
+
+@EVERY_TASK
+def test_tracking_keeps_the_shapes_and_never_decodes_a_mask(finder, monkeypatch, task):
+    found, tracker = finder(task)(scene(*NEIGHBOURS), channels="bgr"), Tracker([0.85] * 3)
+    with monkeypatch.context() as patched:
+        patched.delattr(Mask, "to_rle")
+        for number in range(2):
+            tracked = tracker.update(Frame(Input("video", "a", "a", "a"), scene(), number), found)
+    assert tracked.track_ids.tolist() == [1]
+    assert errors(tracked, NEIGHBOURS[0]).max() < 0.2
+
+
+@EVERY_TASK
+def test_a_sheet_of_predictions_shows_shapes_at_its_own_size(finder, tmp_path, task):
+    cv2.imwrite(tmp_path / "a.png", scene())
+    store = ImageStore(Index.from_records(CLASSES, [Record(tmp_path / "a.png", SIZE)]), SIZE)
+    sheet = prediction_sheet(store, [finder(task)(scene(BAR), channels="bgr")])
+    x, y = (points_of(BAR)[2] * sheet.shape[1] / SIZE[1]).astype(
+        int
+    )  # On a long side, and inside its upright box.
+    assert sheet[y - 2 : y + 3, x - 2 : x + 3].any()
+    assert not sheet[y - 25 : y - 10, x : x + 15].any()

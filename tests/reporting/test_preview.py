@@ -7,9 +7,11 @@ from detector.drawing import class_colour, draw_labelled
 from detector.losses import simota
 from detector.models.grid import Grid
 from detector.pixels import LEGACY_PIXELS, PixelFormat
+from detector.polygons import Polygons
 from detector.reporting.preview import batch_sheet
 from detector.structures import Batch
 from tests.engine.runs import Run
+from tests.inference.samples import TASKS
 
 
 def test_the_preview_is_the_runs_own_first_batch(shapes, tmp_path, cli):
@@ -58,6 +60,27 @@ def test_a_sheet_shows_the_pixels_the_box_and_its_anchors(pixels):
     assert tuple(sheet[90, 28]) == tuple(sheet[100, 80]) == class_colour(1)
     [(column, row, stride)] = grid.anchors[matched[0] >= 0].int().tolist()
     assert tuple(sheet[row * stride + stride // 2, column * stride + stride // 2]) == class_colour(1)
+
+
+def test_a_sheet_shows_a_mask_as_the_loss_gets_it():
+    task, box = TASKS["masks"], np.array([[20.0, 40, 120, 120]])
+    rasters = task.targets(box, Polygons.pack([[[(20, 40), (120, 40), (20, 120)]]]))
+    targets = torch.tensor([[[1.0, 70, 80, 100, 80]]])
+    batch = Batch(torch.zeros(1, 3, 128, 128), targets, torch.tensor([1]), shapes=torch.tensor(rasters)[None])
+    tinted = batch_sheet(batch, PixelFormat(), ["a", "b"], task=task).any(axis=2)
+    assert tinted[45:112, 24].all()
+    assert tinted[77, 66]
+    assert not tinted[85:118, 74:118].any()
+    assert not tinted[:, :18].any()
+
+
+@pytest.mark.parametrize("task", TASKS)
+def test_the_preview_of_a_task_draws_its_shapes(run, cli, monkeypatch, task):
+    drawn, kind = [], type(TASKS[task])
+    monkeypatch.setattr(kind, "draw", lambda *given, draw=kind.draw: drawn.append(given[3]) or draw(*given))
+    assert cli("preview", *run.words(f"task={task}")[1:], "--anchors", "--batches", 1).returncode == 0
+    assert len(drawn) == 4
+    assert sum(map(len, drawn)) > 0
 
 
 @pytest.mark.parametrize("name", ["", "two\nlines\0", "рыба 魚 🐟", "x" * 5000, "\udcff"])
