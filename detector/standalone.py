@@ -287,7 +287,7 @@ class AreaGeometry(Geometry):
         )
         for pair, frame in enumerate(frames):
             one, other = self.covers(first.shapes[i[pair]], frame), self.covers(second.shapes[j[pair]], frame)
-            agreement[pair] = np.count_nonzero(one & other) / max(np.count_nonzero(one | other), 1)
+            agreement[pair] = (one & other).sum() / (one | other).sum().clip(1)
         same = agreement > np.where(_iou(mine[i], theirs[j]) > _SAME_OBJECT, _TOUCH, _SAME_OBJECT)
         return i[same], j[same], agreement[same]
 
@@ -331,7 +331,7 @@ class RotatedGeometry(AreaGeometry):
         return least_rectangle(rotated_corners(pieces).reshape(-1, 2))
 
     def covers(self, shape: Array, frame: Array) -> Array:
-        x, y = np.linspace(*frame - shape[:2], _GRID).T
+        x, y = (np.linspace(frame[0], frame[1], _GRID) - shape[:2]).T
         cos, sin, y = np.cos(shape[4]), np.sin(shape[4]), y[:, None]
         return (abs(x * cos + y * sin) < shape[2] / 2) & (abs(y * cos - x * sin) < shape[3] / 2)
 
