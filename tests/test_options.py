@@ -13,15 +13,30 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 
 import detector
 from detector import standalone
 from detector.boxes import iou
 from detector.checkpoint.coco_classes import COCO_CLASSES
+from detector.datasets import Dataset, Index, Record
+from detector.datasets.write import write_dataset
 from detector.errors import UsageError
 from detector.evaluation.scores import FEWEST_RESAMPLES
 from detector.exp import Exp
-from tests.inference.samples import CLASSES, SETTINGS, large_boxes, write_checkpoint, write_picture
+from detector.models.adapter import FoundationYOLOX
+from detector.models.foundation import read_foundation
+from tests.inference.samples import (
+    CLASSES,
+    SETTINGS,
+    TASKS,
+    large_boxes,
+    small_network,
+    write_checkpoint,
+    write_picture,
+    write_task_checkpoint,
+)
+from tests.models.foundations import write_foundation
 
 FILES = {"checkpoint": "run/best_ckpt.pth", "run": "run", "raw": "raw.onnx", "nms": "nms.onnx"}
 EXPORTS = "raw", "nms"
@@ -69,6 +84,7 @@ OPTIONS = {
         against=Option({"test_conf": 0.1}, model="large"),
     ),
     "tile": Option(arguments={"tile": 80}),
+    "tile with a foundation": Option(arguments={"tile": 80}, model="foundation"),
     "test_tile": Option({"test_tile": 80}),
     "its own tiles": Option(model="tiled", against=Option()),
     "tile=0": Option(arguments={"tile": 0}, model="tiled"),
@@ -89,7 +105,7 @@ OPTIONS = {
 
 @pytest.fixture(scope="module")
 def root(tmp_path_factory):
-    """Pictures, and three models in each kind of file."""
+    """Pictures, and four models in each kind of file."""
     root = tmp_path_factory.mktemp("options")
     for number in range(IMAGES):
         write_picture(root / f"pictures/{number}.png", number)
@@ -98,6 +114,7 @@ def root(tmp_path_factory):
         "plain": {"settings": settings},
         "tiled": {"settings": settings | {"test_tile": 80}},
         "large": {"settings": settings | {"nmsthre": 0.7}, "model": large_boxes()},
+        "foundation": with_foundation(root / "vit", settings),
     }.items():
         model = detector.load(write_checkpoint(root / name / FILES["checkpoint"], **changes), device="cpu")
         for form in EXPORTS:
@@ -105,6 +122,20 @@ def root(tmp_path_factory):
                 model.with_options(agnostic=False), root / name / FILES[form], form=form, opset=17
             )
     return root
+
+
+def with_foundation(folder, settings):
+    """Return what makes the small model one whose adapter has learnt something."""
+    write_foundation(folder)
+    model = FoundationYOLOX(small_network(), read_foundation(str(folder)))
+    generator = torch.Generator().manual_seed(0)
+    for parameter in model.adapter.parameters():
+        parameter.data.normal_(std=0.02, generator=generator)
+    return {
+        "model": model.state_dict(),
+        "foundation": model.foundation,
+        "settings": settings | {"foundation": "vit"},
+    }
 
 
 @cache
@@ -395,3 +426,30 @@ def test_eval_counts_what_predict_gives_and_scores_the_other_classes_too(table, 
     assert results.confusion_matrix[:, :-1].sum() == pytest.approx(sum(map(len, deployed)), rel=0.02)
     assert results.ap50 > 0.95
     assert results.recall < 0.95
+
+
+@pytest.mark.parametrize("task", TASKS)
+def test_every_kind_of_model_of_a_task_scores_the_shapes_that_it_predicts(table, tmp_path, task):
+    """The labels are the checkpoint's in tiles, so only a cell that carries the option and the shapes fits them."""
+    checkpoint, export = write_task_checkpoint(tmp_path / "run/best_ckpt.pth", task), tmp_path / "model.onnx"
+    model = load(checkpoint, 0.32).with_options(agnostic=False)
+    detector.export(model, export, opset=17)
+    records = [
+        Record(file, (90, 120), found.boxes, found.labels, **found.task.as_labels(found.shapes))
+        for file, found in zip(table.pictures, model(table.pictures, tile=80), strict=True)
+    ]
+    index = Index.from_records(CLASSES, records, skeleton=model.info.task.skeleton)
+    write_dataset(Dataset("", tmp_path, CLASSES, {"val": index}), table.data, "coco", copy_images=True)
+    tiled, plain = Option({"test_conf": 0.32}, {"tile": 80}), Option({"test_conf": 0.32})
+
+    predicted, exported = [
+        table._command("predict", tiled, "-c", each, "--no-save", "--no-agnostic", table.pictures[0])
+        for each in (checkpoint, export)
+    ]
+    assert len(predicted) == len(exported) == len(records[0].labels)
+    assert model.info.task.result_key in predicted[0]
+    compared = table._command("compare", tiled, "--bootstrap", FEWEST_RESAMPLES, checkpoint.parent, export)
+    ap = table._command("eval", tiled, "-c", export)["ap"]
+    assert ap > 0.8
+    assert [each["ap"] for each in compared["models"]] == pytest.approx([ap, ap], abs=SAME_AP)
+    assert table._command("eval", plain, "-c", checkpoint)["ap"] < ap - OTHER_AP

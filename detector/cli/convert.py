@@ -3,6 +3,7 @@
 import argparse
 from functools import partial
 from pathlib import Path
+from typing import get_args
 
 from loguru import logger
 
@@ -13,6 +14,7 @@ from detector.datasets.discovery.pairing import MissingImages
 from detector.datasets.formats import FORMATS, WRITABLE
 from detector.datasets.summary import list_problems, overview
 from detector.datasets.write import write_dataset
+from detector.tasks import TaskName
 
 _EXAMPLES = 3
 
@@ -22,6 +24,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("out", type=Path, help="a new or empty folder")
     parser.add_argument("--to", required=True, type=str.lower, choices=WRITABLE, help="the format to write")
     parser.add_argument("--labels-only", action="store_true", help="do not copy the images")
+    parser.add_argument(
+        "--task",
+        choices=get_args(TaskName),
+        help="write only the labels of this task (default: all that fit)",
+    )
 
 
 def run(args: argparse.Namespace) -> None:
@@ -35,9 +42,13 @@ def run(args: argparse.Namespace) -> None:
 def _load(args: argparse.Namespace) -> tuple[Dataset, bool]:
     """Load with the images if they are there, since they correct wrong sizes and tell how each is turned."""
     load = partial(load_dataset, args.data, images=args.images, train_on_crowds=args.train_on_crowds)
+
+    def read(**options: bool) -> Dataset:
+        return load(task=args.task, **options) if args.task else load_with_shapes(partial(load, **options))
+
     try:
-        return load_with_shapes(load), True
+        return read(), True
     except MissingImages as error:
-        dataset = load_with_shapes(partial(load, need_images=False))
+        dataset = read(need_images=False)
         logger.warning("Only the labels are converted, at the sizes that they state. {}", error)
         return dataset, False

@@ -212,3 +212,10 @@ def test_the_output_declares_what_datumaro_asks_for(cli, tmp_path):
     assert [subset.text for subset in subsets] == ["train", "val"]
     assert json.loads((tmp_path / "voc/dataset_meta.json").read_bytes()) == {"labels": ["cat", "dog"]}
     assert load_dataset(tmp_path / "voc").problems == load_dataset(tmp_path / "cvat").problems == ()
+
+
+@pytest.mark.parametrize(("task", "numbers"), [("boxes", 5), ("rotated", 9), ("keypoints", 14)])
+def test_a_task_chooses_which_labels_are_written(cli, shapes, tmp_path, task, numbers):
+    assert cli("convert", shapes, tmp_path / "out", "--to", "yolo", "--task", task).returncode == 0
+    rows = [row for file in tmp_path.glob("out/labels/*/*.txt") for row in file.read_text().splitlines()]
+    assert {len(row.split()) for row in rows} == {numbers}

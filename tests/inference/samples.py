@@ -57,10 +57,15 @@ def write_checkpoint(path, *, bare=False, **changes):
     return path
 
 
-def write_task_checkpoint(path, name):
-    """The small model with the branch of a task, whose shapes differ from anchor to anchor."""
+def small_network():
     model = build_model(Architecture(SETTINGS["depth"], SETTINGS["width"]), len(CLASSES))
     model.load_state_dict(_checkpoint().model)
+    return model
+
+
+def write_task_checkpoint(path, name):
+    """The small model with the branch of a task, whose shapes differ from anchor to anchor."""
+    model = small_network()
     with torch.random.fork_rng(), torch.no_grad():
         torch.manual_seed(0)
         branch = TASKS[name].branch(model.head)
