@@ -399,7 +399,7 @@ def test_the_nms_form_holds_the_thresholds_and_the_one_class_in_its_graph(table,
     model = detector.load(validated, confidence="best", device="cpu")
     path = detector.export(model, tmp_path / "m.onnx", form="nms", opset=17)
     image = standalone.letterbox(standalone.read_image(table.pictures[0]), model.size, model.size)
-    rows = standalone.Model(path).run(image.transpose(2, 0, 1)[None].astype(np.float32))
+    [rows] = standalone.Model(path).run(image.transpose(2, 0, 1)[None].astype(np.float32))
     labels = rows[:, 6].astype(int)
     assert (rows[:, 5] >= np.float32(BY_CLASS["confidence"])[labels]).all()
     one_object = np.triu(iou(rows[:, None, 1:5], rows[:, 1:5]) > 0.66, 1)
