@@ -15,6 +15,7 @@ Points = NDArray[np.float64]
 """(n, 2): x and y. Pixel centres lie at halves."""
 
 NO_AREA = 1e-6
+_ON_EDGE = 1e-4
 
 
 @dataclass(frozen=True, eq=False)
@@ -137,6 +138,29 @@ class Polygons:
             ring_offsets = offsets_of(inside + crosses.astype(np.int64))[result.ring_offsets]
             result = type(self)(np.stack([points, crossings], axis=1)[kept], ring_offsets, self.offsets)
         return self if result is self else result.keep_rings(abs(result.ring_areas()) > NO_AREA)
+
+    def bounds_within(self, bounds: NDArray[Any]) -> NDArray[np.float64]:
+        """Return the `bounds` of outlines that were `clipped` to these corner boxes.
+
+        Where one went around a corner outside it, a ring now runs to that corner and back, which encloses nothing.
+        """
+        owners = self.owners()
+        own = np.broadcast_to(bounds, (len(self), 4))[owners]
+        at_first, at_last = (abs(self.points - side) < _ON_EDGE for side in (own[:, :2], own[:, 2:]))
+        on_edge = at_first | at_last
+        if not len(in_corner := np.flatnonzero(on_edge[:, 0] & on_edge[:, 1])):
+            return self.bounds()
+        following = self._following()
+        steps = (self.points[following] - self.points) @ (1, 1j)
+        ways_out = steps / abs(steps).clip(_ON_EDGE)
+        turns = ways_out.copy()
+        turns[following] += ways_out  # The way in and the way out cancel where a ring turns back.
+        corners = 4 * owners[in_corner] + at_last[in_corner] @ (1, 2)
+        in_all = np.zeros(4 * len(self), complex)
+        np.add.at(in_all, corners, turns[in_corner])
+        kept = np.ones(len(owners), np.bool_)
+        kept[in_corner] = abs(in_all[corners]) > _ON_EDGE
+        return type(self)(self.points[kept], offsets_of(kept)[self.ring_offsets], self.offsets).bounds()
 
     def rasterize(self, height: int, width: int) -> NDArray[np.bool_]:
         """Return (objects, height, width) masks of the pixels whose centres are inside."""

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from detector.boxes import clip
 from detector.data.geometry import frame
 from detector.data.seeding import keyed_rng, keyed_seed
 from detector.datasets.summary import MIN_BOX
@@ -87,7 +88,8 @@ def _left_shapes_behind(boxes: NDArray[np.floating], points: NDArray[np.floating
     """Whether a transform changed the boxes past `Sample.replace`, as by writing into `targets`."""
     if result.shapes is None or len(result.shapes) != len(result.targets):
         return True
-    has_moved = result.boxes.shape == boxes.shape and not np.allclose(result.boxes, boxes, atol=UNMOVED)
+    inside = clip(result.boxes, frame(result.image.shape))  # The box around a cut rotated one juts out.
+    has_moved = inside.shape == boxes.shape and not np.allclose(inside, boxes, atol=UNMOVED)
     return has_moved and len(points) > 0 and np.array_equal(result.task.points(result.shapes)[0], points)
 
 

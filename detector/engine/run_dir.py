@@ -227,7 +227,10 @@ def _keep_if_foreign(path: Path) -> None:
 def _deployable(weights: Checkpoint) -> Checkpoint:
     """These files get passed around, so they leave this machine's paths behind."""
     paths_id = remember_paths(weights.settings) or weights.paths_id
-    return replace(weights, settings=without_paths(weights.settings), paths_id=paths_id)
+    # `given` is then the only sign that there was extra_data.
+    may_have_had = weights.paths_id or weights.settings.get("extra_data")
+    given = tuple(name for name in weights.given if name != "extra_data" or may_have_had)
+    return replace(weights, settings=without_paths(weights.settings), given=given, paths_id=paths_id)
 
 
 def _number(path: Path) -> int:

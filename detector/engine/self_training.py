@@ -12,6 +12,7 @@ from loguru import logger
 from detector.data.samplers import StepPlan
 from detector.data.seeding import keyed_seed
 from detector.datasets import Index, Record
+from detector.datasets.analysis.findings import survives_rotation
 from detector.datasets.images.digests import image_digests
 from detector.datasets.photos import PseudoLabels
 from detector.engine.loader import TrainLoader
@@ -26,6 +27,9 @@ from detector.tasks import Task
 
 _OWN_LABELS_AT = (0.4, 0.7)
 """How far into a run without a teacher its moving average labels the photos. Before the first, they wait."""
+
+_DEGREES_FOR_BOXES = 10.0
+"""YOLOX's own. An upright box that is rotated further is no longer tight."""
 
 
 class SelfTraining:
@@ -118,7 +122,7 @@ class SelfTraining:
             pixel_range=self._exp.pixel_range,
         )
         pseudo_labels = PseudoLabels(**vars(index), certainty=arrays["certainty"])
-        self._labels, self._loader = (
-            labels,
-            TrainLoader(self._exp, {"unlabelled": pseudo_labels}, self._device),
-        )
+        exp = self._exp
+        if index.outlines is not None and not survives_rotation(index):  # A teacher of boxes gave no masks.
+            exp = variant(exp, degrees=min(exp.degrees, _DEGREES_FOR_BOXES))
+        self._labels, self._loader = labels, TrainLoader(exp, {"unlabelled": pseudo_labels}, self._device)

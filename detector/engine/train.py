@@ -2,10 +2,11 @@
 
 import math
 import textwrap
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import torch
 from loguru import logger
@@ -166,6 +167,7 @@ def _taught_by(teacher: Teacher, run: Run) -> Run:
     info = teacher.detector.info
     lineage = distributed.on_main(lambda: info.lineage or recover_lineage(info.settings))
     if lineage is None:
+        _check_same_hold_out(info.settings, run)
         logger.warning(
             f"The teacher {run.exp.teacher} does not record what it was trained on. If that includes this run's "
             "validation images, AP is too high."
@@ -177,6 +179,19 @@ def _taught_by(teacher: Teacher, run: Run) -> Run:
     fair = {name: without_validation_images(dataset, seen) for name, dataset in run.sources.items()}
     check_what_is_left(run.sources, fair, f"The teacher {run.exp.teacher}")
     return run._replace(sources=fair, seen_before=run.seen_before | seen)
+
+
+def _check_same_hold_out(teachers: Mapping[str, Any], run: Run) -> None:
+    """A teacher with these settings has the data's classes. If it had its images too, only its own split is fair."""
+    exp = run.exp
+    rule, share = teachers.get("split_by", "name"), teachers.get("val_fraction", exp.val_fraction)
+    is_held_out = any(dataset.held_out for dataset in run.sources.values())
+    if is_held_out and (exp.split_by != rule or exp.val_fraction > share):
+        raise SettingError(
+            f"The teacher {exp.teacher} does not record what it was trained on, and held out other images than this "
+            f"run would. Give split_by={rule} val_fraction={share:g} for its split, or name images that are new "
+            "to it with val_ann and val_images."
+        )
 
 
 def _callbacks_of(exp: Exp) -> list[Callback]:

@@ -9,7 +9,8 @@ from loguru import logger
 
 from detector import distributed
 from detector.checkpoint import Checkpoint
-from detector.checkpoint.weights import has_backbone
+from detector.checkpoint.info import Lineage
+from detector.checkpoint.weights import has_backbone, known_classes
 from detector.data import Augmentation
 from detector.datasets import Dataset
 from detector.datasets.images.digests import image_digests
@@ -26,7 +27,7 @@ _SIZES = {"multiscale_range", "random_size", *in_scope(Scope.MODEL) - in_scope(S
 _LASTING = {
     *(field.name for field in fields(Augmentation)),
     *("enable_mixup", "re_prob", "re_mode", "re_count", "repeat_threshold", "buckets", "bucket_sizes"),
-    *("nmsthre", "multi_label", "box_voting", "antialias"),
+    *("flip_idx", "nmsthre", "multi_label", "box_voting", "antialias"),
     *in_scope(Scope.SCORING) - followers("data_dir") - {"data_dir", "recipe", "custom_data"},
 }
 """Choices about the data and the model's use. The schedule and the optimiser are each run's own."""
@@ -62,8 +63,9 @@ def inherit_settings(exp: Exp, start: Start, device: torch.device) -> None:
         raise CheckpointError(
             f"{checkpoint.path} is of a custom model. Give the experiment that builds it, with `exp`."
         )
-    if checkpoint.paths_id:
-        _check_data_is_known(exp, checkpoint)
+    # Weights that have left their run's folder and their machine no longer know their paths.
+    if checkpoint.paths_id and not (names_a_model(exp) or exp.data_dir or exp.sources):
+        raise CheckpointError(no_data_message(checkpoint.path))
     if start.resumed:
         kept = TYPES.keys() - {"num_classes"} - (set() if start.began_on(device) else in_scope(Scope.DEVICE))
         inherit(exp, saved, TYPES.keys() - kept, same_data=True)
@@ -112,8 +114,18 @@ def load_run_data(exp: Exp, start: Start) -> tuple[dict[str, Dataset], frozenset
     if (parent := start.resumed or start.weights) is None:
         return sources, frozenset()
     lineage = distributed.on_main(lambda: parent.lineage or recover_lineage(parent.settings))
+    own_rule = parent.settings.get("split_by", exp.split_by)
+    may_keep_rule = own_rule != exp.split_by and not is_given(exp, "split_by")
     if lineage is None:
+        if may_keep_rule and _may_be_its_hold_out(parent, sources):
+            logger.info(
+                f"{parent.path} may have been trained on this data, so its split_by={own_rule} stays."
+            )
+            derive(exp, split_by=own_rule)
+            return load_run_data(exp, start)
         return sources, frozenset()
+    if parent.paths_id and "extra_data" in parent.given and not is_given(exp, "extra_data"):
+        _check_is_other_data(parent, lineage, sources)
     if start.resumed:  # It goes on with the images that it has been validated on.
         seen = lineage.trained - lineage.validated
     else:
@@ -121,8 +133,7 @@ def load_run_data(exp: Exp, start: Start) -> tuple[dict[str, Dataset], frozenset
             lambda: copies_of_trained(sources, parent.settings, lineage)
         )
     fair = {name: without_validation_images(dataset, seen) for name, dataset in sources.items()}
-    own_rule = parent.settings.get("split_by", exp.split_by)
-    if own_rule != exp.split_by and not is_given(exp, "split_by") and _lose_their_hold_outs(sources, fair):
+    if may_keep_rule and _lose_their_hold_outs(sources, fair):
         logger.info(
             f"{parent.path} was trained on most of what a new run would hold out, so its split_by={own_rule} stays."
         )
@@ -170,14 +181,19 @@ def without_validation_images(dataset: Dataset, digests: frozenset[str], split: 
     return replace(dataset, splits=dataset.splits | {name: index.select(keep)}, parts=parts)
 
 
-def _check_data_is_known(exp: Exp, checkpoint: Checkpoint) -> None:
-    """Weights that have left their run's folder and their machine no longer know their paths."""
-    if not (names_a_model(exp) or exp.data_dir or exp.sources):
-        raise CheckpointError(no_data_message(checkpoint.path))
-    if "extra_data" in checkpoint.given and "extra_data" not in vars(exp):
-        logger.warning(
-            f"{checkpoint.path} was also trained on extra_data, but does not say where that is. To go on "
-            "training on it, give extra_data=FOLDER."
+def _may_be_its_hold_out(parent: Checkpoint, sources: dict[str, Dataset]) -> bool:
+    """Whether images are held out of a folder that has all the classes of these weights."""
+    held_out = (data for data in sources.values() if data.held_out)
+    return any(len(known_classes(parent, data.classes)) == len(parent.classes or ()) for data in held_out)
+
+
+def _check_is_other_data(parent: Checkpoint, lineage: Lineage, sources: dict[str, Dataset]) -> None:
+    """Refuse to go on with a model's own data without its `extra_data`, which it would forget."""
+    splits = (dataset.splits["val"] for dataset in sources.values())
+    if distributed.on_main(lambda: any(lineage.validated.intersection(image_digests(i)) for i in splits)):
+        raise CheckpointError(
+            f"{parent.path} was trained on this data and on extra_data, and this machine has no record of where "
+            "that is. Give extra_data=FOLDER, or extra_data=none to let it forget those images."
         )
 
 

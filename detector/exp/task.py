@@ -7,6 +7,7 @@ from detector.checkpoint import Checkpoint
 from detector.datasets import Dataset
 from detector.datasets.tasks import require_labels, task_of, with_task
 from detector.errors import CheckpointError, SettingError
+from detector.exp.derived import derive
 from detector.exp.experiment import Exp
 from detector.exp.settings import is_given
 from detector.models import YOLOX, DetectionModel, YOLOXHead
@@ -15,6 +16,7 @@ from detector.tasks import BOXES, Keypoints, Skeleton, Task
 
 FLIPS = ("flip_prob", "vflip_prob", "mixup_flip_prob")
 """The settings that mirror an image."""
+_OF_KEYPOINTS = {"flip_idx", "keypoint_sigmas"}
 
 
 def task_to_train(exp: Exp, sources: Sequence[Dataset], weights: Checkpoint | None) -> Task:
@@ -26,6 +28,8 @@ def task_to_train(exp: Exp, sources: Sequence[Dataset], weights: Checkpoint | No
         check_same_points(weights.path, earlier, task.skeleton)
         task = Keypoints(Skeleton.join([earlier, task.skeleton]))
     task = with_settings(task, exp)
+    if task.skeleton is None:  # Or they would reach a later run with other points.
+        derive(exp, **dict.fromkeys(_OF_KEYPOINTS & exp._carried, ()))
     if isinstance(task, Keypoints) and not task.can_mirror and (asked := [*_flips_asked_for(exp)]):
         raise SettingError(f"{asked[0]} is {getattr(exp, asked[0]):g}. {task.why_not_mirrored()}")
     return task
@@ -51,7 +55,7 @@ def with_settings(task: Task, exp: Exp) -> Task:
     """Return the task with the settings that bear on it."""
     if isinstance(task, Keypoints):
         return replace(task, own_skeleton=task.skeleton.with_settings(exp.flip_idx, exp.keypoint_sigmas))
-    for name in {"flip_idx", "keypoint_sigmas"} - exp._carried:
+    for name in _OF_KEYPOINTS - exp._carried:
         if is_given(exp, name) and getattr(exp, name):
             raise SettingError(f"{name} is for task=keypoints, but the task is {task.name}.")
     return task

@@ -59,8 +59,6 @@ class Task:
     """As in `task=`. It is also the field of `Detections` that holds what the task predicts."""
     needs: ClassVar[str] = "boxes"
     """The labels that it learns from, in words."""
-    survives_rotation: ClassVar[bool] = False
-    """Whether its labels stay tight at any angle, as an upright box does not."""
     boxes_suffice: ClassVar[bool] = True
     """Whether an object with only a box teaches nothing wrong."""
     ap_name: ClassVar[str] = "AP"
@@ -94,6 +92,10 @@ class Task:
     def labelled(self, labels: Labels) -> NDArray[np.bool_]:
         """Return which objects have what the task `needs`."""
         return np.ones(len(labels.boxes), np.bool_)
+
+    def survive_rotation(self, labels: Labels) -> NDArray[np.bool_]:
+        """Return which objects' labels stay tight at any angle, as an upright box does not."""
+        return np.zeros(len(labels.boxes), np.bool_)
 
     def lie_at_all_angles(self, labels: Labels) -> bool:
         """Whether the labels themselves show that the objects have no upright, as in aerial images."""

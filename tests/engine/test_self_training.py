@@ -13,7 +13,14 @@ from detector.checkpoint.info import Lineage
 from detector.cli import main
 from detector.datasets import load_dataset
 from detector.datasets.images.digests import digest_of, image_digests
+from detector.datasets.photos import find_photos
+from detector.engine.self_training import SelfTraining
 from detector.engine.trainer import Trainer
+from detector.exp import Nano
+from detector.exp.resolve import resolve
+from detector.exp.start import Start
+from detector.objects import Objects
+from detector.tasks import Masks
 from tests.engine.fitted import fitted_run
 from tests.engine.runs import Run, in_loss, signal_at
 from tests.inference.samples import CLASSES, SETTINGS, picture, write_picture
@@ -245,3 +252,26 @@ def test_a_teacher_that_is_sure_of_nothing_or_knows_every_validation_image_is_re
         refused = cli(*run.words(TAUGHT))
         assert refused.returncode == 2
         assert cause in refused.stderr
+
+
+def test_a_teacher_without_a_lineage_needs_the_hold_out_that_it_had(run, cli, root):
+    change_teacher(root, lineage=None, settings=SETTINGS | {"split_by": "name", "val_fraction": 0.3})
+    refused = cli(*run.words(TAUGHT))
+    assert refused.returncode == 2
+    assert "split_by=name" in refused.stderr
+    assert cli(*run.words(f"{TAUGHT} split_by=name max_epoch=1")).returncode == 0
+
+
+def test_photos_that_have_only_boxes_are_not_rotated_freely_with_the_masks(root):
+    settings = {
+        "data_dir": root / "data",
+        "val_fraction": 0.3,
+        "degrees": 180,
+        "input_size": 64,
+        "cache": "off",
+    }
+    exp = resolve(Nano().update(**settings), Start(), cpu := torch.device("cpu")).exp
+    self_training = SelfTraining(exp, photos := find_photos([root / "photos"]), CLASSES, Masks(), cpu)
+    box = Objects(np.array([[2, 2, 20, 20.0]]), np.zeros(1, int), np.ones(1, np.float32))
+    self_training.take([box] * len(photos), 0)
+    assert self_training._loader.dataset.augmentation.degrees == 10

@@ -13,6 +13,7 @@ from detector.checkpoint import Checkpoint, load_checkpoint
 from detector.checkpoint.upgrade import upgrade
 from detector.datasets import Dataset, Index, Record, load_dataset
 from detector.datasets.images.digests import image_digests
+from detector.engine.run_dir import _deployable
 from detector.errors import CheckpointError, DataError
 from detector.exp import Exp, Nano
 from detector.exp.data import lineage_of
@@ -52,7 +53,9 @@ def checkpoint_of(exp, parent=None):
     run = resolve(exp, Start(weights=parent), CPU)
     settings, lineage = settings_of(run.exp) | {"started_from": parent and "it"}, lineage_of(run.sources)
     weights = {"backbone.backbone.stem.conv.conv.weight": torch.zeros(1)}
-    return Checkpoint(weights, run.classes, settings=settings, given=run.given, lineage=lineage)
+    return Checkpoint(
+        weights, run.classes, settings=settings, given=run.given, lineage=lineage, task=run.task
+    )
 
 
 def continued(parent, kind=Exp, **settings):
@@ -241,3 +244,36 @@ def test_data_that_a_run_read_with_its_own_code_is_not_read_without_it(large, ti
     with pytest.raises(DataError, match="trained on all"):  # The folder's own val is what it was trained on.
         scored(Exp().update(custom_data=False))
     assert scored(Exp().update(data_dir=tiny)) == 2
+
+
+def test_weights_that_have_lost_their_extra_data_go_on_with_their_own_data_only_if_told_how(
+    large, tiny, tmp_path
+):
+    parent = checkpoint_of(Nano().update(data_dir=large, extra_data=tiny))
+    parent, plain = _deployable(parent), _deployable(checkpoint_of(Exp().update(extra_data="none"), parent))
+    assert continued(plain, data_dir=large).extra_data == ()
+    with pytest.raises(CheckpointError, match="extra_data=none"):
+        continued(parent, data_dir=large)
+    assert continued(parent, data_dir=large, extra_data=tiny).extra_data == (tiny,)
+    assert continued(parent, data_dir=large, extra_data="none").extra_data == ()
+    assert continued(parent, data_dir=folder_of(tmp_path / "other", 100, first=20)).extra_data == ()
+
+
+def test_weights_without_a_lineage_keep_their_hold_out_once_their_data_has_moved(tmp_path):
+    folder = yolo(tmp_path / "before", {f"{n}.jpg": photo(n) for n in range(30)})
+    parent = checkpoint_of(Nano().update(data_dir=folder, split_by="name"))
+    moved = Exp().update(data_dir=Path(folder).rename(tmp_path / "after"))
+    run = resolve(moved, Start(weights=replace(parent, given=(), lineage=None)), CPU)
+    assert run.exp.split_by == "name"
+    assert lineage_of(run.sources).validated == parent.lineage.validated
+
+
+def test_the_settings_of_keypoints_last_as_long_as_the_skeleton(shapes):
+    points = range(len(checkpoint_of(Nano().update(data_dir=shapes, task="keypoints")).task.skeleton))
+    first = checkpoint_of(
+        Nano().update(data_dir=shapes, task="keypoints", flip_idx=[*points], keypoint_sigmas=0.2)
+    )
+    assert checkpoint_of(Exp(), checkpoint_of(Exp(), first)).task == first.task
+    later = continued(checkpoint_of(Exp().update(task="boxes"), first), task="keypoints")
+    assert later.flip_idx == ()
+    assert later.keypoint_sigmas == ()

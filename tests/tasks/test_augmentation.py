@@ -6,12 +6,14 @@ import cv2
 import numpy as np
 import pytest
 
+from detector.boxes import hulls
 from detector.data import Augmentation, Crops, TrainDataset
 from detector.data.dataset import collate
 from detector.data.samplers import StreamIndex
 from detector.datasets import ImageStore, Index, Record
-from detector.datasets.analysis.findings import symmetry_findings
+from detector.datasets.analysis.findings import survives_rotation, symmetry_findings
 from detector.errors import SettingError
+from detector.objects import Objects
 from detector.polygons import Polygons
 from detector.standalone import rotated_corners, rotated_hulls
 from detector.tasks import Skeleton, task_named
@@ -136,3 +138,45 @@ def settings_for(index):
 def test_rotated_boxes_at_all_angles_get_free_rotation_and_those_near_the_axes_do_not():
     assert settings_for(bars("rotated", np.linspace(0, 3, 40)))["degrees"] == 180
     assert "degrees" not in settings_for(bars("rotated", np.linspace(-0.2, 0.2, 40)))
+
+
+def test_free_rotation_needs_masks_on_nearly_all_objects():
+    index = bars("masks")
+    assert survives_rotation(index)
+    assert not survives_rotation(
+        replace(index, outlines=Polygons.join([index.outlines[:2], Polygons.none(2)]))
+    )
+    assert not survives_rotation(bars("boxes"))
+
+
+def test_at_all_angles_classes_that_mirror_each_other_forbid_both_flips():
+    index = bars("rotated", np.linspace(0, 3, 40))
+    settings = settings_for(replace(index, classes=("turn_left", "turn_right"), labels=np.arange(40) % 2))
+    assert settings["flip_prob"] == 0
+    assert "vflip_prob" not in settings
+
+
+@pytest.mark.parametrize("task", TASKS)
+def test_a_transform_may_leave_the_points_where_they_are(task):
+    unmoved = samples(task, lambda sample, rng: sample.replace(points=sample.points), count=60)
+    for before, after in zip(samples(task, count=60), unmoved, strict=True):
+        np.testing.assert_allclose(after.boxes, before.boxes, atol=0.01)
+
+
+@pytest.mark.parametrize("turns", range(4))
+@pytest.mark.parametrize(
+    ("rings", "box"),
+    [
+        ([[(-9, -9), (5, -9), (5, -5), (-5, -5), (-5, 4), (3, 4), (3, 6), (-9, 6)]], (0, 4, 3, 6)),
+        ([[(-9, -9), (5, -9), (5, 6), (-9, 6)]], (0, 0, 5, 6)),
+        ([[(0, 0), (15, 3), (15, 6)]], (0, 0, 10, 4)),
+        ([[(-9, -9), (19, -9), (19, 19), (-9, 19)], [(-5, -5), (-5, 15), (8, 15), (8, -5)]], (8, 0, 10, 10)),
+        ([[(-9, -9), (19, -9), (19, 19), (-9, 19)], [(-5, -5), (-5, 15), (15, 15), (15, -5)]], None),
+    ],
+    ids=["around a corner", "over a corner", "from a corner", "a hole over two corners", "a hole over all"],
+)
+def test_a_cut_mask_has_the_box_of_what_is_left(rings, box, turns):
+    shapes, turn = Polygons.pack([rings]), np.linalg.matrix_power([[0, 1, 0], [-1, 0, 10], [0, 0, 1]], turns)
+    whole = Objects(shapes.bounds(), np.zeros(1, int), shapes=shapes, task=task_named("masks"))
+    [left] = whole.moved(turn).clipped(np.array([0, 0, 10, 10])).boxes
+    np.testing.assert_allclose(left, hulls(np.array(box), turn) if box else 0, atol=1e-6)

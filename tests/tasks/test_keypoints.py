@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from pycocotools.cocoeval import Params
@@ -83,3 +85,15 @@ def test_points_whose_sides_are_unknown_are_never_mirrored():
 
 def test_a_point_outside_is_no_longer_labelled():
     assert animal(3).clipped(np.array([25, 0, 100, 40])).shapes[0, :, 2].tolist() == [0, 1, 0]
+
+
+def test_rounding_does_not_mirror_a_box_that_is_cut_to_nothing():
+    sliver = replace(animal(3), boxes=np.array([[np.nextafter(100, 0), 5, 100, 60]]))
+    for shear in np.linspace(0.01, 0.04, 100):
+        sheared = np.array([[0.9, shear, 200], [shear, 0.9, 0], [0, 0, 1]])
+        assert sliver.moved(sheared).shapes[0, :, 2].tolist() == [2, 1, 2]
+
+
+def test_cocos_flip_idx_gives_the_same_skeleton_as_a_setting_as_in_a_file():
+    coco = Skeleton.of(COCO)
+    assert Skeleton.of(17).with_settings(coco.flips, ()) == coco

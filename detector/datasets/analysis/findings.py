@@ -4,6 +4,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from detector.datasets.analysis.scale import choose_scale
 from detector.datasets.analysis.symmetry import Evidence, measure_symmetry
 from detector.datasets.images.depth import Depths
@@ -11,6 +13,8 @@ from detector.datasets.index import Index
 from detector.images import Size
 from detector.standalone import PixelRange
 from detector.text import as_typed, printable
+
+_NEARLY_ALL = 0.95
 
 
 @dataclass(frozen=True)
@@ -78,11 +82,17 @@ def symmetry_findings(indexes: Sequence[Index]) -> Iterator[Finding]:
     upside_down_is_harmless = vflip.harmless or flip.harmful
     has_no_upright = rot90.harmless and upside_down_is_harmless
     yield finding("Quarter turns", rot90, "rot90_prob", 0.75, has_no_upright)
-    if has_no_upright and task.survives_rotation:
+    if has_no_upright and all(map(survives_rotation, indexes)):
         yield Finding("Rotation: the labels stay tight at any angle.", {"degrees": 180.0}, "degrees=0")
     if pair := symmetry.colour_pair:
         fact = "Colour: it tells {!r} from {!r}.".format(*pair)
         yield Finding(fact, {"hsv_strength": (0.0, 30.0, 30.0)}, "hsv_strength=5,30,30")
+
+
+def survives_rotation(index: Index) -> bool:
+    """Whether nearly all its labels stay tight at any angle. Among masks, an object with only a box does not."""
+    tight = index.task.survive_rotation(index)[~index.crowd]
+    return bool(np.count_nonzero(tight) >= _NEARLY_ALL * len(tight))
 
 
 def _verdict(evidence: Evidence) -> str:

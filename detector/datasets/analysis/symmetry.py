@@ -8,7 +8,7 @@ import math
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import cv2
@@ -128,9 +128,12 @@ def measure_symmetry(indexes: Sequence[Index]) -> Symmetry:
             preference(changed), 1 / math.sqrt(count), sharp, next(iter(pairs), None), at_all_angles
         )
 
+    flip, vflip = evidence(crops[:, :, ::-1], _SIDEWAYS), evidence(crops[:, ::-1], _UPRIGHT)
+    if at_all_angles:  # Either flip then turns a left arrow into a right one.
+        vflip = replace(vflip, pair=vflip.pair or flip.pair)
     return Symmetry(
-        flip=evidence(crops[:, :, ::-1], _SIDEWAYS),
-        vflip=evidence(crops[:, ::-1], _UPRIGHT),
+        flip=flip,
+        vflip=vflip,
         rot90=evidence(np.rot90(crops, axes=(1, 2)), (*_SIDEWAYS, *_UPRIGHT)),
         colour_pair=next(_named_pairs(classes, _COLOURS), None),
     )

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from detector.drawing import Colour, draw_boxes, draw_skeletons
 from detector.errors import SettingError
 from detector.images import Image, Size
-from detector.polygons import Points
+from detector.polygons import NO_AREA, Points
 from detector.tasks.base import Boxes, Labels, Task, Truth, numbers
 from detector.tasks.keypoints.skeleton import Skeleton
 
@@ -72,7 +72,7 @@ class Keypoints(Task):
     def with_points(self, corners: NDArray[np.floating], shapes: Rows, points: Points) -> tuple[Boxes, Rows]:
         """Where a box's corners now run anticlockwise, the object is mirrored, and its left has become its right."""
         shapes = np.concatenate([points.reshape(shapes[..., :2].shape), shapes[..., 2:]], axis=2)
-        mirrored = np.linalg.det(corners[:, [1, 3]] - corners[:, :1]) < 0
+        mirrored = np.linalg.det(corners[:, [1, 3]] - corners[:, :1]) < -NO_AREA
         if mirrored.any():
             if self.skeleton.flips is None:
                 raise SettingError(self.why_not_mirrored())

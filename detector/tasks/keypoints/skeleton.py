@@ -108,8 +108,11 @@ class Skeleton:
         """Return it with the settings `flip_idx` and `keypoint_sigmas`, where they are given."""
         if len(sigmas) not in (0, 1, len(self)):
             raise DataError(f"keypoint_sigmas needs a value for each of the {self}, or just one for all.")
-        flips = self.of(self.names, flips=flip_idx).flips if flip_idx else self.flips
-        return replace(self, flips=flips, sigmas=(tuple(sigmas) * len(self))[: len(self)] or self.sigmas)
+        flipped = self.of(self.names, self.edges, flip_idx) if flip_idx else self
+        usual = (
+            self.sigmas if flipped.names == self.names else flipped.sigmas
+        )  # It may show them to be COCO's.
+        return replace(flipped, sigmas=(tuple(sigmas) * len(self))[: len(self)] or usual)
 
 
 def _numbered(count: int) -> tuple[str, ...]:

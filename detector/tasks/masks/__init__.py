@@ -38,7 +38,6 @@ class Masks(Task):
 
     name = "masks"
     needs = "polygons or masks"
-    survives_rotation = True
     ap_name = "mask AP"
     result_key = "segmentation"
     result_form = '{"size": [height, width] of the image, "counts": run lengths}'
@@ -58,6 +57,9 @@ class Masks(Task):
             return np.zeros(len(labels.boxes), np.bool_)
         return (outlines.counts() > 0) & ~are_rectangles(outlines)
 
+    def survive_rotation(self, labels: Labels) -> NDArray[np.bool_]:
+        return self.scored(labels)
+
     def columns(self, labels: Labels) -> dict[str, Any]:
         return super().columns(labels) | {"outlines": labels.outlines or Polygons.none(len(labels.boxes))}
 
@@ -76,7 +78,8 @@ class Masks(Task):
 
     def clipped(self, boxes: Boxes, shapes: Polygons, bounds: NDArray[Any]) -> tuple[Boxes, Polygons]:
         left = shapes.clipped(bounds)
-        return np.where(shapes.counts()[:, None] > 0, left.bounds(), clip(boxes, bounds)), left
+        around = left.bounds() if left is shapes else left.bounds_within(bounds)
+        return np.where(shapes.counts()[:, None] > 0, around, clip(boxes, bounds)), left
 
     def targets(self, boxes: Boxes, shapes: Polygons) -> NDArray[np.float32]:
         """Return (n, side, side): 1 at the points in the mask, -1 at the others, and 0 for an object without one."""

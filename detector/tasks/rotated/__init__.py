@@ -40,7 +40,6 @@ class Rotated(Task):
 
     name = "rotated"
     needs = "rotated boxes or polygons"
-    survives_rotation = True
     boxes_suffice = False
     ap_name = "rotated AP"
     result_key = "rotated"
@@ -56,6 +55,9 @@ class Rotated(Task):
         if (outlines := labels.outlines) is None:
             return np.zeros(len(labels.boxes), np.bool_)
         return outlines.areas() < (1 - _ROUNDING) * area(outlines.bounds())
+
+    def survive_rotation(self, labels: Labels) -> NDArray[np.bool_]:
+        return np.ones(len(labels.boxes), np.bool_)
 
     def lie_at_all_angles(self, labels: Labels) -> bool:
         angles = self.shapes(labels, slice(None))[:, 4]
