@@ -5,7 +5,7 @@ from typing import Any, Self, cast
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import avg_pool2d, interpolate, pad, pixel_shuffle
+from torch.nn.functional import interpolate, pad, pixel_shuffle
 from torch.utils.flop_counter import FlopCounterMode
 
 from detector.errors import SettingError
@@ -46,8 +46,7 @@ class FoundationYOLOX(YOLOX):
         maps = self.adapter.before_neck(self.backbone.backbone(images), features)
         maps = self.adapter.after_neck(self.backbone.merge(*maps), features)
         raw = self.head(maps)
-        # Autocast would widen the scores to fp32 on CUDA, and the output with them.
-        levels = [interpolate(scores, level.shape[2:], mode="bilinear").to(raw.dtype) for level in maps]
+        levels = [_resized(scores, level).to(raw.dtype) for level in maps]
         raw = raw + pad(torch.cat([level.flatten(2) for level in levels], dim=2).transpose(1, 2), (5, 0))
         return self._with_shapes(raw, maps)
 
@@ -104,7 +103,7 @@ class Adapter(nn.Module):
 
 
 class Injection(nn.Module):
-    """Add features at stride 16 to maps at strides 8, 16 and 32, through convolutions that start at zero."""
+    """Add features on the tokens' grid to maps at strides 8, 16 and 32, through convolutions that start at zero."""
 
     def __init__(self, channels: Sequence[int]) -> None:
         super().__init__()
@@ -113,13 +112,14 @@ class Injection(nn.Module):
         self.middle = _zero_conv(_CHANNELS, middle)
         self.coarse = _zero_conv(_CHANNELS, coarse)
 
-    def forward(self, maps: Sequence[Tensor], features: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        fine, middle, coarse = maps
-        return (
-            fine + pixel_shuffle(self.fine(features), 2),
-            middle + self.middle(features),
-            coarse + self.coarse(avg_pool2d(features, 2)),
-        )
+    def forward(self, maps: Sequence[Tensor], features: Tensor) -> tuple[Tensor, ...]:
+        additions = pixel_shuffle(self.fine(features), 2), self.middle(features), self.coarse(features)
+        return tuple(each + _resized(added, each) for each, added in zip(maps, additions, strict=True))
+
+
+def _resized(features: Tensor, like: Tensor) -> Tensor:
+    """Autocast would widen the result to fp32 on CUDA."""
+    return interpolate(features, like.shape[2:], mode="bilinear").to(features.dtype)
 
 
 def _zero_conv(inputs: int, outputs: int) -> nn.Conv2d:

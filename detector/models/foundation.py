@@ -3,7 +3,8 @@
 import copy
 import hashlib
 import json
-from collections.abc import Iterator, Mapping
+import math
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -16,9 +17,6 @@ from torch.nn.functional import interpolate, layer_norm
 from detector.errors import SettingError, some_of
 from detector.extras import import_extra
 from detector.pixels import IMAGENET_MEAN, IMAGENET_STD, PixelFormat
-
-STRIDE = 16
-"""The image is resized so that a token stands for this many pixels a side, whatever the transformer's patches are."""
 
 _CONFIG, _PREPROCESSOR, _WEIGHTS = "config.json", "preprocessor_config.json", "model.safetensors"
 _EXAMPLE = "facebook/dinov2-small"
@@ -90,7 +88,7 @@ def read_foundation(name: str) -> Foundation:
 
 
 class FrozenTransformer(nn.Module):
-    """Map images in the `pixels` format to a (batch, `out_channels`, height / 16, width / 16) map of tokens.
+    """Map images in the `pixels` format to a (batch, `out_channels`, rows, columns) map with a token for each patch.
 
     A token joins the normalised outputs of the blocks at each quarter of the depth.
 
@@ -123,7 +121,7 @@ class FrozenTransformer(nn.Module):
         self.register_buffer("shift", (mean - own_mean) / own_std, persistent=False)
 
     def forward(self, images: Tensor) -> Tensor:
-        rows, columns = images.shape[2] // STRIDE, images.shape[3] // STRIDE
+        rows, columns = self._grid(images.shape[2:])
         images = interpolate(images, (rows * self._patch, columns * self._patch), mode="bilinear")
         images = (images.flip(1) if self._is_bgr else images) * self.scale + self.shift
         blocks = self.vit(images, output_hidden_states=True, **self._options).hidden_states
@@ -137,9 +135,13 @@ class FrozenTransformer(nn.Module):
 
     def flops(self, size: tuple[int, int]) -> int:
         """Estimate the operations for one image: the linear layers, and attention, which is quadratic in the area."""
-        config, tokens = self.vit.config, size[0] * size[1] // STRIDE**2
+        config, tokens = self.vit.config, math.prod(self._grid(size))
         linear = sum(layer.weight.numel() for layer in self.vit.modules() if isinstance(layer, nn.Linear))
         return 2 * tokens * (linear + 2 * tokens * config.hidden_size * config.num_hidden_layers)
+
+    def _grid(self, size: Sequence[int]) -> list[int]:
+        """Return the whole patches that come nearest to this size. Any smaller image costs small objects much AP."""
+        return [(side + self._patch // 2) // self._patch for side in size]
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         """Share the weights. `to` and `half` replace a module's buffers, so they leave its copies as they are."""
