@@ -40,15 +40,15 @@ def test_it_gives_the_saved_models_last_tokens_in_their_places_from_any_pixels(t
         json.dumps({"image_mean": own.mean, "image_std": own.std})
     )
     images = 255 * torch.rand(2, 3, 64, 96)
-    resized = interpolate(own.convert(images), (28, 42), mode="bilinear")
+    resized = interpolate(own.convert(images), (63, 98), mode="bilinear")
     options = {"interpolate_pos_encoding": True} if kind == "vit" else {}
     last = original(resized, output_hidden_states=True, **options).hidden_states[-1]
 
     tokens = transformer_of(folder, pixels).train()(pixels.convert(images))
-    assert tokens.shape == (2, 3 * 16, 4, 6)
+    assert tokens.shape == (2, 4 * 16, 9, 14)
     assert not tokens.requires_grad
     torch.testing.assert_close(
-        tokens[:, -16:].flatten(2).mT, layer_norm(last[:, -24:], (16,)), atol=1e-3, rtol=0
+        tokens[:, -16:].flatten(2).mT, layer_norm(last[:, -9 * 14 :], (16,)), atol=1e-3, rtol=0
     )
 
 

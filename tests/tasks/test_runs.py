@@ -6,6 +6,7 @@ import shutil
 import pytest
 
 import detector
+from detector.datasets.synthetic import draw_shapes
 from tests.engine.runs import Run, signal_at
 from tests.models.foundations import write_foundation
 from tests.processes import Command
@@ -29,9 +30,10 @@ def refuses(result, *facts):
 def taught(learnt, tmp_path_factory):
     """Gives the run that teaches a task to the box model `learnt`, made on first use."""
     root = tmp_path_factory.mktemp("taught")
+    elongated = draw_shapes(root / "elongated", train=256, val=32, size=64, seed=1, elongated=True)
 
     def of(task):
-        run = Run(learnt.data, root, task)
+        run = Run(elongated if task == "rotated" else learnt.data, root, task)
         if not run.folder.exists():
             settings = (
                 f"task={task} width=0.125 batch_size=8 max_epoch=4 random_size=2,2 mosaic_prob=0 lr=0.003"
