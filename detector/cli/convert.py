@@ -3,7 +3,7 @@
 import argparse
 from functools import partial
 from pathlib import Path
-from typing import get_args
+from typing import Any, get_args
 
 from loguru import logger
 
@@ -43,7 +43,7 @@ def _load(args: argparse.Namespace) -> tuple[Dataset, bool]:
     """Load with the images if they are there, since they correct wrong sizes and tell how each is turned."""
     load = partial(load_dataset, args.data, images=args.images, train_on_crowds=args.train_on_crowds)
 
-    def read(**options: bool) -> Dataset:
+    def read(**options: Any) -> Dataset:
         return load(task=args.task, **options) if args.task else load_with_shapes(partial(load, **options))
 
     try:

@@ -56,6 +56,8 @@ class DataStats:
     classes: int = 1
     known_classes: int = 0
     """How many of the classes the starting weights were trained on."""
+    knows_task: bool = True
+    """Whether they were trained for the run's task."""
     boxes_per_class: tuple[int, ...] = ()
     image_bytes: int = 0
     """The size of all training images, decoded."""
@@ -129,7 +131,7 @@ def peak_learning_rate(exp: Settings, stats: DataStats) -> float:
     damping = min(1000 / steps, 1) ** 0.25 * min(0.25 / exp.width, 1) ** 0.5
     if not stats.pretrained:
         return 0.012 * damping
-    if stats.known_classes > stats.classes / 2:  # There is more to forget than to learn.
+    if stats.knows_task and stats.known_classes > stats.classes / 2:  # There is more to forget than to learn.
         return 0.0005 * damping
     lr_boost = min(max(500 / steps, 1) ** 0.5, 2)  # Very few steps must go as far.
     return 0.001 * damping * lr_boost

@@ -260,6 +260,7 @@ def _stats(
         box_side=recipes.median_box_side(exp, train),
         classes=exp.num_classes,
         known_classes=len(known_classes(weights, train[0].classes)),
+        knows_task=weights is not None and weights.task.name == exp.task,
         boxes_per_class=recipes.boxes_per_class(train),
         image_bytes=recipes.image_bytes(exp, all_images),
     )
