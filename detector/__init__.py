@@ -1,7 +1,8 @@
 """A YOLOX object-detection trainer. `docs/api.md` describes the names below."""
 
-from importlib import import_module
 from typing import TYPE_CHECKING
+
+from detector.lazy import lazy_names
 
 __version__ = "0.3.0"
 
@@ -34,26 +35,4 @@ if TYPE_CHECKING:
     from detector.reporting.metrics import read_history
     from detector.structures import Detections
 else:
-    # Imported on first use, so that `detector --help` and the data commands do not wait for torch.
-    _HOMES = {
-        "Callback": "reporting.callbacks",
-        "Comparison": "evaluation.comparison",
-        "Detections": "structures",
-        "Detector": "inference.detector",
-        "Results": "evaluation.outcome",
-        "RunInfo": "reporting.callbacks",
-        "compare": "evaluation.compare",
-        "evaluate": "evaluation.evaluate",
-        "export": "deploy.export",
-        "load": "inference.load",
-        "read_history": "reporting.metrics",
-        "train": "engine.train",
-    }
-
-    def __getattr__(name: str) -> object:
-        if name not in _HOMES:
-            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
-
-    def __dir__() -> list[str]:
-        return sorted({*globals(), *__all__})
+    __getattr__, __dir__ = lazy_names(__name__)

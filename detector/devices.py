@@ -1,19 +1,17 @@
-"""Choosing the device and the precision, and sharing out the CPU's cores."""
+"""Choosing the device and the precision."""
 
 import ctypes
 import os
 import platform
 import subprocess
 from contextlib import AbstractContextManager, nullcontext
-from typing import Literal
 
 import torch
 from loguru import logger
 
 from detector import resources
+from detector.choices import Precision
 from detector.errors import RunError, SettingError
-
-Precision = Literal["fp32", "bf16", "fp16"]
 
 _CAPACITIES = (16, 64, 256, 1024)
 
@@ -94,7 +92,7 @@ class _NoKernels(SettingError):
 
 
 def _claim_best_device() -> torch.device:
-    alone = local_world_size() == 1
+    alone = resources.local_world_size() == 1
     if torch.cuda.is_available():
         try:
             return _claim_gpu(None)
@@ -188,36 +186,11 @@ def autocast(device: torch.device, precision: Precision) -> AbstractContextManag
     return torch.autocast(device.type, torch.bfloat16 if precision == "bf16" else torch.float16)
 
 
-def local_world_size() -> int:
-    """Return the number of ranks on this machine."""
-    return int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-
-
-def cores_per_rank() -> int:
-    """Return this rank's share of the cores, within a container's CPU quota."""
-    return max(resources.usable_cores() // local_world_size(), 1)
-
-
-def default_workers(device: torch.device) -> int:
-    """Return the number of loader workers. An accelerator needs every spare core; a CPU needs its own."""
-    cores = cores_per_rank()
-    return cores // 8 if device.type == "cpu" else min(max(cores - 1, 1), 16)
-
-
-def default_threads(device: torch.device) -> int:
-    """Return the number of torch's threads.
-
-    It does not follow data_num_workers, because on a CPU it decides the last bits of every result.
-    """
-    spare = cores_per_rank() - default_workers(device)
-    return min(spare, torch.get_num_threads()) if device.type == "cpu" else 1
-
-
 def free_memory(device: torch.device) -> int:
     """Return the bytes that this rank can still use on the device."""
     if device.type == "cuda":
         return torch.cuda.mem_get_info(device)[0]
-    return resources.available_memory() // local_world_size()
+    return resources.available_memory() // resources.local_world_size()
 
 
 def prefer_fast_kernels(device: torch.device) -> None:

@@ -1,11 +1,14 @@
 """What a network expects of its input, and the conversion from the loader's uint8 BGR."""
 
+from __future__ import annotations
+
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
-import torch
-from torch import Tensor
+if TYPE_CHECKING:  # An export has a pixel format too, and runs without torch.
+    import torch
+    from torch import Tensor
 
 __all__ = ["PixelFormat"]
 
@@ -25,20 +28,20 @@ class PixelFormat:
     std: tuple[float, ...] | None = None
     """Without `mean` and `std`, pixels stay 0–255."""
 
-    def convert(self, images: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
-        """Convert (batch, 3, height, width) BGR 0–255 images to the model's input. `images` is left as it was."""
+    def convert(self, images: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+        """Convert (batch, 3, height, width) BGR 0–255 images to the model's input, in fp32 unless told."""
         if self.channels == "rgb":
             images = images.flip(-3)
-        if self.mean is None or self.std is None:
-            return images.to(dtype)
-        return standardize(images, self.mean, self.std).to(dtype)
+        if self.mean is not None and self.std is not None:
+            images = standardize(images, self.mean, self.std)
+        return images.float() if dtype is None else images.to(dtype)
 
     def restore(self, inputs: Tensor) -> Tensor:
         """Convert a model's (batch, 3, height, width) inputs back to uint8 BGR images."""
         if self.mean is not None and self.std is not None:
             mean_255, std_255 = _statistics(self.mean, self.std, inputs.device)
             inputs = inputs * std_255.view(-1, 1, 1) + mean_255.view(-1, 1, 1)
-        images = inputs.float().round().clamp(0, 255).to(torch.uint8)
+        images = inputs.float().round().clamp(0, 255).byte()
         return images.flip(-3) if self.channels == "rgb" else images
 
 
@@ -51,10 +54,14 @@ def standardize(
 ) -> Tensor:
     """Normalise 0–255 pixels to fp32 standard scores. `shape` says how `mean` and `std` broadcast."""
     mean_255, std_255 = _statistics(mean, std, images.device)
-    return images.to(torch.float32, copy=True).sub_(mean_255.view(shape)).div_(std_255.view(shape))
+    return images.to(mean_255.dtype, copy=True).sub_(mean_255.view(shape)).div_(std_255.view(shape))
 
 
 @lru_cache(maxsize=16)
 def _statistics(mean: tuple[float, ...], std: tuple[float, ...], device: torch.device) -> tuple[Tensor, ...]:
     """Put mean and std on the device, on a 0–255 scale. Cached, as a copy would make every step wait."""
-    return tuple(torch.tensor([255 * value for value in values], device=device) for values in (mean, std))
+    import torch  # noqa: PLC0415
+
+    return tuple(
+        torch.tensor([255 * value for value in values], device=device).float() for values in (mean, std)
+    )

@@ -3,6 +3,7 @@
 import math
 import os
 import shutil
+import sys
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path, PurePosixPath
@@ -30,6 +31,40 @@ def usable_cores(root: Path = Path("/")) -> int:
             if quota > 0:
                 cores = min(cores, math.ceil(quota / period))
     return cores
+
+
+def local_world_size() -> int:
+    """Return the number of ranks on this machine."""
+    return int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+
+
+def cores_per_rank() -> int:
+    """Return this rank's share of the cores, within a container's CPU quota."""
+    return max(usable_cores() // local_world_size(), 1)
+
+
+def default_workers(device_type: str) -> int:
+    """Return the number of loader workers. An accelerator needs every spare core; a CPU needs its own."""
+    cores = cores_per_rank()
+    return cores // 8 if device_type == "cpu" else min(max(cores - 1, 1), 16)
+
+
+def default_threads(device_type: str) -> int:
+    """Return the number of threads to compute with.
+
+    It does not follow data_num_workers, because on a CPU it decides the last bits of every result.
+    """
+    spare = cores_per_rank() - default_workers(device_type)
+    return min(spare, thread_limit()) if device_type == "cpu" else 1
+
+
+def thread_limit() -> int:
+    """Return torch's number of threads or, in a process without torch, the number that it would start with."""
+    if torch := sys.modules.get("torch"):
+        return torch.get_num_threads()
+    with suppress(KeyError, ValueError):
+        return max(int(os.environ["OMP_NUM_THREADS"]), 1)
+    return min(psutil.cpu_count(logical=False) or usable_cores(), usable_cores())
 
 
 def available_memory(root: Path = Path("/")) -> int:

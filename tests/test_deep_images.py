@@ -15,8 +15,9 @@ from detector.checkpoint import load_checkpoint
 from detector.deploy.calibration import calibration_images
 from detector.errors import DataError, SettingError
 from detector.exp import Exp
-from detector.exp.resolve import resolve, resolve_for_model
+from detector.exp.resolve import resolve
 from detector.exp.start import Start
+from detector.exp.trained import resolve_for_model
 from tests.engine.runs import Run
 from tests.inference.samples import SETTINGS, assert_same, picture, write_checkpoint
 
@@ -142,7 +143,7 @@ def test_evaluation_uses_it_and_refuses_another_depth(model, data, tmp_path):
 
 def test_int8_calibrates_with_it(data):
     options = standalone.InferenceOptions((64, 64), pixel_range=(0, 8190))
-    exps = (resolve_for_model(experiment(data[bits]), {}, CPU) for bits in (8, 12))
+    exps = (resolve_for_model(experiment(data[bits]), {}, "cpu") for bits in (8, 12))
     plain, deep = (calibration_images(exp, options).float() for exp in exps)
     torch.testing.assert_close(deep.max(), plain.max() / 2, atol=1, rtol=0)
 

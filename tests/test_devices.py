@@ -102,7 +102,7 @@ def test_workers_respect_a_cpu_quota(tmp_path, monkeypatch, membership, files, c
     monkeypatch.setattr(os, "sched_getaffinity", lambda pid: range(64), raising=False)
     assert resources.usable_cores(tmp_path) == cores
     monkeypatch.setattr(resources, "usable_cores", lambda: cores)
-    assert 1 <= devices.default_workers(GPU) <= cores
+    assert 1 <= resources.default_workers("cuda") <= cores
 
 
 def test_a_loader_gives_up_depth_then_pinning_then_workers_as_memory_shrinks(monkeypatch, logs):

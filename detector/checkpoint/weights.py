@@ -11,9 +11,9 @@ from detector.checkpoint.coco_classes import COCO_CLASSES
 from detector.checkpoint.format import Checkpoint
 from detector.errors import CheckpointError, some_of
 from detector.models.adapter import FoundationYOLOX
+from detector.models.architectures import OWN_BACKBONES
 from detector.models.base import DetectionModel, is_within
 from detector.models.head import YOLOXHead
-from detector.models.yolox import OWN_BACKBONES
 from detector.tasks import BOXES, Task
 
 _LEAST_SHARE_TO_FINE_TUNE = 0.25

@@ -5,12 +5,12 @@ import os
 from itertools import takewhile
 from pathlib import Path
 
+import detector
 from detector.cli.console import launched_rank
 from detector.cli.eval import add_split_argument, run_folder
 from detector.cli.experiment import add_experiment_arguments, experiment_from
 from detector.cli.outputs import check_json_destination
 from detector.cli.trained import add_search_arguments, search_options
-from detector.evaluation.compare import compare
 from detector.exp.settings import TYPES
 from detector.files import write_json
 
@@ -42,7 +42,7 @@ def run(args: argparse.Namespace) -> None:
     exp = experiment_from(args, required=False, bootstrap=args.bootstrap)
     check_json_destination(args.json, [*models, args.exp_file])
     last = Path(*models[-1:])
-    comparison = compare(
+    comparison = detector.compare(
         models,
         exp,
         split=args.split or "val",

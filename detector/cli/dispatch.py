@@ -18,7 +18,7 @@ from detector.files import file_of, full_disk_error, temporary_home
 from detector.runtime.ownership import as_command
 
 # Each is a module of this package with `add_arguments(parser)` and `run(args)`. Only the chosen one is
-# imported, so that `detector --help` and the data commands do not wait for torch.
+# imported, and only its `run` may import torch, so that `--help` and a mistake are answered at once.
 COMMANDS = {
     "train": "train a model",
     "eval": "evaluate a checkpoint on a dataset",

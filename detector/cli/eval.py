@@ -5,6 +5,8 @@ from pathlib import Path
 
 from loguru import logger
 
+import detector
+from detector.choices import SPLITS
 from detector.cli.console import launched_rank
 from detector.cli.experiment import (
     add_experiment_arguments,
@@ -20,8 +22,6 @@ from detector.cli.trained import (
     search_options,
 )
 from detector.errors import SettingError
-from detector.evaluation.evaluate import evaluate
-from detector.evaluation.scores import SPLITS
 from detector.exp import Exp
 from detector.files import write_json
 from detector.reporting.metrics import METRICS_FILE
@@ -109,7 +109,7 @@ def run(args: argparse.Namespace) -> None:
         if getattr(args, flag) is not None:
             logger.warning(f"--{flag} has no effect: {reason}.")
     report_dir = args.report or run_folder(Path(ckpt), exp) / f"eval_{split}"
-    results = evaluate(
+    results = detector.evaluate(
         exp,
         ckpt,
         split=split,

@@ -1,18 +1,18 @@
 """What the commands that build a model share: choosing the experiment, and the ranks to run it on."""
 
+from __future__ import annotations
+
 import argparse
-from importlib import import_module
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from loguru import logger
 
-from detector import devices
-from detector.compat import load_experiment
 from detector.errors import SettingError
-from detector.exp import Exp, get_exp
-from detector.exp.checks import check_settings
 from detector.exp.parse import parse_overrides
 from detector.runtime.ownership import is_launched_rank
+
+if TYPE_CHECKING:
+    from detector.exp import Exp
 
 
 def add_experiment_arguments(parser: argparse.ArgumentParser) -> None:
@@ -38,6 +38,8 @@ def add_rank_arguments(parser: argparse.ArgumentParser) -> None:
 
 def experiment_from(args: argparse.Namespace, *, required: bool, **flags: Any) -> Exp:
     """Build the command's experiment. `flags` are settings with flags of their own: None where not given."""
+    from detector.exp import Exp, get_exp
+
     flags |= {
         "precision": args.precision,
         "legacy": args.legacy,
@@ -46,6 +48,8 @@ def experiment_from(args: argparse.Namespace, *, required: bool, **flags: Any) -
     given = {name: value for name, value in flags.items() if value is not None}
     settings = parse_overrides(args.settings) | given
     if args.exp_file:
+        from detector.compat import load_experiment
+
         if args.name:
             logger.warning("-n has no effect beside -f.")
         exp = load_experiment(args.exp_file, **settings)
@@ -58,6 +62,9 @@ def experiment_from(args: argparse.Namespace, *, required: bool, **flags: Any) -
 
 def ran_as_ranks(args: argparse.Namespace, exp: Exp, *, shares_batches: bool) -> bool:
     """If the command asks for several ranks, run it again as each of them, and wait for them."""
+    from detector import devices
+    from detector.exp.checks import check_settings
+
     if is_launched_rank():
         return False
     ranks = devices.default_ranks(exp.device) if args.devices is None else args.devices
@@ -71,7 +78,7 @@ def ran_as_ranks(args: argparse.Namespace, exp: Exp, *, shares_batches: bool) ->
     if ranks * args.num_machines == 1:
         return False
     check_settings(exp, ranks * args.num_machines if shares_batches else 1)
-    # The launcher is slow to import, and most commands do without it.
-    launcher = import_module("detector.runtime.launch")
-    launcher.launch(args.argv, ranks, args.num_machines, args.machine_rank, args.dist_url)
+    from detector.runtime.launch import launch
+
+    launch(args.argv, ranks, args.num_machines, args.machine_rank, args.dist_url)
     return True

@@ -6,11 +6,8 @@ from typing import cast, get_args
 
 from loguru import logger
 
+from detector.choices import OLDEST_OPSET, OPSET, ExportFormat, ExportPrecision, Form
 from detector.cli.trained import add_model_arguments, model_from
-from detector.deploy.export import export
-from detector.deploy.graph import ExportPrecision, Form
-from detector.deploy.onnx import OLDEST_OPSET, OPSET
-from detector.deploy.write import ExportFormat, default_name
 from detector.errors import SettingError
 from detector.exp.parse import parse_overrides
 
@@ -58,6 +55,9 @@ def run(args: argparse.Namespace) -> None:
         )
     # Tracing happens on the CPU, so a GPU would only be held for nothing.
     detector, exp = model_from(args, device=settings.get("device", "cpu"))
+    from detector.deploy.export import export
+    from detector.deploy.write import default_name
+
     beside = Path(detector.path.name) if args.ckpt == "pretrained" else detector.path
     export(
         detector,

@@ -2,13 +2,13 @@
 
 import argparse
 import os
+import sys
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext, suppress
 from itertools import count, islice
 from pathlib import Path
 
-import torch
 from loguru import logger
 
 from detector.cli.outputs import check_json_destination
@@ -22,14 +22,11 @@ from detector.cli.trained import (
 from detector.datasets.discovery.folders import RESULTS_FOLDER
 from detector.datasets.formats import WRITABLE
 from detector.errors import SettingError
-from detector.evaluation.candidate import with_origins
 from detector.exp import Exp
 from detector.exp.settings import TYPES
 from detector.inference.detector import Detector
 from detector.inference.inputs import Input, find_inputs
 from detector.inference.predict import write_predictions
-from detector.inference.prelabels import DatasetWriter
-from detector.inference.selection import SELECTION_CONFIDENCE, select_inputs
 from detector.inference.video import import_av
 from detector.inference.writers import (
     JsonWriter,
@@ -78,7 +75,7 @@ def run(args: argparse.Namespace) -> None:
     detector = detector.with_options(classes=_classes(args.classes, detector), **search_options(args))
     if detector.options_summary:
         logger.info(f"Using {detector.options_summary}")
-    if exp.num_threads:
+    if torch := sys.modules.get("torch"):  # An export in another runtime has had its threads already.
         torch.set_num_threads(exp.num_threads)
 
     with _new_folder(exp) if _uses_folder(args) and not args.output else nullcontext(args.output) as folder:
@@ -90,6 +87,9 @@ def _predict(
 ) -> None:
     writers = _writers(args, detector, sources, folder)
     if args.select:
+        from detector.evaluation.candidate import with_origins
+        from detector.inference.selection import SELECTION_CONFIDENCE, select_inputs
+
         sources = select_inputs(
             detector.with_confidence_at_most(SELECTION_CONFIDENCE).stream(sources, stride=args.stride),
             args.select,
@@ -143,6 +143,8 @@ def _writers(
         writers.append(PictureWriter(folder))
     check_writers(writers, sources, args.overwrite)
     if args.dataset:
+        from detector.inference.prelabels import DatasetWriter
+
         check_outputs(
             "The command", filter(None, (folder, args.json)), lambda _: None, outside=[args.dataset]
         )

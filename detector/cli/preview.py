@@ -1,28 +1,26 @@
 """Draw augmented batches as the model will see them. It takes the same experiment and settings as `train`."""
 
+from __future__ import annotations
+
 import argparse
 from itertools import islice
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-import torch
 from loguru import logger
 
 from detector.cli.experiment import add_experiment_arguments, experiment_from
 from detector.datasets.discovery.folders import OUTPUT_MARK, make_output_folder
 from detector.drawing import save_sheet
-from detector.engine.train import assemble
 from detector.errors import SettingError
 from detector.exp.derived import as_given
-from detector.exp.network import read_checkpoint
-from detector.exp.resolve import resolve
-from detector.exp.start import Start
-from detector.losses import simota
-from detector.models import YOLOX, DetectionModel, Grid
 from detector.outputs import check_outputs, foreign, recorded
-from detector.reporting.preview import batch_sheet
-from detector.runtime.session import session
-from detector.runtime.watchdog import Watchdog
-from detector.structures import Batch
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from detector.models import DetectionModel, Grid
+    from detector.structures import Batch
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -54,6 +52,17 @@ def run(args: argparse.Namespace) -> None:
     )
     if not 1 <= epoch <= exp.max_epoch or batches < 1:
         raise SettingError(f"--epoch must be from 1 to {exp.max_epoch}, and --batches at least 1.")
+    import torch
+
+    from detector.engine.train import assemble
+    from detector.exp.network import read_checkpoint
+    from detector.exp.resolve import resolve
+    from detector.exp.start import Start
+    from detector.models import YOLOX
+    from detector.reporting.preview import batch_sheet
+    from detector.runtime.session import session
+    from detector.runtime.watchdog import Watchdog
+
     with session(exp.device, exp.dist_backend, Watchdog(exp.stall_minutes)) as place:
         start = Start(weights=read_checkpoint(args.ckpt, exp) if args.ckpt else None)
         state, loader = assemble(resolve(exp, start, place.device), start, place.device)
@@ -67,15 +76,17 @@ def run(args: argparse.Namespace) -> None:
         make_output_folder(folder)
         stream = islice(loader.batches(schedule.plan, first, model.pixels), len(paths))
         for batch, path in zip(stream, paths, strict=True):
-            assigned = _assigned(model, batch) if args.anchors else None
+            with torch.no_grad():
+                assigned = _assigned(model, batch) if args.anchors else None
             with recorded(path):
                 save_sheet(batch_sheet(batch, model.pixels, state.classes, assigned, state.task), path)
             logger.info(f"Wrote {path} (seed={state.exp.seed})")
 
 
-@torch.no_grad()
-def _assigned(model: DetectionModel, batch: Batch) -> tuple[torch.Tensor, Grid]:
+def _assigned(model: DetectionModel, batch: Batch) -> tuple[Tensor, Grid]:
     """Return SimOTA's choice, by the task's own overlap as in the loss, and its grid."""
+    from detector.losses import simota
+
     raw, grid = model(batch.images), model.grid(batch.images)
     if model.branch is None or batch.shapes is None:
         return simota(raw, batch.targets, batch.counts, grid), grid

@@ -8,6 +8,7 @@ from typing import get_args
 
 from loguru import logger
 
+from detector.choices import SPLITS
 from detector.cli.outputs import check_json_destination
 from detector.datasets import DEFAULT_VAL_FRACTION, Dataset, Index, load_dataset
 from detector.datasets.holdout import splitting_by
@@ -19,7 +20,6 @@ from detector.evaluation.results import task_of_results
 from detector.evaluation.scores import (
     NEARLY_ZERO,
     SCORERS,
-    SPLITS,
     describe_split,
     warn_about_split,
 )

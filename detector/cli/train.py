@@ -1,27 +1,29 @@
 """Train a model. Example: detector train -n yolox-s -c pretrained -b 16 data_dir=my_data max_epoch=50"""
 
+from __future__ import annotations
+
 import argparse
 import os
 from pathlib import Path
-from typing import get_args
+from typing import TYPE_CHECKING, get_args
 
 from loguru import logger
 
-from detector.checkpoint import load_checkpoint
-from detector.checkpoint.format import BEST, LATEST, checkpoint_in
+import detector
+from detector.choices import TrackerName
 from detector.cli.experiment import (
     add_experiment_arguments,
     add_rank_arguments,
     experiment_from,
     ran_as_ranks,
 )
-from detector.engine.train import train
 from detector.errors import SettingError
-from detector.exp import Exp
 from detector.exp.parse import parse_overrides
 from detector.exp.reference import as_help
 from detector.reporting.metrics import METRICS_FILE
-from detector.reporting.trackers import TrackerName
+
+if TYPE_CHECKING:
+    from detector.exp import Exp
 
 _WANDB_VARIABLES = {
     "project": "WANDB_PROJECT",
@@ -84,11 +86,14 @@ def run(args: argparse.Namespace) -> None:
             f"There is no {ours} to resume, but there is {theirs}. Add output_dir={theirs.parent} to continue that "
             "run, or choose another name with -expn."
         )
-    train(exp, args.ckpt, resume=args.resume, overwrite=args.overwrite, start_epoch=args.start_epoch)
+    detector.train(exp, args.ckpt, resume=args.resume, overwrite=args.overwrite, start_epoch=args.start_epoch)
 
 
 def _folder_to_continue_in(ckpt: Path, exp: Exp, resume: bool) -> dict[str, Path | str]:
     """Name a run that only -c describes. Resuming goes on in place, and a new run after `pets` is `pets_2`."""
+    from detector.checkpoint import load_checkpoint
+    from detector.checkpoint.format import BEST, LATEST, checkpoint_in
+
     checkpoint = load_checkpoint(ckpt := checkpoint_in(ckpt, LATEST if resume else BEST))
     if not checkpoint.settings:
         raise SettingError(f"{ckpt} does not say which model it is. Name it, as in -n yolox-s.")

@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from detector.checkpoint.format import BEST
 from detector.cli.experiment import add_experiment_arguments, experiment_from
 from detector.datasets.formats.sidecars import read_class_names
 from detector.datasets.parsing import class_name
@@ -88,6 +87,8 @@ def model_from(args: argparse.Namespace, **flags: Any) -> tuple[Detector, Exp]:
 
 
 def best_of_run(exp: Exp) -> Path:
+    from detector.checkpoint.format import BEST
+
     if exp.exp_name is None:
         raise SettingError("Give a checkpoint with -c, or the name of a run with -expn.")
     if not (best := Path(exp.output_dir, exp.exp_name, BEST)).is_file():

@@ -10,7 +10,7 @@ from detector.compat.file import YoloxFile, additions
 from detector.compat.stock import models as stock
 from detector.errors import SettingError, some_of
 from detector.exp.settings import Settings
-from detector.models.yolox import OWN_BACKBONES, Architecture
+from detector.models.architectures import OWN_BACKBONES, Architecture
 
 _STAND_INS = stock.CSPDarknet, stock.YOLOFPN, stock.YOLOPAFPN, stock.YOLOX, stock.YOLOXHead
 # In YOLOX the head also assigns, scores and decodes.

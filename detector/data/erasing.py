@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal, get_args
+from typing import get_args
 
 import numpy as np
 import torch
@@ -10,14 +10,12 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from detector.boxes import area, to_corners
+from detector.choices import EraseMode
 from detector.data.prefetcher import to_device
 from detector.data.seeding import keyed_rng
 from detector.errors import SettingError
 from detector.objects import split_targets
 from detector.standalone import PADDING
-
-EraseMode = Literal["const", "rand", "pixel"]
-"""What fills an erased rectangle: grey, one random colour, or noise."""
 
 _AREA_RANGE = (0.02, 1 / 3)
 _MAX_ASPECT_RATIO = 1 / 0.3

@@ -5,12 +5,12 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import replace
-from typing import Literal
 
 import numpy as np
 from loguru import logger
 from numpy.typing import NDArray
 
+from detector.choices import SplitRule
 from detector.datasets.analysis.copies import copies_among
 from detector.datasets.analysis.groups import Groups, find_groups
 from detector.datasets.analysis.near_duplicates import SIMILARITY, most_alike, signatures
@@ -20,9 +20,6 @@ from detector.datasets.index import Dataset, Index, join_indexes
 from detector.datasets.unchanged import unchanged_prelabels
 from detector.errors import DataError
 
-DEFAULT_VAL_FRACTION = 0.1
-
-SplitRule = Literal["group", "name"]
 SPLIT_RULE: ContextVar[SplitRule] = ContextVar("split_rule", default="group")
 """A run's `split_by`. It is no argument, since it must also reach the `load_dataset` in a custom `get_data`."""
 

@@ -13,9 +13,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from detector.choices import DEFAULT_VAL_FRACTION
 from detector.datasets.analysis.near_duplicates import NearDuplicate, find_near_duplicates
 from detector.datasets.checks import repeated_boxes, repeated_images
-from detector.datasets.holdout import DEFAULT_VAL_FRACTION, hold_out, pooled_if_same
+from detector.datasets.holdout import hold_out, pooled_if_same
 from detector.datasets.index import Dataset, Index
 from detector.datasets.problems import Kind, Problem
 from detector.errors import DataError, some_of

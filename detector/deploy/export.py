@@ -12,20 +12,22 @@ from loguru import logger
 from torch import Tensor
 
 from detector import distributed
+from detector.choices import ExportFormat
 from detector.deploy.calibration import calibration_images, images_of
 from detector.deploy.graph import ExportPrecision, Form, has_raw_form
-from detector.deploy.write import ExportFormat, ExportRequest, check_request, format_of, size_of, write_export
+from detector.deploy.write import ExportRequest, check_request, format_of, size_of, write_export
 from detector.errors import CheckpointError, DataError, RunError, UsageError
 from detector.evaluation.candidate import with_origins
 from detector.evaluation.compare import compare
 from detector.evaluation.scores import FEWEST_RESAMPLES
 from detector.exp import Exp
 from detector.exp.derived import as_given
-from detector.exp.resolve import resolve_for_model
 from detector.exp.settings import Scope, in_scope, is_given, without_paths
-from detector.inference.backends import ExportBackend, TorchBackend
+from detector.exp.trained import resolve_for_model
 from detector.inference.detector import Detector
-from detector.inference.load import OPTION_OF_SETTING
+from detector.inference.export_backend import ExportBackend
+from detector.inference.model_settings import OPTION_OF_SETTING
+from detector.inference.torch_backend import TorchBackend
 from detector.runtime.ownership import is_launched_rank
 from detector.text import table
 
@@ -83,7 +85,7 @@ def export(
     if data_dir:
         exp.update(data_dir=data_dir)
     detector = replace(detector, info=with_origins(detector))
-    resolved = resolve_for_model(exp, detector.info.settings, detector.backend.device)
+    resolved = resolve_for_model(exp, detector.info.settings, detector.backend.device.type)
     has_data = resolved.data_dir or resolved.sources or type(exp).find_data is not Exp.find_data
     if precision == "int8" and not has_data:
         raise DataError(f"INT8 needs images to calibrate on, and {detector.path} names none. Give data_dir.")

@@ -2,21 +2,19 @@
 
 import copy
 from dataclasses import dataclass
-from typing import Any, Literal, Self
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 from torchvision.ops import nms
 
+from detector.choices import ExportPrecision, Form
 from detector.deploy.quantize import Layer
 from detector.inference.postprocess import candidates, vote
 from detector.models import YOLOX, DetectionModel, Grid
 from detector.models.branch import Outputs
 from detector.models.grid import activate
 from detector.standalone import ONE_OBJECT_IOU, InferenceOptions
-
-Form = Literal["raw", "decoded", "nms"]
-ExportPrecision = Literal["fp32", "fp16", "int8"]
 
 
 def has_raw_form(model: DetectionModel) -> bool:

@@ -10,15 +10,13 @@ from typing import Any
 
 import torch
 
+from detector.choices import OLDEST_OPSET, OPSET
 from detector.deploy.graph import Job
 from detector.deploy.program import trace
 from detector.deploy.qdq import insert_qdq
 from detector.errors import SettingError
 from detector.extras import import_extra
 
-OPSET = 18
-"""The default, and the oldest that torch's present exporter writes."""
-OLDEST_OPSET = 11
 _OLDEST_INT8_OPSET = 13
 """The first with a step for each channel of the weights."""
 _OLDEST_ATTENTION_OPSET = 14

@@ -16,7 +16,8 @@ from detector.deploy.layers import run_watched
 from detector.deploy.shapes import best_anchors, signatures
 from detector.errors import RunError, SettingError
 from detector.images import Size
-from detector.inference.backends import ExportBackend, TorchBackend
+from detector.inference.export_backend import ExportBackend
+from detector.inference.torch_backend import TorchBackend
 from detector.models import DetectionModel
 from detector.models.branch import Outputs
 from detector.models.grid import split

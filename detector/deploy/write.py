@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 from tempfile import TemporaryDirectory, mkdtemp
-from typing import Any, Literal, get_args
+from typing import Any, get_args
 
 import torch
 from loguru import logger
@@ -26,13 +26,12 @@ from detector.deploy.verify import check_fits_fp16, verify
 from detector.errors import CheckpointError, RunError, SettingError, some_of
 from detector.extras import import_extra
 from detector.files import PARTIAL_SUFFIX, atomic_write, replace_file, write_json
-from detector.inference.backends import ExportBackend, TorchBackend
 from detector.inference.detector import Detector
+from detector.inference.export_backend import ExportBackend
+from detector.inference.torch_backend import TorchBackend
 from detector.models import DetectionModel
 from detector.outputs import check_outputs, is_our_model
 from detector.standalone import METADATA_FILE, RUNTIMES
-
-ExportFormat = Literal["onnx", "pt2", "openvino", "ncnn", "litert"]
 
 
 @dataclass(frozen=True)

@@ -18,8 +18,8 @@ from detector.images import MIN_SIDE
 from detector.losses import Objective, YOLOXLoss
 from detector.losses.yolox import ClassWeightedLoss
 from detector.models import DetectionModel
+from detector.models.architectures import OWN_BACKBONES
 from detector.models.blocks import eval_mode
-from detector.models.yolox import OWN_BACKBONES
 from detector.structures import Batch
 
 # Compiled code builds SimOTA's table of overlaps whole, so more crowded batches run uncompiled.

@@ -19,7 +19,7 @@ from detector.exp.experiment import call_hook
 from detector.exp.resolve import Run
 from detector.exp.settings import Scope, in_scope, settings_of
 from detector.inference.detector import Detector
-from detector.inference.load import detector_of
+from detector.inference.torch_models import detector_of
 from detector.losses import Objective
 from detector.losses.objective import require_argument
 from detector.models import DetectionModel

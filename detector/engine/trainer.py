@@ -27,8 +27,9 @@ from detector.evaluation.validator import Validator
 from detector.exp.settings import DATA_PATHS, Scope, in_scope
 from detector.exp.start import Start
 from detector.inference.detector import Detector
-from detector.inference.load import OPTION_OF_SETTING
-from detector.runtime.signals import Decision, StopRequests
+from detector.inference.model_settings import OPTION_OF_SETTING
+from detector.runtime.signals import StopRequests
+from detector.runtime.vote import Decision, Vote
 from detector.runtime.watchdog import Watchdog
 from detector.structures import Batch, Detections
 
@@ -71,7 +72,7 @@ class Trainer:
                     self._validate()
                 while not self.schedule.finished:
                     self._label_photos_if_due()
-                    vote = self.requests.start_vote(save=self.run_dir.is_overdue(self.exp.checkpoint_minutes))
+                    vote = Vote(self.requests, save=self.run_dir.is_overdue(self.exp.checkpoint_minutes))
                     batches = self._next_batches()
                     self._train_on(batches)
                     self.logger.log_step(*batches)
@@ -105,7 +106,7 @@ class Trainer:
 
         if (objects := teacher.label(self_training.photos, should_continue)) is None:
             self._save_latest()
-            self._stop_for(self.requests.start_vote().result().signal)
+            self._stop_for(Vote(self.requests).result().signal)
         self_training.take(objects or (), self.schedule.step)
         self._batches = None
 
@@ -262,7 +263,7 @@ class Trainer:
 
         detections = self.validator.detect(detector, should_continue, loss)
         if detections is None:
-            self._stop_for(self.requests.start_vote().result().signal)
+            self._stop_for(Vote(self.requests).result().signal)
         return detections or {}
 
     def _save_latest(self) -> None:

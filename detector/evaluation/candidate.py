@@ -39,11 +39,11 @@ from detector.exp.data import (
 )
 from detector.exp.derived import derive, fill
 from detector.exp.inheritance import no_data_message
-from detector.exp.resolve import resolve_for_model
 from detector.exp.settings import DATA_PATHS, is_given
 from detector.exp.task import to_score
-from detector.inference.backends import ExportBackend
+from detector.exp.trained import resolve_for_model
 from detector.inference.detector import Detector
+from detector.inference.export_backend import ExportBackend
 from detector.inference.load import AnyModel, open_model
 from detector.progress import progress
 from detector.runtime.watchdog import Watchdog
@@ -70,7 +70,7 @@ class Candidate:
         detector, exp = open_model(model, given, device, names, shared=True)
         detector = replace(detector, info=distributed.on_main(partial(with_origins, detector)))
         if isinstance(detector.backend, ExportBackend):  # It may have learnt where its data is.
-            exp = resolve_for_model(given, detector.info.settings, device)
+            exp = resolve_for_model(given, detector.info.settings, device.type)
             fill(exp, task=detector.task)
         if is_given(exp, "test_conf"):
             return cls(detector.with_options(confidence=exp.test_conf, **overrides), exp)

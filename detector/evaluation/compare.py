@@ -28,8 +28,9 @@ from detector.exp import Exp
 from detector.exp.data import folders_in
 from detector.exp.derived import as_given
 from detector.exp.settings import Scope, in_scope
-from detector.inference.backends import TorchBackend
-from detector.inference.load import OPTION_OF_SETTING, AnyModel
+from detector.inference.load import AnyModel
+from detector.inference.model_settings import OPTION_OF_SETTING
+from detector.inference.torch_backend import TorchBackend
 from detector.reporting.metrics import METRICS_FILE, read_history
 from detector.runtime.session import session
 from detector.runtime.watchdog import Watchdog

@@ -22,8 +22,8 @@ from detector.data.prefetcher import DataPrefetcher
 from detector.data.samplers import Item
 from detector.datasets import ImageStore, Index
 from detector.images import Size
-from detector.inference.backends import TorchBackend
 from detector.inference.detector import Detector
+from detector.inference.torch_backend import TorchBackend
 from detector.losses.objective import apply_loss
 from detector.models import DetectionModel, Grid
 from detector.models.blocks import eval_mode

@@ -22,8 +22,6 @@ from detector.tasks import BOXES, Task
 from detector.text import table
 
 SCORERS: tuple[Scorer, ...] = get_args(Scorer)
-SPLITS = ("train", "val", "test", "all")
-"""What can be scored. "all" joins every split that has boxes."""
 MAX_DETECTIONS = BOXES.max_detections
 FEWEST_RESAMPLES, MOST_RESAMPLES = 100, 100_000
 NEARLY_ZERO = 0.005

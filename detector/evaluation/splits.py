@@ -3,9 +3,9 @@
 from collections.abc import Callable
 from contextlib import suppress
 
+from detector.choices import SPLITS
 from detector.datasets import Dataset
 from detector.errors import DataError, SettingError, UsageError
-from detector.evaluation.scores import SPLITS
 
 
 def images_to_score(

@@ -10,7 +10,7 @@ from detector.exp.settings import (
     normalize,
 )
 from detector.images import MAX_STRIDE
-from detector.models.yolox import OWN_BACKBONES
+from detector.models.architectures import OWN_BACKBONES
 
 
 def check_settings(exp: Exp, world_size: int = 1) -> None:

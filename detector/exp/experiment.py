@@ -1,28 +1,31 @@
-"""An experiment: the settings, and the methods to override to bring in custom code."""
+"""An experiment: the settings, and the methods to override to bring in custom code.
+
+Each method imports what it builds, so that an experiment is set up and checked without torch.
+"""
+
+from __future__ import annotations
 
 import os
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import fields
 from pathlib import Path
-from typing import Any, Protocol, Self, TypeVar, runtime_checkable
-
-import numpy as np
-import torch
-from torch import nn
+from typing import TYPE_CHECKING, Any, Protocol, Self, TypeVar, runtime_checkable
 
 from detector.checkpoint.coco_classes import COCO_CLASSES
-from detector.data import Augmentation, Transform
-from detector.data.multiscale import size_in_strides
-from detector.datasets import Dataset, load_dataset
 from detector.errors import SettingError, some_of
 from detector.exp import recipes
 from detector.exp.settings import Settings, followers, override
 from detector.images import Size
-from detector.losses import Objective, YOLOXLoss
-from detector.losses.yolox import ClassWeightedLoss
-from detector.models import Architecture, DetectionModel, Roles, build_model
-from detector.optim import LRSchedule, build_optimizer
-from detector.reporting.callbacks import Callback
+
+if TYPE_CHECKING:
+    import numpy as np
+    import torch
+    from torch import nn
+
+    from detector.data import Augmentation, Transform
+    from detector.datasets import Dataset
+    from detector.models import DetectionModel
+    from detector.reporting.callbacks import Callback
 
 T = TypeVar("T")
 
@@ -68,6 +71,7 @@ class Exp(Settings):
 
     def get_data(self, folder: Path, splits: Collection[str]) -> Dataset:
         """Read the dataset in `folder`, which is `data_dir`, or one of `extra_data` or of `sources`."""
+        from detector.datasets import load_dataset
 
         def given(suffix: str) -> dict[str, str]:
             if str(folder) in self.extra_data:  # The explicit paths are data_dir's.
@@ -91,6 +95,8 @@ class Exp(Settings):
 
     def get_model(self) -> DetectionModel:
         """Build a freshly initialised network. Outside a run, and with no data named, it has COCO's 80 classes."""
+        from detector.models import Architecture, build_model
+
         if self.data_dir or self.sources:
             self._require("num_classes")
         architecture = Architecture(self.depth, self.width, self.depthwise, self.backbone)
@@ -103,6 +109,8 @@ class Exp(Settings):
 
     def get_loss(self) -> nn.Module:
         """Build the loss: a module called as `loss(raw, targets, counts, grid, use_l1)` that gives named terms."""
+        from detector.losses.yolox import ClassWeightedLoss, YOLOXLoss
+
         weights = self.class_loss_weights or ()
         return ClassWeightedLoss(weights) if any(weight != 1 for weight in weights) else YOLOXLoss()
 
@@ -112,10 +120,16 @@ class Exp(Settings):
         Override it where a loss needs more than the head's output, as distillation does. Parameters and buffers of
         its own are optimised and saved for resuming, and stay out of the moving average and of exports.
         """
+        from torch import nn
+
+        from detector.losses import Objective
+
         return Objective(model, call_hook(self.get_loss, nn.Module))
 
     def get_augmentation(self) -> Augmentation:
         """Collect the settings of the built-in augmentation. To add one of your own, override `get_transform`."""
+        from detector.data import Augmentation
+
         names = [field.name for field in fields(Augmentation)]
         self._require(*(name for name in names if name != "mixup_flip_prob"), "enable_mixup")
         values = {name: getattr(self, name) for name in names}
@@ -133,6 +147,11 @@ class Exp(Settings):
 
     def get_optimizer(self, model: nn.Module) -> torch.optim.Optimizer:
         """Build the optimiser. A parameter group's `lr_scale`, if it has one, multiplies the learning rate."""
+        import torch
+
+        from detector.models import DetectionModel, Roles
+        from detector.optim import build_optimizer
+
         self._require("optimizer_type", "lr", "weight_decay", "backbone_lr_scale", "class_lr_scale")
         roles = model.roles if isinstance(model, DetectionModel) else Roles()
         scales = {
@@ -148,6 +167,8 @@ class Exp(Settings):
 
     def get_lr_scheduler(self, lr: float, iters_per_epoch: int) -> Scheduler:
         """Build the learning-rate schedule, given the peak learning rate `lr`."""
+        from detector.optim import LRSchedule
+
         self._require("scheduler", "warmup_epochs", "no_aug_epochs")
         return LRSchedule(
             self.scheduler,
@@ -163,6 +184,8 @@ class Exp(Settings):
 
     def get_random_size(self, epoch: int, rng: np.random.Generator) -> Size:
         """Draw one multiscale (height, width). Only rank 0 is asked, and ahead of use; `epoch` counts from 0."""
+        from detector.data.multiscale import size_in_strides
+
         least, greatest = recipes.random_size(self)
         return size_in_strides(int(rng.integers(least, greatest + 1)), self.input_size)
 

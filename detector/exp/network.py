@@ -14,8 +14,8 @@ from detector.exp.task import add_branch
 from detector.hub import fetch_weights
 from detector.models import ARCHITECTURES, DetectionModel
 from detector.models.adapter import FoundationYOLOX
+from detector.models.architectures import OWN_BACKBONES
 from detector.models.foundation import Foundation, read_foundation
-from detector.models.yolox import OWN_BACKBONES
 from detector.pixels import LEGACY_PIXELS, PixelFormat
 from detector.tasks import BOXES, Task
 

@@ -5,11 +5,11 @@ A setting comes from the user, else from a checkpoint, else from the machine, el
 
 import copy
 import math
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from loguru import logger
@@ -30,14 +30,15 @@ from detector.exp import recipes
 from detector.exp.auto_batch import fit_batch_size
 from detector.exp.checks import check_settings
 from detector.exp.data import classes_of, data_folders
-from detector.exp.derived import as_given, carry, derive, fill, frozen, inherit, variant
+from detector.exp.derived import as_given, carry, derive, fill, frozen, variant
 from detector.exp.experiment import Exp
 from detector.exp.inheritance import inherit_settings, load_run_data, repeat_command
-from detector.exp.settings import SPLIT_PATHS, TYPES, Scope, in_scope, is_given
+from detector.exp.settings import TYPES, is_given
 from detector.exp.start import START_OVER, Start, yolox_epochs_done
 from detector.exp.task import FLIPS, task_to_train
+from detector.exp.trained import machine_settings
 from detector.exp.unlabelled import choose_photos
-from detector.models.yolox import OWN_BACKBONES
+from detector.models.architectures import OWN_BACKBONES
 from detector.standalone import PixelRange
 from detector.tasks import Task
 
@@ -76,7 +77,7 @@ def resolve(given: Exp, start: Start, device: torch.device) -> Run:
     repeat_command(exp, start)
     fill(exp, exp_name=type(exp).__name__.lower())
     inherit_settings(exp, start, device)
-    _from_machine(exp, device)
+    fill(exp, precision=devices.default_precision(device), **machine_settings(device.type))
     fill(exp, task=weights.task.name if weights else "boxes")
 
     if not exp.sources:
@@ -135,24 +136,6 @@ def resolve(given: Exp, start: Start, device: torch.device) -> Run:
     )
 
 
-def resolve_for_model(given: Exp, saved: Mapping[str, Any], device: torch.device) -> Exp:
-    """Return a copy of the experiment for running or scoring a trained model, whose settings are `saved`."""
-    exp = as_given(given)
-    inherit(exp, saved, in_scope(Scope.DEVICE))
-    for name in SPLIT_PATHS:  # A relative one holds in any folder that has it.
-        if exp.data_dir and (path := saved.get(name)) and not Path(path).is_absolute():
-            found = any(Path(exp.data_dir, inner, path).exists() for inner in ("", "annotations", "images"))
-            fill(exp, **{name: path if found else None})
-    # Its tiles give objects the scale that it was trained at, so another input size does not turn them off.
-    fill(exp, test_size=exp.input_size, test_tile=saved.get("test_tile") or 0)
-    fill(
-        exp, precision="fp32", multi_label=False, box_voting=False, antialias=False, pretrained_backbone=False
-    )
-    fill(exp, pixel_range="each")
-    _from_machine(exp, device)
-    return exp
-
-
 def run_folder(exp: Exp) -> Path:
     """Return the folder that an experiment trains into."""
     return Path(exp.output_dir, exp.exp_name or type(exp).__name__.lower()).resolve()
@@ -176,16 +159,6 @@ def rescheduled(exp: Exp, epochs: int, shrink: float) -> Exp:
         milestones=tuple(epoch * shrink for epoch in exp.milestones),
         fixed_size_epochs=math.ceil(exp.fixed_size_epochs * shrink),
         no_aug_epochs=max(round(exp.no_aug_epochs * shrink), min(exp.no_aug_epochs, epochs - 1, 1)),
-    )
-
-
-def _from_machine(exp: Exp, device: torch.device) -> None:
-    fill(
-        exp,
-        precision=devices.default_precision(device),
-        num_threads=devices.default_threads(device),
-        data_num_workers=devices.default_workers(device),
-        eval_batch_size=4 if device.type == "cpu" else 32,
     )
 
 

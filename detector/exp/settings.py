@@ -10,10 +10,17 @@ from typing import Annotated, Any, Literal, TypeVar, get_type_hints
 from loguru import logger
 from pydantic import Field
 
-from detector.data.erasing import EraseMode
-from detector.datasets import DEFAULT_VAL_FRACTION
-from detector.datasets.holdout import SplitRule
-from detector.devices import Precision
+from detector.choices import (
+    DEFAULT_VAL_FRACTION,
+    Activation,
+    EraseMode,
+    OptimizerType,
+    Precision,
+    ScheduleName,
+    SplitRule,
+    TaskName,
+    TrackerName,
+)
 from detector.errors import SettingError, did_you_mean
 from detector.exp.parse import (
     MAX_SIDE,
@@ -35,12 +42,7 @@ from detector.exp.parse import (
     parsed_like,
 )
 from detector.images import MAX_STRIDE
-from detector.models.blocks import Activation
-from detector.optim.optimizers import OptimizerType
-from detector.optim.schedules import ScheduleName
 from detector.privacy import holds_path, without_secrets
-from detector.reporting.trackers import TrackerName
-from detector.tasks import TaskName
 
 T = TypeVar("T")
 

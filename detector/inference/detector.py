@@ -6,7 +6,7 @@ from contextlib import closing
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
-from typing import Any, overload
+from typing import TYPE_CHECKING, Any, overload
 
 import numpy as np
 from loguru import logger
@@ -15,7 +15,6 @@ from detector.checkpoint.info import ModelInfo
 from detector.datasets.images.pictures import Picture, to_bgr
 from detector.errors import SettingError, did_you_mean, some_of
 from detector.images import Channels, Image, Size
-from detector.inference.backends import ExportBackend, TorchBackend
 from detector.inference.frames import Frame, Prediction, batch_frames, read_frames
 from detector.inference.inputs import Input, Location, as_inputs
 from detector.inference.tracking import TRACKING_CONFIDENCE, Tracker
@@ -33,6 +32,10 @@ from detector.standalone import (
 )
 from detector.structures import Detections
 
+if TYPE_CHECKING:
+    from detector.inference.export_backend import ExportBackend
+    from detector.inference.torch_backend import TorchBackend
+
 ClassFilter = str | int | Iterable[str | int]
 """Classes, by name or by label."""
 
@@ -41,7 +44,7 @@ ClassFilter = str | int | Iterable[str | int]
 class Detector:
     """A trained model, as `detector.load` returns it. Call it on one image, or on many."""
 
-    backend: TorchBackend | ExportBackend = field(repr=False)
+    backend: "TorchBackend | ExportBackend" = field(repr=False)
     info: ModelInfo = field(repr=False)
     options: InferenceOptions
     path: Path

@@ -1,48 +1,43 @@
-"""The one loader of trained models: a checkpoint, a run's folder or an export becomes a `Detector`."""
+"""The one loader of trained models: a checkpoint, a run's folder or an export becomes a `Detector`.
+
+Only a checkpoint or a GPU makes it import torch, which takes many times as long as an export needs for a photo.
+"""
+
+from __future__ import annotations
 
 import os
+import shutil
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-import torch
 from loguru import logger
 
-from detector import distributed
-from detector.checkpoint import Checkpoint, load_weights
 from detector.checkpoint.coco_classes import COCO_CLASSES
 from detector.checkpoint.info import Lineage, ModelInfo, restore_model
 from detector.datasets.index import join_classes
-from detector.devices import Precision, claim_device
 from detector.errors import CheckpointError, SettingError, UsageError, some_of
 from detector.exp import Exp
-from detector.exp.data import folders_in
-from detector.exp.derived import as_given, derive, fill
-from detector.exp.inheritance import names_a_model
-from detector.exp.network import build_network, lay_out, read_checkpoint
-from detector.exp.resolve import resolve_for_model
-from detector.exp.settings import DATA_PATHS, Scope, in_scope, is_given
-from detector.inference.backends import ExportBackend, TorchBackend
+from detector.exp.derived import as_given, derive
+from detector.exp.settings import DATA_PATHS, is_given
+from detector.exp.trained import resolve_for_model
 from detector.inference.detector import Detector
-from detector.models import DetectionModel
+from detector.inference.export_backend import ExportBackend, can_use_gpu
+from detector.inference.model_settings import (
+    OPTION_OF_SETTING,
+    SETTING_OF_FLIP,
+    default_names,
+    set_num_classes,
+)
 from detector.pixels import LEGACY_PIXELS
-from detector.standalone import RUNTIMES, Confidence, Flip, InferenceOptions, find_export
-from detector.tasks import Task
+from detector.standalone import RUNTIMES, Confidence, find_export
+
+if TYPE_CHECKING:
+    import torch
 
 AnyModel = str | os.PathLike[str] | Detector
 """A checkpoint, a run's folder, "pretrained", an export, or a model that is loaded already."""
-
-OPTION_OF_SETTING = {
-    "test_size": "size",
-    "nmsthre": "nms",
-    "multi_label": "multi_label",
-    "box_voting": "box_voting",
-    "antialias": "antialias",
-    "test_tile": "tile",
-    "pixel_range": "pixel_range",
-}
-_SETTING_OF_FLIP: dict[Flip, str] = {"horizontal": "flip_prob", "vertical": "vflip_prob"}
-_CARRIED_SETTINGS = sorted({*in_scope(Scope.SCORING), *_SETTING_OF_FLIP.values()})
 
 
 def load(
@@ -62,11 +57,7 @@ def load(
     one with the best F1 on the validation data. `recall` gives each the highest that found this share of its boxes.
     """
     exp = as_given(exp or Exp(), device=device)
-    may_use_gpu = exp.device != "cpu" and torch.cuda.is_available()
-    # The caller's GPU stays current.
-    with torch.cuda.device(torch.cuda.current_device() if may_use_gpu else -1):
-        place = claim_device(exp.device)
-    detector, resolved = open_model(ckpt, exp, place, names)
+    detector, resolved = open_model(ckpt, exp, _device_for(Path(ckpt), exp.device), names)
     if is_given(exp, "data_dir") or is_given(exp, "sources"):  # `evaluate` and `export` then use this data.
         data = {name: getattr(resolved, name) for name in DATA_PATHS}
         detector = replace(detector, info=replace(detector.info, settings={**detector.info.settings, **data}))
@@ -84,7 +75,7 @@ def load(
 def open_model(
     model: AnyModel,
     given: Exp,
-    device: torch.device,
+    device: torch.device | str,
     names: Sequence[str] | None = None,
     shared: bool = False,
 ) -> tuple[Detector, Exp]:
@@ -93,22 +84,19 @@ def open_model(
     The settings that were given override the model's options, and its own settings stand in for the others.
     With `shared`, all ranks call this together, and only rank 0 needs to have a checkpoint's file.
     """
+    if not isinstance(model, Detector) and find_export(Path(model)):
+        model = _open_export(Path(model), given, str(device))
     if isinstance(model, Detector):
-        detector, exp = model, resolve_for_model(given, model.info.settings, device)
-    elif find_export(Path(model)):
-        detector = _open_export(Path(model), given, device)
-        exp = resolve_for_model(given, detector.info.settings, device)
+        detector, exp = model, resolve_for_model(given, model.info.settings, str(device).partition(":")[0])
     else:
-        path = model if isinstance(model, str) else Path(model)
-        checkpoint = (
-            distributed.on_main(lambda: read_checkpoint(path, given))
-            if shared
-            else read_checkpoint(path, given)
+        from detector.inference.torch_models import open_checkpoint  # noqa: PLC0415
+
+        detector, exp = open_checkpoint(
+            model if isinstance(model, str) else Path(model), given, device, shared
         )
-        detector, exp = _open_checkpoint(checkpoint, given, device)
 
     count, info = len(detector.classes), detector.info
-    _set_num_classes(exp, detector.path, count)
+    set_num_classes(exp, detector.path, count)
     if not is_given(exp, "task"):
         derive(exp, task=detector.task)
     elif exp.task not in (detector.task, "boxes"):
@@ -127,83 +115,46 @@ def open_model(
     }
     overrides["flips"] = tuple(
         flip
-        for flip, name in _SETTING_OF_FLIP.items()
+        for flip, name in SETTING_OF_FLIP.items()
         if (getattr(exp, name) if is_given(exp, name) else flip in detector.options.flips)
         and info.task.can_mirror
     )
     return replace(detector, info=info, batch_size=exp.eval_batch_size).with_options(**overrides), exp
 
 
-def detector_of(
-    model: DetectionModel, exp: Exp, task: Task, classes: tuple[str, ...], precision: Precision
-) -> Detector:
-    """Return a detector of a copy of the model, with BatchNorm folded, whose options are a resolved experiment's."""
-    flips = tuple(flip for flip, name in _SETTING_OF_FLIP.items() if getattr(exp, name))
-    options = InferenceOptions(
-        flips=flips, **{option: getattr(exp, name) for name, option in OPTION_OF_SETTING.items()}
-    )
-    backend = TorchBackend(lay_out(model.fused(), exp), precision, geometry=task.geometry)
-    return Detector(
-        backend, ModelInfo(classes, model.pixels, options, task=task), options, Path(), exp.eval_batch_size
-    )
+def _device_for(model: Path, name: str | None) -> torch.device | str:
+    """torch is asked unless the answer can only be the CPU. It also loads the CUDA libraries for ONNX Runtime."""
+    if name == "cpu":
+        return name
+    if name is None and (export := find_export(model)) and not can_use_gpu(model):
+        if export[0] == "onnx" and shutil.which("nvidia-smi"):
+            logger.info("This ONNX Runtime runs on the CPU. For an NVIDIA GPU, install onnxruntime-gpu.")
+        return "cpu"
+    from detector.inference.torch_models import choose_device  # noqa: PLC0415
+
+    return choose_device(name)
 
 
-def _open_checkpoint(checkpoint: Checkpoint, given: Exp, device: torch.device) -> tuple[Detector, Exp]:
-    path = checkpoint.path or Path()
-    if not checkpoint.settings and not names_a_model(given):
-        raise CheckpointError(f"{path} does not say which model it is. Name it with `exp`, such as yolox-s.")
-    if checkpoint.custom_model and type(given).get_model is Exp.get_model:
-        raise CheckpointError(f"{path} is of a custom model. Give the experiment that builds it, with `exp`.")
-    exp = resolve_for_model(given, checkpoint.settings, device)
-    if (count := checkpoint.num_classes or exp.num_classes) is None:
-        raise CheckpointError(f"{path} does not tell how many classes it has. Set num_classes.")
-    classes = checkpoint.classes or _default_names(count)
-    _set_num_classes(exp, path, count)
-    with torch.random.fork_rng(devices=[]):  # The initial weights that are drawn are never used.
-        model = build_network(exp, device, checkpoint, checkpoint.task)
-    load_weights(model, checkpoint)
-    detector = detector_of(model, exp, checkpoint.task, classes, exp.precision).with_options(
-        class_groups=checkpoint.class_groups
-    )
-    info = replace(
-        detector.info,
-        options=detector.options,
-        best_confidence=checkpoint.confidence,
-        by_class=checkpoint.by_class,
-        lineage=checkpoint.lineage,
-        folders=folders_in(checkpoint.settings),
-        settings={
-            name: checkpoint.settings[name] for name in _CARRIED_SETTINGS if name in checkpoint.settings
-        },
-        names_classes=checkpoint.classes is not None,
-    )
-    return replace(detector, info=info, path=path), exp
-
-
-def _open_export(path: Path, given: Exp, device: torch.device) -> Detector:
-    backend = ExportBackend(path, device, LEGACY_PIXELS if given.legacy else None, given.num_threads or 0)
-    if backend.device != device:
+def _open_export(path: Path, given: Exp, device: str) -> Detector:
+    kind, _, number = device.partition(":")
+    gpu = int(number or 0) if kind == "cuda" else None
+    backend = ExportBackend(path, gpu, LEGACY_PIXELS if given.legacy else None, given.num_threads or 0)
+    if kind != "cpu" and backend.gpu is None:
         problem = f"{backend.runtime.name} cannot use {device} here."
-        if backend.runtime is RUNTIMES["onnx"] and device.type == "cuda":
+        if backend.runtime is RUNTIMES["onnx"] and kind == "cuda":
             problem += " It needs onnxruntime-gpu, with its CUDA and cuDNN."
         if given.device is not None:
             raise SettingError(f"{problem} Use device=cpu.")
-        logger.log("WARNING" if device.type == "cuda" else "INFO", f"{problem} It runs on the CPU.")
+        logger.log("WARNING" if kind == "cuda" else "INFO", f"{problem} It runs on the CPU.")
     stored, is_ours = restore_model(backend.metadata), backend.session.metadata is not None
     if not is_ours:
-        stored |= {"classes": _default_names(len(backend.classes)), "lineage": Lineage()}
+        stored |= {"classes": default_names(len(backend.classes)), "lineage": Lineage()}
     stored["settings"] = {
         name: tuple(v) if isinstance(v, list) else v for name, v in stored["settings"].items()
     }
     stored |= {name: backend.metadata.get(name) for name in ("best_confidence", "by_class")}
     info = ModelInfo(options=backend.options, names_classes=is_ours, **stored)
     return Detector(backend, info, info.options, path, batch_size=1)
-
-
-def _set_num_classes(exp: Exp, path: Path, count: int) -> None:
-    if exp.num_classes not in (None, count):
-        raise CheckpointError(f"{path} has {count} classes, but num_classes is {exp.num_classes}.")
-    fill(exp, num_classes=count)
 
 
 def _check_export_fits(export: Detector, exp: Exp) -> None:
@@ -220,10 +171,6 @@ def _check_export_fits(export: Detector, exp: Exp) -> None:
         raise SettingError(
             f"{export.path} states its pixels, which are not the legacy ones. Leave legacy unset."
         )
-
-
-def _default_names(count: int) -> tuple[str, ...]:
-    return COCO_CLASSES if count == len(COCO_CLASSES) else tuple(map(str, range(count)))
 
 
 def _guess_names(detector: Detector, exp: Exp) -> tuple[str, ...]:

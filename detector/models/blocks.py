@@ -3,14 +3,13 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
-from typing import Literal
 
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import conv2d, max_pool2d
 from torch.nn.utils.fusion import fuse_conv_bn_eval
 
-Activation = Literal["silu", "relu", "lrelu"]
+from detector.choices import Activation
 
 _ACTIVATIONS: dict[str, Callable[..., nn.Module]] = {
     "silu": nn.SiLU,  # Its gradient needs its input, so working in place would only add a copy.

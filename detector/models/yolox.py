@@ -1,10 +1,11 @@
-"""The whole network, and its seven published shapes."""
+"""The whole network."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from torch import Tensor, nn
 
+from detector.models.architectures import Architecture
 from detector.models.base import DetectionModel, Roles
 from detector.models.blocks import Activation
 from detector.models.grid import Grid, activate, with_decoded_boxes
@@ -54,31 +55,6 @@ class YOLOX(DetectionModel):
             self.head.initialize_boxes(box_side)
         if class_prior:
             self.head.initialize_classes(class_prior)
-
-
-OWN_BACKBONES = ("cspdarknet", "darknet53")
-"""Any other name is timm's."""
-
-
-class Architecture(NamedTuple):
-    """The shape of a network, as the settings of the same names give it."""
-
-    depth: float
-    width: float
-    depthwise: bool = False
-    backbone: str = "cspdarknet"
-
-
-ARCHITECTURES = {
-    "nano": Architecture(0.33, 0.25, depthwise=True),
-    "tiny": Architecture(0.33, 0.375),
-    "s": Architecture(0.33, 0.5),
-    "m": Architecture(0.67, 0.75),
-    "l": Architecture(1.0, 1.0),
-    "x": Architecture(1.33, 1.25),
-    "darknet53": Architecture(1.0, 1.0, backbone="darknet53"),
-}
-"""The seven published shapes, by name."""
 
 
 def build_model(

@@ -2,15 +2,13 @@
 
 from collections import defaultdict
 from collections.abc import Mapping
-from typing import Literal
 
 import torch
 from torch import nn
 
+from detector.choices import OptimizerType
 from detector.models.base import DetectionModel, is_within
 from detector.optim.muon import Muon
-
-OptimizerType = Literal["sgd", "adamw", "muon"]
 
 
 def build_optimizer(

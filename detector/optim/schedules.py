@@ -3,9 +3,8 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal
 
-ScheduleName = Literal["yoloxwarmcos", "warmcos", "wsd", "cos", "multistep"]
+from detector.choices import ScheduleName
 
 
 @dataclass(frozen=True)

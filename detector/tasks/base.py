@@ -5,13 +5,14 @@ from __future__ import annotations
 import reprlib
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
-from typing import TYPE_CHECKING, Any, ClassVar, Literal, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Protocol
 
 import numpy as np
 from hotcoco.primitives import bbox_iou
 from numpy.typing import NDArray
 
 from detector.boxes import area, clip, corner_points, hulls
+from detector.choices import TaskName
 from detector.drawing import Colour, draw_boxes
 from detector.images import Image, Size
 from detector.polygons import Points, Polygons
@@ -22,7 +23,6 @@ if TYPE_CHECKING:
     from detector.models.branch import Branch
     from detector.tasks.keypoints.skeleton import Skeleton
 
-TaskName = Literal["boxes", "rotated", "keypoints", "masks"]
 Boxes = NDArray[np.floating]
 """(n, 4): x1, y1, x2, y2."""
 

@@ -47,7 +47,7 @@ def test_every_problem_gets_its_remedy(cli, monkeypatch):
 def test_dockers_default_shared_memory_is_a_problem(cli, monkeypatch, tmp_path):
     disk = shutil.disk_usage(".")._replace(free=64 * 2**20)
     monkeypatch.setattr(shutil, "disk_usage", lambda folder: disk)
-    monkeypatch.setattr("detector.cli.doctor.SHARED_MEMORY", tmp_path)
+    monkeypatch.setattr("detector.cli.checkup.SHARED_MEMORY", tmp_path)
     result = cli("doctor", "--device", "cpu")
     assert result.returncode == 1
     assert "64 MiB" in result.stdout

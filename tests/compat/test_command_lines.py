@@ -9,7 +9,7 @@ def asked(cli, written, monkeypatch):
 
     def ask(line):
         started = []
-        monkeypatch.setattr("detector.cli.train.train", lambda exp, *_, **__: started.append(exp))
+        monkeypatch.setattr("detector.engine.train.train", lambda exp, *_, **__: started.append(exp))
         result = cli("train", "-f", written(), "device=cpu", *line.split())
         result.exp = started[0] if started else None
         return result

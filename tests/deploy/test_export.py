@@ -12,7 +12,7 @@ from onnxruntime.transformers.float16 import convert_float_to_float16
 import detector
 from detector.errors import CheckpointError, RunError, SettingError
 from detector.exp import Exp, Nano
-from detector.inference.backends import ExportBackend
+from detector.inference.export_backend import ExportBackend
 from detector.pixels import LEGACY_PIXELS
 from tests.inference.samples import CLASSES, assert_same, large_boxes, picture, write_checkpoint
 

@@ -23,7 +23,7 @@ from detector import standalone
 from detector.deploy.write import TARGETS, default_name
 from detector.errors import CheckpointError, SettingError
 from detector.exp import Exp
-from detector.inference.backends import ExportBackend
+from detector.inference.export_backend import ExportBackend
 from detector.pixels import LEGACY_PIXELS
 from detector.standalone import NO_TELEMETRY
 from detector.structures import Detections

@@ -17,7 +17,7 @@ from detector.deploy.graph import Deployed
 from detector.deploy.verify import verify
 from detector.deploy.write import default_name
 from detector.errors import CheckpointError, RunError, SettingError
-from detector.inference.backends import ExportBackend
+from detector.inference.export_backend import ExportBackend
 from detector.standalone import rotated_iou
 from tests.inference.samples import TASKS, assert_same, picture, write_picture, write_task_checkpoint
 

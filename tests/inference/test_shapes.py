@@ -11,9 +11,9 @@ import supervision
 
 from detector.boxes import iou, to_centres
 from detector.datasets import ImageStore, Index, Record
-from detector.inference.backends import TorchBackend
 from detector.inference.frames import Frame, Prediction
 from detector.inference.inputs import Input
+from detector.inference.torch_backend import TorchBackend
 from detector.inference.tracking import Tracker
 from detector.inference.writers import JsonWriter, YoloWriter
 from detector.polygons import Polygons

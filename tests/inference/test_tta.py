@@ -10,7 +10,7 @@ import detector
 from detector.datasets import ImageStore, Index, Record
 from detector.evaluation.evaluator import Evaluator
 from detector.exp import Exp, Nano
-from detector.inference.backends import TorchBackend
+from detector.inference.torch_backend import TorchBackend
 from detector.standalone import Found, fuse, views_of
 from tests.inference.samples import CLASSES, SETTINGS, assert_same, picture, write_checkpoint, write_picture
 

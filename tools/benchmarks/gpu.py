@@ -16,7 +16,7 @@ import harness
 import torch
 
 from detector.datasets.synthetic import draw_shapes
-from detector.devices import default_workers
+from detector.resources import default_workers
 
 BUDGET_SECONDS = 450
 RUNS = [
@@ -58,7 +58,7 @@ def main(args: argparse.Namespace, folder: Path) -> None:
     warmup = args.steps // 2
     draw_like_coco(folder, (warmup + args.steps + 2) * args.batch, args.size)
     device = torch.device(args.device)
-    words = ["training", "--data", folder, "--warmup", warmup, "--workers", default_workers(device)]
+    words = ["training", "--data", folder, "--warmup", warmup, "--workers", default_workers(device.type)]
     words += [
         word
         for name in ("model", "size", "batch", "steps", "device")

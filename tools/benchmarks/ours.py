@@ -15,7 +15,6 @@ from workloads import Figures
 import detector
 from detector.data import DataPrefetcher
 from detector.data.prefetcher import map_tensors
-from detector.devices import default_threads
 from detector.engine.loader import TrainLoader
 from detector.engine.schedule import Schedule
 from detector.errors import Stopped
@@ -25,6 +24,7 @@ from detector.exp.resolve import resolve
 from detector.exp.start import Start
 from detector.losses import YOLOXLoss
 from detector.models.grid import Grid
+from detector.resources import default_threads
 from detector.runtime.session import session
 from detector.runtime.watchdog import Watchdog
 from detector.structures import Batch
@@ -61,7 +61,7 @@ def loss(args: argparse.Namespace) -> Figures:
     raw, targets = workloads.loss_inputs()
     counts, criterion = torch.full((16,), 30), YOLOXLoss()
     with session("cpu", None, Watchdog(Exp.stall_minutes)):
-        torch.set_num_threads(default_threads(CPU))
+        torch.set_num_threads(default_threads("cpu"))
         return workloads.time_loss(
             raw, lambda: sum(criterion(raw, targets, counts, Grid.of((640, 640), (8, 16, 32), CPU)).values())
         )

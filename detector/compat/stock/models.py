@@ -9,9 +9,9 @@ from torch import Tensor, nn
 from detector import models
 from detector.compat.stock.arguments import stock_arguments
 from detector.errors import SettingError
+from detector.models.architectures import Architecture
 from detector.models.blocks import Activation
 from detector.models.grid import Grid, activate, with_decoded_boxes
-from detector.models.yolox import Architecture
 
 _FEATURES = ("dark3", "dark4", "dark5")
 _CHANNELS = (256, 512, 1024)

@@ -4,17 +4,16 @@ import queue
 import threading
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 from loguru import logger
 
+from detector.choices import TrackerName
 from detector.images import Image
 from detector.privacy import redacted
 from detector.reporting.callbacks import Callback, RunInfo
 from detector.reporting.trackers.services import MLflow, WeightsAndBiases
 from detector.reporting.trackers.tensorboard import TensorBoard
-
-TrackerName = Literal["mlflow", "wandb"]
 
 MOST_WAITING = 2_000
 SECONDS_TO_FINISH, SECONDS_TO_STOP = 60.0, 5.0

@@ -1,20 +1,15 @@
-"""What runs a network on a batch of letterboxed images: PyTorch, or the runtime of an export."""
+"""Running a network on a batch of letterboxed images in PyTorch."""
 
 from collections.abc import Callable
-from dataclasses import asdict, dataclass
-from pathlib import Path
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-from detector import standalone
 from detector.devices import Precision, autocast
-from detector.errors import CheckpointError
-from detector.extras import import_extra
 from detector.inference.postprocess import postprocess, postprocess_shapes
 from detector.models import DetectionModel, Grid
-from detector.pixels import PixelFormat
-from detector.standalone import RUNTIMES, Found, Geometry, InferenceOptions, find_export
+from detector.standalone import Found, Geometry, InferenceOptions
 
 _CPU = torch.device("cpu")
 
@@ -62,27 +57,3 @@ class TorchBackend:
             raise ValueError(
                 f"size must be in multiples of {max(self.model.strides)}, but is {options.size}."
             )
-
-
-class ExportBackend(standalone.Model):
-    """The runner of exports, with our errors. `device` is a wish: the attribute of that name says what came of it."""
-
-    def __init__(
-        self, path: Path, device: torch.device = _CPU, pixels: PixelFormat | None = None, threads: int = 0
-    ) -> None:
-        if (found := find_export(path)) is None or not found[1].is_file():
-            raise CheckpointError(f"There is no exported model {path}.")
-        runtime = RUNTIMES[found[0]]
-        gpu = (device.index or 0) if device.type == "cuda" else None
-        import_extra(runtime.library, found[0], runtime.name)
-        try:
-            threads = threads or torch.get_num_threads()
-            super().__init__(path, gpu=gpu, threads=threads, pixels=asdict(pixels) if pixels else None)
-        except MemoryError:
-            raise
-        except Exception as error:  # The runtimes' errors share no other base.
-            cause = " ".join(str(error).split())[-300:]
-            raise CheckpointError(
-                f"{path} cannot be used as a detector in {runtime.name}: {cause}"
-            ) from error
-        self.path, self.device = path, device if self.session.on_gpu else _CPU
