@@ -96,6 +96,13 @@ class Logger:
         self._log_row(row)
         logger.info(line)
 
+    def callback_that_stops(self) -> str | None:
+        """Name a callback that wants the run to finish with the evaluation just logged."""
+        rows = self.rows()
+        asked = (each for each in self._callbacks if hasattr(each, "should_stop"))
+        names = [type(each).__name__ for each in asked if each.should_stop(rows[-1])]
+        return distributed.broadcast(names[0] if names else None)
+
     def log_baseline(self) -> None:
         """Say what the starting weights score."""
         if scored := [ap for ap in self._state.baseline.values() if ap is not None]:

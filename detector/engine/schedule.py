@@ -93,8 +93,9 @@ class Schedule:
         learning = bool(self.best_ap) and self.epoch >= self._exp.warmup_epochs * self._shrink
         return 0 < self._exp.patience <= waited and learning and not self.in_final_phase
 
-    def jump_to_final_phase(self) -> None:
-        self._replan(self.epoch + self._final_epochs, self._shrink)
+    def stop_early(self, *, final_phase: bool) -> None:
+        """End the run with this epoch, or with a final phase that begins after it."""
+        self._replan(self.epoch + (self._final_epochs if final_phase else 0), self._shrink)
         self.stopped_early = True
 
     def fit_into_budget(self, seconds_per_step: float, seconds_to_finish: float, least_epochs: int) -> bool:

@@ -185,9 +185,12 @@ class Trainer:
         if self.exp.save_history_ckpt:
             weights = replace(self.state.for_deployment(results.confidence), by_class=results.by_class)
             self._save(lambda: self.run_dir.save_epoch(weights, schedule.epoch))
-        if schedule.out_of_patience():
+        if not schedule.finished and (callback := self.logger.callback_that_stops()):
+            logger.info(f"The callback {callback} ends the run after epoch {schedule.epoch}.")
+            schedule.stop_early(final_phase=False)
+        elif schedule.out_of_patience():
             logger.info(f"AP has not risen for {self.exp.patience} epochs: going on to the final phase.")
-            schedule.jump_to_final_phase()
+            schedule.stop_early(final_phase=True)
             self._batches = None  # What was prefetched followed the old plan.
         self._save_latest()
 

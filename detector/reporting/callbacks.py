@@ -25,7 +25,7 @@ class RunInfo:
 class Callback:
     """Receives a training run's events. Override what you need.
 
-    Only rank 0 calls these methods, between steps, and an exception ends the run.
+    Only rank 0 calls these methods, between steps, and an exception aborts the run.
     """
 
     def on_start(self, run: RunInfo) -> None:
@@ -39,6 +39,10 @@ class Callback:
 
     def on_checkpoint(self, path: Path, step: int) -> None:
         """Called once the latest, the best or an epoch's checkpoint has been written whole."""
+
+    def should_stop(self, row: Mapping[str, Any]) -> bool:
+        """Asked with each evaluation's row. If true, the run finishes here, with its best checkpoint and report."""
+        return False
 
     def on_end(self, error: BaseException | None) -> None:
         """Called last, with None if the run has finished, or else with what stopped it."""

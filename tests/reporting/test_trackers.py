@@ -88,7 +88,7 @@ def test_a_callback_hears_of_everything_and_again_after_a_resume(run):
     )
 
 
-def test_an_experiments_own_callback_can_end_the_run(run):
+def test_an_exception_in_an_experiments_own_callback_aborts_the_run(run):
     class Enough(Callback):
         def on_metrics(self, row):
             raise LookupError("enough")
