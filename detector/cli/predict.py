@@ -75,7 +75,7 @@ def run(args: argparse.Namespace) -> None:
     detector = detector.with_options(classes=_classes(args.classes, detector), **search_options(args))
     if detector.options_summary:
         logger.info(f"Using {detector.options_summary}")
-    if torch := sys.modules.get("torch"):  # An export in another runtime has had its threads already.
+    if exp.num_threads and (torch := sys.modules.get("torch")):  # Other runtimes have had theirs.
         torch.set_num_threads(exp.num_threads)
 
     with _new_folder(exp) if _uses_folder(args) and not args.output else nullcontext(args.output) as folder:
