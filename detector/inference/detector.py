@@ -15,8 +15,9 @@ from detector.checkpoint.info import ModelInfo
 from detector.datasets.images.pictures import Picture, to_bgr
 from detector.errors import SettingError, did_you_mean, some_of
 from detector.images import Channels, Image, Size
-from detector.inference.frames import Frame, Prediction, batch_frames, read_frames
+from detector.inference.frames import Frame, Prediction, batch_frames, may_overlap, read_frames
 from detector.inference.inputs import Input, Location, as_inputs
+from detector.inference.overlap import one_ahead
 from detector.inference.tracking import TRACKING_CONFIDENCE, Tracker
 from detector.standalone import (
     Confidence,
@@ -105,7 +106,7 @@ class Detector:
     ) -> Generator[Prediction, None, None]:
         """Yield a `Prediction` for each image or frame of videos, folders, patterns, cameras or streams.
 
-        Memory holds one batch, however long the source. `stride` takes every Nth frame of a video. `track` gives
+        Threads read and detect up to two batches ahead. `stride` takes every Nth frame of a video. `track` gives
         the detections `track_ids`. The rest is as for a call. What cannot be read is logged and passed over.
         """
         detector = self.with_options(**overrides)
@@ -200,12 +201,23 @@ class Detector:
     def _predictions(
         self, frames: Generator[Frame, None, None], track: Callable[[Frame, Detections], Detections] | None
     ) -> Generator[Prediction, None, None]:
-        with closing(frames):  # That frees a camera as soon as the caller has had enough.
-            for batch in batch_frames(
-                frames, 1 if self.options.tile else self.batch_size
-            ):  # Tiles fill the batches.
-                for frame, found in zip(batch, self.search(frame.image for frame in batch), strict=True):
-                    yield Prediction(**vars(frame), detections=track(frame, found) if track else found)
+        """Decoding, detecting and the caller's own work each have a batch at the same time."""
+
+        def predict(batch: list[Frame]) -> list[Prediction]:
+            pairs = zip(batch, self.search(frame.image for frame in batch), strict=True)
+            return [
+                Prediction(**vars(frame), detections=track(frame, found) if track else found)
+                for frame, found in pairs
+            ]
+
+        size = 1 if self.options.tile else self.batch_size  # Tiles fill the batches.
+        decoded = one_ahead(batch_frames(frames, size), may_overlap)
+        predicted = one_ahead((predict(batch) for batch in decoded), may_overlap)
+        # That ends the threads and frees a camera as soon as the caller has had enough.
+        with closing(frames), closing(decoded), closing(predicted):
+            for predictions in predicted:
+                while predictions:  # Each is let go in its turn, with its annotated copy.
+                    yield predictions.pop(0)
 
 
 def _labels_of(wanted: ClassFilter, classes: Sequence[str]) -> tuple[int, ...]:

@@ -74,7 +74,7 @@ def read_frames(
     return _read_all(sources, stride, pixel_range)
 
 
-def batch_frames(frames: Iterable[Frame], size: int) -> Iterator[list[Frame]]:
+def batch_frames(frames: Iterable[Frame], size: int) -> Generator[list[Frame], None, None]:
     """Yield lists of up to `size` frames. Large ones come fewer at a time, and a camera's singly, or it would lag."""
     batch: list[Frame] = []
     for frame in frames:
@@ -85,6 +85,11 @@ def batch_frames(frames: Iterable[Frame], size: int) -> Iterator[list[Frame]]:
             batch = []
     if batch:
         yield batch
+
+
+def may_overlap(batch: Sequence[Frame]) -> bool:
+    """Whether to start on the next batch early. A camera's frame would grow stale, and huge photos fill the memory."""
+    return all(frame.source.kind != "live" and frame.image.nbytes < MAX_BATCH_BYTES for frame in batch)
 
 
 def _read_all(sources: Sequence[Input], stride: int, pixel_range: PixelRange) -> Generator[Frame, None, None]:

@@ -19,6 +19,7 @@ from detector.errors import DataError, RunError
 from detector.extras import import_extra
 from detector.images import Image
 from detector.inference.inputs import Input
+from detector.resources import usable_cores
 
 if TYPE_CHECKING:
     from av import Packet, VideoFrame
@@ -33,6 +34,7 @@ LEAST_SHARE_OF_LENGTH = 0.9
 _MAX_DECODED_PIXELS = 2 * MAX_FRAME_PIXELS  # FFmpeg's own limit, with room for the padding that it counts.
 _INSTANT = 1e-6
 _FEWEST_TICKS = 10_000  # In a second of a copy's clock.
+_MOST_ENCODING_THREADS = 8  # Each holds frames, and so many outrun the drawing.
 _BT601, _LIMITED_RANGE = 6, 1  # As FFmpeg numbers them.
 
 
@@ -100,6 +102,7 @@ class VideoReader:
             check_frame_size(source, stream.width, stream.height)
             self.close = stack.pop_all().close
         stream.codec_context.options = limit
+        self._converter = av.video.reformatter.VideoReformatter()  # Each frame would set up its own.
         stated = stream.average_rate or stream.guessed_rate or 0
         self.rate = as_rate(stated, is_counted=stream.frames > 0)
         self._seconds = max((self._container.duration or 0) / av.time_base, stream.frames / self.rate)
@@ -141,7 +144,7 @@ class VideoReader:
     def _pixels(self, frame: VideoFrame) -> Image:
         width = max(round(frame.width * (self._stream.sample_aspect_ratio or 1)), 1)
         check_frame_size(self._source, width, frame.height)
-        return cast(Image, frame.to_ndarray(width=width, format="bgr24"))
+        return cast(Image, self._converter.reformat(frame, width=width, format="bgr24").to_ndarray())
 
     def _decoded(self) -> Iterator[VideoFrame]:
         start = (self._container.start_time or 0) / self._av.time_base
@@ -183,6 +186,8 @@ class VideoWriter:
         # With B-frames, a file of variable rate would state a wrong length.
         options = {"preset": "veryfast", "crf": "20", "bf": "0"}
         self._stream = stream = self._container.add_stream("h264", rate, options)
+        # Whole frames in threads, and not slices of one: then `write` returns while the encoder works.
+        stream.thread_type, stream.thread_count = "FRAME", min(usable_cores(), _MOST_ENCODING_THREADS)
         self._tick = Fraction(1, rate.numerator * math.ceil(_FEWEST_TICKS / rate.numerator))
         stream.time_base = stream.codec_context.time_base = self._tick
         self._pts = -1
