@@ -4,10 +4,6 @@ import io
 import re
 from collections.abc import Iterable
 
-from rich.console import Console
-from rich.table import Column, Table
-from rich.text import Text
-
 # Control codes other than the tab and the line feed, Unicode's line breaks, and what reverses the text's direction.
 _STEERS_A_TERMINAL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
 
@@ -35,6 +31,10 @@ def as_typed(value: object) -> str:
 
 def table(rows: Iterable[Iterable[str]]) -> str:
     """Lay out rows of cells as plain text, with the first column aligned left and the others right."""
+    from rich.console import Console
+    from rich.table import Column, Table
+    from rich.text import Text
+
     cells = [[Text(printable(cell)) for cell in row] for row in rows]
     grid = Table.grid(Column(), *(Column(justify="right") for _ in cells[0][1:]), padding=(0, 2))
     for row in cells:

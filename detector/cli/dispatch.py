@@ -2,6 +2,7 @@
 
 import argparse
 import errno
+import gc
 import os
 import signal
 import sys
@@ -36,6 +37,7 @@ COMMANDS = {
 _SIGPIPE = 13  # Windows does not name it.
 _PATH_MISTAKES = {errno.ENOENT, errno.EEXIST, errno.EISDIR, errno.ENOTDIR, errno.ENAMETOOLONG, errno.ELOOP}
 _FORBIDDEN = {errno.EACCES, errno.EPERM, errno.EROFS}
+_LIBRARIES_OF_OPENCV = ("libGL", "libglib", "libgthread", "libxcb")
 
 
 def main(argv: Sequence[str] | None = None) -> NoReturn:
@@ -66,6 +68,11 @@ def _explained(error: BaseException) -> DetectorError | None:
         return error
     if isinstance(error, MemoryError):
         return RunError("Out of memory. Close other programs, or give the command less at a time.")
+    if isinstance(error, ImportError) and any(library in str(error) for library in _LIBRARIES_OF_OPENCV):
+        return UsageError(
+            f"OpenCV needs a system library that is missing ({error}). Use its headless build: "
+            "pip uninstall -y opencv-python && pip install --force-reinstall --no-deps opencv-python-headless"
+        )
     if isinstance(error, OSError) and error.filename is not None:
         kind = UsageError if error.errno in _PATH_MISTAKES | _FORBIDDEN else RunError
         return kind(f"{file_of(error)}: {error.strerror}.")
@@ -108,12 +115,8 @@ def _top_parser() -> argparse.ArgumentParser:
 
 
 def _import_command(name: str) -> ModuleType:
+    gc.disable()  # Imports make many objects and no garbage.
     try:
         return import_module(f"detector.cli.{name}")
-    except ImportError as error:
-        if not any(library in str(error) for library in ("libGL", "libglib", "libgthread", "libxcb")):
-            raise
-        raise UsageError(
-            f"OpenCV needs a system library that is missing ({error}). Use its headless build: "
-            "pip uninstall -y opencv-python && pip install --force-reinstall --no-deps opencv-python-headless"
-        ) from error
+    finally:
+        gc.enable()

@@ -20,7 +20,6 @@ from detector.cli.trained import (
     split_names,
 )
 from detector.datasets.discovery.folders import RESULTS_FOLDER
-from detector.datasets.formats import WRITABLE
 from detector.errors import SettingError
 from detector.exp import Exp
 from detector.exp.settings import TYPES
@@ -34,7 +33,6 @@ from detector.inference.writers import (
     TrackWriter,
     WindowWriter,
     Writer,
-    YoloWriter,
     check_writers,
 )
 from detector.outputs import check_outputs
@@ -61,8 +59,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
     add = parser.add_argument_group("pre-labelling").add_argument
     add("--dataset", type=Path, metavar="OUT", help="write the untouched images and their labels here")
-    add("--to", type=str.lower, choices=WRITABLE, help="the dataset's format")
+    add("--to", type=_writable, metavar="FORMAT", help="the dataset's format: any that `convert` writes")
     add("--select", type=int, metavar="N", help="keep only the N images most worth labelling")
+
+
+def _writable(word: str) -> str:
+    """As `choices`, the formats would all be imported for every photo."""
+    from detector.datasets.formats import WRITABLE
+
+    if word.lower() not in WRITABLE:
+        raise argparse.ArgumentTypeError(f"invalid choice: {word!r} (choose from {', '.join(WRITABLE)})")
+    return word.lower()
 
 
 def run(args: argparse.Namespace) -> None:
@@ -136,6 +143,8 @@ def _writers(
         check_json_destination(args.json, inputs)
         writers.append(JsonWriter(args.json))
     if folder and args.txt:
+        from detector.inference.yolo_labels import YoloWriter
+
         writers.append(YoloWriter(folder / "labels", detector.classes, args.overwrite))
     if folder and args.track:
         writers.append(TrackWriter(folder / "tracks"))

@@ -7,8 +7,6 @@ from pathlib import Path
 from typing import Any
 
 from detector.cli.experiment import add_experiment_arguments, experiment_from
-from detector.datasets.formats.sidecars import read_class_names
-from detector.datasets.parsing import class_name
 from detector.errors import SettingError
 from detector.exp import Exp
 from detector.exp.parse import parse_overrides
@@ -104,9 +102,13 @@ def names_from(text: str | None) -> Sequence[str] | None:
         return split_names(text)
     if text.lower().endswith((".yaml", ".yml", ".json")):
         raise SettingError(f"--names takes a file with one name on each line, which {text} is not.")
+    from detector.datasets.formats.sidecars import read_class_names
+
     return read_class_names(Path(text))
 
 
 def split_names(text: str) -> list[str]:
     """Return the class names in a list with commas between them."""
+    from detector.datasets.parsing import class_name
+
     return [class_name(name) for name in text.removesuffix(",").split(",")]

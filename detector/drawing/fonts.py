@@ -3,16 +3,17 @@
 import unicodedata
 from contextlib import suppress
 from functools import cache, lru_cache
+from importlib.util import find_spec
 from itertools import groupby
 from pathlib import Path
 
-import matplotlib
 from loguru import logger
-from matplotlib.ft2font import FT2Font
 from PIL import ImageFont, features
 
-# It is on every machine, and has far more alphabets than Pillow's or OpenCV's.
-_OWN_FONT = str(Path(matplotlib.get_data_path(), "fonts/ttf/DejaVuSans.ttf"))
+# It is on every machine, and has far more alphabets than Pillow's or OpenCV's. Importing matplotlib would take longer
+# than detecting in a photo does, so that waits for a name beyond ASCII.
+_MATPLOTLIB = Path(find_spec("matplotlib").origin).parent  # type: ignore[union-attr, arg-type]
+_OWN_FONT = str(_MATPLOTLIB / "mpl-data/fonts/ttf/DejaVuSans.ttf")
 _PLACEHOLDER_FONTS = ("lastresort", "blank")  # They have a box, or nothing, for every character.
 _CJK_SCRIPTS = ("CJK", "IDEOGRAPHIC", "HIRAGANA", "KATAKANA", "HANGUL", "BOPOMOFO", "FULLWIDTH", "HALFWIDTH")
 
@@ -38,7 +39,7 @@ def line_metrics(size: int) -> tuple[int, int]:
 
 @cache
 def _font_for(character: str) -> str:
-    if ord(character) in _characters(_OWN_FONT):
+    if character.isascii() or ord(character) in _characters(_OWN_FONT):
         return _OWN_FONT
     for path in _system_fonts():
         if ord(character) in _characters(path):
@@ -66,6 +67,8 @@ def _system_fonts() -> list[str]:
 @cache
 def _characters(path: str) -> frozenset[int]:
     """Return the code points that a font file draws at any size: none if it is damaged or holds only bitmaps."""
+    from matplotlib.ft2font import FT2Font  # noqa: PLC0415
+
     with suppress(OSError, RuntimeError):
         if (font := FT2Font(path)).scalable:
             return frozenset(font.get_charmap())

@@ -6,14 +6,13 @@ import re
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import cache
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any, Literal, TypeVar
 
 import numpy as np
 from pydantic import AfterValidator, BeforeValidator, Field, PlainValidator, TypeAdapter, ValidationError
 
 from detector.errors import SettingError, did_you_mean
 from detector.images import MAX_STRIDE, MIN_SIDE, snap_to_stride
-from detector.standalone import PixelRange
 
 T = TypeVar("T")
 
@@ -141,6 +140,6 @@ Choice = Annotated[T, BeforeValidator(lambda value: str(value).lower())]
 Several = Annotated[tuple[T, ...], BeforeValidator(_items)]
 Pair = Annotated[tuple[T, T], BeforeValidator(_pair)]
 Range = Annotated[Pair[T], AfterValidator(_ascending)]
-Levels = Annotated[PixelRange, PlainValidator(_black_and_white)]
+Levels = Annotated[tuple[float, float] | Literal["each"], PlainValidator(_black_and_white)]
 InputSize = Pair[Annotated[Integer, Field(ge=MIN_SIDE, le=MAX_SIDE), AfterValidator(_whole_strides)]]
 InputSizes = Annotated[tuple[InputSize, ...], BeforeValidator(_pairs)]

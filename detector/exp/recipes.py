@@ -12,7 +12,6 @@ import numpy as np
 
 from detector.datasets import Index
 from detector.datasets.analysis.scale import box_sides
-from detector.datasets.images.store import decoded_bytes
 from detector.exp.settings import Settings, is_given
 from detector.images import MAX_STRIDE, MIN_SIDE, Size
 
@@ -71,6 +70,8 @@ def median_box_side(exp: Settings, indexes: Collection[Index]) -> float:
 
 def image_bytes(exp: Settings, indexes: Collection[Index]) -> int:
     """Return the size of all these images, decoded for training at the base size."""
+    from detector.datasets.images.store import decoded_bytes  # noqa: PLC0415  Slow, and only a run needs it.
+
     return sum(decoded_bytes(index, training_fit(exp, index)) for index in indexes)
 
 

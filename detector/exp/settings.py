@@ -478,6 +478,9 @@ def normalize(exp: Settings) -> None:
     """Check the settings that were assigned directly, and store them as plain values of their types."""
     for name in TYPES:
         value = getattr(exp, name)
+        # Validators are slow to build, and of our defaults only a path is not plain yet.
+        if value is getattr(Settings, name) and not isinstance(value, str):
+            continue
         if not _identical(plain := checked(name, value), value):
             setattr(exp, name, plain)
 

@@ -15,7 +15,8 @@ from detector.inference.frames import Frame, Prediction
 from detector.inference.inputs import Input
 from detector.inference.torch_backend import TorchBackend
 from detector.inference.tracking import Tracker
-from detector.inference.writers import JsonWriter, YoloWriter
+from detector.inference.writers import JsonWriter
+from detector.inference.yolo_labels import YoloWriter
 from detector.polygons import Polygons
 from detector.reporting.preview import prediction_sheet
 from detector.standalone import (
