@@ -102,10 +102,10 @@ def _predict(
             args.select,
             with_origins(detector).lineage,
         )
-    predictions = detector.stream(sources, track=args.track, stride=args.stride)
+    batches = detector.stream_batches(sources, args.stride, args.track)
     if places := [str(place) for place in (args.dataset, folder, args.json) if place]:
         logger.info(f"Writing to {' and '.join(places)}")
-    write_predictions(predictions, writers)
+    write_predictions(batches, writers)
 
 
 def _check_flags(args: argparse.Namespace) -> None:

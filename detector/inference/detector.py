@@ -106,15 +106,20 @@ class Detector:
     ) -> Generator[Prediction, None, None]:
         """Yield a `Prediction` for each image or frame of videos, folders, patterns, cameras or streams.
 
-        Threads read and detect up to two batches ahead. `stride` takes every Nth frame of a video. `track` gives
+        A thread reads one batch ahead of the network. `stride` takes every Nth frame of a video. `track` gives
         the detections `track_ids`. The rest is as for a call. What cannot be read is logged and passed over.
         """
-        detector = self.with_options(**overrides)
-        frames = read_frames(as_inputs(sources), stride, detector.options.pixel_range)
+        return _one_by_one(self.with_options(**overrides).stream_batches(as_inputs(sources), stride, track))
+
+    def stream_batches(
+        self, sources: Sequence[Input], stride: int, track: bool
+    ) -> Generator[list[Prediction], None, None]:
+        """Yield what `stream` does, in the batches that went through the network."""
+        frames = read_frames(sources, stride, self.options.pixel_range)
         if not track:
-            return detector._predictions(frames, None)
-        tracker = Tracker(detector.options.thresholds(len(self.classes)))
-        return detector.with_confidence_at_most(TRACKING_CONFIDENCE)._predictions(frames, tracker.update)
+            return self._predictions(frames, None)
+        tracker = Tracker(self.options.thresholds(len(self.classes)))
+        return self.with_confidence_at_most(TRACKING_CONFIDENCE)._predictions(frames, tracker.update)
 
     def with_options(
         self,
@@ -200,24 +205,22 @@ class Detector:
 
     def _predictions(
         self, frames: Generator[Frame, None, None], track: Callable[[Frame, Detections], Detections] | None
-    ) -> Generator[Prediction, None, None]:
-        """Decoding, detecting and the caller's own work each have a batch at the same time."""
-
-        def predict(batch: list[Frame]) -> list[Prediction]:
-            pairs = zip(batch, self.search(frame.image for frame in batch), strict=True)
-            return [
-                Prediction(**vars(frame), detections=track(frame, found) if track else found)
-                for frame, found in pairs
-            ]
-
+    ) -> Generator[list[Prediction], None, None]:
         size = 1 if self.options.tile else self.batch_size  # Tiles fill the batches.
-        decoded = one_ahead(batch_frames(frames, size), may_overlap)
-        predicted = one_ahead((predict(batch) for batch in decoded), may_overlap)
-        # That ends the threads and frees a camera as soon as the caller has had enough.
-        with closing(frames), closing(decoded), closing(predicted):
-            for predictions in predicted:
-                while predictions:  # Each is let go in its turn, with its annotated copy.
-                    yield predictions.pop(0)
+        batches = one_ahead(batch_frames(frames, size), may_overlap)
+        with closing(frames), closing(batches):  # That frees a camera as soon as the caller has had enough.
+            for batch in batches:
+                yield [
+                    Prediction(**vars(frame), detections=track(frame, found) if track else found)
+                    for frame, found in zip(batch, self.search(frame.image for frame in batch), strict=True)
+                ]
+
+
+def _one_by_one(batches: Generator[list[Prediction], None, None]) -> Generator[Prediction, None, None]:
+    with closing(batches):
+        for batch in batches:
+            while batch:  # Each is let go in its turn, with its annotated copy.
+                yield batch.pop(0)
 
 
 def _labels_of(wanted: ClassFilter, classes: Sequence[str]) -> tuple[int, ...]:

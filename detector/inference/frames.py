@@ -88,7 +88,7 @@ def batch_frames(frames: Iterable[Frame], size: int) -> Generator[list[Frame], N
 
 
 def may_overlap(batch: Sequence[Frame]) -> bool:
-    """Whether to start on the next batch early. A camera's frame would grow stale, and huge photos fill the memory."""
+    """Whether to go on to the next batch meanwhile. A camera would lag, and huge photos fill the memory."""
     return all(frame.source.kind != "live" and frame.image.nbytes < MAX_BATCH_BYTES for frame in batch)
 
 

@@ -26,6 +26,8 @@ OVERWRITE = "Choose another --output, or add --overwrite."
 class Writer:
     """The base of all outputs."""
 
+    needs_main_thread = False
+
     def path_for(self, source: Input) -> Path | None:
         """Return the file or folder that this input alone will get, if there is one."""
         return None
@@ -152,6 +154,7 @@ class PictureWriter(Writer):
 class WindowWriter(Writer):
     """Shows each frame. An image stays until a key is pressed; Q or Esc ends the work."""
 
+    needs_main_thread = True
     _TITLE = "detector"
 
     def __init__(self) -> None:

@@ -2,8 +2,10 @@ import json
 import re
 import signal
 import sys
+import threading
 import time
 import weakref
+from itertools import count
 from pathlib import Path
 
 import cv2
@@ -253,11 +255,11 @@ def test_a_window_shows_frames_until_q(predict, monkeypatch):
     monkeypatch.setenv("DISPLAY", "stand-in")
     for name in ("namedWindow", "destroyWindow"):
         monkeypatch.setattr(cv2, name, lambda *_: None)
-    monkeypatch.setattr(cv2, "imshow", lambda _, image: shown.append(image))
+    monkeypatch.setattr(cv2, "imshow", lambda *_: shown.append(threading.current_thread()))
     monkeypatch.setattr(cv2, "waitKey", lambda _: next(keys))
     result = predict(write_video(Path("clip.avi"), [picture()] * 9), "--show", "--output", "out")
     assert result.returncode == 0
-    assert len(shown) == 3
+    assert shown == [threading.main_thread()] * 3
     assert len(read_video("out/clip.mp4")[0]) == 3
 
 
@@ -435,3 +437,18 @@ def test_tracks_of_a_video_and_of_a_folder_of_frames(predict):
         np.testing.assert_allclose(text[text[:, 0] == 3], expected)
         line = result.stderr.partition(f"Distinct objects in {sequence}: ")[2].splitlines()[0]
         assert sum(int(part.split()[0]) for part in line.split(", ")) == len(rows)
+
+
+def test_a_signal_ends_a_video_early_with_the_same_frames_in_every_file(predict, monkeypatch):
+    def describe(found, to_dicts=detector.Detections.to_dicts, calls=count()):  # noqa: B008
+        if next(calls) == 5:
+            signal.raise_signal(signal.SIGTERM)
+        return to_dicts(found)
+
+    monkeypatch.setattr(detector.Detections, "to_dicts", describe)
+    write_video(Path("clip.avi"), [picture()] * 40)
+    result = predict("clip.avi", "-b", 4, "--json", "found.json", "--output", "out")
+    assert result.returncode == 128 + signal.SIGTERM
+    written = len(read_video("out/clip.mp4")[0])
+    assert 8 <= written <= 16
+    assert list(dict.fromkeys(row["frame"] for row in rows_of())) == list(range(written))

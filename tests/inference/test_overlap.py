@@ -1,4 +1,3 @@
-import signal
 import subprocess
 import sys
 import threading
@@ -8,8 +7,7 @@ import pytest
 
 from detector.errors import RunError
 from detector.inference import frames
-from detector.inference.overlap import one_ahead
-from detector.runtime.signals import StopRequests
+from detector.inference.overlap import one_ahead, one_behind
 from tests.inference.samples import write_picture
 
 
@@ -49,33 +47,56 @@ def test_closing_ends_the_thread_and_the_source(may_overlap, made):
     assert set(threading.enumerate()) <= threads
 
 
-def test_nothing_is_begun_ahead_after_a_stop_signal():
-    source = Numbers()
-    with StopRequests().listening():
-        signal.raise_signal(signal.SIGTERM)
-        items = one_ahead(source.items, lambda _: True)
-        next(items)
-        items.close()
-    assert source.made == [0]
+def test_work_goes_on_behind_the_caller_and_is_finished_after_an_error():
+    done, has_returned = [], threading.Event()
+
+    def work(item):
+        assert has_returned.wait(60)
+        done.append(item)
+
+    def fail_after_two():
+        with one_behind(work, lambda _: True) as hand_over:
+            hand_over(0)
+            has_returned.set()
+            hand_over(1)
+            raise RunError("broke")
+
+    with pytest.raises(RunError, match="broke"):
+        fail_after_two()
+    assert done == [0, 1]
 
 
-def test_a_stream_decodes_two_batches_ahead_of_its_caller_and_no_more(small, tmp_path, monkeypatch):
+@pytest.mark.parametrize("failing", [0, 1, 2, 3])
+def test_no_work_follows_work_that_failed(failing):
+    begun = []
+
+    def work(item):
+        begun.append(item)
+        if item == failing:
+            raise RunError("broke")
+
+    with pytest.raises(RunError, match="broke"), one_behind(work, lambda item: item != 2) as hand_over:
+        list(map(hand_over, range(4)))
+    assert begun == list(range(failing + 1))
+
+
+def test_a_stream_decodes_one_batch_ahead_of_its_caller_and_no_more(small, tmp_path, monkeypatch):
     for number in range(12):
         write_picture(tmp_path / f"{number}.png")
-    decoded, has_three_batches = [], threading.Event()
+    decoded, has_two_batches = [], threading.Event()
 
     def read_picture(path, pixel_range, read=frames.read_picture):
         decoded.append(path)
-        if len(decoded) == 6:
-            has_three_batches.set()
+        if len(decoded) == 4:
+            has_two_batches.set()
         return read(path, pixel_range)
 
     monkeypatch.setattr(frames, "read_picture", read_picture)
     stream = replace(small, batch_size=2).stream(tmp_path)
     next(stream)
-    assert has_three_batches.wait(60)
+    assert has_two_batches.wait(60)
     stream.close()
-    assert len(decoded) == 6
+    assert len(decoded) == 4
 
 
 OUTLIVING = """
