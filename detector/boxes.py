@@ -16,6 +16,8 @@ if TYPE_CHECKING:
 
 Boxes = TypeVar("Boxes", NDArray[Any], "Tensor")
 
+_STARTS, _ENDS = np.array([0, 1, 0, 1]), np.array([2, 3, 2, 3])
+
 
 def to_corners(boxes: Boxes) -> Boxes:
     """Convert (centre x, centre y, width, height) to (x1, y1, x2, y2)."""
@@ -59,7 +61,7 @@ def hulls(boxes: NDArray[np.floating], matrix: NDArray[np.floating]) -> NDArray[
 
 def clip(boxes: NDArray[np.floating], bounds: NDArray[Any]) -> NDArray[np.float64]:
     """Clip (..., 4) corner boxes to others."""
-    return np.minimum(np.maximum(boxes, bounds[..., [0, 1, 0, 1]]), bounds[..., [2, 3, 2, 3]])
+    return np.minimum(np.maximum(boxes, bounds.take(_STARTS, -1)), bounds.take(_ENDS, -1))
 
 
 def _coordinates(boxes: Any) -> Any:

@@ -22,6 +22,9 @@ MAX_STRIDE = 32
 MIN_SIDE = 2 * MAX_STRIDE
 """The least height or width of a training input."""
 
+WINDOW_BYTES = 128 * 2**20
+"""How much of a mosaic's window a loader keeps decoded from one batch to the next. It changes no pixel."""
+
 
 def snap_to_stride(length: float) -> int:
     """Round a length in pixels to the nearest that a network can train at."""

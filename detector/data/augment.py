@@ -8,7 +8,7 @@ import math
 from collections.abc import Container, Sequence
 from dataclasses import dataclass
 from itertools import compress
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -73,6 +73,11 @@ class Plan:
     """Of Gaussian noise, in grey levels; 0 for none."""
     noise_seed: int
 
+    @property
+    def all_tiles(self) -> list[Tile]:
+        """The `tiles`, and then the `blended`."""
+        return [*self.tiles, *self.blended]
+
 
 def plan_sample(
     index: Index,
@@ -98,12 +103,8 @@ def plan_sample(
             return _fitted_tile(index, image, upright, then)
         return crops.tile(index, image, frame(upright), then, size, rng)
 
-    # Each of these has a generator of its own, so that switching it on changes no other draw.
-    vflip, rot90, blur, noise = rng.spawn(4)
-    turns = int(rot90.integers(1, 4)) if rot90.random() < aug.rot90_prob else 0
-    sigma = blur.uniform(*_BLUR_SIGMA) if blur.random() < aug.blur_prob else 0
-    std = noise.uniform(*_NOISE_STD) if noise.random() < aug.noise_prob else 0
-    upright, orient = _orientation(size, rng.random() < aug.flip_prob, vflip.random() < aug.vflip_prob, turns)
+    extras = _extras(aug, rng)
+    upright, orient = _orientation(size, rng.random() < aug.flip_prob, extras.vflip, extras.turns)
     hsv = rng.uniform(-1, 1, 3) * aug.hsv_strength * rng.integers(2, size=3)
     if rng.random() >= aug.hsv_prob:
         hsv[:] = 0
@@ -125,7 +126,40 @@ def plan_sample(
         tiles = [alone(image, orient)]
     tiles = _visible(tiles, size)
     objects = _objects(index, [*tiles, *blended], size, aug.min_visibility)
-    return Plan(size, tiles, blended, hsv.astype(int).tolist(), objects, sigma, std, draw_seed(noise))
+    return Plan(
+        size,
+        tiles,
+        blended,
+        hsv.astype(int).tolist(),
+        objects,
+        extras.blur_sigma,
+        extras.noise_std,
+        extras.noise_seed,
+    )
+
+
+class _Extras(NamedTuple):
+    """The draws of the augmentations that most runs do without."""
+
+    vflip: bool = False
+    turns: int = 0
+    blur_sigma: float = 0
+    noise_std: float = 0
+    noise_seed: int = 0
+
+
+def _extras(aug: Augmentation, rng: np.random.Generator) -> _Extras:
+    """Each has a generator of its own, so that switching it on changes no other draw."""
+    if not (aug.vflip_prob or aug.rot90_prob or aug.blur_prob or aug.noise_prob):
+        return _Extras()
+    vflip, rot90, blur, noise = rng.spawn(4)
+    return _Extras(
+        vflip=vflip.random() < aug.vflip_prob,
+        turns=int(rot90.integers(1, 4)) if rot90.random() < aug.rot90_prob else 0,
+        blur_sigma=blur.uniform(*_BLUR_SIGMA) if blur.random() < aug.blur_prob else 0,
+        noise_std=noise.uniform(*_NOISE_STD) if noise.random() < aug.noise_prob else 0,
+        noise_seed=draw_seed(noise),
+    )
 
 
 def _fitted_tile(index: Index, image: int, size: Size, then: Matrix) -> Tile:
@@ -160,13 +194,18 @@ def _mosaic(
 ) -> list[Tile]:
     """Place four images so that they meet at one point of a double-size canvas, which is never drawn."""
     x, y = _meeting_point(size, rng)
-    wholes = []
-    for image, (left, above) in zip(images, [(1, 1), (0, 1), (1, 0), (0, 0)], strict=True):
-        height, width = fitted_size(index.sizes[image].tolist(), size)
-        wholes.append(_fitted_tile(index, image, size, translation(x - left * width, y - above * height)))
-    crops, matrices = _stacked(wholes)
-    crops = clip(crops, hulls(2 * frame(size), np.linalg.inv(matrices)))
-    return list(map(Tile, images, crops, affine @ matrices))
+    crops, matrices = [], []
+    for image, (is_left, is_above) in zip(images, [(1, 1), (0, 1), (1, 0), (0, 0)], strict=True):
+        height, width = index.sizes[image].tolist()
+        new_height, new_width = fitted_size((height, width), size)
+        x_scale, left = new_width / width, x - is_left * new_width
+        y_scale, top = new_height / height, y - is_above * new_height
+        right, bottom = (2 * size[1] - left) / x_scale, (2 * size[0] - top) / y_scale
+        crops.append(
+            (max(-left / x_scale, 0), max(-top / y_scale, 0), min(right, width), min(bottom, height))
+        )
+        matrices.append(((x_scale, 0, left), (0, y_scale, top), (0, 0, 1)))
+    return list(map(Tile, images, np.array(crops, np.float64), affine @ np.array(matrices)))
 
 
 def _meeting_point(size: Size, rng: np.random.Generator) -> tuple[int, int]:
@@ -227,9 +266,10 @@ def _next_readable(image: int, index: Index, damaged: Container[int]) -> int:
 def _visible(tiles: Sequence[Tile], size: Size) -> list[Tile]:
     """Return the tiles that meet the output: two rectangles do unless an axis of either separates them."""
     (crops, matrices), output = _stacked(tiles), frame(size)
-    in_output = area(clip(hulls(crops, matrices), output)) > 0
-    in_image = area(clip(hulls(output, np.linalg.inv(matrices)), crops)) > 0
-    return list(compress(tiles, in_output & in_image))
+    visible = area(clip(hulls(crops, matrices), output)) > 0
+    if matrices[:, 0, 1].any() or matrices[:, 1, 0].any():  # Otherwise they have the output's axes.
+        visible &= area(clip(hulls(output, np.linalg.inv(matrices)), crops)) > 0
+    return list(compress(tiles, visible))
 
 
 def _objects(index: Index, tiles: Sequence[Tile], size: Size, min_visibility: float) -> Objects:

@@ -1,32 +1,65 @@
 """Datasets that turn a sampler's items into samples, and `collate`, which stacks samples into a batch."""
 
 from bisect import bisect_right
-from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from itertools import accumulate
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch.utils.data import Dataset, default_collate
 
-from detector.data.augment import Augmentation, plan_sample
+from detector.data.augment import Augmentation, Plan, plan_sample
 from detector.data.crops import Crops
-from detector.data.render import render
+from detector.data.render import Patch, compose, resample
 from detector.data.samplers import Item, StreamIndex, Window
 from detector.data.seeding import draw_seed, keyed_rng
 from detector.data.transform import Transform, TransformRunner
 from detector.datasets.images.decode import UnreadableImage
 from detector.datasets.images.store import ImageStore
+from detector.datasets.images.threads import map_within_budget
 from detector.errors import DataError
-from detector.images import Image, Size
+from detector.images import WINDOW_BYTES, Image, Size
 from detector.objects import pad_targets
 from detector.standalone import letterbox
 from detector.structures import Batch, Sample
 
 _MOST_REPLACEMENTS_PER_SAMPLE = 20
+
+
+class _Planned(NamedTuple):
+    """A sample that is yet to be rendered."""
+
+    item: Item
+    source: int
+    window: Window | None
+    seed: int
+    plan: Plan
+    damaged: Mapping[int, str]
+    """The images that the plan does without, and what is wrong with each."""
+
+
+class _KeptImages:
+    """The decoded images of one source's present window, as many as fit into `WINDOW_BYTES`."""
+
+    def __init__(self, store: ImageStore) -> None:
+        self._store, self._start = store, -1
+        self._images: dict[int, Image] = {}
+        self._room = 0
+
+    def read(self, i: int, window: Window | None) -> Image:
+        """Return image `i` for a sample of this window, and forget the window before."""
+        if window is None:
+            return self._store.read(i)
+        if window.start != self._start:
+            self._start, self._images, self._room = window.start, {}, WINDOW_BYTES
+        if (image := self._images.get(i)) is None:
+            image = self._store.read(i)
+            if image.nbytes <= self._room:
+                self._images[i], self._room = image, self._room - image.nbytes
+        return image
 
 
 class TrainDataset(Dataset[Sample]):
@@ -54,7 +87,7 @@ class TrainDataset(Dataset[Sample]):
         num_classes = max(len(store.index.classes) for store in self.stores)
         self._transform = None if transform is None else TransformRunner(transform, num_classes)
         self._mixup = torch.tensor(True).share_memory_()
-        self._decoded: dict[int, tuple[int, dict[int, Image]]] = {}
+        self._kept = [_KeptImages(store) for store in self.stores]
 
     @property
     def mixup_enabled(self) -> bool:
@@ -69,12 +102,15 @@ class TrainDataset(Dataset[Sample]):
         return sum(len(store.index) for store in self.stores)
 
     def __getitem__(self, item: Item | int) -> Sample:
-        return self._transformed(self._rendered(item))
+        return self.samples([item])[0]
 
-    def _transformed(self, sample: Sample) -> Sample:
-        return sample if self._transform is None else self._transform(sample)
+    def samples(self, items: Sequence[Item | int], threads: int = 1) -> list[Sample]:
+        """Return the samples of several items. An image that they share is decoded once."""
+        samples = self._render([self._plan(item, {}) for item in items], threads)
+        # One at a time: a custom transform may use the global generators, or state of its own.
+        return samples if self._transform is None else [*map(self._transform, samples)]
 
-    def _rendered(self, item: Item | int) -> Sample:
+    def _plan(self, item: Item | int, damaged: Mapping[int, str]) -> _Planned:
         dim, image, mosaic = item if isinstance(item, tuple) else (None, item, True)
         if not isinstance(image, StreamIndex):
             image = StreamIndex.at(image, int(torch.randint(2**62, ())), 0)
@@ -82,63 +118,74 @@ class TrainDataset(Dataset[Sample]):
         if source is None:  # The index runs through all the stores.
             source = bisect_right(self._starts, image) - 1
             first = self._starts[source]
-        store = self.stores[source]
+        index = self.stores[source].index
+        if len(damaged) >= min(len(index), _MOST_REPLACEMENTS_PER_SAMPLE):
+            *_, last = damaged.values()
+            raise DataError(f"{len(damaged)} images in a row cannot be read. The last: {last}")
         aug = self.augmentation if self.mixup_enabled else replace(self.augmentation, mixup_prob=0)
-        size, window = dim or self.input_size, image.window.images if image.window else ()
-        decoded = self._shared_images(source, image.window) if mosaic else {}
-        damaged: dict[int, str] = {}
+        window = image.window if mosaic else None
+        rng = keyed_rng(image.seed, "sample", image.position)
+        seed, size, partners = draw_seed(rng), dim or self.input_size, window.images if window else ()
+        plan = plan_sample(index, image - first, size, mosaic, aug, rng, damaged, partners, self._crops)
+        return _Planned((dim, image, mosaic), source, window, seed, plan, damaged)
 
-        def read(i: int) -> tuple[Image, Sequence[int]]:
+    def _render(self, batch: Sequence[_Planned], threads: int) -> list[Sample]:
+        """Go image by image, so that however large they are, only the patches of the others are in memory."""
+        patches: list[dict[int, Patch]] = [{} for _ in batch]
+        unreadable: dict[tuple[int, int], str] = {}
+        uses = defaultdict[tuple[int, int], list[tuple[int, int]]](list)
+        for number, each in enumerate(batch):
+            for place, tile in enumerate(each.plan.all_tiles):
+                uses[each.source, tile.index].append((number, place))
+
+        def cut_patches(image: tuple[int, int]) -> None:
+            (source, i), (first_user, _) = image, uses[image][0]
             try:
-                if i not in decoded:
-                    decoded[i] = store.read(i)
-                return decoded[i], store.index.sizes[i].tolist()
+                pixels = self._kept[source].read(i, batch[first_user].window)
             except UnreadableImage as error:
-                damaged[i] = str(error)
-                raise
+                unreadable[image] = str(error)
+                return
+            labelled_size = self.stores[source].index.sizes[i].tolist()
+            for number, place in uses[image]:
+                plan = batch[number].plan
+                patches[number][place] = resample(plan.all_tiles[place], pixels, labelled_size, plan.size)
 
-        # A damaged image shows only when it is read. The same draws are then made again without it.
-        while len(damaged) < min(len(store.index), _MOST_REPLACEMENTS_PER_SAMPLE):
-            rng = keyed_rng(image.seed, "sample", image.position)
-            seed = draw_seed(rng)
-            plan = plan_sample(
-                store.index, image - first, size, mosaic, aug, rng, damaged, window, self._crops
-            )
-            files = tuple(store.index.files[tile.index] for tile in (*plan.tiles, *plan.blended))
-            with suppress(UnreadableImage):
-                return Sample(
-                    render(plan, read),
-                    plan.objects.to_targets(),
-                    files,
-                    unreadable=tuple(damaged.values()),
-                    source=source,
-                    seed=seed,
-                    certainty=plan.objects.certainty,
-                    shapes=plan.objects.shapes,
-                    task=plan.objects.task,
-                )
-        raise DataError(f"{len(damaged)} images in a row cannot be read. The last: {damaged.popitem()[1]}")
+        def finish(number: int) -> Sample:
+            each, own = batch[number], patches[number]
+            for tile in each.plan.all_tiles:
+                if problem := unreadable.get((each.source, tile.index)):  # The same draws again, without it.
+                    return self._render([self._plan(each.item, {**each.damaged, tile.index: problem})], 1)[0]
+            return self._sample(each, compose(each.plan, [own.pop(place) for place in sorted(own)]))
 
-    def _shared_images(self, source: int, window: Window | None) -> dict[int, Image]:
-        """Return the images decoded so far for this stretch of a source's stream, and forget the stretch before."""
-        if window is None:
-            return {}
-        if source not in self._decoded or self._decoded[source][0] != window.start:
-            self._decoded[source] = window.start, {}
-        return self._decoded[source][1]
+        def cost(image: tuple[int, int]) -> int:
+            return self.stores[image[0]].reading_bytes(image[1])
+
+        list(map_within_budget(cut_patches, uses, cost, threads))
+        return list(map_within_budget(finish, range(len(batch)), lambda _: 0, threads))
+
+    def _sample(self, planned: _Planned, image: Image) -> Sample:
+        files, objects = self.stores[planned.source].index.files, planned.plan.objects
+        return Sample(
+            image,
+            objects.to_targets(),
+            tuple(files[tile.index] for tile in planned.plan.all_tiles),
+            unreadable=tuple(planned.damaged.values()),
+            source=planned.source,
+            seed=planned.seed,
+            certainty=objects.certainty,
+            shapes=objects.shapes,
+            task=objects.task,
+        )
 
 
-class ThreadedBatches(Dataset[Sample]):
-    """A dataset that renders a batch's samples in threads, for a process with several cores and no workers."""
+class WholeBatches(Dataset[Sample]):
+    """Has torch's loader ask a `TrainDataset` for a batch at a time. Threads suit a process without workers."""
 
-    def __init__(self, dataset: TrainDataset, threads: int) -> None:
+    def __init__(self, dataset: TrainDataset, threads: int = 1) -> None:
         self.dataset, self.threads = dataset, threads
 
     def __getitems__(self, items: Sequence[Item]) -> list[Sample]:
-        with ThreadPoolExecutor(self.threads) as pool:
-            samples = list(pool.map(self.dataset._rendered, items))
-        # One at a time: a custom transform may use the global generators, or state of its own.
-        return [self.dataset._transformed(sample) for sample in samples]
+        return self.dataset.samples(items, self.threads)
 
 
 class EvalDataset(Dataset[Sample]):

@@ -1,25 +1,51 @@
-"""Built-in augmentation, part two: each visible image is resampled once, straight into the uint8 output."""
+"""Built-in augmentation, part two: each visible image is resampled once, and the patches make the uint8 output.
+
+Resampling and composing are apart, so that an image can give its patches to a whole batch and then be let go.
+"""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import cv2
 import numpy as np
+from numpy.typing import NDArray
 
 from detector.data.augment import Plan
-from detector.data.geometry import Matrix, Tile, scaling, translation
+from detector.data.geometry import Tile
 from detector.images import Image, Size
 from detector.standalone import PADDING
 
-Reader = Callable[[int], tuple[Image, Sequence[int]]]
-"""Gives an image's pixels, perhaps decoded at a reduced size, and the (height, width) that its labels refer to."""
+_Affine = NDArray[np.float64]
+"""The first two rows of a `Matrix`."""
 
 
-def render(plan: Plan, read: Reader) -> Image:
-    """Draw a planned sample into a new (height, width, 3) BGR image."""
-    image = _draw(plan.tiles, plan.size, read)
+class Patch(NamedTuple):
+    """A tile's pixels, padded to an upright rectangle of the output, and that rectangle."""
+
+    pixels: Image
+    """BGR, perhaps with a fourth channel that means nothing."""
+    corners: tuple[int, int, int, int]
+
+
+_NOTHING = Patch(np.empty((0, 0, 3), np.uint8), (0, 0, 0, 0))
+
+
+def resample(tile: Tile, pixels: Image, labelled_size: Sequence[int], size: Size) -> Patch:
+    """Return what a tile shows in an output of `size`. Its image's `pixels` may have been decoded at a reduced size."""
+    x_step, y_step = labelled_size[1] / pixels.shape[1], labelled_size[0] / pixels.shape[0]
+    x1, y1, x2, y2 = (round(edge) for edge in (tile.crop / (x_step, y_step, x_step, y_step)).tolist())
+    if x2 <= x1 or y2 <= y1:
+        return _NOTHING
+    to_labels = np.array([[x_step, 0, x1 * x_step], [0, y_step, y1 * y_step], [0, 0, 1]])
+    return _patch(pixels[y1:y2, x1:x2], tile.matrix[:2] @ to_labels, size)
+
+
+def compose(plan: Plan, patches: Sequence[Patch]) -> Image:
+    """Draw a planned sample into a new (height, width, 3) BGR image, given a patch for each of `plan.all_tiles`."""
+    image = _join(patches[: len(plan.tiles)], plan.size)
     if plan.blended:
-        cv2.addWeighted(image, 0.5, _draw(plan.blended, plan.size, read), 0.5, 0, dst=image)
+        cv2.addWeighted(image, 0.5, _join(patches[len(plan.tiles) :], plan.size), 0.5, 0, dst=image)
     if any(plan.hsv):
         _shift_hsv(image, *plan.hsv)
     if plan.blur_sigma:
@@ -30,53 +56,58 @@ def render(plan: Plan, read: Reader) -> Image:
     return image
 
 
-def _draw(tiles: Sequence[Tile], size: Size, read: Reader) -> Image:
-    output = np.full((*size, 3), PADDING, np.uint8)
-    for number, tile in enumerate(tiles):
-        pixels, (height, width) = read(tile.index)
-        x_step, y_step = width / pixels.shape[1], height / pixels.shape[0]
-        x1, y1, x2, y2 = (round(edge) for edge in (tile.crop / (x_step, y_step, x_step, y_step)).tolist())
-        if x2 > x1 and y2 > y1:
-            matrix = tile.matrix @ scaling(x_step, y_step) @ translation(x1, y1)
-            _paste(pixels[y1:y2, x1:x2], matrix, output, onto_blank=number == 0)
-    return output
-
-
-def _paste(pixels: Image, matrix: Matrix, output: Image, onto_blank: bool) -> None:
-    """Resample into the part of the output that the pixels cover."""
+def _patch(pixels: Image, matrix: _Affine, size: Size) -> Patch:
     if matrix[0, 0] == matrix[1, 1] == 0:  # A quarter turn is a transposition and a flip.
         pixels, matrix = np.asarray(cv2.transpose(pixels)), matrix[:, [1, 0, 2]]
     hull = _hull(pixels.shape[:2], matrix)
-    x1, y1 = (max(math.floor(edge), 0) for edge in hull[:2])
-    x2, y2 = (max(math.ceil(edge), 0) for edge in hull[2:])
-    window = output[y1:y2, x1:x2]
-    height, width = window.shape[:2]
-    if window.size == 0:
-        return
-    if matrix[0, 1] == matrix[1, 0] == 0 and hull == [x1, y1, x1 + width, y1 + height]:
-        # A whole upright image on whole pixels: resized exactly as evaluation does it.
-        cv2.resize(pixels, (width, height), dst=window, interpolation=cv2.INTER_LINEAR)
-        if matrix[0, 0] < 0:
-            cv2.flip(window, 1, dst=window)
-        if matrix[1, 1] < 0:
-            cv2.flip(window, 0, dst=window)
-        return
+    x1, y1 = max(math.floor(hull[0]), 0), max(math.floor(hull[1]), 0)
+    x2, y2 = min(math.ceil(hull[2]), size[1]), min(math.ceil(hull[3]), size[0])
+    if x2 <= x1 or y2 <= y1:
+        return _NOTHING
+    if hull != [x1, y1, x2, y2] or matrix[0, 1] or matrix[1, 0]:
+        return Patch(_warp(pixels, matrix, x1, y1, (y2 - y1, x2 - x1)), (x1, y1, x2, y2))
+    # A whole upright image on whole pixels: resized exactly as evaluation does it.
+    resized = np.asarray(cv2.resize(pixels, (x2 - x1, y2 - y1), interpolation=cv2.INTER_LINEAR))
+    if matrix[0, 0] < 0:
+        cv2.flip(resized, 1, dst=resized)
+    if matrix[1, 1] < 0:
+        cv2.flip(resized, 0, dst=resized)
+    return Patch(resized, (x1, y1, x2, y2))
+
+
+def _warp(pixels: Image, matrix: _Affine, left: int, top: int, size: Size) -> Image:
+    """OpenCV warps four channels twice as fast as three, so the part that shows is given a fourth."""
+    (a, b, c), (d, e, f) = matrix.tolist()
     # OpenCV puts pixel centres on whole numbers.
-    shifted = (translation(-x1 - 0.5, -y1 - 0.5) @ matrix @ translation(0.5, 0.5))[:2]
-    warped = cv2.warpAffine(
-        pixels, shifted, (width, height), window if onto_blank else None, borderValue=(PADDING,) * 3
-    )
-    if not onto_blank:
-        # Tiles never overlap, so their differences from the padding add up. That blends the seams, and is
-        # twice as fast as OpenCV's transparent border.
-        cv2.addWeighted(window, 1, warped, 1, -PADDING, dst=window)
+    shifted = np.array([[a, b, c + (a + b - 1) / 2 - left], [d, e, f + (d + e - 1) / 2 - top]])
+    height, width = pixels.shape[:2]
+    x1, y1, x2, y2 = (max(math.floor(edge), 1) for edge in _hull(size, cv2.invertAffineTransform(shifted)))
+    shown = np.s_[min(y1, height) - 1 : y2 + 3, min(x1, width) - 1 : x2 + 3]
+    wide = np.empty((height, width, 4), np.uint8)
+    cv2.cvtColor(pixels[shown], cv2.COLOR_BGR2BGRA, dst=wide[shown])
+    return np.asarray(cv2.warpAffine(wide, shifted, size[::-1], borderValue=(PADDING,) * 4))
 
 
-def _hull(size: Sequence[int], matrix: Matrix) -> list[float]:
+def _hull(size: Sequence[int], matrix: NDArray[Any]) -> list[float]:
     """Return the corner box around a mapped image, rounded so that an edge on a whole pixel is recognised as one."""
-    corners = [(0, 0), (size[1], 0), (0, size[0]), (size[1], size[0])]
-    xs, ys = ([a * x + b * y + c for x, y in corners] for a, b, c in matrix[:2].tolist())
+    (height, width), ((a, b, c), (d, e, f)) = size, matrix.tolist()
+    xs = c, c + a * width, c + b * height, c + a * width + b * height
+    ys = f, f + d * width, f + e * height, f + d * width + e * height
     return [round(edge, 6) for edge in (min(xs), min(ys), max(xs), max(ys))]
+
+
+def _join(patches: Sequence[Patch], size: Size) -> Image:
+    """Tiles never overlap, so where their patches do, the differences from the padding add up. That blends seams."""
+    output = np.full((*size, 3), PADDING, np.uint8)
+    patches = [patch for patch in patches if patch.pixels.size]
+    for number, (pixels, (left, top, right, bottom)) in enumerate(patches):
+        cv2.cvtColor(pixels, cv2.COLOR_BGRA2BGR, dst=output[top:bottom, left:right])
+        for earlier, (x, y, x2, y2) in patches[:number]:
+            x1, y1, x2, y2 = max(x, left), max(y, top), min(x2, right), min(y2, bottom)
+            if x2 > x1 and y2 > y1:
+                below = cv2.cvtColor(earlier[y1 - y : y2 - y, x1 - x : x2 - x], cv2.COLOR_BGRA2BGR)
+                cv2.addWeighted(output[y1:y2, x1:x2], 1, below, 1, -PADDING, dst=output[y1:y2, x1:x2])
+    return output
 
 
 def _shift_hsv(image: Image, hue: int, saturation: int, value: int) -> None:
@@ -91,6 +122,8 @@ def _shift_hsv(image: Image, hue: int, saturation: int, value: int) -> None:
     cv2.cvtColor(image, there, dst=image)
     if abs(hue) > 255 - 180:  # The addition would saturate before it wraps.
         image[..., 0], hue = (image[..., 0].astype(int) + abs(hue)) % 180, 0
-    cv2.add(image, np.array([abs(hue), max(saturation, 0), max(value, 0), 0.0]), dst=image)
-    cv2.subtract(image, np.array([0, max(-saturation, 0), max(-value, 0), 0.0]), dst=image)
+    shift = np.array([abs(hue), saturation, value, 0.0])
+    for operation, amounts in (cv2.add, shift.clip(0)), (cv2.subtract, (-shift).clip(0)):
+        if amounts.any():
+            operation(image, amounts, dst=image)
     cv2.cvtColor(image, back, dst=image)

@@ -242,8 +242,8 @@ class Index:
         """Return the ground truth that image `i` is trained on: clipped to the image, and without crowds."""
         rows = self.rows(i)
         single = ~self.crowd[rows]
-        height, width = self.sizes[i]
-        boxes = self.boxes[rows][single].clip(0, (width, height, width, height))
+        height, width = self.sizes[i].tolist()
+        boxes = np.minimum(np.maximum(self.boxes[rows][single], 0), (width, height, width, height))
         labels, shapes = self.labels[rows][single].astype(np.int64), self.task.shapes(self, rows)
         return Objects(
             boxes.astype(np.float32),

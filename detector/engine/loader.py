@@ -8,12 +8,13 @@ from loguru import logger
 
 from detector import distributed
 from detector.data import Augmentation, Crops, Fetcher, RankGroups, TrainDataset
-from detector.data.dataset import ThreadedBatches
+from detector.data.dataset import WholeBatches
 from detector.data.loader import torch_loader
 from detector.data.repeats import repeat_rare
 from detector.data.samplers import StepPlan
 from detector.data.stream import Bucketing, training_batches
 from detector.datasets import ImageStore, Index
+from detector.datasets.images.threads import threads_for
 from detector.exp import Exp
 from detector.exp.experiment import call_hook
 from detector.exp.network import uses_channels_last
@@ -81,11 +82,5 @@ class TrainLoader:
         batch_sampler.set_start_iter(start)
         batch_bytes = batch_size * 3 * height * width
         options = loader_options(self.device, exp.data_num_workers, exp.worker_start_method, batch_bytes)
-        return torch_loader(self._threaded_if_safe(), batch_sampler, **options)
-
-    def _threaded_if_safe(self) -> TrainDataset | ThreadedBatches:
-        """Images that come from a user's code are never read in threads, which that code may not survive."""
-        from_code = any(index.reader for index in self.sources.values())
-        if self.exp.data_num_workers or self.exp.num_threads == 1 or from_code:
-            return self.dataset
-        return ThreadedBatches(self.dataset, self.exp.num_threads)
+        threads = 1 if exp.data_num_workers else threads_for(*self.sources.values(), most=exp.num_threads)
+        return torch_loader(WholeBatches(self.dataset, threads), batch_sampler, **options)

@@ -13,7 +13,7 @@ import numpy as np
 from detector.datasets import Index
 from detector.datasets.analysis.scale import box_sides
 from detector.exp.settings import Settings, is_given
-from detector.images import MAX_STRIDE, MIN_SIDE, Size
+from detector.images import MAX_STRIDE, MIN_SIDE, WINDOW_BYTES, Size
 
 Choices = Iterator[dict[str, Any]]
 
@@ -34,6 +34,9 @@ _BRIEF_RUN_STEPS = 2000
 
 _SMALL_DATASET_BYTES = 2 * 10**9
 """Most machines can cache this much. A constant, so that no pixel depends on the machine or on `cache`."""
+
+_SMALL_DATASET_IMAGES = 2000
+"""Fewer are a small dataset, however large they are."""
 
 _HEAVIEST_CLASS = 4.0
 """So that a few stray labels cannot steer a run."""
@@ -305,9 +308,11 @@ def _published(exp: Settings, stats: DataStats) -> Choices:
 
 def _mosaic_window(exp: Settings, stats: DataStats) -> int:
     """Shared partners save decodes, but consecutive steps then see the same images, which costs a small dataset AP."""
-    if stats.image_bytes <= _SMALL_DATASET_BYTES:
+    if stats.image_bytes <= _SMALL_DATASET_BYTES or stats.images < _SMALL_DATASET_IMAGES:
         return 0
-    return 16 if exp.batch_size >= 16 else 32  # Within a batch if that fits, so that one worker has them all.
+    if exp.batch_size >= 16:  # Within a batch if that fits, so that one worker has them all.
+        return 16
+    return 32 if 32 * stats.image_bytes / stats.images <= WINDOW_BYTES else max(exp.batch_size, 4)
 
 
 def _is_short(exp: Settings, stats: DataStats) -> bool:

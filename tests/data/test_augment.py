@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from detector.data import Augmentation, TrainDataset
 from detector.data.augment import plan_sample
 from detector.data.dataset import EvalDataset
-from detector.data.render import render
+from detector.data.render import compose, resample
 from detector.data.samplers import StreamIndex
 from detector.datasets import Index, Record
 from detector.datasets.images.store import ImageStore
@@ -22,6 +22,10 @@ NOTHING = Augmentation(mosaic_prob=0, hsv_prob=0, flip_prob=0)
 def sample_of(store, augmentation, position, size=(128, 160), mosaic=True):
     index = StreamIndex.at(position % len(store.index), 0, position)
     return TrainDataset(store, size, augmentation)[size, index, mosaic]
+
+
+def render(plan, read):
+    return compose(plan, [resample(tile, *read(tile.index), plan.size) for tile in plan.all_tiles])
 
 
 def pixels_of(image, label, margin):

@@ -1,14 +1,16 @@
 """Mosaic and mixup partners that are shared among neighbours in the stream."""
 
+import tracemalloc
 from collections import Counter
 from itertools import islice
 from pathlib import Path
 
+import cv2
 import numpy as np
 import pytest
 
 from detector import distributed
-from detector.data import Augmentation, TrainDataset
+from detector.data import Augmentation, Crops, TrainDataset
 from detector.data.samplers import StepPlan
 from detector.data.stream import Bucketing, training_batches
 from detector.datasets import ImageStore, Index, Record
@@ -107,6 +109,47 @@ def test_decoded_images_are_forgotten_with_their_window():
         for item in items:
             dataset[item]
     assert index.reader.reads.total() > 60  # Of 64 in two epochs.
+
+
+@pytest.mark.parametrize("threads", [1, 3])
+def test_a_batch_holds_the_samples_that_its_items_give_alone(tmp_path, threads):
+    records = [Record(tmp_path / f"{i}.png", (40 + i, 64), [(8, 8, 30, 30)], 0) for i in range(9)]
+    for i, record in enumerate(records[2:]):  # The first two are missing.
+        cv2.imwrite(
+            str(record.path), np.random.default_rng(i).integers(256, size=(*record.size, 3), dtype=np.uint8)
+        )
+    indexes = [Index.from_records(["a"], records)]
+    for items in islice(batches_of(indexes, 4, 8), 6):
+        for item, sample in zip(items, dataset_of(indexes).samples(items, threads), strict=True):
+            alone = dataset_of(indexes)[item]
+            assert np.array_equal(sample.image, alone.image)
+            assert np.array_equal(sample.targets, alone.targets)
+            assert sample.unreadable == alone.unreadable
+
+
+@pytest.mark.parametrize("window", [0, 8, 32])
+@pytest.mark.parametrize("threads", [1, 8])
+def test_large_frames_are_decoded_once_for_a_batch_and_held_within_the_budgets(
+    tmp_path, monkeypatch, window, threads
+):
+    size, decodes = (1000, 1000), []
+    frame = 3 * size[0] * size[1]
+    monkeypatch.setattr("detector.data.dataset.WINDOW_BYTES", frame)
+    monkeypatch.setattr("detector.datasets.images.threads.BUDGET", 3 * frame)
+    monkeypatch.setattr(
+        ImageStore, "_decode", lambda _, i: decodes.append(i) or np.zeros((*size, 3), np.uint8)
+    )
+    index = Index.from_records(["a"], [Record(f"{i}.jpg", size, [(8, 8, 40, 40)], 0) for i in range(32)])
+    dataset = TrainDataset(ImageStore(index, size), SIZE, CENTRED, crops=Crops(SIZE, size))
+    items = next(batches_of([index], 8, window))
+    tracemalloc.start()
+    try:
+        dataset.samples(items, threads)
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert len(decodes) == len(set(decodes)) >= 8
+    assert peak < 4 * frame
 
 
 def test_a_mosaic_has_four_different_images_and_all_are_partners_equally_often():

@@ -14,7 +14,7 @@ import pytest
 import torch
 
 from detector.data import Augmentation, DataLoader, InfiniteSampler, TrainDataset, YoloBatchSampler
-from detector.data.dataset import ThreadedBatches
+from detector.data.dataset import WholeBatches
 from detector.data.transform import TransformRunner
 from detector.errors import SettingError
 from detector.structures import Sample
@@ -49,7 +49,7 @@ def test_batches_are_the_same_in_workers_in_threads_and_from_a_late_start(blocks
     expected = batches_of(dataset)
     assert expected != batches_of(TrainDataset(blocks, SIZE))
     assert batches_of(dataset, num_workers=2) == expected
-    assert batches_of(ThreadedBatches(dataset, 3)) == expected
+    assert batches_of(WholeBatches(dataset, 3)) == expected
     assert batches_of(dataset, start=2) == expected[2:]
 
 
@@ -111,7 +111,7 @@ def test_threads_never_run_a_transform(blocks):
     dataset = TrainDataset(
         blocks, SIZE, transform=lambda sample, _: threads.add(threading.get_ident()) or sample
     )
-    batches_of(ThreadedBatches(dataset, 3))
+    batches_of(WholeBatches(dataset, 3))
     assert threads == {threading.get_ident()}
 
 

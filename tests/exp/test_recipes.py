@@ -140,8 +140,9 @@ def test_tuning_multiscale_training_makes_the_sizes_vary_around_the_base_size(gi
     [
         (1000, (480, 640), {}, False),
         (1000, (480, 640), {"cache": "off"}, False),
-        (1000, (3000, 4000), {}, True),  # Decoded at a quarter, they still take 2.25 GB.
-        (1000, (3000, 4000), {"input_size": 320}, False),
+        (66, (6000, 8000), {"train_on_crops": True, "test_tile": 640}, False),  # They take 9.5 GB.
+        (2000, (3000, 4000), {}, True),  # Decoded at a quarter, they still take 4.5 GB.
+        (2000, (3000, 4000), {"input_size": 320}, False),
         (3000, (480, 640), {}, True),
         (3000, (480, 640), {"cache": "ram"}, True),
         (3000, (480, 640), {"recipe": "yolox"}, False),
@@ -155,10 +156,14 @@ def test_only_large_datasets_share_mosaic_partners(images, size, given, shares):
 
 
 def test_partners_are_shared_within_a_batch_unless_it_is_too_small():
-    stats = DataStats(3000, image_bytes=10**11)
+    stats = DataStats(3000, image_bytes=3000 * 10**6)
     small, large = (derived(S().update(batch_size=size), stats) for size in (4, 64))
     assert large.batch_size % large.mosaic_window == 0
     assert small.mosaic_window > large.mosaic_window
+
+
+def test_frames_too_large_to_keep_are_shared_within_any_batch():
+    assert derived(S().update(batch_size=8), DataStats(3000, image_bytes=3000 * 10**8)).mosaic_window == 8
 
 
 @pytest.mark.parametrize(

@@ -161,14 +161,15 @@ class Comparison(ExitStack):
 
     @cached_property
     def _listed_photos(self) -> Path:
-        """A dataset in YOLO's layout, which both loaders read: copies of the photos, under names of their own."""
-        photos = load_dataset(self._args.data).splits["val"]
-        splits = {"train": photos.select(np.arange(LISTED_PHOTOS) % len(photos)), "val": photos.select([0])}
-        folder = Path(self.enter_context(tempfile.TemporaryDirectory()), "photos")
-        write_dataset(
-            Dataset("COCO", self._args.data, photos.classes, splits), folder, "yolo", copy_images=True
-        )
-        return folder
+        return list_photos(self._args.data, Path(self.enter_context(tempfile.TemporaryDirectory()), "photos"))
+
+
+def list_photos(coco: Path, folder: Path) -> Path:
+    """Write a dataset in YOLO's layout, which both loaders read: copies of the photos, under names of their own."""
+    photos = load_dataset(coco).splits["val"]
+    splits = {"train": photos.select(np.arange(LISTED_PHOTOS) % len(photos)), "val": photos.select([0])}
+    write_dataset(Dataset("COCO", coco, photos.classes, splits), folder, "yolo", copy_images=True)
+    return folder
 
 
 def count_operators(simulator: Path, *settings: str) -> tuple[float, float]:

@@ -19,14 +19,19 @@ _HOST_READS = ("_local_scalar_dense", "nonzero", "masked_select")
 
 
 def time_batches(batches: Iterable[object], args: argparse.Namespace) -> Figures:
-    """The CPU time of a sample, from a loader without workers."""
-    batches = iter(batches)
-    for _ in range(args.warmup):
+    """The CPU time of a sample, from a loader without workers.
+
+    `--in-trainer` puts an untimed layer's step between the batches. As in a real run, that empties the CPU's caches,
+    and its large tensors teach glibc to keep freed memory, which spares a loader most of its page faults.
+    """
+    batches, layer, seconds = iter(batches), torch.nn.Conv2d(3, 16, 3, stride=2), []
+    for _ in range(args.warmup + args.steps):
+        started = time.process_time()
         next(batches)
-    started = time.process_time()
-    for _ in range(args.steps):
-        next(batches)
-    return {"cpu_ms": 1000 * (time.process_time() - started) / (args.steps * args.batch)}
+        seconds.append(time.process_time() - started)
+        if args.in_trainer:
+            layer(torch.ones(4, 3, 640, 640)).relu().sum().backward()
+    return {"cpu_ms": 1000 * sum(seconds[args.warmup :]) / (args.steps * args.batch)}
 
 
 def loss_inputs() -> tuple[Tensor, Tensor]:
@@ -107,7 +112,7 @@ def run_one(**workloads: Callable[[argparse.Namespace], Figures]) -> None:
     parser.add_argument("--device", default="cpu")
     for name, default in {"size": 640, "batch": 4, "warmup": 1, "steps": 3, "workers": None}.items():
         parser.add_argument(f"--{name}", type=int, default=default)
-    for name in ("mixup", "compile", "no-prefetch"):
+    for name in ("mixup", "in-trainer", "compile", "no-prefetch"):
         parser.add_argument(f"--{name}", action="store_true")
     parser.add_argument("--settings", nargs="*", default=[], metavar="key=value", help="for our side")
     args = parser.parse_args()

@@ -12,7 +12,6 @@ import shutil
 import tempfile
 import uuid
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from io import FileIO
 from multiprocessing.util import Finalize
@@ -24,7 +23,6 @@ from filelock import BaseFileLock, FileLock, Timeout
 from loguru import logger
 from numpy.typing import NDArray
 
-from detector.datasets.images.decode import UnreadableImage
 from detector.files import atomic_write, cache_folder
 from detector.images import Image
 from detector.progress import progress
@@ -34,8 +32,8 @@ CacheKind = Literal["ram", "disk"]
 
 SHARED_MEMORY = Path("/dev/shm")
 
-_THREADS = 8
-_IMAGES_AT_ONCE = 32
+_Decoder = Callable[[Sequence[int]], Iterable[Image | None]]
+"""Gives the images at these positions one by one, and None for each that cannot be read."""
 
 _Table = NDArray[np.int64]
 """(images, 3): offset, height, width. A height of 0 means that the image is not cached."""
@@ -44,9 +42,7 @@ _Table = NDArray[np.int64]
 class ImageCache:
     """Decodes as many of `paths` as there is room for. `recipe` is all else that `decode` depends on."""
 
-    def __init__(
-        self, kind: CacheKind, paths: Sequence[Path], recipe: bytes, decode: Callable[[int], Image]
-    ) -> None:
+    def __init__(self, kind: CacheKind, paths: Sequence[Path], recipe: bytes, decode: _Decoder) -> None:
         root = _root(kind)
         name = _prefix(kind) + _digest([recipe, *(bytes(path.absolute()) for path in paths)])
         self._kind = kind
@@ -96,7 +92,7 @@ class ImageCache:
             (self._folder / name).unlink(missing_ok=True)
         return np.zeros((images, 3), np.int64)
 
-    def _fill(self, decode: Callable[[int], Image]) -> bool:
+    def _fill(self, decode: _Decoder) -> bool:
         """Append the images that are missing, and say whether there was room for all that can be read."""
         # Written, not mapped: a full file system is then an error rather than a SIGBUS.
         with (self._folder / "pixels").open("ab", buffering=0) as file:
@@ -159,15 +155,12 @@ def reclaim_memory() -> None:
                 _remove_unused(folders)
 
 
-def _decoded(missing: list[int], decode: Callable[[int], Image]) -> Iterator[tuple[int, Image]]:
-    """A few at a time, to bound memory. A damaged image is skipped: reading it later raises its error."""
-    with ThreadPoolExecutor(_THREADS) as pool, progress("Caching images", len(missing)) as advance:
-        for start in range(0, len(missing), _IMAGES_AT_ONCE):
-            jobs = {i: pool.submit(decode, i) for i in missing[start : start + _IMAGES_AT_ONCE]}
-            for i, job in jobs.items():
-                with suppress(UnreadableImage):
-                    yield i, job.result()
-            advance(len(jobs))
+def _decoded(missing: list[int], decode: _Decoder) -> Iterator[tuple[int, Image]]:
+    with progress("Caching images", len(missing)) as advance:
+        for i, image in zip(missing, decode(missing), strict=True):
+            if image is not None:
+                yield i, image
+            advance(1)
 
 
 def _end(table: _Table) -> int:

@@ -60,6 +60,7 @@ _JPEG_SCALES = {
     4: cv2.IMREAD_REDUCED_COLOR_4,
     8: cv2.IMREAD_REDUCED_COLOR_8,
 }
+_STRIP_ROWS = 256
 _PARSER_ERRORS = (
     ValueError,
     TypeError,
@@ -340,10 +341,15 @@ def _pillow_decode(image: PIL.Image.Image) -> NDArray[Any]:
     """Grey, BGR or BGRA, like OpenCV's."""
     if image.mode.startswith(("I", "F")):
         return np.asarray(image)
-    if image.has_transparency_data:
-        return cv2.cvtColor(np.asarray(image.convert("RGBA")), cv2.COLOR_RGBA2BGRA)
-    rgb = image if image.mode == "RGB" else image.convert("RGB")
-    return cv2.cvtColor(np.asarray(rgb), cv2.COLOR_RGB2BGR)
+    mode, to_opencv = (
+        ("RGBA", cv2.COLOR_RGBA2BGRA) if image.has_transparency_data else ("RGB", cv2.COLOR_RGB2BGR)
+    )
+    pixels = np.empty((image.height, image.width, len(mode)), np.uint8)
+    for top in range(0, image.height, _STRIP_ROWS):  # Each step copies, so a huge image goes in strips.
+        strip = image.crop((0, top, image.width, min(top + _STRIP_ROWS, image.height)))
+        colours = np.asarray(strip if strip.mode == mode else strip.convert(mode))
+        cv2.cvtColor(colours, to_opencv, dst=pixels[top : top + _STRIP_ROWS])
+    return pixels
 
 
 def _turn(pixels: NDArray[Any], orientation: int) -> Image:

@@ -1,5 +1,6 @@
 """The pixels of an index's images, no larger than the network needs."""
 
+from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Literal, get_args
 
@@ -12,6 +13,7 @@ from detector import __version__
 from detector.datasets.images.cache import CacheKind, ImageCache, reclaim_memory
 from detector.datasets.images.decode import EncodedImage, UnreadableImage
 from detector.datasets.images.depth import Depths
+from detector.datasets.images.threads import decoding_bytes, map_within_budget, threads_for
 from detector.datasets.index import Index
 from detector.errors import SettingError
 from detector.images import Image, Size
@@ -58,6 +60,25 @@ class ImageStore:
         """Return image `i` as `read` does, but at the size of its file, and never from the cache."""
         return self._decode(i, whole=True)
 
+    def reading_bytes(self, i: int) -> int:
+        """Estimate the memory that `read` takes while it works."""
+        return 0 if self._cache and self._cache.get(i) is not None else self._decoding_bytes(i)
+
+    def _decoding_bytes(self, i: int) -> int:
+        reduction = 1 if self._fitted else _reduction(self.index.sizes[i].tolist(), self._largest)
+        return decoding_bytes(self.index, i, reduction)
+
+    def _decode_all(self, images: Sequence[int]) -> Iterator[Image | None]:
+        """Yield None for a damaged image: reading it later raises its error."""
+
+        def decode(i: int) -> Image | None:
+            try:
+                return self._decode(i)
+            except UnreadableImage:
+                return None
+
+        return map_within_budget(decode, images, self._decoding_bytes, threads_for(self.index))
+
     def _open_cache(self, kind: CacheKind) -> ImageCache | None:
         index = self.index
         if index.reader is not None:
@@ -67,7 +88,7 @@ class ImageStore:
         options = tuple(self._largest), self._fitted, self._antialias, self._pixel_range
         recipe = f"{decoders} {options}".encode() + index.sizes.tobytes() + index.apply_exif.tobytes()
         try:
-            return ImageCache(kind, [index.path(i) for i in range(len(index))], recipe, self._decode)
+            return ImageCache(kind, [index.path(i) for i in range(len(index))], recipe, self._decode_all)
         except OSError as error:
             logger.warning(f"Images are not cached, because the {kind} cache cannot be written: {error}")
             return None

@@ -1,7 +1,6 @@
 """Small grey pictures of a split's images, which is all that comparing them needs."""
 
 from base64 import b64decode, b64encode
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import cv2
@@ -9,10 +8,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from detector.datasets.images.decode import EncodedImage, UnreadableImage
+from detector.datasets.images.threads import decoding_bytes, map_within_budget, threads_for
 from detector.datasets.index import Index
 from detector.datasets.index_cache import cached_for_images
 from detector.errors import DataError
-from detector.images import Image
+from detector.images import Image, Size
 from detector.progress import progress
 
 Thumbnails = NDArray[np.uint8]
@@ -20,20 +20,23 @@ Thumbnails = NDArray[np.uint8]
 
 SIDE = 32
 
-_THREADS, _READ_AHEAD = 8, 256
+_DECODED_SIDE = 4 * SIDE
 
 
 def thumbnails(index: Index) -> Thumbnails:
     """Return each image's thumbnail. An unreadable one's is black. They are cached."""
 
+    def cost(i: int) -> int:
+        return decoding_bytes(index, i, _reduction(index.sizes[i].tolist(), _DECODED_SIDE))
+
     def build() -> list[str]:
         encoded: list[str] = []
-        with progress("Comparing images", len(index)) as advance, ThreadPoolExecutor(_THREADS) as pool:
-            read_all = map if index.reader else pool.map  # Custom code need not be thread-safe.
-            for start in range(0, len(index), _READ_AHEAD):
-                some = range(len(index))[start : start + _READ_AHEAD]
-                encoded += read_all(partial(_encoded, index), some)
-                advance(len(some))
+        with progress("Comparing images", len(index)) as advance:
+            for each in map_within_budget(
+                partial(_encoded, index), range(len(index)), cost, threads_for(index)
+            ):
+                encoded.append(each)
+                advance(1)
         return encoded
 
     encoded = cached_for_images(index, "thumbnails", build)
@@ -52,13 +55,17 @@ def read_reduced(index: Index, i: int, least_side: int) -> Image | None:
         if index.reader:
             return index.reader(index.files[i])
         image = EncodedImage(index.path(i))
-        surplus = max(min(image.header.turned_size) // least_side, 1)
-        reduction = min(1 << (surplus.bit_length() - 1), 8)
+        reduction = _reduction(image.header.turned_size, least_side)
         return image.decode(apply_exif=bool(index.apply_exif[i]), reduction=reduction)
     except (UnreadableImage, DataError):  # Whatever needs its pixels will say what is wrong.
         return None
 
 
+def _reduction(size: Size, least_side: int) -> int:
+    surplus = max(min(size) // least_side, 1)
+    return min(1 << (surplus.bit_length() - 1), 8)
+
+
 def _encoded(index: Index, i: int) -> str:
-    image = read_reduced(index, i, 4 * SIDE)
+    image = read_reduced(index, i, _DECODED_SIDE)
     return b64encode(bytes(SIDE**2) if image is None else thumbnail(image).tobytes()).decode()

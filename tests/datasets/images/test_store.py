@@ -3,6 +3,7 @@ import os
 import pickle
 import shutil
 import time
+import tracemalloc
 from dataclasses import replace
 
 import cv2
@@ -13,6 +14,7 @@ from detector import resources
 from detector.datasets.images import cache as image_cache
 from detector.datasets.images.decode import UnreadableImage, read_image
 from detector.datasets.images.store import ImageStore
+from detector.datasets.images.thumbnails import thumbnails
 from detector.datasets.index import Index, Record
 from detector.errors import SettingError
 from tests.datasets.images.test_decode import encode
@@ -137,6 +139,21 @@ def test_a_cache_short_of_room_holds_a_part_and_grows_later(index, kind, monkeyp
     assert [path.stat().st_size for path in caches()] == [6 * IMAGE_BYTES]
     for store in (*ranks, grown):
         np.testing.assert_array_equal(read_all(store), read_all(ImageStore(index, LARGEST)))
+
+
+@pytest.mark.parametrize("suffix", [".jpg", ".png"])
+@pytest.mark.parametrize("work", [lambda index: ImageStore(index, (800, 800), "disk"), thumbnails])
+def test_a_pass_over_large_images_keeps_to_a_budget_of_memory(tmp_path, monkeypatch, suffix, work):
+    path, frame = tmp_path / f"a{suffix}", np.zeros((1500, 1000, 3), np.uint8)
+    cv2.imwrite(str(path), frame)
+    index = replace(Index.from_records(["cat"], [Record(path, frame.shape[:2])] * 8), pixel_range="each")
+    monkeypatch.setattr("detector.datasets.images.threads.BUDGET", 2 * frame.nbytes)
+    tracemalloc.start()
+    try:
+        work(index)
+        assert tracemalloc.get_traced_memory()[1] < 4 * frame.nbytes
+    finally:
+        tracemalloc.stop()
 
 
 def test_a_file_system_that_fills_up_leaves_a_sound_part(index, caches):

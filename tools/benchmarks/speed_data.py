@@ -1,0 +1,108 @@
+"""The data layer: a sample's time beside Ultralytics', and the memory that frames of 8000×6000 take.
+
+    python tools/benchmarks/speed_data.py DATA_FOLDER
+
+DATA_FOLDER holds coco/, as compare.py wants it. It needs Linux.
+"""
+
+import re
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+from statistics import median
+
+import compare
+import cv2
+import harness
+import numpy as np
+
+from detector.datasets.images.cache import reclaim_memory
+
+FRAME, CELL, ROUNDS = (6000, 8000), 400, 3
+TRAIN = "train -n yolox-nano -b 8 device=cpu data_num_workers=0 print_interval=1 seed=0"
+
+
+def rows(data: Path, folder: Path) -> Iterator[tuple[str, str, str, str]]:
+    yield sample_row(data, folder)
+    yield from memory_rows(data, folder)
+
+
+def sample_row(data: Path, folder: Path) -> tuple[str, str, str, str]:
+    harness.install_peer("peer_ultralytics")
+    photos = compare.list_photos(data / "coco", folder / "photos")
+    words = [
+        *compare.LOADING.split(),
+        "--in-trainer",
+        "--data",
+        photos,
+        "--settings",
+        "recipe=auto",
+        "cache=off",
+    ]
+    rounds = [
+        [harness.measure(side, words)["cpu_ms"] for side in ("peer_ultralytics", "ours")]
+        for _ in range(ROUNDS)
+    ]
+    theirs, ours = np.median(rounds, axis=0)
+    return (
+        "A 640 sample with default augmentation, in the trainer, uncached",
+        f"Ultralytics {theirs:.1f} ms",
+        f"{ours:.1f} ms",
+        f"{median(peer / own for peer, own in rounds):.2f}× as fast",
+    )
+
+
+def memory_rows(data: Path, folder: Path) -> Iterator[tuple[str, str, str, str]]:
+    jpegs, pngs = frames(data, folder / "jpegs", ".jpg", 17), frames(data, folder / "pngs", ".png", 9)
+    train = [*TRAIN.split(), f"data_dir={jpegs}", f"output_dir={folder}"]
+    for work, words, until in [
+        (
+            "Training nano on crops of 8000×6000 frames, uncached",
+            [*train, "exp_name=a", "cache=off"],
+            r"step 4\b",
+        ),
+        ("Filling the cache with 16 such frames", [*train, "exp_name=b", "cache=ram"], "Cached 16 of"),
+        ("`check` on nine such PNGs", ["check", pngs, "--output", folder / "sheets"], "Look over"),
+    ]:
+        yield f"{work}: peak memory", "", f"{peak_bytes(words, until) / 1e9:.2f} GB", ""
+    reclaim_memory()
+
+
+def frames(data: Path, folder: Path, suffix: str, count: int) -> Path:
+    """Write frames that are patchworks of photos, with small boxes, in YOLO's layout. The first is for validation."""
+    files, rng = sorted((data / "coco/val2017").iterdir()), np.random.default_rng(0)
+    photos = np.stack([cv2.resize(cv2.imread(str(file)), (CELL, CELL)) for file in files[:50]])
+    for number in range(count):
+        image, labels = (folder / kind / ("train" if number else "val") for kind in ("images", "labels"))
+        image.mkdir(parents=True, exist_ok=True), labels.mkdir(parents=True, exist_ok=True)
+        cells = photos[rng.integers(len(photos), size=np.floor_divide(FRAME, CELL))]
+        cv2.imwrite(str(image / f"{number}{suffix}"), cells.swapaxes(1, 2).reshape(*FRAME, 3))
+        boxes = (f"0 {x} {y} 0.003 0.004\n" for x, y in rng.uniform(0.1, 0.9, (30, 2)))
+        (labels / f"{number}.txt").write_text("".join(boxes))
+    return folder
+
+
+def peak_bytes(words: list[object], until: str) -> int:
+    """Run a command until its output matches. A cache that has only been written is no part of its memory."""
+    with tempfile.NamedTemporaryFile() as log:
+        command, peak = [sys.executable, "-u", "-m", "detector", *map(str, words)], 0
+        with subprocess.Popen(command, stdout=log, stderr=log) as process:
+            while not re.search(until, Path(log.name).read_text()) and process.poll() is None:
+                with suppress(TypeError):  # It has just ended.
+                    status = Path(f"/proc/{process.pid}/status").read_text()
+                    peak = 1024 * int(re.search(r"VmHWM:\s*(\d+)", status)[1])
+                time.sleep(0.05)
+            process.kill()
+        if not re.search(until, output := Path(log.name).read_text()):
+            raise RuntimeError(f"{words[0]} failed:\n{output[-3000:]}")
+    return peak
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as scratch:
+        for row in rows(Path(sys.argv[1]), Path(scratch)):
+            print(f"| {' | '.join(row)} |", flush=True)
