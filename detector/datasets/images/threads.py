@@ -33,6 +33,11 @@ def map_within_budget(
             while jobs and (held + needed > BUDGET or len(jobs) >= _AHEAD * threads):
                 held -= jobs[0][1]
                 yield jobs.popleft()[0].result()
+            if (
+                not jobs and needed > BUDGET // 2
+            ):  # Only this thread's allocator can reuse what a step has freed.
+                yield work(item)
+                continue
             jobs.append((pool.submit(work, item), needed))
             held += needed
         while jobs:
