@@ -13,8 +13,6 @@ from detector import resources
 from detector.choices import Precision
 from detector.errors import RunError, SettingError
 
-_CAPACITIES = (16, 64, 256, 1024)
-
 
 def default_device() -> torch.device:
     """Return the current CUDA device, else Apple's MPS, else the CPU."""
@@ -156,15 +154,6 @@ def is_windows() -> bool:
 def supports_channels_last(device: torch.device) -> bool:
     """Tell whether a network may train in channels-last layout. On MPS, BatchNorm's gradient is then wrong."""
     return device.type != "mps"
-
-
-def pad_to_capacity(targets: torch.Tensor) -> torch.Tensor:
-    """On MPS, pad (batch, boxes, ...) targets with zeros to a few lengths: it keeps a graph for each shape."""
-    if targets.device.type != "mps":
-        return targets
-    boxes = targets.shape[1]
-    capacity = next((each for each in _CAPACITIES if each >= boxes), boxes + -boxes % _CAPACITIES[-1])
-    return torch.nn.functional.pad(targets, (0, 0) * (targets.ndim - 2) + (0, capacity - boxes))
 
 
 def default_precision(device: torch.device) -> Precision:

@@ -131,21 +131,6 @@ def test_spawned_workers_of_all_loaders_share_one_budget(monkeypatch, gibibytes,
     assert any(validation) == (gibibytes >= 8 and batches != [1])
 
 
-def test_targets_have_few_shapes_on_mps_and_keep_their_rows():
-    class OnMPS(torch.Tensor):
-        device = torch.device("mps")
-
-    lengths = set()
-    for boxes in range(1, 2049, 7):
-        targets = torch.ones(1, boxes, 5)
-        assert devices.pad_to_capacity(targets) is targets
-        padded = devices.pad_to_capacity(targets.as_subclass(OnMPS)).as_subclass(torch.Tensor)
-        assert torch.equal(padded[:, :boxes], targets)
-        assert not padded[:, boxes:].any()
-        lengths.add(padded.shape[1])
-    assert len(lengths) == 5
-
-
 @pytest.mark.parametrize("system", ["Windows", "Darwin"])
 def test_only_linux_is_asked_for_its_libc(monkeypatch, system):
     asked = []

@@ -165,21 +165,23 @@ class LossMeter:
         self._terms: list[str] = []
         self._sums: Tensor | None = None
 
-    def add(self, terms: dict[str, Tensor], source: int) -> Tensor:
+    def add(self, terms: dict[str, Tensor], source: Tensor) -> Tensor:
         """Add a step's terms, averaged over the ranks, if they are finite. Return a sum that all ranks share."""
         self._terms = list(terms)
         table = torch.zeros(len(self._sources), len(terms) + 1, device=self._device)
+        if self._sums is None or self._sums.shape != table.shape:
+            self._sums = torch.zeros_like(table)
         # The last column counts the steps.
-        table[source] = torch.stack([*terms.values(), table.new_ones(())])
+        table.index_copy_(0, source, torch.stack([*terms.values(), table.new_ones(())]).to(table)[None])
         total = distributed.average(table).sum()
-        table = table.where(total.isfinite(), 0)
-        self._sums = table if self._sums is None or self._sums.shape != table.shape else self._sums + table
+        self._sums += table.where(total.isfinite(), 0)
         return total
 
     def read(self) -> dict[str, Any]:
         """Return the means since the last reading. They are NaN if no loss was finite."""
         assert self._sums is not None
-        sums, self._sums = self._sums.cpu().double(), None
+        sums = self._sums.cpu().double()
+        self._sums.zero_()
 
         def means(row: Tensor) -> dict[str, float]:
             values = (row[:-1] / row[-1]).tolist()
@@ -194,4 +196,4 @@ class LossMeter:
         return {"sums": self._sums}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._sums = None if state["sums"] is None else state["sums"].to(self._device)
+        self._sums = None if state["sums"] is None else state["sums"].to(self._device, copy=True)

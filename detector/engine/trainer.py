@@ -1,24 +1,22 @@
 """The training loop: steps, validation, and the checkpoints between them, `best_ckpt.pth` among them."""
 
 from collections.abc import Callable, Iterator
-from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
 from loguru import logger
-from torch import Tensor
 
 from detector import distributed
 from detector.checkpoint import Checkpoint, load_checkpoint
 from detector.checkpoint.weights import known_classes
 from detector.data.seeding import keyed_seed
-from detector.engine.forward import across_ranks
 from detector.engine.loader import TrainLoader
 from detector.engine.logger import Logger
 from detector.engine.run_dir import RunDir
 from detector.engine.schedule import TimeBudget
 from detector.engine.state import RunState
+from detector.engine.step import StepInputs, TrainStep
 from detector.engine.teacher import Teacher
 from detector.errors import CheckpointError, Stopped
 from detector.evaluation.evaluator import ValidationLoss
@@ -50,7 +48,7 @@ class Trainer:
 
     def __post_init__(self) -> None:
         self.exp, self.schedule = self.state.exp, self.state.schedule
-        self.forward = across_ranks(self.exp, self.state.model, self.state.objective)
+        self.train_step = TrainStep(self.state)
         self.requests = StopRequests()
         validation_batches = len(self.validator) / self.exp.batch_size
         self.budget = TimeBudget(self.schedule, validation_batches) if self.exp.time_budget else None
@@ -136,26 +134,12 @@ class Trainer:
             return [replace(batch, final_phase=self.schedule.in_final_phase) for batch in next(self._batches)]
 
     def _train_on(self, batches: list[Batch]) -> None:
-        schedule, updater = self.schedule, self.state.updater
+        schedule = self.schedule
         self.watchdog.enter(f"computing step {schedule.step + 1}, or waiting for other ranks to")
         # Dropout in a custom model then needs no saved state to resume.
         torch.manual_seed(keyed_seed(self.exp.seed, "step", schedule.step, distributed.rank()))
-        updater.begin()
-        loss = self.state.meter.add(self._backward(batches), batches[0].source)
         schedule.step += 1
-        updater.finish(loss, schedule.lr())
-
-    def _backward(self, batches: list[Batch]) -> dict[str, Tensor]:
-        """Accumulate the batches' gradient part by part, and return the mean of their loss terms."""
-        chunks = [chunk for batch in batches for chunk in batch.chunk(self.exp.accumulate)]
-        parts, means = len(chunks), dict[str, Tensor]()
-        defer_averaging: Callable[[], nullcontext[None]] = getattr(self.forward, "no_sync", nullcontext)
-        for part, chunk in enumerate(chunks, 1):
-            with defer_averaging() if part < parts else nullcontext():
-                terms = self.forward(chunk)
-                self.state.updater.backward(torch.stack([*terms.values()]).sum() / parts)
-            means = {name: means.get(name, 0) + term.detach() / parts for name, term in terms.items()}
-        return means
+        self.train_step(StepInputs.of(batches, schedule.lr()))
 
     def _after_step(self, batch: Batch, decision: Decision) -> None:
         if self.budget is not None and self.budget.after_step(batch.images.shape[-2:]):

@@ -24,7 +24,7 @@ from detector.datasets import ImageStore, Index
 from detector.images import Size
 from detector.inference.detector import Detector
 from detector.inference.torch_backend import TorchBackend
-from detector.losses.objective import apply_loss
+from detector.losses.objective import apply_loss, pad_to_capacity
 from detector.models import DetectionModel, Grid
 from detector.models.blocks import eval_mode
 from detector.standalone import letterbox_ratio
@@ -56,7 +56,7 @@ class ValidationLoss:
         )
         batch = Batch(torch.empty(0), **{name: rows.to(grid.anchors.device) for name, rows in truth.items()})
         with self._one_at_a_time, eval_mode(self._loss):
-            terms = apply_loss(self._loss, self._model, raw, batch, grid)
+            terms = apply_loss(self._loss, self._model, raw, pad_to_capacity(batch), grid)
             self._batches.append((torch.stack([*terms.values()]).sum(), int(truth["counts"].sum())))
 
     def mean(self) -> float | None:

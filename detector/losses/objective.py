@@ -1,15 +1,18 @@
 """The default objective: what a training step minimises."""
 
 import inspect
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import pad
 
-from detector.devices import pad_to_capacity
 from detector.errors import SettingError
 from detector.models import DetectionModel, Grid
 from detector.structures import Batch
+
+_LEAST_CAPACITY = 16
 
 
 class Objective(nn.Module):
@@ -37,14 +40,26 @@ def apply_loss(
     """Call a loss with only those of its optional arguments that the batch needs, so a custom one may lack the rest."""
     more: dict[str, Any] = {}
     if batch.certainty is not None:
-        more["certainty"] = pad_to_capacity(batch.certainty)
+        more["certainty"] = batch.certainty
     with torch.autocast(batch.targets.device.type, enabled=False):
         if model.branch is not None:
             outputs = tuple(output.float() for output in raw)
             raw = outputs[0]
             if batch.shapes is not None:
-                more["shapes"] = model.branch.loss(outputs, pad_to_capacity(batch.shapes), grid)
-        return loss(raw, pad_to_capacity(batch.targets), batch.counts, grid, batch.final_phase, **more)
+                more["shapes"] = model.branch.loss(outputs, batch.shapes, grid)
+        return loss(raw, batch.targets, batch.counts, grid, batch.final_phase, **more)
+
+
+def pad_to_capacity(batch: Batch) -> Batch:
+    """Pad the objects with zeros to a power of two, so that a run meets few shapes. MPS keeps a graph for each."""
+    most = batch.targets.shape[1]
+    missing = max(1 << (most - 1).bit_length(), _LEAST_CAPACITY) - most
+    padded: dict[str, Any] = {
+        name: pad(rows, (0, 0) * (rows.ndim - 2) + (0, missing))
+        for name in ("targets", "certainty", "shapes")
+        if (rows := getattr(batch, name)) is not None
+    }
+    return replace(batch, **padded)
 
 
 def require_argument(objective: nn.Module, name: str, setting: str) -> None:

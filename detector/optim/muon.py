@@ -61,7 +61,12 @@ class Muon(torch.optim.AdamW):
         return torch._foreach_lerp(gradients, momenta, beta)
 
     def _descend(
-        self, tensors: list[Tensor], slopes: list[Tensor], lr: float, decay: float, maximize: bool = False
+        self,
+        tensors: list[Tensor],
+        slopes: list[Tensor],
+        lr: float | Tensor,
+        decay: float,
+        maximize: bool = False,
     ) -> None:
         """Subtract lr × (slope + decay × tensor) from each tensor, in one kernel that obeys a skipped step."""
         sgd(

@@ -62,8 +62,8 @@ class Updater:
         self.scaler.scale(loss).backward()
 
     @torch.no_grad()
-    def finish(self, loss: Tensor, lr: float) -> Tensor:
-        """Apply the step at the learning rate `lr`, given a loss that all ranks share. Return if it was applied."""
+    def finish(self, loss: Tensor, lr: Tensor) -> Tensor:
+        """Apply the step at an `lr_tensor`, given a loss that all ranks share. Return if it was applied."""
         self.scaler.unscale_(self.optimizer)
         norm = nn.utils.get_total_norm([p.grad for p in self._parameters if p.grad is not None])
         # Averaged at every step, so that any rank's weights can be evaluated or saved at any time.
@@ -125,16 +125,23 @@ class Updater:
         self.rescaled.fill_(state["rescaled"])
         self.streak.fill_(state["streak"])
 
-    def _step(self, accepted: Tensor, lr: float) -> None:
-        for group in self.optimizer.param_groups:
-            group["lr"] = lr * group.get("lr_scale", 1)
+    def _step(self, accepted: Tensor, lr: Tensor) -> None:
+        groups = self.optimizer.param_groups
         # Older MPS kernels ignore the flag.
-        if all(group.get("fused") for group in self.optimizer.param_groups) and not accepted.is_mps:
+        on_device = all(group.get("fused") for group in groups) and not accepted.is_mps
+        for group in groups:
+            group["lr"] = (lr if on_device else lr.item()) * group.get("lr_scale", 1)
+        if on_device:
             # The flag through which GradScaler has a fused optimiser skip a step.
             vars(self.optimizer).update(found_inf=(~accepted).float(), grad_scale=None)
             self.optimizer.step()
         elif accepted:  # Any other optimiser has to ask the host.
             self.optimizer.step()
+
+
+def lr_tensor(lr: float, device: torch.device) -> Tensor:
+    """Return a learning rate as fused optimisers read it: a double on a CPU, and a float elsewhere."""
+    return torch.full((), lr, dtype=torch.float64 if device.type == "cpu" else torch.float32, device=device)
 
 
 class _Snapshot:

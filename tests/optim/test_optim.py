@@ -10,7 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from detector.models import ARCHITECTURES, build_model
 from detector.optim import LRSchedule, ModelEMA, build_optimizer
 from detector.optim.muon import _ROUNDS, UPDATE_SIZE, orthogonalize
-from detector.optim.updater import Updater
+from detector.optim.updater import Updater, lr_tensor
 
 
 @pytest.mark.parametrize(
@@ -89,7 +89,7 @@ def step(model, updater, seed, fault=None):
     if fault == "gradient":
         loss = loss + (0 * model[0].bias.sum()).sqrt()
     updater.backward(loss)
-    return updater.finish(loss.detach() + (torch.inf if fault == "loss" else 0), 0.1)
+    return updater.finish(loss.detach() + (torch.inf if fault == "loss" else 0), lr_tensor(0.1, loss.device))
 
 
 def everything(model, updater):

@@ -21,6 +21,7 @@ from tasks import TASKS
 from detector.checkpoint import load_checkpoint
 from detector.datasets import Dataset, load_dataset
 from detector.datasets.write import write_dataset
+from detector.engine.step import StepInputs, TrainStep
 from detector.engine.train import assemble
 from detector.exp import Nano
 from detector.exp.parse import parse_overrides
@@ -42,12 +43,11 @@ def stepper(data: Path, name: str, task: str) -> Callable[[], float]:
     start, device = Start(weights=load_checkpoint(data / "weights/yolox_nano.pth")), torch.device("cpu")
     state, loader = assemble(resolve(exp.update(precision="fp32"), start, device), start, device)
     batches = loader.batches(state.schedule.plan, 0, state.model.pixels)
+    train_step = TrainStep(state)
 
     def step() -> float:
         started = time.process_time()
-        state.updater.begin()
-        state.updater.backward(loss := sum(state.objective(next(batches)).values()))
-        state.updater.finish(loss.detach(), 1e-4)
+        train_step(StepInputs.of([next(batches)], 1e-4))
         return time.process_time() - started
 
     return step
