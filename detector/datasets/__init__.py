@@ -6,6 +6,7 @@ from detector.lazy import lazy_names
 
 if TYPE_CHECKING:
     from detector.choices import DEFAULT_VAL_FRACTION
+    from detector.datasets.from_code import load_records
     from detector.datasets.images.store import ImageStore
     from detector.datasets.index import Dataset, Index, Record
     from detector.datasets.load import load_dataset
@@ -13,4 +14,13 @@ if TYPE_CHECKING:
 else:
     __getattr__, __dir__ = lazy_names(__name__)
 
-__all__ = ["DEFAULT_VAL_FRACTION", "Dataset", "ImageStore", "Index", "Record", "load_dataset", "summarize"]
+__all__ = [
+    "DEFAULT_VAL_FRACTION",
+    "Dataset",
+    "ImageStore",
+    "Index",
+    "Record",
+    "load_dataset",
+    "load_records",
+    "summarize",
+]

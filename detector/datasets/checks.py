@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from detector.datasets.discovery.draft import Draft
+from detector.datasets.images.digests import image_digests
 from detector.datasets.index import Index, base_name, box_areas, to_xywh
 from detector.datasets.misread import LEAST_EVIDENCE, NEARLY_ALL, fit, refuse_misread
 from detector.datasets.problems import Kind, Problem
@@ -183,7 +184,12 @@ def repeated_images(splits: Mapping[str, Index], *, thorough: bool) -> list[Prob
         groups = _refine(groups, base_name)
         groups = [group for group in groups if {"train", "val"} <= {split for split, _ in group}]
     problems = []
-    for group in _identical(groups):
+    if any(index.reader for index in splits.values()):
+        digests = {file: digest for index in splits.values() for file, digest in _digests(index).items()}
+        groups = _refine(groups, digests.__getitem__)
+    else:
+        groups = _identical(groups)
+    for group in groups:
         first: dict[str, str] = {}
         for split, file in group:
             if split in first:
@@ -192,6 +198,10 @@ def repeated_images(splits: Mapping[str, Index], *, thorough: bool) -> list[Prob
                 problems.append(Problem(Kind.LEAKED_IMAGE, file, f"same as {first['train']}", split=split))
             first.setdefault(split, file)
     return problems
+
+
+def _digests(index: Index) -> dict[str, str]:
+    return dict(zip(index.files, image_digests(index), strict=True))
 
 
 def copies_of(originals: Iterable[str], files: Iterable[str]) -> set[str]:

@@ -8,8 +8,11 @@ from __future__ import annotations
 import hashlib
 import json
 import math
+import operator
+import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import reduce
 from itertools import count, pairwise
 from pathlib import Path
 from typing import Any
@@ -67,8 +70,9 @@ class Record:
     """One image and its boxes, from which to build an `Index`."""
 
     path: str | Path
-    size: Size
-    """Height and width."""
+    """Its file, or for `load_records` any name."""
+    size: Size | None
+    """Height and width. With None, `load_records` takes the image's own."""
     boxes: ArrayLike = ()
     """(n, 4): x1, y1, x2, y2."""
     labels: ArrayLike = ()
@@ -83,6 +87,13 @@ class Record:
     """Each object's polygons, as (points, 2) or flat: its mask's parts, its rotated box's corners, or none."""
     keypoints: ArrayLike | None = None
     """(n, points, 3): x, y and COCO's visibility, which is 0 for a point that is not labelled."""
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.path, str | Path | int | np.integer | os.PathLike):
+            raise DataError(
+                f"A Record's path names an image, and cannot be {type(self.path).__name__}. For images that are "
+                "not files, give load_records a function that takes such a name and returns the bytes or pixels."
+            )
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -122,10 +133,12 @@ class Index:
     task: Task = BOXES
     """What `objects` gives, and what is scored. `for_task` sets it."""
 
-    reader: Callable[[str], Image] | None = None
-    """For images that come from code: the BGR pixels of an entry of `files`, the same at every call."""
+    reader: Callable[[str], Image | bytes] | None = None
+    """For images that come from code: the bytes or BGR pixels of an entry of `files`, the same at every call."""
     pixel_range: PixelRange | None = None
     """How its images of more than 8 bits are scaled. With None, an `ImageStore` chooses one range for them."""
+    digests: Strings | None = None
+    """Those of the bytes that `reader` gives, which tell caches when these change. Empty for a file among them."""
 
     @classmethod
     def from_records(
@@ -153,7 +166,7 @@ class Index:
             range(len(classes)) if category_ids is None else category_ids,
             names=[str(record.path) for record in records],
             ids=[i if record.image_id is None else record.image_id for i, record in enumerate(records)],
-            sizes=[record.size for record in records],
+            sizes=[(0, 0) if record.size is None else record.size for record in records],
             owners=owners_of(offsets),
             boxes=np.concatenate([np.empty((0, 4)), *boxes]),
             labels=column("labels", np.int32),
@@ -226,6 +239,15 @@ class Index:
         """Return the file of image `i`."""
         return Path(self.files[i])
 
+    def is_file(self, i: int) -> bool:
+        """Tell whether image `i` is on disk, and not for `reader` to give."""
+        return self.reader is None or (self.digests is not None and not self.digests[i])
+
+    @property
+    def is_cacheable(self) -> bool:
+        """Whether a change of any image would show: in its file's times, or in its digest."""
+        return self.reader is None or self.digests is not None
+
     def image_id(self, i: int) -> Id:
         """Return the id of image `i`, as a number if its annotation file has it so."""
         return int(self.ids[i]) if self.id_is_number[i] else self.ids[i]
@@ -274,6 +296,7 @@ class Index:
             self._with_rows(rows, offsets),
             names=self.names.select(images),
             files=self.files.select(images),
+            digests=None if self.digests is None else self.digests.select(images),
             ids=self.ids.select(images),
             id_is_number=self.id_is_number[images],
             sizes=self.sizes[images],
@@ -306,6 +329,8 @@ class Index:
         for shapes in (self.keypoints, self.outlines and self.outlines.points):
             if isinstance(shapes, np.ndarray):
                 digest.update(np.ascontiguousarray(shapes).data)
+        if self.digests is not None:
+            digest.update(self.digests.data.tobytes())
         return digest.hexdigest()[:16]
 
     def _with_rows(self, rows: NDArray[np.int64], offsets: NDArray[np.int64]) -> Index:
@@ -374,8 +399,6 @@ def join_indexes(indexes: Sequence[Index]) -> Index:
     Classes are matched by name. The category ids are the first index's. An image keeps its id unless an earlier one
     has it: then id 7 of `indexes[2]` becomes "2/7".
     """
-    if len({index.reader for index in indexes}) > 1:
-        raise DataError("Images that come from code cannot be joined with others. Mix them as sources.")
     classes = join_classes(index.classes for index in indexes)
     parts = [index.with_classes(classes) for index in indexes]
     ids: dict[str, bool] = {}
@@ -403,7 +426,20 @@ def join_indexes(indexes: Sequence[Index]) -> Index:
         id_is_number=np.array(list(ids.values()), np.bool_),
         offsets=offsets_of(np.concatenate([np.diff(part.offsets) for part in parts])),
         **columns,
+        **_joined_readers(parts),
     )
+
+
+def _joined_readers(indexes: Sequence[Index]) -> dict[str, Any]:
+    readers = [*dict.fromkeys(index.reader for index in indexes)]
+    if not all(index.is_cacheable for index in indexes):
+        if len(readers) > 1:
+            raise DataError("Images that come from code cannot be joined with others. Mix them as sources.")
+        return {}
+    if not any(readers):
+        return {}
+    digests = (digest for index in indexes for digest in index.digests or [""] * len(index))
+    return {"reader": reduce(operator.or_, filter(None, readers)), "digests": Strings.pack(digests)}
 
 
 def base_name(path: str) -> str:

@@ -66,13 +66,16 @@ def cached_strings(key: str, build: Callable[[], tuple[list[str], list[str]]]) -
 
 
 def cached_for_images(index: Index, kind: str, build: Callable[[], list[str]]) -> list[str]:
-    """Return the strings that `build` makes from an index's images, from the cache if their files have not changed.
+    """Return the strings that `build` makes from an index's images, from the cache if these have not changed.
 
-    Nothing tells when images from code change, so theirs last only as long as the index.
+    Where nothing would tell, they last only as long as the index.
     """
-    if index.reader is None:
-        files = list(index.files)
-        return cached_strings(f"{files} {kind}", lambda: (build(), files))
+    if index.is_cacheable:
+        files, digests = (
+            [file for i, file in enumerate(index.files) if index.is_file(i)],
+            list(index.digests or ()),
+        )
+        return cached_strings(f"{files} {digests} {kind}", lambda: (build(), files))
     known = _OF_CODE.setdefault(index, {})
     if kind not in known:
         known[kind] = build()

@@ -54,7 +54,7 @@ def unchanged_prelabels(index: Index) -> NDArray[np.bool_]:
     Shapes count where the index has them: for a task of boxes, a corrected keypoint corrects nothing.
     """
     unchanged = np.zeros(len(index), np.bool_)
-    folders = {Path(file).parent for file in ([] if index.reader else index.files)}
+    folders = {Path(file).parent for i, file in enumerate(index.files) if index.is_file(i)}
     records = {above / PRELABELS for folder in folders for above in [folder, *folder.parents][:_DEEPEST]}
     digests = cache(partial(image_digests, index))
 

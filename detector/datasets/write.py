@@ -17,7 +17,8 @@ from detector.datasets.discovery.finder import fold, stem
 from detector.datasets.discovery.folders import SPLITS, suffix_of
 from detector.datasets.formats import FORMATS, Format
 from detector.datasets.formats.output import OutputSplit
-from detector.datasets.images.decode import IMAGE_SUFFIXES, read_header
+from detector.datasets.images.content import open_file
+from detector.datasets.images.decode import IMAGE_SUFFIXES
 from detector.datasets.index import Dataset, Index, join_skeletons
 from detector.datasets.parsing import NOT_TEXT
 from detector.errors import DataError
@@ -55,8 +56,11 @@ def write_dataset(
             for split in splits:
                 folder = staging / split.image_folder
                 folder.mkdir(parents=True, exist_ok=True)
-                for file, name in zip(split.index.files, split.file_names, strict=True):
-                    shutil.copyfile(file, folder / name)
+                for i, name in enumerate(split.file_names):
+                    if split.index.is_file(i):
+                        shutil.copyfile(split.index.files[i], folder / name)
+                    else:
+                        (folder / name).write_bytes(open_file(split.index, i).data)
     return _losses(dataset, format) + _lost_shapes(dataset, kept, format)
 
 
@@ -129,7 +133,7 @@ def _turned(index: Index) -> Index:
         return index
     orientations = np.ones(len(index), np.int64)
     for i in np.flatnonzero(~index.apply_exif).tolist():
-        orientations[i] = read_header(index.path(i)).orientation
+        orientations[i] = open_file(index, i).header.orientation
     transposed = (orientations >= 5)[:, None]
     reversed_axes = np.column_stack([np.isin(orientations, each) for each in ((2, 3, 6, 7), (3, 4, 7, 8))])
     sizes, owners = np.where(transposed, index.sizes[:, ::-1], index.sizes), index.owners()

@@ -260,7 +260,7 @@ def _from_memory(exp: Exp, train: Collection[Index], val: Collection[Index]) -> 
         needed += sum(decoded_bytes(index, exp.test_size, fitted=True) for index in val)
         return needed <= _CACHE_SHARE * room_in_ram()
 
-    from_files = all(index.reader is None for index in (*train, *val))
+    is_cacheable = all(index.is_cacheable for index in (*train, *val))
     # One rank decides for all, since the others would see the room that its cache has begun to take.
-    if exp.cache is None and from_files and distributed.on_main(fits):
+    if exp.cache is None and is_cacheable and distributed.on_main(fits):
         fill(exp, cache="ram")

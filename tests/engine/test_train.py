@@ -238,9 +238,11 @@ def test_yoloxs_script_names_are_the_same_commands(run, monkeypatch):
             runpy.run_path(ROOT / f"tools/{script}.py", run_name="__main__")
 
 
-# Distillation needs a teacher, and has a test of its own.
+# These two need a teacher or other data, and have tests of their own.
 @pytest.mark.parametrize(
-    "path", sorted({*ROOT.glob("exps/**/*.py")} - {ROOT / "exps/distillation.py"}), ids=lambda path: path.stem
+    "path",
+    sorted({*ROOT.glob("exps/**/*.py")} - {ROOT / "exps/distillation.py", ROOT / "exps/parquet.py"}),
+    ids=lambda path: path.stem,
 )
 def test_every_example_trains(path, cli, shapes, renamed_shapes, tmp_path):
     data = f"sources={shapes},{renamed_shapes}" if "sources" in path.read_text() else f"data_dir={shapes}"

@@ -85,8 +85,7 @@ def pair(
     only_strays = (
         draft.normalized and draft.named_by_labels and search.whole and not any(matches[i].fits for i in lost)
     )
-    allowed = min(max(MAX_UNREADABLE_SHARE * len(matches), MAX_UNREADABLE_IN_SMALL_SET), len(matches) - 1)
-    if lost and (len(lost) > allowed or (scored and not only_strays)):
+    if lost and (not may_lose(len(lost), len(matches)) or (scored and not only_strays)):
         labels_were_read = f"The labels were read, and hold {len(draft.index.boxes):,} boxes. "
         raise MissingImages(
             f"{len(lost):,} of {len(matches):,} images are missing or unreadable in "
@@ -99,6 +98,26 @@ def pair(
     # Outside the folders that are watched already, a missing image may yet turn up at its exact path.
     draft.watched += [str(base_dir / draft.index.names[i]) for i in faults for base_dir in search.base_dirs]
     return _in_pixels(draft.without(lost))
+
+
+def may_lose(lost: int, images: int) -> bool:
+    """Tell whether a training split can do without so many of its images."""
+    return lost <= min(max(MAX_UNREADABLE_SHARE * images, MAX_UNREADABLE_IN_SMALL_SET), images - 1)
+
+
+def settle_headers(draft: Draft, headers: Mapping[int, Header]) -> dict[int, str]:
+    """Bring the draft, in place, in line with these images' headers. Returns why some boxes cannot be placed."""
+    misstated, oriented = {}, {}
+    for i, header in headers.items():
+        if tuple(draft.index.sizes[i].tolist()) != header.turned_size:
+            misstated[i] = header
+        if header.orientation > 1:
+            oriented[i] = header
+        if header.unused:
+            draft.problems.append(Problem(Kind.UNUSED_PIXELS, draft.index.files[i], header.unused))
+    lost = settle_sizes(draft, misstated)
+    settle_orientations(draft, {i: header for i, header in oriented.items() if i not in lost})
+    return lost
 
 
 def with_distinct_ids(index: Index) -> Index:
@@ -248,8 +267,7 @@ def _inspect(draft: Draft, matches: Sequence[Match], images: Sequence[int]) -> d
     found = {i: file for i in images if (file := matches[i].file)}
     headers = dict(zip(found, _read_headers(list(found.values())), strict=True))
     draft.watched += found.values()
-    names, sizes = list(draft.index.names), draft.index.sizes
-    lost, misstated, oriented = {}, {}, {}
+    names, lost, readable = list(draft.index.names), {}, {}
     for i in images:
         if len(matches[i].fits) > 1:
             lost[i] = f"{names[i]!r} could be any of {some_of(matches[i].fits, 3)}"
@@ -258,15 +276,8 @@ def _inspect(draft: Draft, matches: Sequence[Match], images: Sequence[int]) -> d
         else:
             if not matches[i].exact and not draft.named_by_labels:
                 draft.note(Kind.RENAMED_IMAGE, i, f"{names[i]} is {found[i]}")
-            if tuple(sizes[i].tolist()) != header.turned_size:
-                misstated[i] = header
-            if header.orientation > 1:
-                oriented[i] = header
-            if header.unused:
-                draft.problems.append(Problem(Kind.UNUSED_PIXELS, found[i], header.unused))
-    lost |= settle_sizes(draft, misstated)
-    settle_orientations(draft, {i: header for i, header in oriented.items() if i not in lost})
-    return lost
+            readable[i] = header
+    return lost | settle_headers(draft, readable)
 
 
 def _in_unread_formats(names: Mapping[int, str], search: ImageSearch) -> dict[int, str]:

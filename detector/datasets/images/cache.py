@@ -40,13 +40,18 @@ _Table = NDArray[np.int64]
 
 
 class ImageCache:
-    """Decodes as many of `paths` as there is room for. `recipe` is all else that `decode` depends on."""
+    """Decodes as many of `paths` as there is room for.
 
-    def __init__(self, kind: CacheKind, paths: Sequence[Path], recipe: bytes, decode: _Decoder) -> None:
+    `stamps` change when the images do, and `recipe` is all else that `decode` depends on.
+    """
+
+    def __init__(
+        self, kind: CacheKind, paths: Sequence[Path], stamps: Sequence[bytes], recipe: bytes, decode: _Decoder
+    ) -> None:
         root = _root(kind)
         name = _prefix(kind) + _digest([recipe, *(bytes(path.absolute()) for path in paths)])
         self._kind = kind
-        self._folder = root / f"{name}-{_digest(map(_stamp, paths))}"
+        self._folder = root / f"{name}-{_digest(stamps)}"
         self._pixels: mmap.mmap | None = None
 
         root.mkdir(parents=True, exist_ok=True)
@@ -207,7 +212,7 @@ def _remove_unused(folders: Iterable[Path]) -> None:
             shutil.rmtree(folder)
 
 
-def _stamp(path: Path) -> bytes:
+def file_stamp(path: Path) -> bytes:
     """Changes when the file does. `cp -p` and `unzip` set the modification time, but cannot set the other."""
     try:
         status = path.stat()

@@ -97,7 +97,7 @@ class Header:
 def read_header(path: Path) -> Header:
     """Read an image's size and orientation, and check that it is whole, without decoding it."""
     with _naming_errors(path):
-        _check_file_size(path)
+        _check_file_size(path.stat().st_size)
         with path.open("rb") as file:
             return _inspect(file)[1]
 
@@ -112,18 +112,10 @@ def read_image(
     return EncodedImage(path).decode(apply_exif=apply_exif, reduction=reduction, pixel_range=pixel_range)
 
 
-def read_deep_samples(path: Path) -> NDArray[np.float32] | None:
-    """Return a file's unscaled colour samples if they have more than 8 bits. Otherwise only its header is read."""
-    with _naming_errors(path):
-        _check_file_size(path)
-        with path.open("rb") as file:
-            image = _inspect(file)[0]
-            if not _is_deep(image):
-                return None
-            if isinstance(image, Tiff):
-                return image.deep_samples().astype(np.float32)
-            pixels = _deep_decode(image, path.read_bytes())
-            return np.atleast_3d(pixels)[..., :3].astype(np.float32)
+def is_deep_file(path: Path) -> bool:
+    """Tell from its header alone whether a file's samples have more than 8 bits."""
+    with _naming_errors(path), path.open("rb") as file:
+        return _is_deep(_open(file))
 
 
 def from_pillow(image: PIL.Image.Image, pixel_range: PixelRange = "each") -> Image:
@@ -132,14 +124,14 @@ def from_pillow(image: PIL.Image.Image, pixel_range: PixelRange = "each") -> Ima
 
 
 class EncodedImage:
-    """A file read once, for callers that choose how to decode it from its header."""
+    """A file read once, so that its header can decide how it is decoded. Given `data`, `path` only names it."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, data: bytes | None = None) -> None:
         self._path = path
         with _naming_errors(path):
-            _check_file_size(path)
-            self._data = path.read_bytes()
-            self._picture, self.header = _inspect(BytesIO(self._data))
+            _check_file_size(path.stat().st_size if data is None else len(data))
+            self.data = path.read_bytes() if data is None else data
+            self._picture, self.header = _inspect(BytesIO(self.data))
         self.is_deep = _is_deep(self._picture)
 
     def decode(self, *, apply_exif: bool, reduction: int, pixel_range: PixelRange = "each") -> Image:
@@ -154,21 +146,28 @@ class EncodedImage:
             pixels = cv2.resize(pixels, (width, height), interpolation=cv2.INTER_AREA)
         return _turn(pixels, header.orientation if apply_exif else 1)
 
+    def deep_samples(self) -> NDArray[np.float32]:
+        """Return the unscaled colour samples of an image that `is_deep`."""
+        with _naming_errors(self._path):
+            if isinstance(self._picture, Tiff):
+                return self._picture.deep_samples().astype(np.float32)
+            return np.atleast_3d(_deep_decode(self._picture, self.data))[..., :3].astype(np.float32)
+
     def _stored_pixels(self, reduction: int, pixel_range: PixelRange) -> NDArray[Any]:
         """Not turned, and reduced only as far as the decoder can do so for free."""
         image = self._picture
         if isinstance(image, Tiff):
             return self._stored_tiff_pixels(image, pixel_range)
         if isinstance(image, JpegImageFile) and image.mode != "CMYK":
-            data = self._data if self._data.endswith(_JPEG_END) else self._data + _JPEG_END
+            data = self.data if self.data.endswith(_JPEG_END) else self.data + _JPEG_END
             return _opencv_decode(data, _JPEG_SCALES[min(reduction, 8)] | cv2.IMREAD_IGNORE_ORIENTATION)
-        return as_bgr(_deep_decode(image, self._data), pixel_range) if self.is_deep else from_pillow(image)
+        return as_bgr(_deep_decode(image, self.data), pixel_range) if self.is_deep else from_pillow(image)
 
     def _stored_tiff_pixels(self, image: Tiff, pixel_range: PixelRange) -> NDArray[Any]:
         if image.is_ordinary:
             with suppress(OSError, *_PARSER_ERRORS):  # Pillow lacks some layouts and compressions.
                 # It turns a TIFF unasked.
-                turned = from_pillow(PIL.Image.open(BytesIO(self._data), formats=["TIFF"]))
+                turned = from_pillow(PIL.Image.open(BytesIO(self.data), formats=["TIFF"]))
                 return _turn(turned, {6: 8, 8: 6}.get(self.header.orientation, self.header.orientation))
         _refuse_unsupported(image)
         return image.samples_as_bgr(pixel_range)
@@ -192,8 +191,7 @@ def _naming_errors(path: Path) -> Iterator[None]:
     raise UnreadableImage(f"{path}: {cause}.") from None
 
 
-def _check_file_size(path: Path) -> None:
-    size = path.stat().st_size
+def _check_file_size(size: int) -> None:
     if size == 0:
         raise UnreadableImage("the file is empty")
     if size > MAX_FILE_BYTES:

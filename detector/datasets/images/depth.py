@@ -2,25 +2,28 @@
 
 import json
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
-from pathlib import Path
+from functools import partial
 from typing import Self
 
 import cv2
 import numpy as np
 from numpy.typing import NDArray
 
-from detector.datasets.images.decode import UnreadableImage, read_deep_samples
+from detector.datasets.images.content import open_file
+from detector.datasets.images.decode import UnreadableImage, is_deep_file
+from detector.datasets.images.threads import map_within_budget, threads_for
 from detector.datasets.index import Index
-from detector.datasets.index_cache import cached_strings
+from detector.datasets.index_cache import cached_for_images
 from detector.images import Image
 from detector.standalone import PixelRange, range_for
 
 _MOST_IMAGES = 500
 """Of each index, no more are measured."""
 _NEVER_DEEP = (".jpg", ".jpeg")
+_BYTES_PER_PIXEL = 48
+"""Measuring takes a few copies in fp32."""
 _FEWEST_LEVELS = 4
 """An image that keeps fewer of the 255 shows nothing."""
 _MOST_BLANK = 0.1
@@ -88,25 +91,31 @@ def is_lost(image: Image) -> bool:
 
 
 def _rows(index: Index) -> list[list[float]]:
-    if index.reader is not None:
+    if not index.is_cacheable:
         return []
     spread = np.linspace(0, len(index) - 1, min(len(index), _MOST_IMAGES)).round().astype(int).tolist()
-    chosen = [i for i in spread if not index.files[i].lower().endswith(_NEVER_DEEP)]
-    files, boxes = [index.files[i] for i in chosen], np.diff(index.offsets)[chosen].tolist()
+    chosen = index.select([i for i in spread if not index.files[i].lower().endswith(_NEVER_DEEP)])
 
-    def build() -> tuple[list[str], list[str]]:
-        with ThreadPoolExecutor(2) as pool:
-            return [json.dumps(levels) for levels in pool.map(_levels, files)], files
+    def cost(i: int) -> int:
+        return _BYTES_PER_PIXEL * int(chosen.sizes[i].prod())
 
-    measured = map(json.loads, cached_strings(f"{files} depths", build) if files else [])
+    def build() -> list[str]:
+        threads = threads_for(chosen, most=2)
+        return [
+            *map(json.dumps, map_within_budget(partial(_levels, chosen), range(len(chosen)), cost, threads))
+        ]
+
+    measured = map(json.loads, cached_for_images(chosen, "depths", build) if len(chosen) else [])
+    boxes = np.diff(chosen.offsets).tolist()
     return [[*levels, count] for levels, count in zip(measured, boxes, strict=True) if levels]
 
 
-def _levels(file: str) -> list[float]:
+def _levels(index: Index, i: int) -> list[float]:
     """Return an image's part of `Depths`, or nothing if it has 8 bits or only one value."""
     samples = None
     with suppress(UnreadableImage):  # Whatever needs its pixels will say what is wrong.
-        samples = read_deep_samples(Path(file))
+        if (not index.is_file(i) or is_deep_file(index.path(i))) and (image := open_file(index, i)).is_deep:
+            samples = image.deep_samples()
     if samples is None or not (is_known := np.isfinite(samples)).any():
         return []
     known = samples[is_known]

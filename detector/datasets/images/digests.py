@@ -2,9 +2,9 @@
 
 import hashlib
 from base64 import b64encode
-from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
+from functools import partial
 
+from detector.datasets.images.threads import decoding_bytes, map_within_budget, threads_for
 from detector.datasets.index import Index
 from detector.datasets.index_cache import cached_for_images
 from detector.errors import DataError
@@ -19,21 +19,28 @@ def digest_of(content: bytes) -> str:
 
 
 def image_digests(index: Index) -> list[str]:
-    """Return a digest of each image's file, or of its pixels if it comes from code. They are cached."""
-    reader = index.reader
+    """Return a digest of each image's file, or of its pixels if its `reader` gives those. They are cached."""
+    if index.digests is not None and all(index.digests):
+        return list(index.digests)
 
-    def digest(file: str) -> str:
+    def digest(i: int) -> str:
+        if index.digests is not None and index.digests[i]:
+            return index.digests[i]
         try:
-            content = reader(file).tobytes() if reader else Path(file).read_bytes()
+            content = (
+                index.reader(index.files[i])
+                if index.reader and not index.is_file(i)
+                else index.path(i).read_bytes()
+            )
         except (
             OSError,
             DataError,
         ):  # It is the same as itself only. Reading its pixels will say what is wrong.
-            content = ascii(file).encode()
-        return digest_of(content)
+            content = ascii(index.files[i]).encode()
+        return digest_of(content if isinstance(content, bytes) else content.tobytes())
 
     def build() -> list[str]:
-        with ThreadPoolExecutor(4) as pool:  # Custom code need not be thread-safe.
-            return list((map if reader else pool.map)(digest, index.files))
+        cost = partial(decoding_bytes, index, reduction=8)
+        return list(map_within_budget(digest, range(len(index)), cost, threads_for(index, most=4)))
 
     return cached_for_images(index, "digests", build)

@@ -10,7 +10,8 @@ import PIL
 from loguru import logger
 
 from detector import __version__
-from detector.datasets.images.cache import CacheKind, ImageCache, reclaim_memory
+from detector.datasets.images.cache import CacheKind, ImageCache, file_stamp, reclaim_memory
+from detector.datasets.images.content import open_image
 from detector.datasets.images.decode import EncodedImage, UnreadableImage
 from detector.datasets.images.depth import Depths
 from detector.datasets.images.threads import decoding_bytes, map_within_budget, threads_for
@@ -81,23 +82,28 @@ class ImageStore:
 
     def _open_cache(self, kind: CacheKind) -> ImageCache | None:
         index = self.index
-        if index.reader is not None:
+        if not index.is_cacheable:
             logger.warning("Images that come from code are not cached, since nothing tells when they change.")
             return None
         decoders = __version__, cv2.__version__, PIL.__version__
         options = tuple(self._largest), self._fitted, self._antialias, self._pixel_range
         recipe = f"{decoders} {options}".encode() + index.sizes.tobytes() + index.apply_exif.tobytes()
+        stamps = [
+            index.digests[i].encode() if index.digests and index.digests[i] else file_stamp(index.path(i))
+            for i in range(len(index))
+        ]
         try:
-            return ImageCache(kind, [index.path(i) for i in range(len(index))], recipe, self._decode_all)
+            return ImageCache(
+                kind, [index.path(i) for i in range(len(index))], stamps, recipe, self._decode_all
+            )
         except OSError as error:
             logger.warning(f"Images are not cached, because the {kind} cache cannot be written: {error}")
             return None
 
     def _decode(self, i: int, whole: bool = False) -> Image:
-        if self.index.reader is not None:
-            return self.index.reader(self.index.files[i]).copy()  # The code may use its buffer again.
-        path, apply_exif = self.index.path(i), bool(self.index.apply_exif[i])
-        image = EncodedImage(path)
+        if not isinstance(image := open_image(self.index, i), EncodedImage):
+            return image.copy()  # The code may use its buffer again.
+        path, apply_exif = self.index.files[i], bool(self.index.apply_exif[i])
         size = image.header.turned_size if apply_exif else (image.header.height, image.header.width)
         height, width = self.index.sizes[i].tolist()
         if not same_shape(size, (height, width)):

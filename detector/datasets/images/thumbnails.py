@@ -7,11 +7,11 @@ import cv2
 import numpy as np
 from numpy.typing import NDArray
 
+from detector.datasets.images.content import open_image
 from detector.datasets.images.decode import EncodedImage, UnreadableImage
 from detector.datasets.images.threads import decoding_bytes, map_within_budget, threads_for
 from detector.datasets.index import Index
 from detector.datasets.index_cache import cached_for_images
-from detector.errors import DataError
 from detector.images import Image, Size
 from detector.progress import progress
 
@@ -52,12 +52,11 @@ def thumbnail(image: Image) -> Thumbnails:
 def read_reduced(index: Index, i: int, least_side: int) -> Image | None:
     """Decode image `i` at the smallest size that keeps `least_side` pixels, or return None if it is unreadable."""
     try:
-        if index.reader:
-            return index.reader(index.files[i])
-        image = EncodedImage(index.path(i))
+        if not isinstance(image := open_image(index, i), EncodedImage):
+            return image
         reduction = _reduction(image.header.turned_size, least_side)
         return image.decode(apply_exif=bool(index.apply_exif[i]), reduction=reduction)
-    except (UnreadableImage, DataError):  # Whatever needs its pixels will say what is wrong.
+    except UnreadableImage:  # Whatever needs its pixels will say what is wrong.
         return None
 
 
