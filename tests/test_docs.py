@@ -6,7 +6,9 @@ import re
 import runpy
 import shlex
 import shutil
+import sqlite3
 import sys
+from contextlib import closing
 from importlib import import_module
 from pathlib import Path
 
@@ -80,6 +82,7 @@ def furnish(home, released):
         shutil.copytree(data, home / "datasets" / name, dirs_exist_ok=True)
     draw_shapes(home / "corrected", train=8, val=0, size=64, seed=1)
     furnish_coco(home)
+    furnish_database(home / "datasets/pets/pets.db", data)
     for name in ("photo.jpg", "dog.jpg", "photos/a.jpg", "survey/north/1.tif"):
         write_picture(home / name)
     write_video(home / "clip.avi", [picture(), picture(1)]).rename(home / "clip.mp4")
@@ -100,6 +103,13 @@ def furnish(home, released):
     model = detector.load(run / "best_ckpt.pth")
     shutil.copy(detector.export(model, home / "model.onnx", opset=17), home / "mine.onnx")
     detector.export(model, home / "s.pt2")
+
+
+def furnish_database(path, data):
+    photos = [(file.name, file.read_bytes()) for file in sorted(data.rglob("*.jpg"))]
+    with closing(sqlite3.connect(path)) as db, db:
+        db.execute("CREATE TABLE photos (name, jpeg, boxes, labels)")
+        db.executemany("INSERT INTO photos VALUES (?, ?, '[[9, 9, 40, 40]]', '[1]')", photos)
 
 
 def furnish_coco(home):
