@@ -17,7 +17,6 @@ import torch
 
 import detector
 from detector.checkpoint.coco_classes import COCO_CLASSES
-from detector.cli import train as train_command
 from detector.datasets.synthetic import draw_shapes
 from detector.engine import train as training
 from detector.exp import Nano, S
@@ -71,7 +70,6 @@ def workspace(tmp_path_factory):
             return train(exp.update(**SHORT), *arguments, **options)
 
         patch.setattr(training, "train", train_briefly)
-        patch.setattr(train_command, "train", train_briefly)
         furnish(root / "home", root / "cache/weights/yolox_s.pth")
         yield root / "home"
 
