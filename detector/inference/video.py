@@ -35,6 +35,7 @@ _MAX_DECODED_PIXELS = 2 * MAX_FRAME_PIXELS  # FFmpeg's own limit, with room for 
 _INSTANT = 1e-6
 _FEWEST_TICKS = 10_000  # In a second of a copy's clock.
 _MOST_ENCODING_THREADS = 8  # Each holds frames, and so many outrun the drawing.
+_CONVERTING_THREADS = 1  # More cost time, on cores that the other stages use.
 _BT601, _LIMITED_RANGE = 6, 1  # As FFmpeg numbers them.
 
 
@@ -144,7 +145,8 @@ class VideoReader:
     def _pixels(self, frame: VideoFrame) -> Image:
         width = max(round(frame.width * (self._stream.sample_aspect_ratio or 1)), 1)
         check_frame_size(self._source, width, frame.height)
-        return cast(Image, self._converter.reformat(frame, width=width, format="bgr24").to_ndarray())
+        converted = self._converter.reformat(frame, width=width, format="bgr24", threads=_CONVERTING_THREADS)
+        return cast(Image, converted.to_ndarray())
 
     def _decoded(self) -> Iterator[VideoFrame]:
         start = (self._container.start_time or 0) / self._av.time_base
