@@ -1,6 +1,5 @@
 """Choosing the device and the precision."""
 
-import ctypes
 import os
 import platform
 import subprocess
@@ -187,13 +186,3 @@ def prefer_fast_kernels(device: torch.device) -> None:
     if device.type == "cuda":
         torch.set_float32_matmul_precision("high")  # TF32, which convolutions use by default.
         torch.backends.cudnn.benchmark = True  # Multiscale has few sizes, and each is tuned once.
-
-
-def keep_freed_memory() -> None:
-    """Have glibc reuse freed blocks. By default it returns large ones, and every step pages them in again."""
-    # Elsewhere, libc_ver searches Python's own file, which may not be readable.
-    if platform.system() == "Linux" and platform.libc_ver()[0] == "glibc":
-        trim_threshold, mmap_max = -1, -4
-        libc = ctypes.CDLL(None)
-        libc.mallopt(mmap_max, 0)
-        libc.mallopt(trim_threshold, 2**31 - 1)

@@ -1,7 +1,9 @@
 """The cores, memory and disk that this process may use, within the limits of its container or Slurm job."""
 
+import ctypes
 import math
 import os
+import platform
 import shutil
 import sys
 from collections.abc import Iterator
@@ -87,6 +89,16 @@ def room_in_shared_memory(folder: Path) -> int:
     """Return the bytes that a cache may take. A quarter, at least 1 GiB, stays for the workers' batches."""
     shared = shutil.disk_usage(folder)
     return shared.free - max(shared.total // 4, GIB)
+
+
+def keep_freed_memory() -> None:
+    """Have glibc reuse freed blocks. By default it returns large ones, and each step or frame pages them in again."""
+    # Elsewhere, libc_ver searches Python's own file, which may not be readable.
+    if platform.system() == "Linux" and platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_max = -1, -4
+        libc = ctypes.CDLL(None)
+        libc.mallopt(mmap_max, 0)
+        libc.mallopt(trim_threshold, 2**31 - 1)
 
 
 def _cgroups(root: Path, controller: str) -> Iterator[tuple[int, Path]]:

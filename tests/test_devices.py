@@ -136,7 +136,7 @@ def test_only_linux_is_asked_for_its_libc(monkeypatch, system):
     asked = []
     monkeypatch.setattr("platform.system", lambda: system)
     monkeypatch.setattr("platform.libc_ver", lambda: asked.append(system) or ("", ""))
-    devices.keep_freed_memory()
+    resources.keep_freed_memory()
     assert asked == []
 
 

@@ -36,6 +36,7 @@ from detector.inference.writers import (
     check_writers,
 )
 from detector.outputs import check_outputs
+from detector.resources import keep_freed_memory
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -92,6 +93,7 @@ def run(args: argparse.Namespace) -> None:
 def _predict(
     args: argparse.Namespace, detector: Detector, sources: Sequence[Input], folder: Path | None
 ) -> None:
+    keep_freed_memory()
     writers = _writers(args, detector, sources, folder)
     if args.select:
         from detector.evaluation.candidate import with_origins

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 import cv2
 import torch
 
-from detector import devices
+from detector import devices, resources
 from detector.runtime.faults import explained_faults
 from detector.runtime.process_group import Place, init_distributed
 from detector.runtime.watchdog import Watchdog
@@ -19,7 +19,7 @@ def session(device: str | None, backend: str | None, watchdog: Watchdog) -> Iter
     with explained_faults(watchdog), init_distributed(device, backend, watchdog) as place:
         cv2.setNumThreads(0)
         devices.prefer_fast_kernels(place.device)
-        devices.keep_freed_memory()
+        resources.keep_freed_memory()
         try:
             yield place
         finally:

@@ -16,7 +16,7 @@ import cv2
 import torch
 from loguru import logger
 
-from detector import devices
+from detector import devices, resources
 from detector.errors import UsageError
 from detector.resources import GIB
 from detector.runtime.ownership import is_command
@@ -147,7 +147,7 @@ def exit_unless(parent_lives: Callable[[], bool], last_words: str = "") -> None:
 
 def _start_worker(worker: int) -> None:
     cv2.setNumThreads(0)
-    devices.keep_freed_memory()
+    resources.keep_freed_memory()
     # Terminals and schedulers signal every process. The trainer needs its workers until it has saved.
     for number in STOP_SIGNALS:
         signal.signal(number, signal.SIG_IGN)

@@ -21,7 +21,7 @@ import cv2
 import detector
 from detector.inference.video import VideoWriter
 
-FRAMES, CORES, REPEATS = 150, 2, 3
+FRAMES, CORES, REPEATS = 300, 2, 3
 
 # Each stage by itself, on a few frames at a time. It prints their CPU seconds.
 STAGES = """
@@ -32,7 +32,9 @@ import detector
 from detector.inference.frames import read_frames
 from detector.inference.inputs import find_inputs
 from detector.inference.video import VideoWriter
+from detector.resources import keep_freed_memory
 
+keep_freed_memory()
 model, frames = detector.load(sys.argv[1], device="cpu"), read_frames(find_inputs(sys.argv[2:]), 1)
 seconds, video = dict.fromkeys(["decode", "network", "draw", "encode"], 0.0), None
 
