@@ -20,6 +20,7 @@ def _from_format_1(content: dict[str, Any]) -> dict[str, Any]:
         "task": "boxes",
         "mosaic_window": 0,
         "split_by": "name",
+        "replace_labels": False,
         "train_on_crops": False,
         "test_tile": 0,
         "box_voting": False,

@@ -1,4 +1,4 @@
-"""A validation split for data that comes without one."""
+"""A validation split for data that comes without one, and the folds of cross-validation."""
 
 import hashlib
 from collections.abc import Iterator, Sequence
@@ -15,6 +15,7 @@ from detector.datasets.analysis.copies import copies_among
 from detector.datasets.analysis.groups import Groups, find_groups
 from detector.datasets.analysis.near_duplicates import SIMILARITY, most_alike, signatures
 from detector.datasets.discovery.finder import fold, stem
+from detector.datasets.images.digests import image_digests
 from detector.datasets.images.thumbnails import Thumbnails, thumbnails
 from detector.datasets.index import Dataset, Index, join_indexes
 from detector.datasets.unchanged import unchanged_prelabels
@@ -28,6 +29,7 @@ _SEED = b"hold-out 1"
 LARGEST_GROUP, _FEWEST_FRAMES = 0.4, 20
 """A group with more than this share of the images, and at least so many, is split in time."""
 _FIRST_PERIOD, _LEAST_GAP = 64, 3
+_LARGE_IN_FOLD = 0.1
 
 _Mask = NDArray[np.bool_]
 
@@ -50,9 +52,7 @@ def hold_out(index: Index, fraction: float) -> tuple[Index, Index]:
     are in neither split. A side that would get no boxes is lent a group until it has its own. Unchanged pre-labels are
     never in val, which is empty if there are no others.
     """
-    labelled = np.zeros(len(index), np.bool_)
-    labelled[index.owners()[~index.crowd]] = True
-    draws = np.array([_draw(fold(stem(name)).partition(".rf.")[0]) for name in index.names])
+    labelled, draws = _labelled(index), _draws(index)
     checked = ~unchanged_prelabels(index)
     if not checked.all() and not (labelled & checked).any():
         return index, index.select([])
@@ -63,10 +63,7 @@ def hold_out(index: Index, fraction: float) -> tuple[Index, Index]:
         raise _too_few()
 
     found = find_groups(index, largest=LARGEST_GROUP)
-    groups, firsts = np.unique(found.groups[found.order], return_index=True)
-    for group, first in zip(groups, found.order[firsts], strict=True):
-        draws[group] = _draw(found.clips[first]) if found.clips[first] else draws[first]
-    draws = draws[found.groups]
+    draws = _draws_by_group(draws, found)
     held, gaps, whole = np.zeros_like(labelled), np.zeros_like(labelled), np.ones_like(labelled)
     for frames in _long_groups(index, found, labelled):
         wanted = (labelled & checked)[frames]
@@ -84,6 +81,48 @@ def hold_out(index: Index, fraction: float) -> tuple[Index, Index]:
     if not (labelled & ~held).any():
         raise _too_few()
     return index.select(~held & ~gaps), index.select(held & checked)
+
+
+def with_fold(dataset: Dataset, number: int, count: int, may_be_empty: bool) -> Dataset:
+    """Deal train and val together into `count` folds of whole groups, and validate on one, counted from 1.
+
+    Unchanged pre-labels are always trained on. Unless folds `may_be_empty`, each must get boxes to score.
+    """
+    train, val = dataset.splits["train"], dataset.splits["val"]
+    trained = set(image_digests(train))
+    index = join_indexes([train, val.select([digest not in trained for digest in image_digests(val)])])
+    checked = ~unchanged_prelabels(index)
+    draws = _draws(index)
+    if SPLIT_RULE.get() == "group":
+        draws = _draws_by_group(draws, find_groups(index, largest=LARGEST_GROUP))
+    _, groups = np.unique(draws, return_inverse=True)
+    sizes = np.bincount(groups, _labelled(index) & checked)
+    if (scored := np.count_nonzero(sizes)) < count and not may_be_empty:
+        raise DataError(
+            f"{dataset.root} has too few groups of labelled images for {count} folds: {scored}. A clip, a scene or a "
+            "photo with its copies is one group. Take fewer folds, or add images."
+        )
+    held = (_dealt(sizes, count)[groups] == number - 1) & np.isin(groups, groups[checked])
+    sides = {"train": index.select(~held), "val": index.select(held & checked)}
+    return replace(dataset, splits=dataset.splits | sides, held_out=True, fold=(number, count))
+
+
+def _dealt(sizes: NDArray[np.float64], count: int) -> NDArray[np.int64]:
+    """Return the fold of each group, given their sizes in the order of their draws.
+
+    Large groups go first, each to the emptiest fold. The others fill the folds up one after another, so that a new
+    image moves only those at a border. Groups without labels are spread evenly.
+    """
+    folds, filled = np.arange(len(sizes)) * count // len(sizes), np.zeros(count)
+    is_large = sizes > _LARGE_IN_FOLD * sizes.sum() / count
+    for group in np.argsort(-sizes, kind="stable")[: is_large.sum()]:
+        folds[group] = filled.argmin()
+        filled[folds[group]] += sizes[group]
+    if (small := ~is_large & (sizes > 0)).any():
+        even = (sizes[small].sum() + np.sort(filled).cumsum()) / np.arange(1, count + 1)
+        room = (even.min() - filled).clip(min=0)
+        folds[small] = np.searchsorted(room.cumsum(), sizes[small].cumsum() - sizes[small] / 2)
+    return folds
 
 
 def keep_sides(folders: Sequence[Dataset], first_added: int) -> list[Dataset]:
@@ -132,6 +171,23 @@ def pooled_if_same(train: Index, val: Index) -> Index | None:
     if 2 * len(val) <= len(train) or 2 * copies_among(train, val).sum() <= len(train):
         return None
     return join_indexes([train, val.select(~copies_among(val, train))])
+
+
+def _labelled(index: Index) -> _Mask:
+    return np.bincount(index.owners()[~index.crowd], minlength=len(index)) > 0
+
+
+def _draws(index: Index) -> NDArray[np.float64]:
+    return np.array([_draw(fold(stem(name)).partition(".rf.")[0]) for name in index.names])
+
+
+def _draws_by_group(draws: NDArray[np.float64], found: Groups) -> NDArray[np.float64]:
+    """Give each image the draw of its clip, or of its group's first image."""
+    draws = draws.copy()
+    groups, firsts = np.unique(found.groups[found.order], return_index=True)
+    for group, first in zip(groups, found.order[firsts], strict=True):
+        draws[group] = _draw(found.clips[first]) if found.clips[first] else draws[first]
+    return draws[found.groups]
 
 
 def _lowest(draws: NDArray[np.float64], fraction: float, labelled: _Mask, fit_for_val: _Mask) -> _Mask:

@@ -365,6 +365,8 @@ class Dataset:
     """The test split, if train was asked for without it. A run does not train on copies of its images."""
     near_duplicates: frozenset[str] = frozenset()
     """The files of the scored images that are near-duplicates of a run's training images."""
+    fold: tuple[int, ...] = ()
+    """Which fold val is, and of how many, if train and val were dealt out anew."""
 
     def scored_split(self, asked: str) -> str:
         """Return the split to score: the one asked for, or "all" for a folder that was read whole in its place."""

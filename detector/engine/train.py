@@ -186,11 +186,11 @@ def _check_same_hold_out(teachers: Mapping[str, Any], run: Run) -> None:
     exp = run.exp
     rule, share = teachers.get("split_by", "name"), teachers.get("val_fraction", exp.val_fraction)
     is_held_out = any(dataset.held_out for dataset in run.sources.values())
-    if is_held_out and (exp.split_by != rule or exp.val_fraction > share):
+    if is_held_out and (exp.split_by != rule or exp.val_fraction > share or exp.fold):
         raise SettingError(
             f"The teacher {exp.teacher} does not record what it was trained on, and held out other images than this "
-            f"run would. Give split_by={rule} val_fraction={share:g} for its split, or name images that are new "
-            "to it with val_ann and val_images."
+            f"run would. Give split_by={rule} val_fraction={share:g} and no fold for its split, or name images that "
+            "are new to it with val_ann and val_images."
         )
 
 

@@ -24,7 +24,12 @@ from detector.errors import CheckpointError, DataError, SettingError, some_of
 from detector.evaluation.analysis.diagnosis import explain_class_order
 from detector.evaluation.classes import respelled
 from detector.evaluation.outcome import Results
-from detector.evaluation.own_split import as_validated, check_own_folder, without_trained_images
+from detector.evaluation.own_split import (
+    as_validated,
+    check_own_folder,
+    with_own_fold,
+    without_trained_images,
+)
 from detector.evaluation.splits import images_to_score
 from detector.evaluation.validator import Validator, detection_cap
 from detector.exp import Exp
@@ -140,11 +145,15 @@ class Candidate:
                 logger.warning(advice)
         return results
 
-    def warn_if_trained_on(self, validator: Validator) -> int:
-        """Return how many of the scored images the model is known to have been trained on, and warn about any."""
+    def trained_on(self, validator: Validator) -> int:
+        """Return how many of the validator's images the model is known to have been trained on."""
         lineage = self.detector.info.lineage
         trained = lineage.trained if lineage else frozenset()
-        if count := sum(int(_among(store.index, trained).sum()) for store in validator.stores.values()):
+        return sum(int(_among(store.index, trained).sum()) for store in validator.stores.values())
+
+    def warn_if_trained_on(self, validator: Validator) -> int:
+        """Return that number, and warn about any."""
+        if count := self.trained_on(validator):
             logger.warning(
                 f"{self.detector.path} was trained on {count:,} of the {len(validator):,} images that are scored, "
                 "which flatters its AP."
@@ -220,6 +229,7 @@ def _fair_images(exp: Exp, models: Sequence[ModelInfo], split: str | None, folde
     validated = frozenset().union(*(lineage.validated for lineage in lineages))
 
     check_own_folder(exp, models, folder)
+    exp = with_own_fold(exp, models, folder)
 
     def read(split: str) -> Dataset:
         dataset = read_folder(exp, folder, [split])  # A custom `get_data` may return more than was asked for.

@@ -11,6 +11,8 @@ from detector.datasets import Dataset, Index
 from detector.datasets.images.digests import image_digests
 from detector.errors import DataError
 from detector.exp import Exp
+from detector.exp.data import read_whole
+from detector.exp.derived import variant
 from detector.exp.inheritance import require_get_data, without_validation_images
 from detector.exp.settings import is_given
 
@@ -20,6 +22,16 @@ def check_own_folder(exp: Exp, models: Sequence[ModelInfo], folder: Path) -> Non
     for model in models:
         if model.settings.get("custom_data") and folder.resolve() in map(Path.resolve, model.folders):
             require_get_data(exp, "The model")
+
+
+def with_own_fold(exp: Exp, models: Sequence[ModelInfo], folder: Path) -> Exp:
+    """Another `data_dir` has no folds, unless it is a model's own data in a new place."""
+    for model in [] if exp.fold or is_given(exp, "fold") else models[::-1]:
+        if (fold := model.settings.get("fold")) and model.lineage:
+            splits = distributed.main_first(lambda: read_whole(exp, folder)).splits.values()
+            if 2 * len(model.lineage.trained.difference(*map(_digests, splits))) < len(model.lineage.trained):
+                return variant(exp, fold=tuple(fold))
+    return exp
 
 
 def as_validated(

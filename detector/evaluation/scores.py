@@ -235,6 +235,9 @@ def describe_split(name: str, dataset: Dataset, split: str) -> str:
             if dataset.held_out
             else f"{name}, whole: {images}"
         )
+    if dataset.fold and split != "test":
+        which = "fold {} of {}".format(*dataset.fold)
+        return f"{name}, {which if split == 'val' else f'without {which}'}: {images}"
     if dataset.held_out and split == "val":
         return f"{name}, a hold-out: {images} held out from train"
     if dataset.held_out and split == "train":

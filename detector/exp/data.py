@@ -9,13 +9,16 @@ from itertools import compress, product
 from pathlib import Path
 from typing import Any
 
+from loguru import logger
+
 from detector import distributed
 from detector.checkpoint.info import Lineage
 from detector.datasets import Dataset, Index
 from detector.datasets.analysis.copies import copies_among
-from detector.datasets.holdout import keep_sides, splitting_by
+from detector.datasets.corrections import among_earlier, corrected
+from detector.datasets.holdout import keep_sides, splitting_by, with_fold
 from detector.datasets.images.digests import image_digests
-from detector.datasets.index import join_classes
+from detector.datasets.index import join_classes, join_indexes
 from detector.datasets.join import join_datasets
 from detector.datasets.leaks import near_duplicate_files, without_copies, without_prelabels
 from detector.datasets.spelling import spelled_as
@@ -36,7 +39,7 @@ def load_sources(
     """
     read = read or partial(read_folder, exp, splits=splits)
     folders = data_folders(exp, splits)
-    extras = [] if "test" in splits else [*map(Path, exp.extra_data)]
+    extras = [] if "test" in splits else _with_new_images(exp, folders)
     datasets, is_run = [*map(read, folders + extras)], {"train", "val"} <= set(splits)
     if is_run and exp.split_by == "group":
         datasets = distributed.main_first(lambda: without_copies(keep_sides(datasets, len(folders))))
@@ -85,8 +88,8 @@ def _trained_images(exp: Exp, digests: frozenset[str]) -> list[Index]:
     """Return the training images with these digests in each of the experiment's folders that can be read."""
     indexes = []
     for folder in folders_in(settings_of(exp)):
-        with suppress(UsageError), splitting_by(exp.split_by):
-            if train := call_hook(exp.get_data, Dataset, folder, ["train"]).splits.get("train"):
+        with suppress(UsageError):
+            if train := _get_data(exp, folder, ["train"]).splits.get("train"):
                 indexes.append(train.select([digest in digests for digest in image_digests(train)]))
     return indexes
 
@@ -113,15 +116,80 @@ def data_folders(exp: Exp, splits: Collection[str]) -> list[Path]:
 
 def read_folder(exp: Exp, folder: Path, splits: Collection[str]) -> Dataset:
     """Read one folder through `Exp.get_data`, on every rank. Each of the splits must have images."""
-    with splitting_by(exp.split_by):
-        dataset: Dataset = distributed.main_first(partial(call_hook, exp.get_data, Dataset, folder, splits))
+    dataset = distributed.main_first(partial(_get_data, exp, folder, splits))
     missing = [split for split in splits if not len(dataset.splits.get(split, ()))]
-    if missing and not (missing == ["val"] and dataset.held_out):  # Pre-labels alone hold nothing out.
+    # Pre-labels alone hold nothing out, and a small folder need not reach every fold.
+    if missing and not (missing == ["val"] and dataset.held_out) and not dataset.fold:
         split = missing[0]
         if split == "all":
             raise DataError(f"The experiment cannot read {folder} whole. Score train, val or test.")
         raise DataError(f"{folder} has no {split} images. Name them with {split}_ann and {split}_images.")
+    if exp.extra_data and exp.replace_labels:
+        dataset = distributed.main_first(partial(_with_corrections, exp, folder, dataset))
     return distributed.main_first(partial(without_prelabels, dataset, str(folder) in exp.extra_data))
+
+
+def read_whole(exp: Exp, folder: Path) -> Dataset:
+    """Read all of a folder's images as they are labelled there."""
+    with splitting_by("name"):
+        if type(exp).get_data is not Exp.get_data:  # It need not know the split "all".
+            with suppress(DataError):
+                return call_hook(exp.get_data, Dataset, folder, ["train", "val"])
+        return call_hook(exp.get_data, Dataset, folder, ["all"])
+
+
+def _get_data(exp: Exp, folder: Path, splits: Collection[str]) -> Dataset:
+    """A fold is cut from whatever `get_data` gives, so it works with a custom one too."""
+    if not exp.fold or {"train", "val"}.isdisjoint(splits):
+        with splitting_by(exp.split_by):
+            return call_hook(exp.get_data, Dataset, folder, splits)
+    with splitting_by("name"):  # Its hold-out leaves no frame out.
+        dataset = call_hook(exp.get_data, Dataset, folder, [*dict.fromkeys(["train", "val", *splits])])
+    dataset = replace(dataset, splits={"val": dataset.splits["train"].select([])} | dataset.splits)
+    with splitting_by(exp.split_by):
+        dataset = with_fold(dataset, *exp.fold, may_be_empty=str(folder) in exp.extra_data)
+    return replace(dataset, splits={name: index for name, index in dataset.splits.items() if name in splits})
+
+
+def _every_image(exp: Exp, folder: Path) -> Index:
+    dataset = read_whole(exp, folder)
+    indexes = [*dataset.splits.values()]
+    return join_indexes(indexes + ([dataset.reserved.for_task(indexes[0].task)] if dataset.reserved else []))
+
+
+def _with_new_images(exp: Exp, folders: list[Path]) -> list[Path]:
+    """Return the folders of `extra_data` that are more than corrections, and say what these correct."""
+    extras = [*map(Path, exp.extra_data)]
+    if not extras or not exp.replace_labels:
+        return extras
+
+    def count() -> list[tuple[int, int]]:
+        wholes = [_every_image(exp, folder) for folder in folders + extras]
+        added = range(len(folders), len(wholes))
+        return [(int(among_earlier(wholes[i], wholes[:i]).sum()), len(wholes[i])) for i in added]
+
+    counts = dict(zip(extras, distributed.on_main(count), strict=True))
+    for folder, (known, images) in counts.items():
+        if known:
+            logger.info(
+                f"{folder}: {known:,} of {images:,} images are in earlier folders too. They stay in their splits "
+                "there, and take these labels unless they are unchanged pre-labels."
+            )
+    return [folder for folder, (known, images) in counts.items() if known < images]
+
+
+def _with_corrections(exp: Exp, folder: Path, dataset: Dataset) -> Dataset:
+    """Leave out the images that belong to an earlier folder, and take the labels that later ones have of the rest."""
+    earlier, later = [], [*map(Path, exp.extra_data)]
+    if folder in later:
+        position = later.index(folder)
+        earlier = [_every_image(exp, each) for each in data_folders(exp, ["train", "val"]) + later[:position]]
+        later = later[position + 1 :]
+    own = {name: index.select(~among_earlier(index, earlier)) for name, index in dataset.splits.items()}
+    dataset = replace(dataset, splits=own)
+    for each in later:
+        dataset = corrected(dataset, _every_image(exp, folder), _every_image(exp, each))
+    return dataset
 
 
 def select_classes(sources: dict[str, Dataset], chosen: tuple[str, ...]) -> dict[str, Dataset]:
@@ -167,8 +235,7 @@ def recover_lineage(settings: Mapping[str, Any]) -> Lineage | None:
     """Return the lineage of a model that records none, if the data that its `settings` name is still there."""
     inherit(exp := Exp(), settings, set())
     try:
-        with splitting_by(exp.split_by):
-            sources = {str(folder): exp.get_data(folder, ["train", "val"]) for folder in folders_in(settings)}
+        sources = {str(folder): _get_data(exp, folder, ["train", "val"]) for folder in folders_in(settings)}
     except UsageError:
         return None
     return lineage_of(sources) if sources else None

@@ -57,7 +57,7 @@ def inherit(exp: Exp, saved: Mapping[str, Any], left_out: set[str], same_data: b
     """
     changed = {name for name in TYPES if is_given(exp, name) and getattr(exp, name) != saved.get(name)}
     if same_data and saved.get("data_dir"):
-        changed.discard("data_dir")
+        changed -= {"data_dir", "extra_data"}
     left_out = left_out.union(in_scope(Scope.MACHINE), *map(followers, changed))
     derive(exp, **{n: saved[n] for n in TYPES.keys() & saved.keys() - left_out if not is_given(exp, n)})
 

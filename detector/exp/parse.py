@@ -17,6 +17,7 @@ from detector.images import MAX_STRIDE, MIN_SIDE, snap_to_stride
 T = TypeVar("T")
 
 MAX_SIDE = 16384
+_MOST_FOLDS = 1000
 
 
 def parse_overrides(words: Sequence[str]) -> dict[str, str]:
@@ -102,6 +103,12 @@ def _ascending(pair: tuple[float, float]) -> tuple[float, float]:
     return pair
 
 
+def _fold(fold: tuple[int, ...]) -> tuple[int, ...]:
+    if fold and not (len(fold) == 2 and 1 <= fold[0] <= fold[1] and 2 <= fold[1] <= _MOST_FOLDS):
+        raise ValueError(f"should be like 2/5: a fold, counted from 1, of 2 to {_MOST_FOLDS:,} folds")
+    return fold
+
+
 def _black_and_white(value: Any) -> Any:
     if isinstance(value, str) and value.lower() == "each":
         return "each"
@@ -141,5 +148,8 @@ Several = Annotated[tuple[T, ...], BeforeValidator(_items)]
 Pair = Annotated[tuple[T, T], BeforeValidator(_pair)]
 Range = Annotated[Pair[T], AfterValidator(_ascending)]
 Levels = Annotated[tuple[float, float] | Literal["each"], PlainValidator(_black_and_white)]
+Fold = Annotated[
+    tuple[Integer, ...], BeforeValidator(lambda value: _items(value, ",/")), AfterValidator(_fold)
+]
 InputSize = Pair[Annotated[Integer, Field(ge=MIN_SIDE, le=MAX_SIDE), AfterValidator(_whole_strides)]]
 InputSizes = Annotated[tuple[InputSize, ...], BeforeValidator(_pairs)]

@@ -26,6 +26,7 @@ from detector.exp.parse import (
     MAX_SIDE,
     Choice,
     Count,
+    Fold,
     InputSize,
     InputSizes,
     Levels,
@@ -128,6 +129,8 @@ class Settings:
     extra_data: Annotated[Scoring[Several[Location]], Follows(("data_dir", "sources"))] = ()
     """More folders of any format, joined with `data_dir` into one dataset. Classes are matched by name. Those of
     the run that `ckpt` is from stay, unless this is `none`."""
+    replace_labels: Annotated[Scoring[bool], Follows(("extra_data",))] = True
+    """An image that a folder of `extra_data` has again takes that folder's labels, and stays in its split."""
     unlabelled: Several[Location] = ()
     """Folders of photos without labels. Each step also trains on a batch of them, as `teacher` labels them. Those
     that are labelled, or are like a validation or test image, are left out, so this may be the dataset's folder."""
@@ -157,6 +160,9 @@ class Settings:
     """Repeat-factor sampling: repeat the images of classes that fewer than this fraction of the images show."""
     val_fraction: Annotated[Scoring[Model[Positive]], Field(ge=0.001, le=0.9)] = DEFAULT_VAL_FRACTION
     """The fraction of train that is held out when there is no validation split."""
+    fold: Annotated[Scoring[Fixed[Fold]], Follows(("data_dir", "sources"))] = ()
+    """Cross-validation: `2/5` deals train and val together into five folds of whole groups, and validates on the
+    second."""
     split_by: Scoring[Choice[SplitRule]] = "group"
     """`group` keeps clips, scenes and copies on one side. `name`, which runs from before 0.3.0 have, holds out each
     file by its name alone, and trains on copies of validation images."""

@@ -44,7 +44,7 @@ def test_copies_of_validation_and_test_images_are_trained_on_in_no_folder(tmp_pa
     second = yolo(tmp_path / "second", copies | {"train/new.jpg": photo(20), "val/w.jpg": photo(21)})
     settings = {"sources": [first, second]} if where == "sources" else {"data_dir": first}
     settings |= {"extra_data": [second]} if where == "extra_data" else {}
-    everything = of_run("train", split_by="name", **settings)
+    everything = of_run("train", split_by="name", replace_labels=False, **settings)
     assert everything - of_run("train", **settings) == {"copyv.jpg", "copyt.jpg"}
 
 

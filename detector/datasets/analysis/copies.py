@@ -26,17 +26,22 @@ _BY_CHANNEL = np.array([1, 2, 2])
 
 
 def copies_among(index: Index, originals: Index) -> NDArray[np.bool_]:
-    """Return which images of `index` are copies of one of `originals`.
+    """Return which images of `index` are copies of one of `originals`."""
+    return originals_of(index, originals) >= 0
+
+
+def originals_of(index: Index, originals: Index) -> NDArray[np.int64]:
+    """Return, for each image of `index`, the position of the one of `originals` that it is a copy of, or -1.
 
     A near-duplicate is not enough: the frames of a fixed camera are all that, and differ in what is to be detected.
     So no small part of a copy may differ, and least of all a part that is labelled in only one of them.
     """
     if not len(index) or not len(originals):
-        return np.zeros(len(index), np.bool_)
-    digests = set(image_digests(originals))
-    found = np.array([digest in digests for digest in image_digests(index)], np.bool_)
+        return np.full(len(index), -1)
+    positions = {digest: i for i, digest in enumerate(image_digests(originals))}
+    found = np.array([positions.get(digest, -1) for digest in image_digests(index)])
     suspects = {
-        i: original for i, original in _suspects(thumbnails(index), thumbnails(originals)) if not found[i]
+        i: original for i, original in _suspects(thumbnails(index), thumbnails(originals)) if found[i] < 0
     }
     files = [file for i, original in suspects.items() for file in (index.files[i], originals.files[original])]
     lone = {i: _lone_boxes((index, i), (originals, original)) for i, original in suspects.items()}
@@ -53,7 +58,7 @@ def copies_among(index: Index, originals: Index) -> NDArray[np.bool_]:
 
     key = f"{files} {lone} copies"
     verdicts = build()[0] if index.reader or originals.reader else cached_strings(key, build)
-    found[list(suspects)] = [*map(bool, verdicts)]
+    found[list(suspects)] = [suspects[i] if same else -1 for i, same in zip(suspects, verdicts, strict=True)]
     return found
 
 
