@@ -19,6 +19,7 @@ __all__ = [
     "export",
     "load",
     "read_history",
+    "review",
     "train",
 ]
 
@@ -29,6 +30,7 @@ if TYPE_CHECKING:
     from detector.evaluation.comparison import Comparison
     from detector.evaluation.evaluate import evaluate
     from detector.evaluation.outcome import Results
+    from detector.evaluation.review import review
     from detector.inference.detector import Detector
     from detector.inference.load import load
     from detector.reporting.callbacks import Callback, RunInfo

@@ -453,3 +453,17 @@ def test_every_kind_of_model_of_a_task_scores_the_shapes_that_it_predicts(table,
     assert ap > 0.8
     assert [each["ap"] for each in compared["models"]] == pytest.approx([ap, ap], abs=SAME_AP)
     assert table._command("eval", plain, "-c", checkpoint)["ap"] < ap - OTHER_AP
+    exp = table._exp(plain).update(data_dir=table.data)
+    own, exported = ([row["score"] for row in detector.review(exp, each)] for each in (checkpoint, export))
+    assert own
+    assert exported == pytest.approx(own, abs=SAME_AP)
+
+
+@pytest.mark.parametrize("kind", FILES)
+def test_review_misses_a_deleted_label_in_every_kind_of_model(table, kind):
+    rows = table.predict(Option(), "loaded with it")
+    deleted = rows[:, 6].argmax()
+    table.label(rows[(rows[:, 0] != rows[deleted, 0])])
+    listed = detector.review(Exp().update(**COMMON, data_dir=table.data), table.root / "plain" / FILES[kind])
+    first = next(row for row in listed if row["kind"] == "missing")
+    assert [*first["bbox"], first["score"]] == pytest.approx(rows[deleted, 2:], abs=0.05)

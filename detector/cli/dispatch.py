@@ -25,6 +25,7 @@ COMMANDS = {
     "eval": "evaluate a checkpoint on a dataset",
     "predict": "detect objects in images, video or a camera",
     "compare": "put runs, checkpoints or exports side by side",
+    "review": "list the labels that are likely to be wrong",
     "export": "write a checkpoint for ONNX Runtime, OpenVINO, ncnn, LiteRT or torch.export",
     "preview": "draw augmented batches as the model will see them",
     "score": "score a COCO results file against a dataset",

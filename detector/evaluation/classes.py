@@ -32,7 +32,8 @@ def class_groups(indexes: Iterable[Index], classes: Sequence[str]) -> tuple[int,
         index = index.with_classes(classes)
         index = index.keep_boxes(~index.crowd)
         boxes += np.bincount(index.labels, minlength=len(classes))
-        shared += _coinciding(index)
+        lower, higher = np.sort(index.labels[coinciding(index)], axis=0).tolist()
+        shared.update(zip(higher, lower, strict=True))
     groups = [0] * len(classes)
     taken: list[set[int]] = [set() for _ in classes]
     for (later, earlier), times in sorted(shared.items()):
@@ -42,17 +43,17 @@ def class_groups(indexes: Iterable[Index], classes: Sequence[str]) -> tuple[int,
     return tuple(groups) if any(groups) else None
 
 
-def _coinciding(index: Index) -> Counter[tuple[int, int]]:
-    """Count the pairs of boxes that are one object, by (higher, lower) label.
+def coinciding(index: Index) -> Ints:
+    """Return the (2, pairs) rows of the boxes that are one object.
 
     With each image's boxes in order from the left, a box need only meet those that start within its left part.
     """
     order = np.lexsort((index.boxes[:, 0], index.owners()))
-    boxes, labels, owners = index.boxes[order], index.labels[order], index.owners()[order]
+    boxes, owners = index.boxes[order], index.owners()[order]
     shapes = index.task.shapes(index, slice(None))
     objects = Found(index.boxes, index.areas, index.labels, shapes, index.task.geometry)
     reach = boxes[:, 0] + (1 - ONE_OBJECT_IOU) * (boxes[:, 2] - boxes[:, 0])
-    pairs, rows, step = Counter[tuple[int, int]](), np.arange(len(order)), 0
+    pairs, rows, step = [np.empty((2, 0), np.int64)], np.arange(len(order)), 0
     while len(rows):
         step += 1
         rows = rows[rows + step < len(order)]
@@ -62,9 +63,8 @@ def _coinciding(index: Index) -> Counter[tuple[int, int]]:
             shapes is not None
         ):  # Rotated boxes that cross have much the same upright box, yet NMS leaves both.
             same = same[_nms_overlaps(objects, order[same], order[same + step]) > ONE_OBJECT_IOU]
-        both = np.sort([labels[same], labels[same + step]], axis=0)
-        pairs.update(zip(both[1].tolist(), both[0].tolist(), strict=True))
-    return pairs
+        pairs.append(order[[same, same + step]])
+    return np.hstack(pairs)
 
 
 def _nms_overlaps(objects: Found, first: Ints, second: Ints) -> Floats:

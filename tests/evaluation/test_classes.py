@@ -1,7 +1,6 @@
 """Classes in evaluation: their names, the objects that they share, their thresholds and their cap."""
 
 import json
-from collections import Counter
 from itertools import combinations
 
 import pytest
@@ -13,7 +12,7 @@ from detector.datasets.index import Index, Record
 from detector.evaluation import score
 from detector.evaluation.analysis.analyze import Analysis
 from detector.evaluation.analysis.operating_point import best_thresholds, operating_point
-from detector.evaluation.classes import _coinciding, class_groups, respelled
+from detector.evaluation.classes import class_groups, coinciding, respelled
 from detector.exp import Exp
 from tests.evaluation.scenes import found, one_image, random_scene
 from tests.inference.samples import CLASSES, SETTINGS, write_checkpoint, write_picture
@@ -114,12 +113,8 @@ def test_every_pair_of_boxes_on_one_object_is_counted(seed):
         for image in range(len(index))
         for pair in combinations(range(len(index.boxes))[index.rows(image)], 2)
     )
-    expected = Counter(
-        tuple(sorted(index.labels[[a, b]].tolist(), reverse=True))
-        for a, b in pairs
-        if iou(index.boxes[a], index.boxes[b]) > 0.65
-    )
-    assert _coinciding(index) == expected != {}
+    expected = [[a, b] for a, b in pairs if iou(index.boxes[a], index.boxes[b]) > 0.65]
+    assert sorted(map(sorted, coinciding(index).T.tolist())) == expected != []
 
 
 @pytest.mark.parametrize(("doubled", "groups"), [(0, None), (1, None), (40, (0, 0, 1, 1))])

@@ -7,12 +7,11 @@ from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
-from hotcoco.primitives import bbox_iou
 
-from detector.datasets.index import Index, to_xywh
+from detector.datasets.index import Index
 from detector.evaluation.analysis.errors import Errors, Kind, ap_lost, classify
 from detector.evaluation.analysis.matching import MATCH_IOU, Matcher, Matches, precision_curves, ratio
-from detector.evaluation.results import Floats, Ints, Mask, as_deployed, flatten, groups
+from detector.evaluation.results import Floats, Ints, Mask, as_deployed, flatten
 from detector.structures import Detections
 
 NOTHING = -1
@@ -22,7 +21,6 @@ THRESHOLDS = np.arange(101) / 100
 DEFAULT_THRESHOLD = 0.25
 """Where errors are counted when no confidence threshold has been chosen."""
 
-_CONFIDENT = 0.5
 _PULL = 10
 """What it costs a class to leave the common threshold, in boxes × F1 for each squared unit of distance."""
 
@@ -138,7 +136,6 @@ class Analysis:
         self.true_positives = self._matches.true_positives & self.kept
         self.false_positives = self._matches.false_positives & self.kept
         self.missed = self._matcher.missed(self._matches, among=self.kept)
-        self.confident = max(self.threshold, _CONFIDENT)
 
     @cached_property
     def scored(self) -> tuple[Matcher, Matches]:
@@ -191,17 +188,3 @@ class Analysis:
         true_positives, false_positives, missed = self.by_image().T
         errors = false_positives + missed
         return np.lexsort((true_positives, -errors))[: np.count_nonzero(errors)]
-
-    def unlabelled(self) -> Ints:
-        """Return the confident detections that are near no box, and inside none of their own class."""
-        index, results = self.index, self.results
-        alone = self.false_positives & (results.scores >= self.confident)
-        alone[self._matcher.pairs.detections] = False
-        rows = np.flatnonzero(alone)
-        for image, some in groups(results.images[rows]):
-            own, mine = index.rows(image), rows[some]
-            # Against a crowd, the IoU is the share of a detection that lies inside it.
-            as_crowds = np.ones(own.stop - own.start, bool)
-            inside = bbox_iou(to_xywh(results.boxes[mine]), to_xywh(index.boxes[own]), as_crowds) >= MATCH_IOU
-            alone[mine] = ~(inside & (results.labels[mine, None] == index.labels[own])).any(axis=1)
-        return np.flatnonzero(alone)

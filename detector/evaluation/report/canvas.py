@@ -1,6 +1,7 @@
 """The look of every plot. Figures are laid out by hand, since matplotlib's layout engines draw them twice."""
 
-from collections.abc import Iterable
+import textwrap
+from collections.abc import Iterable, Sequence
 from functools import cache
 from io import BytesIO
 from typing import Any
@@ -10,6 +11,7 @@ from matplotlib.axes import Axes
 from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
 from matplotlib.textpath import text_to_path
+from matplotlib.transforms import Bbox
 
 from detector.text import printable
 
@@ -20,7 +22,7 @@ PALETTE = (BLUE, ORANGE, GREEN, RED, "#8b5cf6", "#13a8c7", "#9c6b3f", "#e377c2",
 WIDTH, HEIGHT = 5.8, 3.7
 """In inches, as are all other lengths here."""
 
-_NAME_WIDTH = 1.3
+_NAME_WIDTH, _LINE_HEIGHT = 1.8, 0.16
 _DPI = 160
 _TEXT_SIZE = 8.5
 _CJK_FONTS = ("Noto Sans CJK JP", "Noto Sans CJK SC", "Microsoft YaHei", "Malgun Gothic", "Arial Unicode MS")
@@ -67,21 +69,45 @@ def plain_text() -> dict[str, Any]:
     return {"color": INK, "size": _TEXT_SIZE, "family": _families(), "parse_math": False, "usetex": False}
 
 
-def short_name(name: str, number: int) -> str:
-    """Fit a class name into a margin. One that had to change is told apart by its number in the table."""
-    text = "".join(character if _has_glyph(character) else "?" for character in printable(name[:40]))
-    if text == printable(name) and widest([text]) <= _NAME_WIDTH:
-        return text
-    while widest([numbered := f"#{number} {text}"]) > _NAME_WIDTH:
-        text = text.removesuffix("…")[:-1] + "…"
-    return numbered
+class Names:
+    """Names classes in one plot. A name that is too long for a margin is a number there, and whole in the `key`."""
+
+    def __init__(self, classes: Sequence[str]) -> None:
+        self._classes = classes
+        self._keyed: dict[int, str] = {}
+
+    def __call__(self, label: int) -> str:
+        name = printable(self._classes[label])
+        text = "".join(character if _has_glyph(character) else "?" for character in name)
+        numbered = f"#{label} {text}"  # By its number, the table tells what the fonts cannot draw.
+        if widest([shown := text if text == name else numbered]) <= _NAME_WIDTH:
+            return shown
+        self._keyed[label] = numbered
+        return f"#{label}"
+
+    @property
+    def key(self) -> list[str]:
+        """The lines to put below the plot."""
+        return [line for _, text in sorted(self._keyed.items()) for line in _wrapped(text, WIDTH - 0.4)]
 
 
-def png(axes: Axes) -> bytes:
-    """Render the figure of these axes as a PNG."""
-    file = BytesIO()
-    FigureCanvasAgg(axes.figure.figure).print_png(file, pil_kwargs={"compress_level": 3})
+def png(axes: Axes, key: Sequence[str] = ()) -> bytes:
+    """Render the figure of these axes as a PNG, which grows by the lines of a `key`."""
+    file, figure = BytesIO(), axes.figure.figure
+    width, height = figure.get_size_inches()
+    for number, line in enumerate(key):
+        figure.text(0.16 / width, -_LINE_HEIGHT * number / height, line, va="top", **plain_text())
+    area = Bbox.from_extents(0, -_LINE_HEIGHT * (len(key) + bool(key)), width, height)
+    options = {"dpi": _DPI, "facecolor": "white", "pil_kwargs": {"compress_level": 3}}
+    FigureCanvasAgg(figure).print_figure(file, format="png", bbox_inches=area, **options)
     return file.getvalue()
+
+
+def _wrapped(text: str, width: float) -> list[str]:
+    characters = len(text)
+    while (longest := widest(lines := textwrap.wrap(text, characters, subsequent_indent="    "))) > width:
+        characters = int(characters * width / longest)
+    return lines
 
 
 def widest(texts: Iterable[str]) -> float:

@@ -1,28 +1,30 @@
-"""The page's galleries.
+"""Photos for a page, with labels and detections on them.
 
 The browser draws the boxes over each photo, so captions are sharp and in any script. A task draws its own shapes.
 """
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import cv2
 import numpy as np
 
+from detector.boxes import iou
 from detector.data.geometry import scaling, translation
 from detector.datasets.images.decode import UnreadableImage
 from detector.datasets.images.store import ImageStore
 from detector.datasets.index import Index, Record, base_name
 from detector.evaluation.analysis.analyze import Analysis
 from detector.evaluation.analysis.errors import Kind
-from detector.evaluation.results import Floats
+from detector.evaluation.analysis.mistakes import Finding
+from detector.evaluation.results import DetectionTable, Floats
 from detector.images import Image
 from detector.tasks import BOXES
 
-_WORST_IMAGES, _CLOSE_UPS = 6, 12
+_WORST_IMAGES = 6
 _MOST_MARKS = 300
-_PHOTO_SIDE, _CLOSE_UP_SIDE = 900, 360
+_PHOTO_SIDE, _CLOSE_UP_SIDE = 900, 256
 _CONTEXT = 1.8
 """A close-up is this many times as wide as its box."""
 _CAPTION_ROOM = 0.16, 0.045
@@ -43,6 +45,13 @@ _COLOURS = {
     "ignored": (214, 202, 195),
 }
 """Those of `report.css`, as blue, green and red."""
+
+
+class Verdict(NamedTuple):
+    """How a box is drawn, and what pointing at it says."""
+
+    style: _Style
+    note: str
 
 
 @dataclass(frozen=True)
@@ -78,87 +87,103 @@ class Photo:
 
 def worst_images(analysis: Analysis) -> Iterator[tuple[Photo, list[int]]]:
     """Yield the images with the most errors, each with its true positives, false positives and missed boxes."""
-    counts = analysis.by_image()
-    for image in analysis.worst_images()[:_WORST_IMAGES].tolist():
-        height, width = analysis.index.sizes[image].clip(min=1)
-        rows = np.flatnonzero((analysis.results.images == image) & analysis.kept).tolist()
-        photo = _photo(analysis, image, rows, np.array([0, 0, width, height]), _PHOTO_SIDE)
-        yield photo, counts[image].tolist()
+    index, results, counts = analysis.index, analysis.results, analysis.by_image()
 
-
-def unlabelled(analysis: Analysis) -> Iterator[Photo]:
-    """Yield a close-up of each of the most confident detections that have no label."""
-    for row in analysis.unlabelled()[:_CLOSE_UPS].tolist():
-        image = int(analysis.results.images[row])
-        size = analysis.index.sizes[image, ::-1].clip(min=1)
-        first, last = analysis.results.boxes[row].reshape(2, 2).clip(0, size)
-        extent = np.minimum(max(_CONTEXT * (last - first).max(), size.max() / 8), size)
-        corner = ((first + last - extent) / 2).clip(0, size - extent)
-        yield _photo(analysis, image, [row], np.hstack([corner, corner + extent]), _CLOSE_UP_SIDE)
-
-
-def _photo(analysis: Analysis, image: int, detections: list[int], window: Floats, side: int) -> Photo:
-    index, results, extent = analysis.index, analysis.results, window[2:] - window[:2]
-
-    def within(box: Floats) -> list[float]:
-        return ((box.reshape(2, 2) - window[:2]) / extent).clip(0, 1).ravel().tolist()
-
-    def true_mark(row: int) -> Mark:
-        box, name = within(index.boxes[row]), index.classes[index.labels[row]]
+    def of_label(row: int) -> Verdict:
         if not analysis.ground_truth[row]:
-            return Mark(
-                box,
-                "ignored",
-                name,
-                "crowd" if index.crowd[row] else "difficult" if index.difficult[row] else "only a box",
-            )
-        if analysis.missed[row]:
-            return Mark(box, "missed", name, "missed")
-        return Mark(box, "right", name, "found")
+            why = "crowd" if index.crowd[row] else "difficult" if index.difficult[row] else "only a box"
+            return Verdict("ignored", why)
+        return Verdict("missed", "missed") if analysis.missed[row] else Verdict("right", "found")
 
-    def detected_mark(row: int) -> Mark:
-        box, name, score = within(results.boxes[row]), index.classes[results.labels[row]], results.scores[row]
+    def of_detection(row: int) -> Verdict:
         if analysis.false_positives[row]:
-            return Mark(box, "false", name, _VERDICTS[analysis.kinds[row]], score)
-        if analysis.true_positives[row]:
-            return Mark(box, "right", name, "true positive", score)
-        return Mark(box, "ignored", name, "ignored", score)
-
-    try:
-        pixels, problem = _cut_out(index, image, window, side), ""
-    except UnreadableImage as error:
-        pixels, problem = None, str(error).removeprefix(f"{index.path(image)}: ")
-        problem = problem.replace(index.files[image], base_name(index.files[image]))
-    own = index.rows(image)
-    # The largest first: they get the captions, and the small ones on top can still be pointed at.
-    order, rows = (
-        np.argsort(-index.areas[own], kind="stable")[:_MOST_MARKS],
-        np.array(detections[:_MOST_MARKS], int),
-    )
-    truth, detected = [*map(true_mark, own.start + order)], [*map(detected_mark, rows)]
-    visible = [mark for mark in truth if mark.box[0] < mark.box[2] and mark.box[1] < mark.box[3]]
-    path, aspect = index.files[image], extent[0] / extent[1]
-    jpeg = b"" if pixels is None else _jpeg(pixels)
-    photo = Photo(base_name(path), path, aspect, jpeg, problem, _captioned(visible), _captioned(detected))
-    if pixels is None or (task := index.task) == BOXES:
-        return photo
-
-    def drawn(boxes: Floats, shapes: Any, marks: Sequence[Mark]) -> bytes:
-        if not marks:
-            return b""
-        matrix = scaling(*pixels.shape[1::-1] / extent) @ translation(*-window[:2])
-        return _jpeg(
-            task.draw(pixels, *task.moved(boxes, shapes, matrix), [_COLOURS[m.style] for m in marks])
+            return Verdict("false", _VERDICTS[analysis.kinds[row]])
+        return (
+            Verdict("right", "true positive")
+            if analysis.true_positives[row]
+            else Verdict("ignored", "ignored")
         )
 
-    found = results[rows]
-    # As labels, masks are outlines, which can be moved into the window.
-    as_labels: Any = Record(path, (0, 0), **task.as_labels(found.shapes)) if len(found) else None
-    return replace(
-        photo,
-        with_ground_truth=drawn(index.boxes[own][order], task.shapes(index, own)[order], truth),
-        with_detected=drawn(found.boxes, as_labels and task.shapes(as_labels, slice(None)), detected),
-    )
+    for image in analysis.worst_images()[:_WORST_IMAGES].tolist():
+        window = np.array([0, 0, *index.sizes[image, ::-1].clip(min=1)])
+        rows = np.flatnonzero((results.images == image) & analysis.kept)[:_MOST_MARKS].tolist()
+        # The largest first: they get the captions, and the small ones on top can still be pointed at.
+        own = index.rows(image)
+        labels = (own.start + np.argsort(-index.areas[own], kind="stable")[:_MOST_MARKS]).tolist()
+        marked = _Marked(
+            index, image, {i: of_label(i) for i in labels}, results, {i: of_detection(i) for i in rows}
+        )
+        yield marked.photo(window, _PHOTO_SIDE), counts[image].tolist()
+
+
+def close_up(index: Index, results: DetectionTable, finding: Finding) -> Photo:
+    """Return the place of a likely mistake, with the labels around it and what the model would have instead."""
+    doubted = {row: Verdict("false", finding.kind) for row in (finding.box, finding.twin) if row is not None}
+    detected = {} if finding.detection is None else {finding.detection: Verdict("right", "the model's")}
+    size = index.sizes[finding.image, ::-1].clip(min=1)
+    corners = np.vstack([index.boxes[[*doubted]], results.boxes[[*detected]]]).reshape(-1, 2).clip(0, size)
+    first, last = corners.min(axis=0), corners.max(axis=0)
+    extent = np.minimum(max(_CONTEXT * (last - first).max(), size.max() / 8), size)
+    corner = ((first + last - extent) / 2).clip(0, size - extent)
+    window, own = np.hstack([corner, corner + extent]), index.rows(finding.image)
+    around = own.start + np.flatnonzero(iou(index.boxes[own], window))[:_MOST_MARKS]
+    labels = dict.fromkeys(around.tolist(), Verdict("ignored", "another label")) | doubted
+    return _Marked(index, finding.image, labels, results, detected).photo(window, _CLOSE_UP_SIDE)
+
+
+@dataclass(frozen=True)
+class _Marked:
+    """An image, with the verdicts on those of its labels and detections that are shown, by their rows."""
+
+    index: Index
+    image: int
+    labels: Mapping[int, Verdict]
+    results: DetectionTable
+    detections: Mapping[int, Verdict]
+
+    def photo(self, window: Floats, side: int) -> Photo:
+        index, results, extent = self.index, self.results, window[2:] - window[:2]
+
+        def mark(
+            table: Index | DetectionTable, row: int, verdict: Verdict, score: float | None = None
+        ) -> Mark:
+            box = ((table.boxes[row].reshape(2, 2) - window[:2]) / extent).clip(0, 1).ravel().tolist()
+            return Mark(box, verdict.style, index.classes[table.labels[row]], verdict.note, score)
+
+        path = index.files[self.image]
+        try:
+            pixels, problem = _cut_out(index, self.image, window, side), ""
+        except UnreadableImage as error:
+            pixels, problem = None, str(error).removeprefix(f"{index.path(self.image)}: ")
+            problem = problem.replace(path, base_name(path))
+        truth = [mark(index, *each) for each in self.labels.items()]
+        detected = [
+            mark(results, row, verdict, results.scores[row]) for row, verdict in self.detections.items()
+        ]
+        visible = [each for each in truth if each.box[0] < each.box[2] and each.box[1] < each.box[3]]
+        jpeg = b"" if pixels is None else _jpeg(pixels)
+        aspect = extent[0] / extent[1]
+        photo = Photo(base_name(path), path, aspect, jpeg, problem, _captioned(visible), _captioned(detected))
+        if pixels is None or (task := index.task) == BOXES:
+            return photo
+
+        def drawn(boxes: Floats, shapes: Any, marks: Sequence[Mark]) -> bytes:
+            if not marks:
+                return b""
+            matrix = scaling(*pixels.shape[1::-1] / extent) @ translation(*-window[:2])
+            return _jpeg(
+                task.draw(pixels, *task.moved(boxes, shapes, matrix), [_COLOURS[m.style] for m in marks])
+            )
+
+        own, rows = index.rows(self.image), np.array([*self.labels], int)
+        found = results[np.array([*self.detections], int)]
+        # As labels, masks are outlines, which can be moved into the window.
+        as_labels: Any = Record(path, (0, 0), **task.as_labels(found.shapes)) if len(found) else None
+        return replace(
+            photo,
+            with_ground_truth=drawn(index.boxes[rows], task.shapes(index, own)[rows - own.start], truth),
+            with_detected=drawn(found.boxes, as_labels and task.shapes(as_labels, slice(None)), detected),
+        )
 
 
 def _captioned(marks: Iterable[Mark]) -> list[Mark]:

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from functools import cache
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -40,16 +40,21 @@ def evaluation_plots(
     """Return the plots of one split as PNGs by name. There are none without ground truth."""
     if not len(analysis.labelled):
         return {}
-    name = cache(lambda label: canvas.short_name(analysis.index.classes[label], label))
-    plots = {
-        "classes": _ap_by_class(analysis, scores, name),
-        "precision-recall": _precision_recall(analysis, name),
-        "f1": _f1(analysis),
-        "thresholds": _f1_by_class(analysis, name),
-        "errors": _errors(analysis),
-        "confusion": _confusion(confusion, name),
+    classes = analysis.index.classes
+    return {
+        "classes": _with_key(classes, partial(_ap_by_class, analysis, scores)),
+        "precision-recall": _with_key(classes, partial(_precision_recall, analysis)),
+        "f1": canvas.png(_f1(analysis)),
+        "thresholds": _with_key(classes, partial(_f1_by_class, analysis)),
+        "errors": canvas.png(_errors(analysis)),
+        "confusion": _with_key(classes, partial(_confusion, confusion)),
     }
-    return {title: canvas.png(axes) for title, axes in plots.items()}
+
+
+def _with_key(classes: Sequence[str], plot: Callable[[_Namer], Axes]) -> bytes:
+    names = canvas.Names(classes)
+    axes = plot(names)
+    return canvas.png(axes, names.key)
 
 
 def _ap_by_class(analysis: Analysis, scores: Scores, name: _Namer) -> Axes:
@@ -220,21 +225,27 @@ def comparison_plots(comparison: Comparison) -> dict[str, bytes]:
     curves = chart(title, "recall", "mean precision", right=0.75)
     curves.set(**_UNIT_SQUARE)
     canvas.legend(curves, [(_line(curves, RECALLS, m.precision_curve, c, 1.8), m.name) for m, c in models])
-    plots: dict[str, Axes | None] = {"precision-recall": curves, "classes": _classes_compared(comparison)}
+    plots: dict[str, Axes | None] = {"precision-recall": curves}
     for name, key, title in (("ap", "ap", "Validation mAP"), ("loss", "val_loss", "Validation loss")):
         plots[name] = _over_time(title, [(m.name, _series(m.history, key), c, 1.8) for m, c in models])
-    return {name: canvas.png(axes) for name, axes in plots.items() if axes}
+    drawn, names = (
+        {name: canvas.png(axes) for name, axes in plots.items() if axes},
+        canvas.Names([*comparison.boxes]),
+    )
+    if classes := _classes_compared(comparison, names):
+        drawn["classes"] = canvas.png(classes, names.key)
+    return drawn
 
 
-def _classes_compared(comparison: Comparison) -> Axes | None:
+def _classes_compared(comparison: Comparison, name: _Namer) -> Axes | None:
     """Plot a row for each class, with a dot for each model that knows it. The largest changes come first."""
     classes = list(comparison.boxes)
-    aps = np.array([[model.per_class.get(name) for model in comparison.models] for name in classes], float)
+    aps = np.array([[model.per_class.get(each) for model in comparison.models] for each in classes], float)
     scored = np.flatnonzero(~np.isnan(aps).all(axis=1))
     if not len(scored):
         return None
     shown = scored[np.argsort(-np.ptp(np.nan_to_num(aps[scored]), axis=1), kind="stable")][:_MOST_BARS]
-    names = [canvas.short_name(classes[label], label) for label in shown]
+    names = [*map(name, shown)]
     title = "AP by class" if len(shown) == len(scored) else f"AP of the {len(shown)} classes that differ most"
     size = WIDTH, max(0.95 + 0.24 * len(shown), 2.2)
     axes = chart(title, size=size, left=canvas.widest(names) + 0.3, right=0.75, bottom=0.35)
@@ -243,8 +254,8 @@ def _classes_compared(comparison: Comparison) -> Axes | None:
     axes.hlines(rows, np.nanmin(aps[shown], axis=1), np.nanmax(aps[shown], axis=1), color=MUTED, linewidth=1)
     for model, values, colour in zip(comparison.models, aps[shown].T, PALETTE, strict=False):
         entries.append((axes.plot(values, rows, "o", color=colour, markersize=6, alpha=0.85)[0], model.name))
-    for row, name in enumerate(names):
-        axes.text(-0.035, row, name, ha="right", va="center", **canvas.plain_text())
+    for row, text in enumerate(names):
+        axes.text(-0.035, row, text, ha="right", va="center", **canvas.plain_text())
     canvas.legend(axes, entries)
     return axes
 

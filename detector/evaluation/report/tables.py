@@ -101,20 +101,6 @@ def worst_images(analysis: Analysis, file_names: Mapping[str, str]) -> list[Row]
     ]
 
 
-def unlabelled(analysis: Analysis, file_names: Mapping[str, str]) -> list[Row]:
-    """Return a row for each confident detection that has no label nearby."""
-    results, index = analysis.results, analysis.index
-    return [
-        {
-            "file": file_names[index.files[results.images[i]]],
-            "class": index.classes[results.labels[i]],
-            "score": results.scores[i],
-            **dict(zip(("x1", "y1", "x2", "y2"), results.boxes[i].round(1), strict=True)),
-        }
-        for i in analysis.unlabelled()
-    ]
-
-
 def _operating_point(sweep: Sweep, level: int) -> Row:
     true_positives = int(sweep.true_positives[level])
     return {

@@ -88,10 +88,8 @@ class _Section:
             "errors": tables.errors(analysis),
             "confusion": tables.confusion(confusion, index.classes),
             "worst-images": tables.worst_images(analysis, self.file_names),
-            "unlabelled": tables.unlabelled(analysis, self.file_names),
         }
         self.worst_images = list(gallery.worst_images(analysis))
-        self.unlabelled = list(gallery.unlabelled(analysis))
 
 
 def _files(

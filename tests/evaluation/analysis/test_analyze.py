@@ -126,18 +126,6 @@ def test_crowds_and_difficult_boxes_are_ignored(flag, false):
     assert analysis.by_image().tolist() == [[1, false, 0]]
     assert analysis.confusion().total() == 1 + false
     assert counts(analysis) == ({Kind.BACKGROUND: 1} if false else {})
-    assert len(analysis.unlabelled()) == 0
-
-
-def test_only_confident_detections_without_a_label_are_suspects():
-    index = one_image([A, B, [0, 200, 250, 500]])
-    inside = [10, 210, 30, 230]
-    analysis = analyse(
-        index,
-        *[(NOWHERE, CAT, 0.9), (inside, DOG, 0.85)],
-        *[(B, DOG, 0.8), (LOOSE_B, CAT, 0.8), (inside, CAT, 0.8), (C, CAT, 0.4), (A, CAT, 0.3)],
-    )
-    assert analysis.results.scores[analysis.unlabelled()].tolist() == [0.9, 0.85]
 
 
 def test_the_worst_images_have_the_most_errors_and_flawless_ones_are_left_out():

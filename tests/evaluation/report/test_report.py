@@ -53,7 +53,7 @@ class Page(HTMLParser):
 
     def boxes(self):
         marks = (attrs for _, attrs in self.tags if attrs.get("class", "").startswith("box "))
-        return [(attrs["title"], attrs["style"].removeprefix("inset: ")) for attrs in marks]
+        return [(attrs["title"], attrs["style"].removeprefix("inset: ").partition(";")[0]) for attrs in marks]
 
 
 def evaluated(index, detections, **options):
@@ -113,8 +113,6 @@ def test_the_tables_hold_what_was_worked_out_on_paper(paper):
     assert lost == pytest.approx(gains, abs=1e-6)
     cells = {tuple(row.values()) for row in table(folder / "confusion.csv")}
     assert cells == {("cat", "cat", "1"), ("cat", "dog", "1"), ("cat", "", "1"), ("", "cat", "1")}
-    [suspect] = table(folder / "unlabelled.csv")
-    assert list(suspect.values())[1:] == ["cat", "0.9", "300", "300", "350", "350"]
     assert "mAP 0.168 95%: 0.168 to 0.168" in page.text
     assert_told(page.text, "--conf 0.60", "1 of 3 boxes", "2 false positives")
 
@@ -138,15 +136,7 @@ def test_boxes_lie_over_their_objects(paper):
         ("cat: background", "60.00% 30.00% 30.00% 60.00%"),
         ("dog: wrong class", "0.00% 70.00% 90.00% 20.00%"),
         ("cat: true positive", "0.00% 90.00% 90.00% 0.00%"),
-        ("cat: background", "22.22% 22.22% 22.22% 22.22%"),
     ]
-    _, close_up = page.photos()
-    rows, columns = np.nonzero(close_up[..., 0] > 128)
-    assert close_up.shape == (90, 90, 3)
-    assert rows.min() == pytest.approx(20, abs=1)
-    assert rows.max() == pytest.approx(69, abs=1)
-    assert columns.min() == pytest.approx(20, abs=1)
-    assert columns.max() == pytest.approx(69, abs=1)
 
 
 def test_history_is_summed_up_and_tabled(paper):
@@ -178,8 +168,7 @@ def test_names_stay_text(tmp_path, caplog):
     assert not caplog.records
     assert dict.items(matplotlib.rcParams) == dict.items(settings)  # Plain access would pick a backend.
     assert "<script" not in page.source
-    titles = {attrs.get("title") for tag, attrs in page.tags if tag == "td"}
-    assert titles >= {*AWKWARD[:6], r"two\nlines", "W" * 300, r"\udcff"}
+    assert_told(page.text, *AWKWARD[:6], r"two\nlines", "W" * 300, r"\udcff")
     path = tmp_path / "2-source-classes.csv"
     assert path.read_bytes().startswith(b"\xef\xbb\xbf")
     assert [row["class"] for row in table(path)] == [*AWKWARD[:3], "'=SUM(A1)", *AWKWARD[4:-1], r"\udcff"]
@@ -193,10 +182,37 @@ def test_a_legend_keeps_a_name_that_starts_with_an_underscore():
     assert [text.get_text() for text in axes.get_legend().get_texts()] == ["_under"]
 
 
-def test_a_name_that_a_plot_cannot_show_gets_its_number():
-    assert canvas.short_name("traffic light", 3) == "traffic light"
-    assert re.fullmatch("#3 W{4,9}…", canvas.short_name("W" * 300, 3))
-    assert canvas.short_name("a\U00013000", 3) == "#3 a?"
+def test_a_name_that_a_margin_cannot_hold_is_a_number_there_and_whole_below_the_plot():
+    names = canvas.Names(["traffic light", "a\U00013000", "W" * 300, "never drawn " * 9])
+    assert [names(label) for label in range(3)] == ["traffic light", "#1 a?", "#2"]
+    assert "".join(names.key).replace(" ", "") == "#2" + "W" * 300
+    assert canvas.widest(names.key) < canvas.WIDTH
+    plain, keyed = (
+        np.array(Image.open(BytesIO(canvas.png(canvas.chart(""), key)))) for key in ((), names.key)
+    )
+    assert keyed[len(plain) :].min() < 100
+    assert keyed[-5:].min() == 255
+
+
+def test_in_a_browser_no_name_is_cut_and_the_class_table_fits(browser, tmp_path):
+    long = ["a sign that forbids turning left on weekdays between seven and nine", "no_spaces_" * 9, "cat"]
+    index = one_image([A, B, [440, 0, 500, 50]], [0, 2, 1], long)
+    browser.get(
+        write_report(tmp_path, "Pets", {"val": evaluated(index, [found((NOWHERE, 0, 0.9))])}).as_uri()
+    )
+    overflowing = """
+        const outside = (a, b) => a.left < b.left - 3 || a.right > b.right + 3 || a.top < b.top - 3;
+        const captions = [...document.querySelectorAll(".captioned span")].filter(
+            each => outside(each.getBoundingClientRect(), each.closest(".view").getBoundingClientRect()));
+        const cells = [...document.querySelectorAll("html, .scroll, .name")].filter(
+            each => each.scrollWidth > each.clientWidth);
+        return [...captions, ...cells].map(each => each.innerText);
+    """
+    for width in (1400, 1024, 720):
+        browser.set_window_size(width, 900)
+        assert browser.execute_script(overflowing) == []
+    assert {cell.text for cell in browser.find_elements("css selector", ".classes td.name")} == set(long)
+    assert long[1] in {each.text for each in browser.find_elements("css selector", ".captioned span")}
 
 
 @pytest.mark.parametrize("classes", [1, 1000])
