@@ -101,6 +101,12 @@ def keep_freed_memory() -> None:
         libc.mallopt(trim_threshold, 2**31 - 1)
 
 
+def release_freed_memory() -> None:
+    """Hand the freed blocks that glibc keeps for reuse back to the system."""
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)
+
+
 def _cgroups(root: Path, controller: str) -> Iterator[tuple[int, Path]]:
     """Yield the version and folder of this process's cgroup, and of each one above it."""
     try:

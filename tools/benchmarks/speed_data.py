@@ -23,7 +23,12 @@ import numpy as np
 from detector.datasets.images.cache import reclaim_memory
 
 FRAME, CELL, ROUNDS = (6000, 8000), 400, 3
-TRAIN = "train -n yolox-nano -b 8 device=cpu data_num_workers=0 print_interval=1 seed=0"
+TRAIN = "-m detector train -n yolox-nano -b 8 cache=off device=cpu data_num_workers=0 print_interval=1 seed=0"
+FILL = f"""
+import sys
+from detector.datasets import ImageStore, load_dataset
+ImageStore(load_dataset(sys.argv[1]).splits["train"], {FRAME}, "ram")
+"""
 
 
 def rows(data: Path, folder: Path) -> Iterator[tuple[str, str, str, str]]:
@@ -59,14 +64,11 @@ def sample_row(data: Path, folder: Path) -> tuple[str, str, str, str]:
 def memory_rows(data: Path, folder: Path) -> Iterator[tuple[str, str, str, str]]:
     jpegs, pngs = frames(data, folder / "jpegs", ".jpg", 17), frames(data, folder / "pngs", ".png", 9)
     train = [*TRAIN.split(), f"data_dir={jpegs}", f"output_dir={folder}"]
+    check = ["-m", "detector", "check", pngs, "--output", folder / "sheets"]
     for work, words, until in [
-        (
-            "Training nano on crops of 8000×6000 frames, uncached",
-            [*train, "exp_name=a", "cache=off"],
-            r"step 4\b",
-        ),
-        ("Filling the cache with 16 such frames", [*train, "exp_name=b", "cache=ram"], "Cached 16 of"),
-        ("`check` on nine such PNGs", ["check", pngs, "--output", folder / "sheets"], "Look over"),
+        ("Training nano on crops of 8000×6000 frames, uncached", train, r"step 4\b"),
+        ("Filling the cache with 16 such frames, beyond the cache", ["-c", FILL, jpegs], "Cached 16 of"),
+        ("`check` on nine such PNGs", check, "Look over"),
     ]:
         yield f"{work}: peak memory", "", f"{peak_bytes(words, until) / 1e9:.2f} GB", ""
     reclaim_memory()
@@ -87,9 +89,9 @@ def frames(data: Path, folder: Path, suffix: str, count: int) -> Path:
 
 
 def peak_bytes(words: list[object], until: str) -> int:
-    """Run a command until its output matches. A cache that has only been written is no part of its memory."""
+    """Run Python until its output matches. A cache that has only been written is no part of its memory."""
     with tempfile.NamedTemporaryFile() as log:
-        command, peak = [sys.executable, "-u", "-m", "detector", *map(str, words)], 0
+        command, peak = [sys.executable, "-u", *map(str, words)], 0
         with subprocess.Popen(command, stdout=log, stderr=log) as process:
             while not re.search(until, Path(log.name).read_text()) and process.poll() is None:
                 with suppress(TypeError):  # It has just ended.
@@ -98,7 +100,7 @@ def peak_bytes(words: list[object], until: str) -> int:
                 time.sleep(0.05)
             process.kill()
         if not re.search(until, output := Path(log.name).read_text()):
-            raise RuntimeError(f"{words[0]} failed:\n{output[-3000:]}")
+            raise RuntimeError(f"{words} failed:\n{output[-3000:]}")
     return peak
 
 

@@ -1,4 +1,4 @@
-"""Image files to BGR pixels. OpenCV decodes photos, for speed; Pillow reads headers and the other formats."""
+"""Image files to BGR pixels. libjpeg-turbo decodes photos, for speed; Pillow reads headers and the other formats."""
 
 import re
 import struct
@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import IO, Any
 
 import cv2
+import imagecodecs
 import numpy as np
 import PIL.Image
 from numpy.typing import NDArray
@@ -160,6 +161,9 @@ class EncodedImage:
             return self._stored_tiff_pixels(image, pixel_range)
         if isinstance(image, JpegImageFile) and image.mode != "CMYK":
             data = self.data if self.data.endswith(_JPEG_END) else self.data + _JPEG_END
+            if reduction == 1:  # The same libjpeg-turbo, but OpenCV would hold the pixels twice.
+                with suppress(imagecodecs.Jpeg8Error):  # OpenCV gives what comes before a fault.
+                    return imagecodecs.jpeg8_decode(data, outcolorspace=imagecodecs.JPEG8.CS.EXT_BGR)
             return _opencv_decode(data, _JPEG_SCALES[min(reduction, 8)] | cv2.IMREAD_IGNORE_ORIENTATION)
         return as_bgr(_deep_decode(image, self.data), pixel_range) if self.is_deep else from_pillow(image)
 

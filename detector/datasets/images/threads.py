@@ -6,12 +6,13 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TypeVar
 
 from detector.datasets.index import Index
+from detector.resources import release_freed_memory
 
 T = TypeVar("T")
 R = TypeVar("R")
 
 BUDGET = 320 * 2**20
-"""The bytes that the images under way may take together. A single one may take more."""
+"""The bytes that the images under way may take together. One that takes over half is worked on alone."""
 
 THREADS = 8
 _JPEG_SUFFIXES = (".jpg", ".jpeg")
@@ -23,25 +24,28 @@ def map_within_budget(
     work: Callable[[T], R], items: Iterable[T], cost: Callable[[T], int], threads: int = THREADS
 ) -> Iterator[R]:
     """Yield each item's result in order. An item takes its `cost` in bytes until its result has been used."""
-    if threads == 1:
-        yield from map(work, items)
-        return
-    jobs, held = deque[tuple[Future[R], int]](), 0
+    jobs, held, met_huge = deque[tuple[Future[R], int]](), 0, False
     with ThreadPoolExecutor(threads) as pool:
         for item in items:
             needed = cost(item)
-            while jobs and (held + needed > BUDGET or len(jobs) >= _AHEAD * threads):
+            is_huge = needed > BUDGET // 2
+            while jobs and (is_huge or held + needed > BUDGET or len(jobs) >= _AHEAD * threads):
                 held -= jobs[0][1]
                 yield jobs.popleft()[0].result()
             if (
-                not jobs and needed > BUDGET // 2
-            ):  # Only this thread's allocator can reuse what a step has freed.
+                is_huge and not met_huge
+            ):  # It fits into none of the blocks that a step has freed, nor they into its.
+                release_freed_memory()
+                met_huge = True
+            if is_huge or threads == 1:
                 yield work(item)
-                continue
-            jobs.append((pool.submit(work, item), needed))
-            held += needed
+            else:
+                jobs.append((pool.submit(work, item), needed))
+                held += needed
         while jobs:
             yield jobs.popleft()[0].result()
+    if met_huge:
+        release_freed_memory()
 
 
 def threads_for(*indexes: Index, most: int = THREADS) -> int:
