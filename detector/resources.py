@@ -5,7 +5,6 @@ import math
 import os
 import platform
 import shutil
-import sys
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path, PurePosixPath
@@ -93,8 +92,7 @@ def room_in_shared_memory(folder: Path) -> int:
 
 def keep_freed_memory() -> None:
     """Have glibc reuse freed blocks. By default it returns large ones, and each step or frame pages them in again."""
-    # Elsewhere, libc_ver searches Python's own file, which may not be readable.
-    if platform.system() == "Linux" and platform.libc_ver()[0] == "glibc":
+    if _has_glibc():
         trim_threshold, mmap_max = -1, -4
         libc = ctypes.CDLL(None)
         libc.mallopt(mmap_max, 0)
@@ -103,8 +101,13 @@ def keep_freed_memory() -> None:
 
 def release_freed_memory() -> None:
     """Hand the freed blocks that glibc keeps for reuse back to the system."""
-    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
-        trim(0)
+    if _has_glibc():
+        ctypes.CDLL(None).malloc_trim(0)
+
+
+def _has_glibc() -> bool:
+    # Elsewhere, libc_ver searches Python's own file, which may not be readable.
+    return platform.system() == "Linux" and platform.libc_ver()[0] == "glibc"
 
 
 def _cgroups(root: Path, controller: str) -> Iterator[tuple[int, Path]]:

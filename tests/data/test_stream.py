@@ -135,7 +135,7 @@ def test_large_frames_are_decoded_once_for_a_batch_and_held_within_the_budgets(
     size, decodes = (1000, 1000), []
     frame = 3 * size[0] * size[1]
     monkeypatch.setattr("detector.data.dataset.WINDOW_BYTES", frame)
-    monkeypatch.setattr("detector.datasets.images.threads.BUDGET", 3 * frame)
+    monkeypatch.setattr("detector.datasets.images.threads.BUDGET", 4 * frame)
     monkeypatch.setattr(
         ImageStore, "_decode", lambda _, i: decodes.append(i) or np.zeros((*size, 3), np.uint8)
     )

@@ -57,5 +57,6 @@ def decoding_bytes(index: Index, i: int, reduction: int = 1) -> int:
     """Estimate the memory that decoding an image takes. Only a JPEG can be reduced without being decoded whole."""
     height, width = index.sizes[i].tolist()
     if index.files[i].lower().endswith(_JPEG_SUFFIXES):
-        return height * width * 3 // min(reduction, 8) ** 2 + height * width // 2
+        # Beside the pixels, room for a few such files, which each thread's allocator keeps.
+        return height * width * 3 // min(reduction, 8) ** 2 + height * width * 2
     return height * width * 9  # The file, Pillow's four bytes a pixel, and ours.
