@@ -4,7 +4,7 @@ import io
 import pickle
 import re
 import zipfile
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from detector import __version__
+from detector.checkpoint import openmmlab
 from detector.checkpoint.info import Lineage, restore_model, store_model
 from detector.checkpoint.paths import recall_paths
 from detector.checkpoint.upgrade import FORMAT_VERSION, upgrade
@@ -59,7 +60,6 @@ _HEADS_OF_OTHERS = {
 }
 _PACKAGES_OF_OTHERS = {
     "ultralytics": "Ultralytics",
-    "mmengine": "MMDetection or MMYOLO",
     "models": "YOLOv5 or a fork",
 }
 
@@ -152,10 +152,11 @@ def checkpoint_in(path: Path, name: str = BEST) -> Path:
 
 
 def load_checkpoint(path: str | Path) -> Checkpoint:
-    """Read a checkpoint of ours, the best of a run's folder, one of YOLOX's, or a state dict. No code in it runs."""
+    """Read a checkpoint of ours, the best of a run's folder, YOLOX's, OpenMMLab's, or a state dict. No code runs."""
     path = checkpoint_in(Path(path))
     content = _read(path)
-    if maker := _other_framework(content):
+    is_openmmlab = openmmlab.is_openmmlab(content)
+    if not is_openmmlab and (maker := _other_framework(content)):
         raise _not_yolox(path, maker)
     weights = (
         content.get("model", content.get("state_dict", content)) if isinstance(content, Mapping) else None
@@ -165,6 +166,8 @@ def load_checkpoint(path: str | Path) -> Checkpoint:
     ):
         raise CheckpointError(f"{path} holds no weights: expected a state dict, alone or under 'model'.")
     weights = {_WRAPPERS.sub("", str(key)): tensor for key, tensor in weights.items()}
+    if is_openmmlab:
+        return Checkpoint(path=path, **openmmlab.translate(weights, content.get("meta"), path))
     if "format_version" not in content:
         run = {key: content[key] for key in ("start_epoch", "optimizer", "best_ap") if key in content}
         return Checkpoint(weights, path=path, yolox_run=run)
@@ -224,8 +227,8 @@ def _other_framework(content: Any) -> str | None:
 
 def _not_yolox(path: Path, maker: str) -> CheckpointError:
     return CheckpointError(
-        f"{path} is a checkpoint of {maker}, whose layers are not ours. Only weights from detector or from "
-        "YOLOX itself can be loaded: start from `pretrained`, and train on your labels."
+        f"{path} is a checkpoint of {maker}, whose layers are not ours. Only the weights of a YOLOX "
+        "can be loaded: start from `pretrained`, and train on your labels."
     )
 
 
@@ -235,10 +238,7 @@ def _read(path: Path) -> Any:
     with path.open("rb") as file:
         try:
             _verify_checksums(file)
-            # On leaving, torch withdraws all that it was given, even what the caller had allowed before.
-            allowed = torch.serialization.get_safe_globals()
-            with torch.serialization.safe_globals([each for each in NUMPY_SCALARS if each not in allowed]):
-                return torch.load(file, map_location="cpu", weights_only=True)
+            return _unpickle(file)
         except MemoryError:
             raise
         except Exception as error:  # A damaged file can make the unpickler raise anything.
@@ -253,10 +253,29 @@ def _read(path: Path) -> Any:
             raise DamagedCheckpoint(f"{path} is damaged, cut off or not a PyTorch checkpoint.") from error
 
 
+def _unpickle(file: io.BufferedReader) -> Any:
+    """Only OpenMMLab's files, which keep nothing of use in their objects, may have them replaced."""
+    try:
+        return _load_with(NUMPY_SCALARS, file)
+    except pickle.UnpicklingError:
+        with suppress(pickle.UnpicklingError):
+            content = _load_with([*NUMPY_SCALARS, *openmmlab.PLACEHOLDERS], file)
+            if openmmlab.is_openmmlab(content) or _other_framework(content):
+                return content
+        raise
+
+
+def _load_with(names: Sequence[Any], file: io.BufferedReader) -> Any:
+    file.seek(0)
+    # On leaving, torch withdraws all that it was given, even what the caller had allowed before.
+    allowed = torch.serialization.get_safe_globals()
+    with torch.serialization.safe_globals([each for each in names if each not in allowed]):
+        return torch.load(file, map_location="cpu", weights_only=True)
+
+
 def _verify_checksums(file: io.BufferedReader) -> None:
     """torch writes a checksum for every tensor, but does not read them back."""
     if zipfile.is_zipfile(file):
         with zipfile.ZipFile(file) as archive:
             if any(entry.CRC for entry in archive.infolist()) and (entry := archive.testzip()):
                 raise zipfile.BadZipFile(f"wrong checksum for {entry}")
-    file.seek(0)

@@ -11,6 +11,8 @@ from torch.nn.utils.fusion import fuse_conv_bn_eval
 
 from detector.choices import Activation
 
+NORM_EPS = 1e-3
+
 _ACTIVATIONS: dict[str, Callable[..., nn.Module]] = {
     "silu": nn.SiLU,  # Its gradient needs its input, so working in place would only add a copy.
     "relu": partial(nn.ReLU, inplace=True),
@@ -38,7 +40,7 @@ class ConvUnit(nn.Module):
     ) -> None:
         super().__init__()
         self.conv = nn.Conv2d(inputs, outputs, kernel, stride, kernel // 2, groups=groups, bias=False)
-        self.bn: nn.Module = nn.BatchNorm2d(outputs, eps=1e-3, momentum=0.03)
+        self.bn: nn.Module = nn.BatchNorm2d(outputs, eps=NORM_EPS, momentum=0.03)
         self.act = _ACTIVATIONS[act]()
 
     def forward(self, x: Tensor) -> Tensor:

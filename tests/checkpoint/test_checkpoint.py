@@ -166,7 +166,6 @@ def test_the_prefixes_of_wrappers_are_dropped(tmp_path, prefix, key):
         ({"meta": {"epoch": 1}, "state_dict": {"bbox_head.conv.bias": torch.zeros(1)}}, "MMDetection"),
         ({"model": {"roi_heads.box_head.fc1.bias": torch.zeros(1)}}, "Detectron2"),
         ("ultralytics", "Ultralytics"),
-        ("mmengine", "MMDetection"),
     ],
 )
 def test_another_frameworks_checkpoint_is_named(tmp_path, monkeypatch, content, maker):
