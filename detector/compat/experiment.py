@@ -20,7 +20,7 @@ from detector.errors import UsageError
 from detector.exp.derived import fill, forget_derived
 from detector.exp.experiment import Exp, Scheduler
 from detector.exp.parse import parsed_like
-from detector.exp.settings import override
+from detector.exp.settings import TYPES, override
 from detector.images import Size
 from detector.models import DetectionModel
 from detector.pixels import LEGACY_PIXELS, PixelFormat
@@ -40,6 +40,7 @@ class TranslatedExp(stock.YoloxDefaults, Exp):
         self._pipelines: dict[str, Pipeline] = {}
         self._pixels: PixelFormat | None = None
         self._custom_model = False
+        self._view: stock.Exp | None = None
         self._copy_inventions()
         attributes.warn_about_the_unused(file)
         if file.checkout:
@@ -85,7 +86,8 @@ class TranslatedExp(stock.YoloxDefaults, Exp):
         return data.with_parent_class(dataset, self.num_classes)
 
     def has_custom_data(self) -> bool:
-        return False  # A stock dataset's paths become settings, and a run notices images that come from code.
+        # A stock dataset's paths become settings, and a run notices images that come from code.
+        return type(self).get_data is not TranslatedExp.get_data
 
     def get_model(self) -> DetectionModel:
         if not self._pipelines and not self.legacy and "legacy" not in self._given:
@@ -122,11 +124,22 @@ class TranslatedExp(stock.YoloxDefaults, Exp):
         with self._running():
             return hooks.size_from(self._file, epoch, rng)
 
+    def as_the_file_sees_it(self) -> stock.Exp:
+        """Return the `self` of the file's `get_loss` and the like: its experiment, with all our settings.
+
+        It outlasts the call, since a transform or a callback reads it later.
+        """
+        theirs = self._file.bare_exp()
+        view = self._view = self._view or theirs
+        ours = {n: getattr(self, n) for n in TYPES if not is_its_own(self._file, n, getattr(theirs, n, None))}
+        vars(view).update(vars(theirs) | vars(view) | ours)
+        return view
+
     def _translate(self) -> None:
         """All that needs no data, afresh."""
         for name in self._taken.keys() - self._given.keys():
             delattr(self, name)
-        self._taken, self._pipelines = {}, {}
+        self._taken, self._pipelines, self._view = {}, {}, None
         stated, theirs = settings_in(self._file), self._file.exp
         self._shared = {
             n for n in SHARED - DATA_PATHS if not is_its_own(self._file, n, getattr(theirs, n, None))

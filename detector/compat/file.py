@@ -69,18 +69,33 @@ class YoloxFile:
     @cached_property
     def names_read(self) -> set[str]:
         """The attributes that the files of its classes may read, as such or by name as in `getattr(self, "name")`."""
-        files = {
-            getattr(sys.modules.get(kind.__module__), "__file__", "")
-            for kind in type(self.exp).__mro__
-            if kind not in _STOCK
-        }
-        nodes = [
-            node for file in filter(None, files) for node in ast.walk(ast.parse(Path(file).read_bytes()))
-        ]
+        nodes = self._syntax()
         read = {
             node.attr for node in nodes if isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Load)
         }
         return read | {str(node.value) for node in nodes if isinstance(node, ast.Constant)}
+
+    @cached_property
+    def helpers(self) -> set[str]:
+        """The attributes of `self` that its methods use, other than those methods that our experiments have."""
+        methods = (
+            n for n in self._syntax() if isinstance(n, ast.FunctionDef) and n.name not in stock.OUR_METHODS
+        )
+        used = (node for method in methods for node in ast.walk(method) if isinstance(node, ast.Attribute))
+        return {node.attr for node in used if ast.unparse(node.value) == "self"}
+
+    def _syntax(self) -> list[ast.AST]:
+        """Return every node of the files of its classes."""
+        kinds = (kind for kind in type(self.exp).__mro__ if kind not in _STOCK)
+        files = {getattr(sys.modules.get(kind.__module__), "__file__", "") for kind in kinds}
+        return [node for file in filter(None, files) for node in ast.walk(ast.parse(Path(file).read_bytes()))]
+
+    def bare_exp(self) -> stock.Exp:
+        """Return a copy of its experiment without the model, optimiser and dataset that its hooks keep."""
+        bare = copy.copy(self.exp)
+        for name in _KEPT_BY_HOOKS:
+            vars(bare).pop(name, None)
+        return bare
 
     def assign(self, name: str, value: Any) -> None:
         """Set an attribute of the file's experiment."""

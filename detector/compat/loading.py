@@ -8,8 +8,8 @@ import torch
 
 from detector.checkpoint.format import NUMPY_SCALARS
 from detector.compat import aliases
-from detector.compat.experiment import TranslatedExp
 from detector.compat.file import YoloxFile, running
+from detector.compat.methods import experiment_of
 from detector.compat.stock import exp as stock
 from detector.errors import SettingError
 from detector.exp import Exp, get_exp
@@ -42,7 +42,7 @@ def load_experiment(path: str | Path, /, **settings: Any) -> Exp:
                 raise SettingError("YOLOX's experiment files must call their class `Exp`.")
             theirs = found() if isinstance(found, type) and issubclass(found, stock.Exp) else None
         if theirs is not None:
-            exp = TranslatedExp(YoloxFile(path, theirs)).update(**settings)
+            exp = experiment_of(YoloxFile(path, theirs)).update(**settings)
             unless_yolox.pop_all()
             return exp
         saw_stand_ins = aliases.were_imported()

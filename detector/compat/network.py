@@ -36,7 +36,7 @@ def model_of(file: YoloxFile) -> models.YOLOX:
         if own := [name for name in additions(part, kind) if name in _LOSS_METHODS]:
             raise SettingError(
                 f"{type(part).__name__} overrides {some_of(own)}, which cannot run here, since our network "
-                "neither decodes nor scores. Move it into get_loss: see docs/extending.md."
+                "neither decodes nor scores. Move it into a get_loss of this experiment: see docs/extending.md."
             )
     if own := [name for name in _LOSS_PARTS if _is_set(model.head, name)]:
         file.warn(

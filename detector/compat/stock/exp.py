@@ -3,6 +3,7 @@
 import inspect
 import random
 from collections.abc import Callable, Sequence
+from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,7 @@ from detector.compat.stock.models import YOLOFPN, YOLOPAFPN, YOLOX, YOLOXHead
 from detector.compat.stock.utils import LRScheduler
 from detector.data.multiscale import size_in_strides
 from detector.errors import SettingError
+from detector.exp import experiment
 from detector.exp.loading import blaming, run_file
 from detector.exp.parse import parse_overrides, parsed_like
 from detector.exp.settings import Defaults, Settings
@@ -164,6 +166,30 @@ class Exp(YoloxDefaults):
         middle, reach = self.input_size[0] // MAX_STRIDE, self.multiscale_range
         least, greatest = getattr(self, "random_size", None) or (middle - reach, middle + reach)
         return size_in_strides(random.randint(least, greatest), self.input_size)
+
+
+OUR_METHODS = tuple(
+    name
+    for name, _ in inspect.getmembers(experiment.Exp, inspect.isfunction)
+    if not (name.startswith("_") or name == "update" or hasattr(Exp, name))
+)
+"""What our experiments can override and YOLOX's lack, such as `get_loss`. A file may define these too."""
+
+inherited: ContextVar[Callable[[str], Callable[..., Any]]] = ContextVar("inherited")
+"""While one of those runs, it gives ours by name, for the file's `super()`."""
+
+
+def _inherited_method(name: str) -> Callable[..., Any]:
+    def method(self: Exp, *arguments: Any, **named: Any) -> Any:
+        if (ours := inherited.get(None)) is None:
+            raise SettingError(f"{name} is one of detector's methods, which YOLOX's own cannot call.")
+        return ours(name)(*arguments, **named)
+
+    return method
+
+
+for _name in OUR_METHODS:
+    setattr(Exp, _name, _inherited_method(_name))
 
 
 def call(hook: Callable[..., Any], *arguments: Any, **optional: Any) -> Any:
