@@ -1,7 +1,6 @@
 """Putting a run together. Everything that can be checked is, before the run's folder is changed."""
 
 import math
-import textwrap
 from collections.abc import Iterable, Mapping
 from contextlib import ExitStack
 from dataclasses import replace
@@ -44,7 +43,6 @@ from detector.runtime.session import session
 from detector.runtime.trial import check_device
 from detector.runtime.watchdog import Watchdog
 from detector.runtime.workers import shared_heap
-from detector.text import as_typed
 
 
 def train(
@@ -211,10 +209,6 @@ def _begin(
         run_dir.keep_yolox_checkpoints()
     run_dir.begin(launch_id, schedule.step, fresh=start.is_fresh)
     run_dir.describe(settings, [file for dataset in sources.values() for file in dataset.held_out_files()])
-    shown = " ".join(
-        f"{name}={as_typed(value)}" for name, value in settings.items() if value not in (None, ())
-    )
-    logger.info("Settings:\n" + textwrap.fill(shown, 110, break_long_words=False, break_on_hyphens=False))
     parameters = sum(parameter.numel() for parameter in state.model.parameters())
     logger.info(
         f"Training {parameters:,} parameters on {distributed.world_size()} × {state.device.type} for "

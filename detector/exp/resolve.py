@@ -33,6 +33,7 @@ from detector.exp.data import classes_of, data_folders
 from detector.exp.derived import as_given, carry, derive, fill, frozen, variant
 from detector.exp.experiment import Exp
 from detector.exp.inheritance import inherit_settings, load_run_data, repeat_command
+from detector.exp.reasons import explain
 from detector.exp.settings import TYPES, is_given
 from detector.exp.start import START_OVER, Start, yolox_epochs_done
 from detector.exp.task import FLIPS, task_to_train
@@ -116,9 +117,9 @@ def resolve(given: Exp, start: Start, device: torch.device) -> Run:
         apply_recipe(trial := copy.copy(exp), stats)
         fill(exp, batch_size=fit_batch_size(trial, stats, device, task))
     apply_recipe(exp, stats)
-    if resumed is None and yolox_epochs is None:
-        _explain_length(exp, stats)
     _from_memory(exp, all_images, [dataset.splits["val"] for dataset in sources.values()])
+    if resumed is None:
+        logger.info(explain(exp, stats))
     earlier = (
         {name for name in resumed.given if getattr(exp, name) == resumed.settings[name]} if resumed else ()
     )
@@ -237,18 +238,6 @@ def _stats(
         boxes_per_class=recipes.boxes_per_class(train),
         image_bytes=recipes.image_bytes(exp, all_images),
     )
-
-
-def _explain_length(exp: Exp, stats: recipes.DataStats) -> None:
-    if not stats.pretrained:
-        remedy = '`ckpt="pretrained"`' if exp.backbone in OWN_BACKBONES else "pretrained_backbone=true"
-        logger.info(
-            f"Training from random weights, which takes many images and epochs. To fine-tune, add {remedy}."
-        )
-    elif not is_given(exp, "max_epoch") and exp.recipe == "auto":
-        logger.info(
-            f"Fine-tuning on {stats.images:,} images gets {exp.max_epoch} epochs. Give max_epoch for others."
-        )
 
 
 def _from_memory(exp: Exp, train: Collection[Index], val: Collection[Index]) -> None:

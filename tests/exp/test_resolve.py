@@ -13,6 +13,7 @@ from detector.errors import UsageError
 from detector.exp import Exp, resolve
 from detector.exp.parse import convert, parse_overrides
 from detector.exp.settings import TYPES
+from detector.text import as_typed
 from tests.engine.runs import TINY, signal_at, stall_at
 from tests.messages import assert_told
 from tests.processes import Command
@@ -100,6 +101,20 @@ def test_images_are_cached_by_default_if_they_fit_twice(run, monkeypatch, logs, 
     assert sum("Cached" in line for line in logs) == (2 if expected == "ram" else 0)
 
 
+@pytest.mark.parametrize("recipe", ["auto", "yolox"])
+def test_the_log_opens_with_the_recipes_choices_and_leaves_the_rest_to_a_file(run, cli, recipe):
+    assert cli(*run.words(f"recipe={recipe} max_epoch=1 batch_size=22")).returncode == 0
+    opening = (run.folder / "train_log.txt").read_text().partition("epoch 1/1")[0]
+    settings = run.settings()
+    assert_told(opening, f"recipe={recipe}", "settings.json")
+    for name in ("optimizer_type", "scheduler", "lr", "mosaic_scale"):
+        value = tuple(settings[name]) if name == "mosaic_scale" else settings[name]
+        assert_told(opening, f" {name}={as_typed(value)}", ": ")
+    assert "batch_size=" not in opening  # It was given.
+    assert sum(f"{name}=" in opening for name in TYPES) < 20
+    assert settings.keys() >= TYPES.keys()
+
+
 def test_a_run_says_what_it_starts_from_and_keeps_the_length_that_it_derived(
     run, other_run, cli, monkeypatch
 ):
@@ -110,7 +125,7 @@ def test_a_run_says_what_it_starts_from_and_keeps_the_length_that_it_derived(
     stopped = cli(*words, "-c", run.folder)
     epochs = other_run.settings()["max_epoch"]
     assert epochs < 300
-    assert_told(stopped.stderr, "22 images", f"{epochs} epochs")
+    assert_told(stopped.stderr, "22 images", f"max_epoch={epochs}")
     assert "random weights" not in stopped.stderr
     cli(*words, "--resume")
     assert other_run.checkpoint()["step"] == 4
