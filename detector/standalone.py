@@ -1430,8 +1430,8 @@ def _anchors(size: Sequence[int], strides: Sequence[int]) -> Array:
     cells = [
         (x, y, stride)
         for stride in strides
-        for y in range(size[0] // stride)
-        for x in range(size[1] // stride)
+        for y in range(math.ceil(size[0] / stride))
+        for x in range(math.ceil(size[1] / stride))
     ]
     return np.array(cells, np.float32)
 

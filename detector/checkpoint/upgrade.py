@@ -18,6 +18,7 @@ def _from_format_1(content: dict[str, Any]) -> dict[str, Any]:
     """Two releases wrote format 1. What the first one left out gets the value that says what it did."""
     settings = {
         "task": "boxes",
+        "strides": (8, 16, 32),
         "mosaic_window": 0,
         "split_by": "name",
         "replace_labels": False,
@@ -33,6 +34,8 @@ def _from_format_1(content: dict[str, Any]) -> dict[str, Any]:
     content |= {"skeleton": None, "paths_id": None}
     content["settings"] = content["settings"] and settings | content["settings"]
     content["settings"] = {name: without_secrets(name, value) for name, value in content["settings"].items()}
+    if isinstance(content["settings"].get("strides"), list):  # An experiment's own attribute, then.
+        content["settings"]["strides"] = tuple(content["settings"]["strides"])
     if content["training"]:
         training = content["training"] = {"objective": {}, "baseline": {}, "typed": [], **content["training"]}
         training["updater"] = {"rescaled": 0, **training["updater"]}

@@ -11,10 +11,12 @@ from detector.checkpoint.coco_classes import COCO_CLASSES
 from detector.checkpoint.format import Checkpoint
 from detector.errors import CheckpointError, some_of
 from detector.models.adapter import FoundationYOLOX
-from detector.models.architectures import OWN_BACKBONES
+from detector.models.architectures import OWN_BACKBONES, STRIDES
 from detector.models.base import DetectionModel, is_within
 from detector.models.head import YOLOXHead
+from detector.models.levels import layers_of, move_levels
 from detector.tasks import BOXES, Task
+from detector.text import as_typed
 
 _LEAST_SHARE_TO_FINE_TUNE = 0.25
 _STEMS = ("backbone.backbone.stem.conv", "backbone.backbone.stem.0")
@@ -34,7 +36,11 @@ def load_weights(model: nn.Module, checkpoint: Checkpoint) -> None:
 
 
 def load_for_fine_tuning(
-    model: DetectionModel, checkpoint: Checkpoint, classes: Sequence[str], task: Task = BOXES
+    model: DetectionModel,
+    checkpoint: Checkpoint,
+    classes: Sequence[str],
+    task: Task = BOXES,
+    strides: Sequence[int] = STRIDES,
 ) -> list[str]:
     """Copy the weights that fit, and the rows of the classes known by name. Return the keys that are not whole."""
     anew: tuple[str, ...] = ()
@@ -47,6 +53,13 @@ def load_for_fine_tuning(
             f"The weights are for task={checkpoint.task.name}, and serve task={task.name} with their boxes."
         )
         anew += model.roles.branch
+    if (saved := tuple(checkpoint.settings.get("strides", STRIDES))) != tuple(strides):
+        checkpoint = replace(checkpoint, model=move_levels(checkpoint.model, saved, strides))
+        anew += layers_of({*saved} ^ {*strides})
+        logger.info(
+            f"The weights are for strides={as_typed(saved)}. Each level keeps its own, and a new one starts as a "
+            "faint copy of its neighbour."
+        )
     state = _without(model.state_dict(), anew)
     checkpoint = replace(checkpoint, model=_without(checkpoint.model, anew))
     misfits = _misfits(state, checkpoint)

@@ -12,17 +12,19 @@ from detector.errors import SettingError, did_you_mean, some_of
 from detector.exp.resolve import Run
 from detector.models import DetectionModel
 from detector.models.base import is_within
+from detector.models.levels import check_strides
 from detector.models.timm_backbone import synchronize_batchnorm
 
 
 def prepare_to_train(model: DetectionModel, run: Run, weights: Checkpoint | None, resuming: bool) -> None:
     """Give the network its starting weights, and decide what learns."""
     exp = run.exp
+    check_strides(model, exp.input_size)
     model.initialize(exp.box_prior, exp.class_prior)
     fresh = (
         list(model.state_dict())
         if weights is None
-        else load_for_fine_tuning(model, weights, run.classes, run.task)
+        else load_for_fine_tuning(model, weights, run.classes, run.task, exp.strides)
     )
     if exp.sync_bn and distributed.world_size() > 1:
         if next(model.parameters()).device.type != "cuda":

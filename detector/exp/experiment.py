@@ -101,7 +101,7 @@ class Exp(Settings):
             self._require("num_classes")
         architecture = Architecture(self.depth, self.width, self.depthwise, self.backbone)
         num_classes = self.num_classes or len(COCO_CLASSES)
-        return build_model(architecture, num_classes, self.act, bool(self.pretrained_backbone))
+        return build_model(architecture, num_classes, self.act, bool(self.pretrained_backbone), self.strides)
 
     def has_custom_model(self) -> bool:
         """Whether the settings alone cannot rebuild what `get_model` gave."""

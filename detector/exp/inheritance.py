@@ -207,6 +207,7 @@ def _kept_by_a_new_run(exp: Exp, checkpoint: Checkpoint) -> set[str]:
         kept = in_scope(Scope.MODEL) - in_scope(Scope.FIXED)
     if kept:
         lasting |= _SIZES
+        kept.add("strides")
         if "foundation" not in vars(exp):  # The other weights have come to rely on it.
             kept.add("foundation")
     if not names_a_model(exp) or exp.data_dir == saved.get("data_dir") is not None:

@@ -14,10 +14,11 @@ from detector.exp.task import add_branch
 from detector.hub import fetch_weights
 from detector.models import ARCHITECTURES, DetectionModel
 from detector.models.adapter import FoundationYOLOX
-from detector.models.architectures import OWN_BACKBONES
+from detector.models.architectures import OWN_BACKBONES, STRIDES
 from detector.models.foundation import Foundation, read_foundation
 from detector.pixels import LEGACY_PIXELS, PixelFormat
 from detector.tasks import BOXES, Task
+from detector.text import as_typed
 
 PRETRAINED = "pretrained"
 
@@ -36,6 +37,11 @@ def build_network(
         raise SettingError(
             f"get_model built a head for {model.num_classes} classes, but there are {exp.num_classes}. "
             "Pass it self.num_classes."
+        )
+    if tuple(exp.strides) not in (STRIDES, tuple(model.strides)):
+        raise SettingError(
+            f"strides is {as_typed(exp.strides)}, but get_model built a network with {as_typed(model.strides)}. "
+            "Pass self.strides to its neck and its head, or start from a preset."
         )
     foundation = _foundation(exp.foundation, weights) if exp.foundation else None
     if not has_backbone(weights, exp.backbone):

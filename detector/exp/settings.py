@@ -43,6 +43,7 @@ from detector.exp.parse import (
     parsed_like,
 )
 from detector.images import MAX_STRIDE
+from detector.models.architectures import STRIDES
 from detector.privacy import holds_path, without_secrets
 
 T = TypeVar("T")
@@ -111,6 +112,9 @@ class Settings:
     """The activation: `silu`, `relu` or `lrelu`."""
     backbone: Architectural[Text] = "cspdarknet"
     """Or `darknet53`, with YOLOv3's neck and leaky ReLU; or the name of a timm model."""
+    strides: Architectural[Annotated[Several[Count], Field(min_length=1)]] = STRIDES
+    """The levels that detect: `4,8,16,32` adds one for tiny objects, `8,16,32,64` one for huge ones, and `16,32`
+    drops one. Trained weights stay with their level. Unless given, those of `ckpt` stay."""
     pretrained_backbone: Machine[bool] = AUTO
     """Download a timm backbone's weights. Unset, it does unless the checkpoint has them."""
     foundation: NameOrFolder | None = None

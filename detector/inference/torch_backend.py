@@ -53,7 +53,5 @@ class TorchBackend:
 
     def check(self, options: InferenceOptions) -> None:
         """Refuse a size that the network's strides do not divide."""
-        if any(side % max(self.model.strides) for side in options.size):
-            raise ValueError(
-                f"size must be in multiples of {max(self.model.strides)}, but is {options.size}."
-            )
+        if any(side % self.model.size_step for side in options.size):
+            raise ValueError(f"size must be in multiples of {self.model.size_step}, but is {options.size}.")

@@ -1,6 +1,6 @@
 """YOLOX with a frozen vision transformer beside its backbone, and the layers that join the two."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, Self, cast
 
 import torch
@@ -13,7 +13,7 @@ from detector.images import MIN_SIDE, Size
 from detector.models.base import DetectionModel
 from detector.models.blocks import ConvUnit, eval_mode
 from detector.models.foundation import Foundation, FrozenTransformer
-from detector.models.necks import YOLOFPN, YOLOPAFPN
+from detector.models.necks import LEVELS, YOLOFPN, YOLOPAFPN, Neck
 from detector.models.yolox import YOLOX
 
 _CHANNELS = 256
@@ -27,7 +27,7 @@ class FoundationYOLOX(YOLOX):
     """A YOLOX whose neck and class scores are also told what a foundation sees. It starts out as that YOLOX."""
 
     roles = YOLOX.roles._replace(classes=(*YOLOX.roles.classes, "adapter.classes"), adapter=("adapter",))
-    backbone: YOLOPAFPN | YOLOFPN
+    backbone: Neck
 
     def __init__(self, model: DetectionModel, foundation: Foundation) -> None:
         if type(model) is not YOLOX or type(model.backbone) not in (YOLOPAFPN, YOLOFPN):
@@ -38,8 +38,9 @@ class FoundationYOLOX(YOLOX):
         super().__init__(model.backbone, model.head, model.pixels)
         self.transformer = FrozenTransformer(foundation, self.pixels)
         self.foundation = foundation
-        inputs, outputs = cast(Sequence[int], self.backbone.backbone.out_channels), self.backbone.out_channels
-        self.adapter = Adapter(self.transformer.out_channels, inputs, outputs, self.num_classes)
+        neck = self.backbone
+        outputs = dict(zip(neck.strides, neck.out_channels, strict=True))
+        self.adapter = Adapter(self.transformer.out_channels, neck.in_widths, outputs, self.num_classes)
 
     def forward(self, images: Tensor) -> Any:
         features, scores = self.adapter(self.transformer(images))
@@ -73,7 +74,9 @@ class FoundationYOLOX(YOLOX):
 class Adapter(nn.Module):
     """Map a transformer's tokens to features for the neck, and to class logits at the same stride."""
 
-    def __init__(self, width: int, inputs: Sequence[int], outputs: Sequence[int], num_classes: int) -> None:
+    def __init__(
+        self, width: int, inputs: Mapping[int, int], outputs: Mapping[int, int], num_classes: int
+    ) -> None:
         super().__init__()
         # Much of a token is the same all over a dataset, and would only shift the trained features.
         self.norm: nn.Module = nn.BatchNorm2d(width, affine=False)
@@ -103,18 +106,23 @@ class Adapter(nn.Module):
 
 
 class Injection(nn.Module):
-    """Add features on the tokens' grid to maps at strides 8, 16 and 32, through convolutions that start at zero."""
+    """Add features on the tokens' grid to maps of these widths, by stride, through convolutions that start at zero."""
 
-    def __init__(self, channels: Sequence[int]) -> None:
+    def __init__(self, widths: Mapping[int, int]) -> None:
         super().__init__()
-        fine, middle, coarse = channels
-        self.fine = _zero_conv(_CHANNELS, 4 * fine)  # Each quarter of a token gets features of its own.
-        self.middle = _zero_conv(_CHANNELS, middle)
-        self.coarse = _zero_conv(_CHANNELS, coarse)
+        for (
+            stride,
+            width,
+        ) in widths.items():  # In a fine map, each quarter of a token gets features of its own.
+            self.add_module(LEVELS[stride], _zero_conv(_CHANNELS, 4 * width if stride < 16 else width))
 
     def forward(self, maps: Sequence[Tensor], features: Tensor) -> tuple[Tensor, ...]:
-        additions = pixel_shuffle(self.fine(features), 2), self.middle(features), self.coarse(features)
-        return tuple(each + _resized(added, each) for each, added in zip(maps, additions, strict=True))
+        results = []
+        for each, conv in zip(maps, self.children(), strict=True):
+            added = conv(features)
+            added = added if added.shape[1] == each.shape[1] else pixel_shuffle(added, 2)
+            results.append(each + _resized(added, each))
+        return tuple(results)
 
 
 def _resized(features: Tensor, like: Tensor) -> Tensor:

@@ -2,6 +2,9 @@
 
 from typing import NamedTuple
 
+STRIDES = (8, 16, 32)
+"""Those of the published networks."""
+
 OWN_BACKBONES = ("cspdarknet", "darknet53")
 """Any other name is timm's."""
 

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, Self, cast
 import torch
 from torch import Tensor, nn
 
+from detector.models.architectures import STRIDES
 from detector.models.blocks import ConvUnit, Focus
 from detector.models.branch import Branch, Outputs
 from detector.models.foundation import Foundation
@@ -33,7 +34,7 @@ class DetectionModel(nn.Module, ABC):
     """A network and the way to read its output. Only `decode` and the loss know the head's layout."""
 
     num_classes: int
-    strides: tuple[int, ...] = (8, 16, 32)
+    strides: tuple[int, ...] = STRIDES
     pixels = PixelFormat()
     """What it expects of its input."""
     roles = Roles()
@@ -44,6 +45,11 @@ class DetectionModel(nn.Module, ABC):
     def branch(self) -> Branch | None:
         """What predicts the shapes of a task other than boxes. With one, a raw output is a tuple of `Outputs`."""
         return cast(Branch | None, self._modules.get("shapes"))
+
+    @property
+    def size_step(self) -> int:
+        """What the sides of an input are multiples of."""
+        return max(self.strides)
 
     @abstractmethod
     def forward(self, images: Tensor) -> Any:

@@ -19,8 +19,8 @@ class Grid:
 
     @classmethod
     def of(cls, size: Sequence[int], strides: Sequence[int], device: torch.device) -> Self:
-        """Build the grid for inputs of this (height, width)."""
-        levels = tuple((stride, size[0] // stride, size[1] // stride) for stride in strides)
+        """Build the grid for inputs of this (height, width). The last cell of a row or column may overhang."""
+        levels = tuple((s, (size[0] + s - 1) // s, (size[1] + s - 1) // s) for s in strides)
         anchors = []
         for stride, rows, columns in levels:
             cell = torch.arange(rows * columns, device=device)

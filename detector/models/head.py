@@ -7,6 +7,8 @@ from typing import cast
 import torch
 from torch import Tensor, nn
 
+from detector.errors import SettingError
+from detector.models.architectures import STRIDES
 from detector.models.blocks import Activation, ConvUnit, conv3x3
 
 
@@ -19,11 +21,16 @@ class YOLOXHead(nn.Module):
         in_channels: Sequence[int],
         width: float = 1.0,
         *,
-        strides: Sequence[int] = (8, 16, 32),
+        strides: Sequence[int] = STRIDES,
         depthwise: bool = False,
         act: Activation = "silu",
     ) -> None:
         super().__init__()
+        if len(strides) != len(in_channels):
+            raise SettingError(
+                f"The head has {len(in_channels)} maps in in_channels, but its strides are {tuple(strides)}. "
+                "Give it a stride for each map."
+            )
         self.num_classes = num_classes
         self.strides, self.act = tuple(strides), act
         c = int(256 * width)

@@ -1,5 +1,6 @@
 """Any timm model as a backbone."""
 
+from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
 from importlib import import_module
@@ -11,9 +12,8 @@ from torch.nn.functional import interpolate
 
 from detector.errors import SettingError, did_you_mean
 from detector.extras import import_extra
+from detector.models.architectures import STRIDES
 from detector.pixels import PixelFormat
-
-STRIDES = (8, 16, 32)
 
 # How transformers are told to take any input size. Convolutional networks know neither option.
 _ANY_SIZE = ({"dynamic_img_size": True, "dynamic_img_pad": True}, {"strict_img_size": False})
@@ -25,13 +25,14 @@ class TimmBackbone(nn.Module):
     `pixels` is the normalisation that the model was trained with.
     """
 
-    def __init__(self, name: str, pretrained: bool = True) -> None:
+    def __init__(self, name: str, pretrained: bool = True, strides: Sequence[int] = STRIDES) -> None:
         super().__init__()
+        self.strides = tuple(strides)
         self.features = _create(name, pretrained)
         _skip_pixels_before_convolving(self.features)
         info, config = self.features.feature_info, self.features.pretrained_cfg
         deepest_first = list(enumerate(info.reduction()))[::-1]
-        self._levels = [min(deepest_first, key=lambda map: max(map[1] / s, s / map[1]))[0] for s in STRIDES]
+        self._levels = [min(deepest_first, key=lambda map: max(map[1] / s, s / map[1]))[0] for s in strides]
         self._channels_come_last = getattr(self.features, "output_fmt", None) == "NHWC"
         self.out_channels = tuple(info.channels()[level] for level in self._levels)
         self.pixels = PixelFormat("rgb", tuple(config["mean"]), tuple(config["std"]))
@@ -39,7 +40,7 @@ class TimmBackbone(nn.Module):
 
     def forward(self, images: Tensor) -> list[Tensor]:
         everything, maps = self.features(images), []
-        for level, stride in zip(self._levels, STRIDES, strict=True):
+        for level, stride in zip(self._levels, self.strides, strict=True):
             feature = everything[level].permute(0, 3, 1, 2) if self._channels_come_last else everything[level]
             size = images.shape[2] // stride, images.shape[3] // stride
             maps.append(feature if feature.shape[2:] == size else interpolate(feature, size, mode="bilinear"))

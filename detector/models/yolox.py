@@ -5,12 +5,14 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from detector.models.architectures import Architecture
+from detector.images import MAX_STRIDE
+from detector.models.architectures import STRIDES, Architecture
+from detector.models.backbones import backbone_strides
 from detector.models.base import DetectionModel, Roles
 from detector.models.blocks import Activation
 from detector.models.grid import Grid, activate, with_decoded_boxes
 from detector.models.head import YOLOXHead
-from detector.models.necks import YOLOFPN, YOLOPAFPN
+from detector.models.necks import YOLOFPN, YOLOPAFPN, Neck
 from detector.models.timm_backbone import TimmBackbone
 from detector.pixels import PixelFormat
 
@@ -39,6 +41,12 @@ class YOLOX(DetectionModel):
         """The stride of each of the head's levels."""
         return self.head.strides
 
+    @property
+    def size_step(self) -> int:
+        """Our necks upsample from stride 32, whichever levels they give."""
+        is_ours = isinstance(self.backbone, Neck) and self.backbone.strides == self.strides
+        return MAX_STRIDE if is_ours else super().size_step
+
     def forward(self, images: Tensor) -> Any:
         """Give (batch, anchors, 5 + classes): the undecoded box, then objectness and class logits."""
         maps = self.backbone(images)
@@ -62,19 +70,19 @@ def build_model(
     num_classes: int = 80,
     act: Activation = "silu",
     pretrained_backbone: bool = False,
+    strides: Sequence[int] = STRIDES,
 ) -> YOLOX:
     """Build a fresh network, such as `build_model(ARCHITECTURES["s"])`. Only timm's can be pretrained."""
     depth, width, depthwise, backbone = architecture
-    neck: YOLOFPN | YOLOPAFPN
+    neck: Neck
     pixels = PixelFormat()
     if backbone == "darknet53":
-        neck, act = YOLOFPN(), "lrelu"
+        neck, act = YOLOFPN(strides), "lrelu"
     elif backbone == "cspdarknet":
-        neck = YOLOPAFPN(depth, width, depthwise=depthwise, act=act)
+        neck = YOLOPAFPN(depth, width, depthwise=depthwise, act=act, strides=strides)
     else:
-        features = TimmBackbone(backbone, pretrained_backbone)
-        neck, pixels = (
-            YOLOPAFPN(depth, width, depthwise=depthwise, act=act, backbone=features),
-            features.pixels,
-        )
-    return YOLOX(neck, YOLOXHead(num_classes, neck.out_channels, width, depthwise=depthwise, act=act), pixels)
+        features = TimmBackbone(backbone, pretrained_backbone, backbone_strides(strides))
+        neck = YOLOPAFPN(depth, width, depthwise=depthwise, act=act, backbone=features, strides=strides)
+        pixels = features.pixels
+    head = YOLOXHead(num_classes, neck.out_channels, width, strides=strides, depthwise=depthwise, act=act)
+    return YOLOX(neck, head, pixels)

@@ -33,6 +33,8 @@ class Task(NamedTuple):
 TASKS = {
     "football": Task("football", "max_epoch=10", 0.53),
     "football-whole": Task("football", "max_epoch=10 train_on_crops=false"),
+    "football-brief": Task("football", "max_epoch=5"),
+    "football-brief-stride-4": Task("football", "max_epoch=5 strides=4,8,16,32"),
     "road-signs": Task("road-signs", "input_size=192 max_epoch=8", 0.745),
     "aquarium": Task("aquarium", "input_size=416 max_epoch=10", 0.345),
     "bccd": Task("bccd", "input_size=416 max_epoch=10", 0.61),

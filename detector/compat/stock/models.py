@@ -62,7 +62,7 @@ class YOLOPAFPN(models.YOLOPAFPN):
         self.built_as = Architecture(depth, width, depthwise)._asdict() | {"act": act}
         _use_torch_defaults(self)
 
-    def forward(self, images: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    def forward(self, images: Tensor) -> tuple[Tensor, ...]:
         maps = self.backbone(images)
         return self.merge(*[maps[name] for name in self.in_features])
 

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from torch.nn.functional import interpolate, pixel_shuffle, softplus
 
 from detector.models import Grid, YOLOXHead
+from detector.models.architectures import STRIDES
 from detector.models.blocks import ConvUnit
 from detector.models.branch import Branch, Outputs, Positives, ShapeLoss
 from detector.models.grid import take
@@ -19,10 +20,15 @@ _MASK_WEIGHT = 6.0
 
 
 class MaskBranch(Branch):
-    """Each anchor gives the coefficients of its mask, and the image has prototypes at half of the finest stride."""
+    """Each anchor gives the coefficients of its mask, and the image has prototypes.
+
+    Those come from the published levels, at half of their finest stride. Finer ones would take four times the memory.
+    """
 
     def __init__(self, head: YOLOXHead) -> None:
         super().__init__(head, _PROTOTYPES)
+        merged = [stride for stride in head.strides if stride in STRIDES] or head.strides
+        self._merged, self._stride = [head.strides.index(stride) for stride in merged], merged[0] / 2
         width = self.width
         self.prototypes = nn.Sequential(
             ConvUnit(width, width, 3, act=head.act),
@@ -32,8 +38,8 @@ class MaskBranch(Branch):
 
     def forward(self, maps: Sequence[Tensor]) -> Outputs:
         features = [tower(each) for tower, each in zip(self.towers, maps, strict=True)]
-        merged = features[-1]
-        for finer in features[-2::-1]:
+        merged, *others = (features[level] for level in reversed(self._merged))
+        for finer in others:
             merged = finer + interpolate(merged, scale_factor=2.0)
         return self.predict(features), pixel_shuffle(self.prototypes(merged), 2)
 
@@ -45,20 +51,20 @@ class MaskBranch(Branch):
         coefficients, prototypes = shapes
         height, width = prototypes.shape[2:]
         logits = (coefficients @ prototypes.flatten(2)).unflatten(2, (height, width))
-        x, y, across, down = (boxes * (height / (grid.levels[0][0] * grid.levels[0][1]))).unbind(2)
+        x, y, across, down = (boxes / self._stride).unbind(2)
         at_points = _sampler(y, down, height) @ logits @ _sampler(x, across, width).mT
         return at_points.sigmoid().flatten(2) / (1.5 * TARGET_SIDE)
 
     def loss(self, raw: Outputs, truth: Tensor, grid: Grid) -> ShapeLoss:
-        return MaskLoss(raw, truth, grid)
+        return MaskLoss(raw, truth, self._stride)
 
 
 class MaskLoss(ShapeLoss):
     """Cross-entropy at a grid of points on each object. A small one thus learns edges finer than the prototypes."""
 
-    def __init__(self, raw: Outputs, truth: Tensor, grid: Grid) -> None:
+    def __init__(self, raw: Outputs, truth: Tensor, stride: float) -> None:
         _, self.coefficients, self.prototypes = raw
-        self.truth, self.stride = truth, grid.levels[0][0] / 2
+        self.truth, self.stride = truth, stride
 
     def terms(self, positives: Positives) -> dict[str, Tensor]:
         anchors, objects, boxes, weights, _ = _spread(positives, _MOST_ANCHORS)
