@@ -24,8 +24,10 @@ from detector.datasets.write import write_dataset
 from detector.errors import UsageError
 from detector.evaluation.scores import FEWEST_RESAMPLES
 from detector.exp import Exp
+from detector.models import Architecture, build_model
 from detector.models.adapter import FoundationYOLOX
 from detector.models.foundation import read_foundation
+from detector.models.levels import move_levels
 from tests.inference.samples import (
     CLASSES,
     SETTINGS,
@@ -85,6 +87,7 @@ OPTIONS = {
     ),
     "tile": Option(arguments={"tile": 80}),
     "tile with a foundation": Option(arguments={"tile": 80}, model="foundation"),
+    "tile with other strides": Option(arguments={"tile": 80}, model="strides"),
     "test_tile": Option({"test_tile": 80}),
     "its own tiles": Option(model="tiled", against=Option()),
     "tile=0": Option(arguments={"tile": 0}, model="tiled"),
@@ -105,7 +108,7 @@ OPTIONS = {
 
 @pytest.fixture(scope="module")
 def root(tmp_path_factory):
-    """Pictures, and four models in each kind of file."""
+    """Pictures, and five models in each kind of file."""
     root = tmp_path_factory.mktemp("options")
     for number in range(IMAGES):
         write_picture(root / f"pictures/{number}.png", number)
@@ -115,6 +118,7 @@ def root(tmp_path_factory):
         "tiled": {"settings": settings | {"test_tile": 80}},
         "large": {"settings": settings | {"nmsthre": 0.7}, "model": large_boxes()},
         "foundation": with_foundation(root / "vit", settings),
+        "strides": with_strides((4, 8, 16, 32, 64), settings),
     }.items():
         model = detector.load(write_checkpoint(root / name / FILES["checkpoint"], **changes), device="cpu")
         for form in EXPORTS:
@@ -122,6 +126,14 @@ def root(tmp_path_factory):
                 model.with_options(agnostic=False), root / name / FILES[form], form=form, opset=17
             )
     return root
+
+
+def with_strides(strides, settings):
+    """Return what gives the small model more levels. Its last cells of 64 overhang the input."""
+    small = small_network()
+    model = build_model(Architecture(settings["depth"], settings["width"]), len(CLASSES), strides=strides)
+    weights = model.state_dict() | move_levels(small.state_dict(), small.strides, strides)
+    return {"model": weights, "settings": settings | {"strides": strides}}
 
 
 def with_foundation(folder, settings):

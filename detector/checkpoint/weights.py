@@ -14,7 +14,7 @@ from detector.models.adapter import FoundationYOLOX
 from detector.models.architectures import OWN_BACKBONES, STRIDES
 from detector.models.base import DetectionModel, is_within
 from detector.models.head import YOLOXHead
-from detector.models.levels import layers_of, move_levels
+from detector.models.levels import can_move_levels, layers_of, move_levels
 from detector.tasks import BOXES, Task
 from detector.text import as_typed
 
@@ -53,7 +53,8 @@ def load_for_fine_tuning(
             f"The weights are for task={checkpoint.task.name}, and serve task={task.name} with their boxes."
         )
         anew += model.roles.branch
-    if (saved := tuple(checkpoint.settings.get("strides", STRIDES))) != tuple(strides):
+    saved = tuple(checkpoint.settings.get("strides", STRIDES))
+    if saved != tuple(strides) and can_move_levels(checkpoint.model, saved, model):
         checkpoint = replace(checkpoint, model=move_levels(checkpoint.model, saved, strides))
         anew += layers_of({*saved} ^ {*strides})
         logger.info(

@@ -16,10 +16,17 @@ from detector.models.base import DetectionModel
 from detector.models.blocks import eval_mode
 from detector.models.head import YOLOXHead
 from detector.models.necks import LEVELS, Neck
+from detector.models.yolox import YOLOX
 
 _OF_A_LEVEL = re.compile(r"(head\.\w+|shapes\.towers|shapes\.preds)\.(\d+)\.(.+)")
 _NEW_LEVEL_ODDS = 0.02
 """A new level's objectness as a share of its neighbour's, so that its rough first boxes displace no good ones."""
+
+
+def can_move_levels(weights: Mapping[str, Tensor], old: Sequence[int], model: DetectionModel) -> bool:
+    """Whether both sides' levels are known. A custom network's need not be those that its settings state."""
+    places = {match[2] for key in weights if (match := _OF_A_LEVEL.fullmatch(key))}
+    return len(places) == len(old) and isinstance(model, YOLOX) and model.has_stock_levels
 
 
 def move_levels(weights: Mapping[str, Tensor], old: Sequence[int], new: Sequence[int]) -> dict[str, Tensor]:

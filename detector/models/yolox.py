@@ -42,10 +42,14 @@ class YOLOX(DetectionModel):
         return self.head.strides
 
     @property
+    def has_stock_levels(self) -> bool:
+        """Whether the head reads the levels of one of our necks, at that neck's strides."""
+        return isinstance(self.backbone, Neck) and self.backbone.strides == self.strides
+
+    @property
     def size_step(self) -> int:
         """Our necks upsample from stride 32, whichever levels they give."""
-        is_ours = isinstance(self.backbone, Neck) and self.backbone.strides == self.strides
-        return MAX_STRIDE if is_ours else super().size_step
+        return MAX_STRIDE if self.has_stock_levels else super().size_step
 
     def forward(self, images: Tensor) -> Any:
         """Give (batch, anchors, 5 + classes): the undecoded box, then objectness and class logits."""

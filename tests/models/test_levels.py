@@ -78,6 +78,12 @@ def test_so_does_a_model_with_a_foundation(tmp_path, logs):
     assert not any("Not loaded" in line for line in logs)
 
 
+def test_a_forks_weights_with_more_levels_stay_where_they_are():
+    theirs, model = network(ALL).state_dict(), network(ALL)
+    load_for_fine_tuning(model, Checkpoint(theirs), CLASSES, strides=ALL)
+    torch.testing.assert_close(model.state_dict(), theirs)
+
+
 def test_a_new_level_finds_its_neighbours_objects_faintly(real_data):
     model = build_model(ARCHITECTURES["nano"], strides=(4, 8, 16, 32)).eval()
     released = load_checkpoint(real_data / "weights/yolox_nano.pth")
