@@ -4,6 +4,7 @@ import math
 import re
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import ExitStack
+from functools import partial
 from itertools import pairwise
 from typing import Any
 
@@ -75,14 +76,14 @@ def check_strides(model: DetectionModel, size: Size) -> None:
     def strides_of(maps: Sequence[Tensor]) -> str:
         return ", ".join(f"{size[1] / each.shape[-1]:.3g}" for each in maps)
 
-    def check_backbone(backbone: nn.Module, inputs: Any, maps: Any) -> None:
+    def check_backbone(neck: Neck, backbone: nn.Module, inputs: Any, maps: Any) -> None:
         if not isinstance(maps, Sequence):  # YOLOX's give theirs by name, and the neck chooses.
             return
         halves = all(fine.shape[-1] == 2 * coarse.shape[-1] for fine, coarse in pairwise(maps))
-        if len(maps) != len(backbone.out_channels) or not halves:  # type: ignore[arg-type]
+        if len(maps) != len(neck.in_widths) or not halves:
             raise SettingError(
-                f"{type(backbone).__name__} gives maps at strides {strides_of(maps)}. The neck needs one for each "
-                "of its out_channels, each half as large as the one before."
+                f"{type(backbone).__name__} gives maps at strides {strides_of(maps)}. The neck needs "
+                f"{len(neck.in_widths)}, each half as large as the one before."
             )
 
     def check_head(head: nn.Module, inputs: tuple[Sequence[Tensor], ...]) -> None:
@@ -94,8 +95,8 @@ def check_strides(model: DetectionModel, size: Size) -> None:
 
     with ExitStack() as hooks, eval_mode(model):
         for module in model.modules():
-            if type(module).forward is Neck.forward:
-                hooks.enter_context(module.get_submodule("backbone").register_forward_hook(check_backbone))
+            if isinstance(module, Neck) and type(module).forward is Neck.forward:
+                hooks.enter_context(module.backbone.register_forward_hook(partial(check_backbone, module)))
         if isinstance(head := getattr(model, "head", None), YOLOXHead):
             hooks.enter_context(head.register_forward_pre_hook(check_head))
         raw = model(images)
