@@ -598,9 +598,14 @@ def _for_recall(recall: float, model: Mapping[str, Any], warn: Callable[[str], o
 
 def read_image(path: str | Path) -> Array:
     """Decode an image file to upright BGR or BGRA pixels of its own depth, which a `Model` scales as it was trained."""
-    content = np.fromfile(path, np.uint8)
+    return decode_image(Path(path).read_bytes(), str(path))
+
+
+def decode_image(encoded: bytes, name: str = "the image") -> Array:
+    """Do as `read_image` does, given the file's bytes."""
+    content = np.frombuffer(encoded, np.uint8)
     if not content.size or (pixels := cv2.imdecode(content, cv2.IMREAD_ANYDEPTH | cv2.IMREAD_COLOR)) is None:
-        raise ValueError(f"OpenCV cannot read {path}.")
+        raise ValueError(f"OpenCV cannot read {name}.")
     # Any file but a JPEG may have transparency. Only this mode keeps that, and it ignores the orientation.
     stored = None if content[0] == 0xFF else cv2.imdecode(content, cv2.IMREAD_UNCHANGED)
     if stored is not None and stored.shape[2:] == (4,):
@@ -1347,6 +1352,14 @@ class Model:
             search(self, [as_bgr(image, self.options.pixel_range)], self.options, self.batch_size or 1)
         )
 
+    def describe(self, found: Found) -> list[dict[str, Any]]:
+        """Return each detection as a JSON object: its `name`, `label`, `score` and `box`, and any shape."""
+        return [
+            {"name": self.classes[label], "label": label, "score": score, "box": box}
+            | found.geometry.describe(found, row)
+            for row, (box, score, label) in enumerate(zip(*(each.tolist() for each in found), strict=True))
+        ]
+
     def check(self, options: InferenceOptions) -> None:
         """Refuse options that the graph has fixed otherwise."""
         built = self.built_in or replace(options, size=tuple(self.metadata["size"]))
@@ -1462,10 +1475,8 @@ def main() -> None:
     try:
         model = Model(args.model, args.conf, recall=args.recall)
         for file in args.images:
-            found = model(read_image(file))
-            for i, (box, score, label) in enumerate(zip(*(each.tolist() for each in found), strict=True)):
-                row = {"file": file, "name": model.classes[label], "label": label, "score": score, "box": box}
-                print(json.dumps(row | found.geometry.describe(found, i)))
+            for detection in model.describe(model(read_image(file))):
+                print(json.dumps({"file": file} | detection))
     except Exception as error:  # The runtimes' errors share no other base.
         parser.exit(2, f"error: {error}\n")
 
