@@ -43,7 +43,7 @@ test: setup
 	touch $@
 
 test-litert: .venv-litert/.ready
-	.venv-litert/bin/python -m pytest tests/deploy/test_runtimes.py -k litert
+	.venv-litert/bin/python -m pytest tests/deploy -k litert
 
 # `make gpu-check device=cpu` runs it without a GPU.
 gpu-check: setup

@@ -34,6 +34,7 @@ _FLAGS = {
     "`score=False`": "--no-score",
     '`split="all"`': "--split all",
     "`start_epoch`": "-e",
+    "`symmetric`": "--symmetric",
     "`tile`": "--tile",
 }
 

@@ -27,6 +27,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="pt2 is torch.export's (default: as PATH ends, or onnx)",
     )
     add("--int8", action="store_true", help="quantize, calibrating on the run's images or those of data_dir")
+    add("--symmetric", action="store_true", help="write ONNX's INT8 as TensorRT takes it, not for a CPU")
     add("--no-score", action="store_true", help="do not measure its AP and time on the validation images")
     add(
         "--form",
@@ -71,4 +72,5 @@ def run(args: argparse.Namespace) -> None:
         precision="int8" if args.int8 else precision,
         exp=exp,
         score=not args.no_score,
+        symmetric=args.symmetric,
     )

@@ -1,5 +1,6 @@
 """Samples of a model's data as its network sees them: to calibrate INT8 on, and to time an export."""
 
+import hashlib
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
@@ -18,7 +19,7 @@ from detector.datasets.images.decode import UnreadableImage, read_image
 from detector.errors import DataError, SettingError
 from detector.exp import Exp
 from detector.exp.data import load_sources
-from detector.images import Image
+from detector.images import Image, Size
 from detector.inference.inputs import find_inputs
 from detector.standalone import InferenceOptions, TooManyTiles, letterbox, windows
 
@@ -26,10 +27,16 @@ CALIBRATION_IMAGES = 64
 FEWEST_IMAGES = 8
 """With fewer different inputs, the ranges that they show would clip those of other images."""
 
+_USUAL_PIXELS = 640 * 640
 _BLANK_RANGE = 8
 """An image is blank if no channel varies by this many levels, once its noise is smoothed away."""
 
 _Reader = Callable[[], Image]
+
+
+def count_at(size: Size, usual: int) -> int:
+    """Return how many inputs of this size to run, at most `usual`. A large one shows as much as several of 640."""
+    return min(usual, math.ceil(usual * _USUAL_PIXELS / math.prod(size)))
 
 
 def images_of(exp: Exp, split: str, options: InferenceOptions, count: int) -> Tensor:
@@ -44,21 +51,22 @@ def images_of(exp: Exp, split: str, options: InferenceOptions, count: int) -> Te
 def calibration_images(exp: Exp, options: InferenceOptions) -> Tensor:
     """Return different inputs that show something, as `images_of` does. For a model with tiles, they are tiles."""
     readers = _calibration_readers(exp, options)
+    wanted = max(count_at(options.size, CALIBRATION_IMAGES), FEWEST_IMAGES)
     inputs: dict[bytes, Image] = {}
     for image in _shuffled(readers):
         shown = (part for part in _parts(image, options, len(inputs)) if not _is_blank(part))
-        for part in islice(shown, math.ceil(CALIBRATION_IMAGES / len(readers))):
+        for part in islice(shown, math.ceil(wanted / len(readers))):
             fitted = _letterboxed(part, options)
-            inputs[fitted.tobytes()] = fitted
-        if len(inputs) >= CALIBRATION_IMAGES:
+            inputs[hashlib.sha256(fitted.data).digest()] = fitted
+        if len(inputs) >= wanted:
             break
     if len(inputs) < FEWEST_IMAGES:
         raise DataError(
             f"INT8 needs at least {FEWEST_IMAGES} different {'tiles' if options.tile else 'images'} that are not "
-            f"blank to calibrate on, and the data has {len(inputs)}. Give a data_dir with about {CALIBRATION_IMAGES} "
+            f"blank to calibrate on, and the data has {len(inputs)}. Give a data_dir with about {wanted} "
             "images like those that the model will see. They need no labels."
         )
-    return _batch([*inputs.values()][:CALIBRATION_IMAGES])
+    return _batch([*inputs.values()][:wanted])
 
 
 def _calibration_readers(exp: Exp, options: InferenceOptions) -> list[_Reader]:

@@ -56,13 +56,14 @@ def export(
     data_dir: str | os.PathLike[str] | None = None,
     exp: Exp | None = None,
     score: bool = True,
+    symmetric: bool = False,
 ) -> Path:
     """Write a detector for another runtime, file or folder, once that has been run and agrees with PyTorch.
 
     `format` defaults to what `output` ends in. `form` is "raw" as YOLOX's deployments read it, "decoded", or "nms"
     with the detector's thresholds built in: by default "raw", unless the model has a `decode` of its own.
     Rotated boxes, keypoints and masks have only "decoded". A `batch_size` of None takes any. ONNX has opset 18 and
-    the names "images" and "output" unless given others.
+    the names "images" and "output" unless given others. Its INT8 is for CPUs, or with `symmetric` for TensorRT.
 
     The data is `data_dir`, else that of `exp`, else the run's own. INT8 is calibrated on its training images. With
     `score`, a table of AP, time and size on its validation images is logged, beside the checkpoint's.
@@ -70,7 +71,12 @@ def export(
     if not isinstance(detector.backend, TorchBackend):
         raise CheckpointError(f"{detector.path} is an export already. Give the checkpoint that it came from.")
     path, form = Path(output), form or ("raw" if has_raw_form(detector.backend.model) else "decoded")
-    given = {"opset": opset, "input_name": input_name, "output_name": output_name}
+    given = {
+        "opset": opset,
+        "input_name": input_name,
+        "output_name": output_name,
+        "symmetric": symmetric or None,
+    }
     for_onnx = {name: value for name, value in given.items() if value is not None}
     request = ExportRequest(
         path,

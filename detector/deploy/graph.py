@@ -112,4 +112,4 @@ class Job:
     further_outputs: tuple[str, ...]
     """The names of those after the first."""
     onnx_options: dict[str, Any]
-    """Those of `opset`, `input_name` and `output_name` that were given."""
+    """Those of `opset`, `input_name`, `output_name` and `symmetric` that were given."""

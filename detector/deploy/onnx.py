@@ -24,14 +24,17 @@ _OLDEST_ATTENTION_OPSET = 14
 
 @dataclass(frozen=True)
 class OnnxOptions:
-    """The opset of an ONNX file, and the names of its input and output."""
+    """The opset of an ONNX file, the names of its input and output, and whether its INT8 is TensorRT's."""
 
     opset: int = OPSET
     input_name: str = "images"
     output_name: str = "output"
+    symmetric: bool = False
 
     def check(self, int8: bool, attention: bool, further_outputs: Sequence[str]) -> None:
         """Raise SettingError if they cannot be met."""
+        if self.symmetric and not int8:
+            raise SettingError("`symmetric` is a kind of INT8. Export in INT8, or leave it out.")
         oldest = _OLDEST_ATTENTION_OPSET if attention else _OLDEST_INT8_OPSET if int8 else OLDEST_OPSET
         newest = import_extra("onnx", "onnx", "ONNX").defs.onnx_opset_version()
         if not oldest <= self.opset <= newest:
@@ -60,7 +63,7 @@ def to_onnx(job: Job, options: OnnxOptions) -> bytes:
     if (written := next(entry.version for entry in model.opset_import if not entry.domain)) != options.opset:
         raise SettingError(f"torch cannot write this model in opset {options.opset}. Use {written}.")
     if job.precision == "int8":
-        insert_qdq(model, job.int8_plan)
+        insert_qdq(model, job.int8_plan, options.symmetric)
 
     # Old runtimes refuse a newer IR than they know, so state the oldest that will do.
     model.ir_version = onnx.helper.find_min_ir_version_for(model.opset_import, ignore_unknown=True)

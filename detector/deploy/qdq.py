@@ -13,9 +13,13 @@ from detector.deploy.quantize import Encoding, Layer, Quantized
 from detector.extras import import_extra
 
 
-def insert_qdq(model: Any, plan: Sequence[Layer]) -> None:
-    """Rewrite an fp32 ONNX model in place, so that its layers run as `plan` says."""
-    graph, writer = model.graph, _Writer(model.graph)
+def insert_qdq(model: Any, plan: Sequence[Layer], symmetric: bool) -> None:
+    """Rewrite an fp32 ONNX model in place, so that its layers run as `plan` says.
+
+    A `symmetric` one has int8 activations. Its weights stay fp32 with a QuantizeLinear of their own, since TensorRT 8
+    reads no int8 constants.
+    """
+    graph, writer = model.graph, _Writer(model.graph, symmetric)
     ways = dict(_matched(graph, writer.weights, plan))
     for number, node in enumerate(list(graph.node)):
         if number in ways:
@@ -57,14 +61,14 @@ def _matched(graph: Any, weights: dict[str, Any], plan: Sequence[Layer]) -> Iter
 class _Writer:
     """Collects the nodes of the new graph, and adds their constants to the old one's."""
 
-    def __init__(self, graph: Any) -> None:
+    def __init__(self, graph: Any, symmetric: bool) -> None:
         self.onnx: Any = import_extra("onnx", "onnx", "INT8")
         self.nodes: list[Any] = []
         self.weights = {tensor.name: tensor for tensor in graph.initializer}
         for node in graph.node:  # The older exporter writes equal weights once, and copies them.
             if node.op_type == "Identity" and node.input[0] in self.weights:
                 self.weights[node.output[0]] = self.weights[node.input[0]]
-        self._graph = graph
+        self._graph, self._symmetric = graph, symmetric
         self._constants: dict[tuple[Any, ...], str] = {}
         self._rounded_inputs: dict[str, str] = {}
 
@@ -111,13 +115,19 @@ class _Writer:
 
     def _round(self, name: str, way: Encoding) -> str:
         step = self._constant(np.array(way.step, np.float32))
-        grid = step, self._constant(np.array(way.zero_point, np.uint8))
+        zero = np.array(0, np.int8) if self._symmetric else np.array(way.zero_point, np.uint8)
+        grid = step, self._constant(zero)
         return self._add("DequantizeLinear", self._add("QuantizeLinear", name, *grid), *grid)
 
     def _restore(self, integers: Tensor, steps: Tensor, axis: int) -> str:
         values = integers.numpy()
-        constants = map(self._constant, (values, steps.numpy(), np.zeros(len(steps), values.dtype)))
-        return self._add("DequantizeLinear", *constants, axis=axis)
+        grid = self._constant(steps.numpy()), self._constant(np.zeros(len(steps), values.dtype))
+        if self._symmetric:
+            rounded = (integers.movedim(axis, -1) * steps).movedim(-1, axis)
+            source = self._add("QuantizeLinear", self._constant(rounded.numpy()), *grid, axis=axis)
+        else:
+            source = self._constant(values)
+        return self._add("DequantizeLinear", source, *grid, axis=axis)
 
     def _constant(self, values: NDArray[Any]) -> str:
         key = values.dtype, values.shape, values.tobytes()

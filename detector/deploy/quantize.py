@@ -2,13 +2,13 @@
 
 A first pass over the calibration images finds each channel's range. A second measures how far each layer's rounding
 errors move the detections. One backward pass gives that for all layers at once, to first order, where trying them one
-by one would take a forward pass for each.
+by one would take a forward pass for each. That pass holds every activation, so it sees only a crop of a large image.
 """
 
 from collections import defaultdict
-from collections.abc import Sequence
-from dataclasses import dataclass, field
-from typing import Self
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, Self
 
 import torch
 from loguru import logger
@@ -22,6 +22,8 @@ from detector.progress import progress
 
 _PROBED_IMAGES = 24
 """So many of the calibration images take part in the second pass."""
+_PROBED_SIDE = 416
+"""It sees at most this square of each, around the best detection."""
 _ERROR_BUDGET = 0.03
 """The squared error in logits and in relative box sizes that may remain, for each anchor that detects something."""
 _MOST_KEPT_IN_FP32 = 0.08
@@ -34,18 +36,31 @@ _QUANTILE = 0.9
 """A range holds the extremes of this share of the images, so that a few odd ones cannot make it coarse."""
 
 
+class Scheme(NamedTuple):
+    """What a runtime's integer kernels ask for."""
+
+    integer_outputs: bool = False
+    """Whether convolutions give integers too, as ONNX Runtime's do. Otherwise the activation is fused in, in fp32."""
+    symmetric: bool = False
+    """Whether activations are int8 around zero, as in TensorRT. Otherwise they are uint8 with a zero point."""
+
+
 @dataclass(frozen=True)
 class Encoding:
-    """How a tensor becomes uint8: it is divided by `channel_scales`, if any, and then by `step`."""
+    """How a tensor becomes 8 bits: it is divided by `channel_scales`, if any, and then by `step`."""
 
     step: float
     zero_point: int
+    """The level from 0 to 255 that stands for zero."""
     channel_scales: Tensor | None
 
     @classmethod
-    def of(cls, low: Tensor, high: Tensor, balance: float) -> Self:
+    def of(cls, low: Tensor, high: Tensor, balance: float, symmetric: bool = False) -> Self:
         """Cover each channel's (images, channels) extremes. A `balance` of 1 stretches all channels to one width."""
         scales = None
+        if symmetric:
+            high = high.maximum(-low)
+            low = -high
         if balance:
             widths = high.amax(dim=0).clamp(min=0) - low.amin(dim=0).clamp(max=0)
             scales = (widths / widths.max().clamp(min=1e-6)).clamp(min=1e-3) ** balance
@@ -53,10 +68,10 @@ class Encoding:
         least = min(float(low.amin(dim=1).quantile(1 - _QUANTILE)), 0)
         most = max(float(high.amax(dim=1).quantile(_QUANTILE)), 0)
         step = max(most - least, 1e-6) / 255
-        return cls(step, round(-least / step), scales)
+        return cls(step, 128 if symmetric else round(-least / step), scales)
 
     def rounded(self, x: Tensor, is_convolution: bool) -> Tensor:
-        """Return what is left of `x` after the way to uint8 and back."""
+        """Return what is left of `x` after the way to 8 bits and back."""
         step = self.step if self.channel_scales is None else self.step * self.channel_scales
         if isinstance(step, Tensor) and is_convolution:
             step = step[:, None, None]
@@ -101,61 +116,78 @@ class Layer:
     quantized: Quantized | None
 
 
-@dataclass
 class _Observed:
-    """What the calibration images showed of a layer. Each list has a (channels,) tensor for each image."""
+    """What the calibration images showed of a layer."""
 
-    weight: Tensor
-    work: int
-    """Its multiplications."""
-    group: int
-    """The first layer that reads the same tensor. These share its rounding, so they are decided together."""
-    lows: list[Tensor] = field(default_factory=list)
-    highs: list[Tensor] = field(default_factory=list)
-    means: list[Tensor] = field(default_factory=list)
-    output_lows: list[Tensor] = field(default_factory=list)
-    output_highs: list[Tensor] = field(default_factory=list)
+    def __init__(self, call: Call, images: int) -> None:
+        self.weight, self.bias = call.weight, call.bias
+        self.work = call.output.numel() * call.weight[0].numel()
+        """Its multiplications."""
+        self.group = call.first_reader
+        """Layers that read one tensor share its rounding, so they are decided together."""
+        # Made at once: small tensors that outlive each image's large ones would fragment the heap.
+        self._inputs = torch.empty(3, images, call.input.shape[1 if call.is_convolution else -1])
+        self._outputs = torch.empty(2, images, len(call.weight))
 
-    def add(self, call: Call) -> None:
-        x, y = (_by_channel(each, call.is_convolution) for each in (call.input, call.output))
-        self.lows.append(x.amin(dim=1))
-        self.highs.append(x.amax(dim=1))
-        self.means.append(x.mean(dim=1))
-        self.output_lows.append(y.amin(dim=1).clamp(min=call.floor))
-        self.output_highs.append(y.amax(dim=1).clamp(min=call.floor))
+    def add(self, call: Call, image: int) -> None:
+        x, y = (each.movedim(1, -1) if call.is_convolution else each for each in (call.input, call.output))
+        self._inputs[:, image] = _by_channel(x, torch.amin, torch.amax, torch.mean)
+        self._outputs[:, image] = _by_channel(y, torch.amin, torch.amax).clamp(min=call.floor)
 
-    def options(self, integer_outputs: bool) -> list[Quantized]:
+    def options(self, scheme: Scheme) -> list[Quantized]:
         """Return the plain way to quantize it, and then the rescaled ones."""
-        inputs = torch.stack(self.lows), torch.stack(self.highs)
-        outputs = torch.stack(self.output_lows), torch.stack(self.output_highs)
-        rounds_output = integer_outputs and self.weight.ndim == 4
+        (lows, highs, means), (output_lows, output_highs) = self._inputs, self._outputs
+        rounds_output = scheme.integer_outputs and self.weight.ndim == 4
         return [
             Quantized(
-                Encoding.of(*inputs, balance),
-                Encoding.of(*outputs, 1 if balance else 0) if rounds_output else None,
-                torch.stack(self.means).mean(dim=0),
+                Encoding.of(lows, highs, balance, scheme.symmetric),
+                Encoding.of(output_lows, output_highs, 1 if balance else 0) if rounds_output else None,
+                means.mean(dim=0),
             )
             for balance in (0, 0.5, 1)
         ]
 
 
-def plan_int8(model: DetectionModel, images: Tensor, integer_outputs: bool) -> list[Layer]:
-    """Decide how each layer runs, from (images, 3, height, width) uint8 BGR calibration images.
+class _Trial(NamedTuple):
+    """One way to run a layer, with the fp32 weights and bias that have its rounding."""
 
-    With `integer_outputs`, convolutions give uint8 too, as ONNX Runtime's kernels must.
-    """
-    probed = images[:: max(len(images) // _PROBED_IMAGES, 1)][:_PROBED_IMAGES]
-    with progress("Calibrating", len(images) + 4 * len(probed)) as advance:
+    way: Quantized
+    weight: Tensor
+    bias: Tensor
+
+    @classmethod
+    def of(cls, way: Quantized, layer: _Observed) -> Self:
+        integers, steps, bias = way.round_weights(layer.weight, layer.bias)
+        return cls(way, way.restore_weights(integers, steps), bias)
+
+    def error(self, call: Call) -> Tensor:
+        """Return what it adds to the layer's output."""
+        y = call.run(self.way.input.rounded(call.input, call.is_convolution), self.weight, self.bias)
+        if self.way.output is None:
+            return y.sub_(call.output)
+        y = self.way.output.rounded(y, call.is_convolution)
+        return y.clamp_(min=call.floor).sub_(call.output.clamp(min=call.floor))
+
+
+def plan_int8(model: DetectionModel, images: Tensor, scheme: Scheme) -> list[Layer]:
+    """Decide how each layer runs, from (images, 3, height, width) uint8 BGR calibration images."""
+    probed = range(0, len(images), max(len(images) // _PROBED_IMAGES, 1))[:_PROBED_IMAGES]
+    with progress("Calibrating", len(images) + len(probed)) as advance:
         observed: list[_Observed] = []
-        for image in images.split(1):
-            _observe(model, image, observed)
+        crops = []
+        for number in range(len(images)):
+            centre = _observe(model, images, number, observed)
+            crops.append(_crop(images[number : number + 1], centre, max(model.strides)))
             advance(1)
-        options = [layer.options(integer_outputs) for layer in observed]
+        options = [layer.options(scheme) for layer in observed]
+        trials = [
+            [_Trial.of(way, layer) for way in ways] for layer, ways in zip(observed, options, strict=True)
+        ]
         generator, errors, anchors = torch.Generator().manual_seed(0), torch.zeros(len(options), 3), 0.0
-        for image in probed.split(1):
-            squared, detecting = _probe(model, image, options, generator)
+        for number in probed:
+            squared, detecting = _probe(model, crops[number], trials, generator)
             errors, anchors = errors + squared, anchors + detecting
-            advance(4)
+            advance(1)
     errors /= max(anchors, 1e-12)
     choices = _choose(observed, errors)
     rescaled, kept_in_fp32 = sum(map(bool, choices)), choices.count(None)
@@ -170,27 +202,41 @@ def plan_int8(model: DetectionModel, images: Tensor, integer_outputs: bool) -> l
 
 
 @torch.no_grad()
-def _observe(model: DetectionModel, image: Tensor, observed: list[_Observed]) -> None:
-    _, calls = run_watched(model, model.pixels.convert(image))
-    if not observed:
-        readers: dict[int, int] = {}
-        for number, call in enumerate(calls):
-            work = call.output.numel() * call.weight[0].numel()
-            observed.append(_Observed(call.weight, work, readers.setdefault(id(call.input), number)))
-    for layer, call in zip(observed, calls, strict=True):
-        layer.add(call)
+def _observe(model: DetectionModel, images: Tensor, number: int, observed: list[_Observed]) -> list[float]:
+    """Add one of the images to what is known of each layer. Return the x and y of its best detection's centre."""
+
+    def add(call: Call) -> None:
+        if call.number == len(observed):
+            observed.append(_Observed(call, len(images)))
+        observed[call.number].add(call, number)
+
+    image = images[number : number + 1]
+    decoded = model.outputs(run_watched(model, model.pixels.convert(image), add), model.grid(image))[0]
+    _, anchor = best_anchors(decoded, 1)
+    return split(decoded)[0][0, anchor.item(), :2].nan_to_num().tolist()
+
+
+def _crop(image: Tensor, centre: Sequence[float], stride: int) -> Tensor:
+    """Cut out the part that is probed, on the coarsest grid, so that its anchors see what they did in the whole."""
+    side = max(_PROBED_SIDE // stride, 1) * stride
+    top, left = (
+        max(min(round((middle - side / 2) / stride) * stride, length - side), 0)
+        for middle, length in zip(reversed(centre), image.shape[2:], strict=True)
+    )
+    return image[..., top : top + side, left : left + side]
 
 
 @torch.enable_grad()
 def _probe(
-    model: DetectionModel, image: Tensor, options: Sequence[Sequence[Quantized]], generator: torch.Generator
+    model: DetectionModel, image: Tensor, trials: Sequence[Sequence[_Trial]], generator: torch.Generator
 ) -> tuple[Tensor, float]:
     """Estimate the squared change in the detections from each option of each layer, as (layers, options).
 
     The outputs are summed with random signs, so the square of that sum's change is on average the sum of their
     squared changes. Also return how many anchors detect something, counting each by its score.
     """
-    raw, calls = run_watched(model, model.pixels.convert(image).requires_grad_())
+    calls: list[Call] = []
+    raw = run_watched(model, model.pixels.convert(image).requires_grad_(), calls.append)
     grid = model.grid(image)
     decoded = model.outputs(raw, grid)
     importance, detecting = _importance(decoded[0].detach())
@@ -200,16 +246,15 @@ def _probe(
         results.append(signatures(model.branch, decoded, anchors, decoded[0], grid))
         weights.append(_GEOMETRY_WEIGHT * scores.sqrt()[..., None].expand_as(results[-1]))
     signed = [each * (2 * torch.randint(2, each.shape, generator=generator) - 1) for each in weights]
-    errors = torch.zeros(len(calls), len(options[0]))
-    live = [number for number, call in enumerate(calls) if call.output.requires_grad]
-    outputs = [calls[number].output for number in live]
+    errors = torch.zeros(len(calls), len(trials[0]))
+    live = [call for call in calls if call.output.requires_grad]
     # A box of infinite size has no gradient, and must not spoil that of the others.
     of_raw = [each.nan_to_num(0, 0, 0) for each in torch.autograd.grad(results, raw, signed)]
-    gradients = torch.autograd.grad(raw, outputs, of_raw, materialize_grads=True)
+    gradients = torch.autograd.grad(raw, [call.output for call in live], of_raw, materialize_grads=True)
     with torch.no_grad():
-        for number, gradient in zip(live, gradients, strict=True):
-            for column, option in enumerate(options[number]):
-                errors[number, column] = (gradient * _rounding_error(calls[number], option)).sum() ** 2
+        for call, gradient in zip(live, gradients, strict=True):
+            for column, trial in enumerate(trials[call.number]):
+                errors[call.number, column] = trial.error(call).mul_(gradient).sum() ** 2
     return errors, detecting
 
 
@@ -225,17 +270,6 @@ def _importance(decoded: Tensor) -> tuple[Tensor, float]:
     of_classes = (objectness / classes.clamp(min=1e-12)).sqrt()
     return pack_decoded(_GEOMETRY_WEIGHT * score.sqrt() / sides.tile(2), of_classes, of_objectness), float(
         score.sum()
-    )
-
-
-def _rounding_error(call: Call, option: Quantized) -> Tensor:
-    integers, steps, bias = option.round_weights(call.weight, call.bias)
-    x = option.input.rounded(call.input, call.is_convolution)
-    y = call.run(x, option.restore_weights(integers, steps), bias)
-    if option.output is None:
-        return y - call.output
-    return option.output.rounded(y, call.is_convolution).clamp(min=call.floor) - call.output.clamp(
-        min=call.floor
     )
 
 
@@ -277,8 +311,10 @@ def _largest_weights(weight: Tensor) -> Tensor:
     return largest.maximum((weight[:, ::2] + weight[:, 1::2]).flatten(1).abs().amax(dim=1))
 
 
-def _by_channel(x: Tensor, is_convolution: bool) -> Tensor:
-    return x.movedim(1 if is_convolution else -1, 0).flatten(1)
+def _by_channel(x: Tensor, *reductions: Callable[..., Tensor]) -> Tensor:
+    """Apply each reduction to all axes but the last. Whole rows go first, which vectorises even for few channels."""
+    rows = x.reshape(-1, x.shape[-2] * x.shape[-1])
+    return torch.stack([reduce(reduce(rows, 0).view(-1, x.shape[-1]), 0) for reduce in reductions])
 
 
 def _for_each_row(values: Tensor, weight: Tensor) -> Tensor:

@@ -11,17 +11,17 @@ from torch import Tensor
 from torch.nn.functional import interpolate
 
 from detector.boxes import iou
+from detector.deploy.calibration import count_at
 from detector.deploy.graph import Deployed, ExportPrecision
-from detector.deploy.layers import run_watched
+from detector.deploy.layers import Call, run_watched
 from detector.deploy.shapes import best_anchors, signatures
 from detector.errors import RunError, SettingError
 from detector.images import Size
 from detector.inference.export_backend import ExportBackend
-from detector.inference.torch_backend import TorchBackend
 from detector.models import DetectionModel
 from detector.models.branch import Outputs
 from detector.models.grid import split
-from detector.standalone import PADDING, Geometry, narrow
+from detector.standalone import PADDING, Geometry, narrow, postprocess
 
 TOLERANCE = 1e-3
 """The difference allowed, as a share of each column's largest value, or of 1 if that is more."""
@@ -33,6 +33,8 @@ _FEWEST_CANDIDATES, _MOST_CANDIDATES = 10, 50
 _MOST_SCORE_CHANGE = 0.5
 """In fp16 and INT8, the share of their scores by which the best detections may change. Finer losses show in the AP."""
 _BEST_DETECTIONS, _CHECKED_IMAGES, _SAME_OBJECT_IOU = 10, 8, 0.3
+_LEADING_ANCHORS = 300
+"""The best detections are sought among so many. NMS on all anchors would take longer than the rest of an export."""
 _MOST_SHAPE_CHANGE = 0.2
 """Likewise, the share of their size by which their shapes may change."""
 _CHECKED_SHAPES = 256
@@ -54,17 +56,21 @@ def verify(
     threshold, which `convert` makes.
     """
     size, pixels = export.options.size, reference.model.pixels
-    images = _noise(export.batch_size or 3, size) if calibration is None else calibration[:_CHECKED_IMAGES]
+    if calibration is None:
+        images = _noise(export.batch_size or 3, size)
+    else:
+        images = calibration[: count_at(size, _CHECKED_IMAGES)]
     pairs = [(export, reference)]
     if reference.form == "nms" and not len(reference(pixels.convert(images))):
         lenient = _with_lower_threshold(reference, pixels.convert(images))
         if lenient is not None:
             pairs.append((convert(lenient), lenient))
     if precision != "fp32":
-        change = max(_compare_scores(*pair, images) for pair in pairs)
+        expected = _decoded_outputs(reference, images)
+        change = max(_compare_scores(*pair, images, expected[0]) for pair in pairs)
         changes = f"scores within {change:.1%}"
         if reference.model.branch is not None:
-            changes += f" and shapes within {_compare_best_shapes(export, reference, images):.1%}"
+            changes += f" and shapes within {_compare_best_shapes(export, reference, images, expected):.1%}"
         return f"gives PyTorch's best detections with {changes} on average"
     blank = torch.full((export.batch_size or 1, 3, *size), PADDING)
     differences = [_compare(*pair, pixels.convert(images)) for pair in pairs]
@@ -74,14 +80,15 @@ def verify(
 @torch.no_grad()
 def check_fits_fp16(model: DetectionModel, size: Size) -> None:
     """Refuse a model whose weights or activations overflow fp16. A CPU would hide that, as it computes in fp32."""
-    _, calls = run_watched(model, model.pixels.convert(_noise(1, size)))
-    largest = max(
-        float(each.abs().max()) for call in calls for each in (call.input, call.weight, call.output)
-    )
-    if not largest <= torch.finfo(torch.float16).max:
-        raise SettingError(
-            f"The model's values reach {largest:,.0f}, which overflows fp16. Export it in fp32."
-        )
+
+    def check(call: Call) -> None:
+        largest = max(float(each.abs().max()) for each in (call.input, call.weight, call.output))
+        if not largest <= torch.finfo(torch.float16).max:
+            raise SettingError(
+                f"The model's values reach {largest:,.0f}, which overflows fp16. Export it in fp32."
+            )
+
+    run_watched(model, model.pixels.convert(_noise(1, size)), check)
 
 
 def _noise(count: int, size: Size) -> Tensor:
@@ -105,15 +112,26 @@ def _with_lower_threshold(reference: Deployed, pixels: Tensor) -> Deployed | Non
     return Deployed(reference.model, "nms", options).eval()
 
 
-def _compare_scores(export: ExportBackend, reference: Deployed, images: Tensor) -> float:
+def _decoded_outputs(reference: Deployed, images: Tensor) -> Outputs:
+    """Run the network on one image at a time, which saves memory."""
+    model = reference.model
+    each = (model.outputs(model(model.pixels.convert(image)), reference.grid) for image in images.split(1))
+    return tuple(map(torch.cat, zip(*each, strict=True)))
+
+
+def _compare_scores(export: ExportBackend, reference: Deployed, images: Tensor, decoded: Tensor) -> float:
     """Return by what share the scores of the best detections change. One that is lost changes by all of its score."""
     options = reference.options
     if reference.form != "nms":
-        options = replace(options, confidence=0, class_confidence=None, multi_label=False, box_voting=False)
+        leading, _ = best_anchors(decoded, _LEADING_ANCHORS)
+        least = float(leading.min().nan_to_num()) * (1 - _MOST_SCORE_CHANGE)
+        options = replace(
+            options, confidence=least, class_confidence=None, multi_label=False, box_voting=False
+        )
     change = total = 0.0
     export = copy.copy(export)
-    export.geometry = Geometry()  # At no threshold, the NMS of shapes would take long.
-    originals = TorchBackend(reference.model).detect(images, options)
+    export.geometry = Geometry()  # At so low a threshold, the NMS of shapes would take long.
+    originals = (postprocess([each], options, Geometry(), options.size) for each in decoded.numpy())
     for found, original in zip(export.detect(images, options), originals, strict=True):
         if reference.form == "nms":
             original = narrow(original, replace(options, labels=None))
@@ -130,10 +148,11 @@ def _compare_scores(export: ExportBackend, reference: Deployed, images: Tensor) 
     return share
 
 
-def _compare_best_shapes(export: ExportBackend, reference: Deployed, images: Tensor) -> float:
+def _compare_best_shapes(
+    export: ExportBackend, reference: Deployed, images: Tensor, expected: Outputs
+) -> float:
     """Return by what share of their size the shapes of the best anchors change, weighted by their scores."""
     actual = tuple(torch.from_numpy(np.stack(each)) for each in zip(*export.outputs(images), strict=True))
-    expected = reference.outputs(reference.model.pixels.convert(images))
     scores, anchors = best_anchors(expected[0], _BEST_DETECTIONS)
     changes = _difference_in_shapes(actual, expected, anchors, reference)
     share = float((changes * scores).sum() / scores.sum().clamp(min=1e-30))

@@ -21,7 +21,7 @@ from detector.deploy.ncnn import write_ncnn
 from detector.deploy.onnx import OnnxOptions, write_onnx
 from detector.deploy.openvino import write_openvino
 from detector.deploy.program import write_program
-from detector.deploy.quantize import plan_int8
+from detector.deploy.quantize import Scheme, plan_int8
 from detector.deploy.verify import check_fits_fp16, verify
 from detector.errors import CheckpointError, RunError, SettingError, some_of
 from detector.extras import import_extra
@@ -46,12 +46,13 @@ class Target:
     forms: tuple[Form, ...] = get_args(Form)
     takes_batches: bool = True
     takes_foundation: bool = True
-    integer_outputs: bool = False
-    """Whether its INT8 convolutions must give integers. Otherwise the activation is fused into them, in fp32."""
+    int8: Scheme = Scheme()  # noqa: RUF009  It is a tuple.
 
 
 TARGETS = {
-    "onnx": Target(write_onnx, ("onnx", "onnxruntime"), ("fp32", "fp16", "int8"), integer_outputs=True),
+    "onnx": Target(
+        write_onnx, ("onnx", "onnxruntime"), ("fp32", "fp16", "int8"), int8=Scheme(integer_outputs=True)
+    ),
     "pt2": Target(write_program, (), ("fp32",)),
     "openvino": Target(write_openvino, ("openvino", "onnx"), ("fp32", "fp16", "int8")),
     "ncnn": Target(
@@ -139,7 +140,7 @@ def check_request(request: ExportRequest, detector: Detector) -> None:
         raise SettingError(f"{format} takes one image at a time. Leave the batch size at 1.")
     if request.onnx_options and format != "onnx":
         raise SettingError(
-            f"Only ONNX has an {next(iter(request.onnx_options)).replace('_', ' ')}. Leave it out."
+            f"Only ONNX has the option {next(iter(request.onnx_options)).replace('_', ' ')}. Leave it out."
         )
     _check_destination(request.path, format, detector.path)
     for library in target.libraries:
@@ -164,9 +165,8 @@ def write_export(request: ExportRequest, detector: Detector, calibration: Tensor
     assert isinstance(detector.backend, TorchBackend)
     path, precision = request.path, request.precision
     model = copy.deepcopy(detector.backend.model).cpu().requires_grad_(False)
-    plan = (
-        [] if calibration is None else plan_int8(model, calibration, TARGETS[request.format].integer_outputs)
-    )
+    scheme = Scheme(symmetric=True) if request.onnx_options.get("symmetric") else TARGETS[request.format].int8
+    plan = [] if calibration is None else plan_int8(model, calibration, scheme)
     model.to(memory_format=torch.contiguous_format)
     if precision == "fp16":
         check_fits_fp16(model, detector.size)

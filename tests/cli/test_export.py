@@ -68,6 +68,8 @@ def test_an_export_is_evaluated_and_predicts_like_its_checkpoint(cli, shapes):
         ("--int8 --fp16", "one precision"),
         ("precision=bf16", "one of fp32, fp16, int8"),
         ("--int8 --opset 12", "from 13"),
+        ("--symmetric", "--symmetric is a kind of INT8"),
+        ("--int8 --symmetric --format openvino", "Only ONNX"),
         ("--int8", "Give data_dir"),
         ("--int8 data_dir=nowhere", "INT8 needs images"),
         ("--int8 data_dir=notes", "notes"),

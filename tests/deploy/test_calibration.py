@@ -30,6 +30,13 @@ def test_a_tiled_model_is_calibrated_on_its_tiles(tmp_path, labelled):
     assert shown <= expected
 
 
+@pytest.mark.parametrize(("side", "count"), [(1280, 16), (2048, 8)])
+def test_fewer_large_inputs_are_taken(tmp_path, side, count):
+    for seed in range(20):
+        write_picture(tmp_path / f"{seed}.png", seed)
+    assert len(calibration_images(Exp().update(data_dir=tmp_path), InferenceOptions((side, side)))) == count
+
+
 NOISE = np.random.default_rng(0).integers(0, 6, (12, 50, 70, 3), np.uint8)
 
 

@@ -1,5 +1,7 @@
 """INT8: which layers are rescaled or spared, what it is calibrated on, and what it costs a trained model."""
 
+import weakref
+
 import numpy as np
 import onnx
 import pytest
@@ -9,7 +11,8 @@ import detector
 from detector.deploy import quantize
 from detector.deploy.export import weights_size
 from detector.deploy.layers import run_watched
-from detector.deploy.quantize import plan_int8
+from detector.deploy.quantize import Scheme, plan_int8
+from detector.deploy.shapes import best_anchors
 from detector.deploy.write import size_of
 from detector.exp import Exp, Nano
 from detector.models import build_model
@@ -25,8 +28,9 @@ def model_with(act, tmp_path):
 
 
 def way_of(convolution, model):
-    _, calls = run_watched(model, IMAGES[:1].float())
-    plan = plan_int8(model, IMAGES, integer_outputs=False)
+    calls = []
+    run_watched(model, IMAGES[:1].float(), calls.append)
+    plan = plan_int8(model, IMAGES, Scheme())
     [layer] = (layer for layer, call in zip(plan, calls, strict=True) if call.weight is convolution.weight)
     return layer.quantized
 
@@ -55,6 +59,60 @@ def test_a_layer_that_rescaling_cannot_help_stays_in_fp32(tmp_path):
     writer.bias += 300  # All its channels vary a little, far from zero.
     reader.bias -= 300 * reader.weight.sum(dim=(1, 2, 3))
     assert way_of(reader, model) is None
+
+
+def test_watching_holds_no_more_activations_than_the_network_does(small):
+    outputs, held = [], []
+
+    def count(call):
+        outputs.append(weakref.ref(call.output))
+        held.append(sum(each() is not None for each in outputs))
+
+    run_watched(small.backend.model, IMAGES[:1].float(), count)
+    assert len(outputs) > 50
+    assert max(held) < 12
+
+
+def test_the_backward_pass_sees_a_crop_of_a_large_image_around_its_best_detection(tmp_path, monkeypatch):
+    monkeypatch.setattr(quantize, "_PROBED_SIDE", 64)
+    model, shown = model_with("silu", tmp_path), []
+    images = torch.from_numpy(np.stack([picture(seed, (128, 320)) for seed in range(3)])).permute(0, 3, 1, 2)
+    decoded = model.decode(model(images.float()), model.grid(images))
+    model.register_forward_pre_hook(lambda _, inputs: shown.append(inputs[0]))
+    plan_int8(model, images, Scheme())
+    crops = [each[0] for each in shown if each.requires_grad]
+    for image, crop, rows, [best] in zip(images, crops, decoded, best_anchors(decoded, 1)[1], strict=True):
+        windows = image.unfold(1, 64, 32).unfold(2, 64, 32).permute(1, 2, 0, 3, 4)
+        [corner] = 32 * (windows == crop).flatten(2).all(dim=2).nonzero()
+        centre = rows[best, [1, 0]].clamp(torch.zeros(2), torch.tensor([128.0, 320.0]))
+        assert ((corner <= centre) & (centre <= corner + 64)).all()
+
+
+def test_symmetric_int8_has_only_the_nodes_that_tensorrt_documents(cli, small, tmp_path):
+    photos = [write_picture(tmp_path / f"photos/{seed}.png", seed, small.size) for seed in range(8)]
+    words = "--int8", "--symmetric", "--opset=13", "--no-score", f"data_dir={tmp_path / 'photos'}"
+    result = cli("export", "-c", small.path, "--output", tmp_path / "m.onnx", *words)
+    assert result.returncode == 0, result.stderr
+
+    graph = onnx.load(tmp_path / "m.onnx").graph
+    constants = {tensor.name: onnx.numpy_helper.to_array(tensor) for tensor in graph.initializer}
+    writers = {node.output[0]: node for node in graph.node}
+    restored = {name: node for name, node in writers.items() if node.op_type == "DequantizeLinear"}
+    for node in restored.values():
+        rounding = writers[node.input[0]]
+        assert rounding.op_type == "QuantizeLinear"
+        assert rounding.input[1:] == node.input[1:]
+        weight, step, zero_point = map(constants.get, rounding.input)
+        assert step.shape == (() if weight is None else weight.shape[:1])
+        assert zero_point.dtype == np.int8
+        assert not zero_point.any()
+    convolutions = [node.input for node in graph.node if node.op_type == "Conv"]
+    quantized = [inputs for inputs in convolutions if inputs[0] in restored and inputs[1] in restored]
+    assert len(quantized) > len(convolutions) / 2
+    assert all(constants[bias].dtype == np.float32 for _, _, bias in quantized)
+
+    found, expected = (model(photos[0]) for model in (detector.load(tmp_path / "m.onnx"), small))
+    assert found.scores[:10] == pytest.approx(expected.scores[:10], abs=0.02)
 
 
 @pytest.mark.parametrize("backbone", ["test_resnet", "test_convnext"])

@@ -19,6 +19,7 @@ from detector.deploy.write import default_name
 from detector.errors import CheckpointError, RunError, SettingError
 from detector.inference.export_backend import ExportBackend
 from detector.standalone import rotated_iou
+from tests.deploy.test_runtimes import skip_unless_installed
 from tests.inference.samples import TASKS, assert_same, picture, write_picture, write_task_checkpoint
 
 PICTURES = [picture(seed, (70 + 9 * seed, 120)) for seed in range(3)]
@@ -38,6 +39,7 @@ def models(tmp_path_factory):
 def exported(models, tmp_path_factory):
     @cache
     def export(task, format="onnx"):
+        skip_unless_installed(format)
         path = tmp_path_factory.mktemp(task) / default_name("m", format)
         return detector.export(models[task], path, **DYNAMIC if format == "onnx" else {})
 
@@ -61,6 +63,7 @@ def agreement(found, expected):
         ("rotated", "ncnn"),
         ("masks", "openvino"),
         ("keypoints", "pt2"),
+        *((task, "litert") for task in TASKS),
     ],
 )
 def test_an_export_finds_the_shapes_that_its_checkpoint_does(models, exported, task, format):
@@ -103,12 +106,20 @@ def test_the_metadata_of_another_task_is_refused(exported, tmp_path):
         detector.load(folder)
 
 
-@pytest.mark.parametrize(("task", "precision"), [("keypoints", "fp16"), ("masks", "int8")])
-def test_lower_precisions_keep_the_shapes(models, tmp_path, task, precision):
+@pytest.mark.parametrize(
+    ("task", "name", "options"),
+    [
+        ("keypoints", "m.onnx", {"precision": "fp16", "opset": 13}),
+        ("masks", "m.onnx", {"opset": 13}),
+        ("keypoints", "m.onnx", {"opset": 13, "symmetric": True}),
+        ("rotated", "m_openvino", {}),
+    ],
+)
+def test_lower_precisions_keep_the_shapes(models, tmp_path, task, name, options):
     for seed in range(8):
         write_picture(tmp_path / f"photos/{seed}.png", seed, models[task].size)
-    options = {"precision": precision, "data_dir": tmp_path / "photos", "score": False, "opset": 13}
-    model = detector.load(detector.export(models[task], tmp_path / "m.onnx", **options))
+    options = {"precision": "int8", "data_dir": tmp_path / "photos", "score": False} | options
+    model = detector.load(detector.export(models[task], tmp_path / name, **options))
     found, expected = (each(tmp_path / "photos/0.png") for each in (model, models[task]))
     assert np.median(agreement(found, expected)) > 0.8
 
