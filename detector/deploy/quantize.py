@@ -2,9 +2,10 @@
 
 A first pass over the calibration images finds each channel's range. A second measures how far each layer's rounding
 errors move the detections. One backward pass gives that for all layers at once, to first order, where trying them one
-by one would take a forward pass for each. That pass holds every activation, so it sees only a crop of a large image.
+by one would take a forward pass for each. That pass holds every activation, so it sees only crops of a large image.
 """
 
+import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -20,10 +21,8 @@ from detector.models import DetectionModel
 from detector.models.grid import pack_decoded, split
 from detector.progress import progress
 
-_PROBED_IMAGES = 24
-"""So many of the calibration images take part in the second pass."""
-_PROBED_SIDE = 416
-"""It sees at most this square of each, around the best detection."""
+_PROBES, _PROBED_SIDE = 24, 416
+"""The second pass sees so many images, or squares of this side from larger ones."""
 _ERROR_BUDGET = 0.03
 """The squared error in logits and in relative box sizes that may remain, for each anchor that detects something."""
 _MOST_KEPT_IN_FP32 = 0.08
@@ -171,13 +170,13 @@ class _Trial(NamedTuple):
 
 def plan_int8(model: DetectionModel, images: Tensor, scheme: Scheme) -> list[Layer]:
     """Decide how each layer runs, from (images, 3, height, width) uint8 BGR calibration images."""
-    probed = range(0, len(images), max(len(images) // _PROBED_IMAGES, 1))[:_PROBED_IMAGES]
-    with progress("Calibrating", len(images) + len(probed)) as advance:
+    probes = min(_PROBES, len(images) * math.ceil(math.prod(images.shape[2:]) / _PROBED_SIDE**2))
+    probed = [number * max(len(images) // probes, 1) % len(images) for number in range(probes)]
+    with progress("Calibrating", len(images) + probes) as advance:
         observed: list[_Observed] = []
-        crops = []
+        centres = torch.empty(len(images), len(model.grid(images).anchors), 3)
         for number in range(len(images)):
-            centre = _observe(model, images, number, observed)
-            crops.append(_crop(images[number : number + 1], centre, max(model.strides)))
+            centres[number] = _observe(model, images, number, observed)
             advance(1)
         options = [layer.options(scheme) for layer in observed]
         trials = [
@@ -185,7 +184,8 @@ def plan_int8(model: DetectionModel, images: Tensor, scheme: Scheme) -> list[Lay
         ]
         generator, errors, anchors = torch.Generator().manual_seed(0), torch.zeros(len(options), 3), 0.0
         for number in probed:
-            squared, detecting = _probe(model, crops[number], trials, generator)
+            crop = _crop(images[number : number + 1], centres[number], max(model.strides), generator)
+            squared, detecting = _probe(model, crop, trials, generator)
             errors, anchors = errors + squared, anchors + detecting
             advance(1)
     errors /= max(anchors, 1e-12)
@@ -202,8 +202,8 @@ def plan_int8(model: DetectionModel, images: Tensor, scheme: Scheme) -> list[Lay
 
 
 @torch.no_grad()
-def _observe(model: DetectionModel, images: Tensor, number: int, observed: list[_Observed]) -> list[float]:
-    """Add one of the images to what is known of each layer. Return the x and y of its best detection's centre."""
+def _observe(model: DetectionModel, images: Tensor, number: int, observed: list[_Observed]) -> Tensor:
+    """Add one of the images to what is known of each layer. Return each anchor's detection as y, x and score."""
 
     def add(call: Call) -> None:
         if call.number == len(observed):
@@ -212,16 +212,22 @@ def _observe(model: DetectionModel, images: Tensor, number: int, observed: list[
 
     image = images[number : number + 1]
     decoded = model.outputs(run_watched(model, model.pixels.convert(image), add), model.grid(image))[0]
-    _, anchor = best_anchors(decoded, 1)
-    return split(decoded)[0][0, anchor.item(), :2].nan_to_num().tolist()
+    [scores], [anchors] = best_anchors(decoded, decoded.shape[1])
+    return torch.column_stack([split(decoded)[0][0, anchors, :2].flip(1), scores]).nan_to_num()
 
 
-def _crop(image: Tensor, centre: Sequence[float], stride: int) -> Tensor:
-    """Cut out the part that is probed, on the coarsest grid, so that its anchors see what they did in the whole."""
+def _crop(image: Tensor, centres: Tensor, stride: int, generator: torch.Generator) -> Tensor:
+    """Cut out a square on the coarsest grid, around a detection that is drawn by its score.
+
+    Always taking the best would understate the errors, since weak detections suffer more.
+    """
     side = max(_PROBED_SIDE // stride, 1) * stride
+    if max(image.shape[2:]) <= side:
+        return image
+    [drawn] = torch.multinomial(centres[:, 2].clamp(min=1e-30), 1, generator=generator)
     top, left = (
         max(min(round((middle - side / 2) / stride) * stride, length - side), 0)
-        for middle, length in zip(reversed(centre), image.shape[2:], strict=True)
+        for middle, length in zip(centres[drawn, :2].tolist(), image.shape[2:], strict=True)
     )
     return image[..., top : top + side, left : left + side]
 

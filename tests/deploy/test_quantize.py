@@ -12,7 +12,6 @@ from detector.deploy import quantize
 from detector.deploy.export import weights_size
 from detector.deploy.layers import run_watched
 from detector.deploy.quantize import Scheme, plan_int8
-from detector.deploy.shapes import best_anchors
 from detector.deploy.write import size_of
 from detector.exp import Exp, Nano
 from detector.models import build_model
@@ -73,19 +72,23 @@ def test_watching_holds_no_more_activations_than_the_network_does(small):
     assert max(held) < 12
 
 
-def test_the_backward_pass_sees_a_crop_of_a_large_image_around_its_best_detection(tmp_path, monkeypatch):
+def test_the_backward_pass_sees_crops_of_a_large_image_around_what_it_detects(tmp_path, monkeypatch):
     monkeypatch.setattr(quantize, "_PROBED_SIDE", 64)
     model, shown = model_with("silu", tmp_path), []
-    images = torch.from_numpy(np.stack([picture(seed, (128, 320)) for seed in range(3)])).permute(0, 3, 1, 2)
-    decoded = model.decode(model(images.float()), model.grid(images))
+    image = torch.from_numpy(picture(size=(128, 256))).permute(2, 0, 1)[None]
+
+    def detect_only_at_one_place(raw, grid, decode=model.decode):
+        decoded, (column, row, stride) = decode(raw, grid), grid.anchors.T
+        is_there = (column * stride == 192) & (row * stride == 32)
+        centres = torch.stack([column * stride, row * stride], dim=1)[None]
+        return torch.cat([centres, decoded[..., 2:4], decoded[..., 4:] * is_there[:, None]], dim=2)
+
+    model.decode = detect_only_at_one_place
     model.register_forward_pre_hook(lambda _, inputs: shown.append(inputs[0]))
-    plan_int8(model, images, Scheme())
-    crops = [each[0] for each in shown if each.requires_grad]
-    for image, crop, rows, [best] in zip(images, crops, decoded, best_anchors(decoded, 1)[1], strict=True):
-        windows = image.unfold(1, 64, 32).unfold(2, 64, 32).permute(1, 2, 0, 3, 4)
-        [corner] = 32 * (windows == crop).flatten(2).all(dim=2).nonzero()
-        centre = rows[best, [1, 0]].clamp(torch.zeros(2), torch.tensor([128.0, 320.0]))
-        assert ((corner <= centre) & (centre <= corner + 64)).all()
+    plan_int8(model, image, Scheme())
+    crops = [each for each in shown if each.requires_grad]
+    assert len(crops) == 8
+    assert all(torch.equal(crop, image[..., :64, 160:224].float()) for crop in crops)
 
 
 def test_symmetric_int8_has_only_the_nodes_that_tensorrt_documents(cli, small, tmp_path):
