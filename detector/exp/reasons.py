@@ -60,5 +60,7 @@ def _why_this_rate(exp: Exp, stats: recipes.DataStats, steps: int) -> str:
         return f"for {exp.optimizer_type} at a batch of {exp.batch_size}"
     if not stats.pretrained:
         return f"for {steps:,} steps from random weights"
-    task = "" if stats.knows_task else ", but not the task"
-    return f"for {steps:,} steps from weights that know {stats.known_classes} of the {stats.classes} classes{task}"
+    weights = "weights" if stats.knows_task else "another task's weights"
+    return (
+        f"for {steps:,} steps from {weights} that know {stats.known_classes} of the {stats.classes} classes"
+    )
