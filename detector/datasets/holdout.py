@@ -83,11 +83,12 @@ def hold_out(index: Index, fraction: float) -> tuple[Index, Index]:
     return index.select(~held & ~gaps), index.select(held & checked)
 
 
-def with_fold(dataset: Dataset, number: int, count: int, may_be_empty: bool) -> Dataset:
-    """Deal train and val together into `count` folds of whole groups, and validate on one, counted from 1.
+def with_fold(dataset: Dataset, which: Sequence[int], may_be_empty: bool) -> Dataset:
+    """Deal train and val together into folds of whole groups, and validate on one: `which` is (2, 5) for 2 of 5.
 
     Unchanged pre-labels are always trained on. Unless folds `may_be_empty`, each must get boxes to score.
     """
+    number, count = which
     train, val = dataset.splits["train"], dataset.splits["val"]
     trained = set(image_digests(train))
     index = join_indexes([train, val.select([digest not in trained for digest in image_digests(val)])])
@@ -96,7 +97,7 @@ def with_fold(dataset: Dataset, number: int, count: int, may_be_empty: bool) -> 
     if SPLIT_RULE.get() == "group":
         draws = _draws_by_group(draws, find_groups(index, largest=LARGEST_GROUP))
     _, groups = np.unique(draws, return_inverse=True)
-    sizes = np.bincount(groups, _labelled(index) & checked)
+    sizes = np.bincount(groups[_labelled(index) & checked], minlength=groups.max() + 1)
     if (scored := np.count_nonzero(sizes)) < count and not may_be_empty:
         raise DataError(
             f"{dataset.root} has too few groups of labelled images for {count} folds: {scored}. A clip, a scene or a "
@@ -107,7 +108,7 @@ def with_fold(dataset: Dataset, number: int, count: int, may_be_empty: bool) -> 
     return replace(dataset, splits=dataset.splits | sides, held_out=True, fold=(number, count))
 
 
-def _dealt(sizes: NDArray[np.float64], count: int) -> NDArray[np.int64]:
+def _dealt(sizes: NDArray[np.int64], count: int) -> NDArray[np.int64]:
     """Return the fold of each group, given their sizes in the order of their draws.
 
     Large groups go first, each to the emptiest fold. The others fill the folds up one after another, so that a new

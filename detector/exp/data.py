@@ -147,7 +147,7 @@ def _get_data(exp: Exp, folder: Path, splits: Collection[str]) -> Dataset:
         dataset = call_hook(exp.get_data, Dataset, folder, [*dict.fromkeys(["train", "val", *splits])])
     dataset = replace(dataset, splits={"val": dataset.splits["train"].select([])} | dataset.splits)
     with splitting_by(exp.split_by):
-        dataset = with_fold(dataset, *exp.fold, may_be_empty=str(folder) in exp.extra_data)
+        dataset = with_fold(dataset, exp.fold, may_be_empty=str(folder) in exp.extra_data)
     return replace(dataset, splits={name: index for name, index in dataset.splits.items() if name in splits})
 
 

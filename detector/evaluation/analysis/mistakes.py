@@ -5,7 +5,6 @@ than by the model's giving its class nothing at all.
 """
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -55,24 +54,22 @@ class Finding(NamedTuple):
     """The row of the label that this one repeats."""
 
 
-@dataclass(frozen=True)
 class _Evidence:
     """What the detections say of each label: (boxes,) scores, and the rows of the detections that have them."""
 
-    own: Floats
-    """The best score of its class on it."""
-    anything: Floats
-    """The best score of any class on it, or of its class near it."""
-    rival: Floats
-    """The best score on it of another class, which no other label accounts for."""
-    rival_row: Ints
-    tight: Floats
-    """The best score of its class that fits it tightly."""
-    nearest: Floats
-    """The best score of its class that is nearer to it than to any other label of that class."""
-    nearest_row: Ints
-    fit: Floats
-    """That detection's overlap with it."""
+    def __init__(self, boxes: int) -> None:
+        self.own = np.zeros(boxes)
+        """The best score of its class on it."""
+        self.anything = np.zeros(boxes)
+        """The best score of any class on it, or of its class near it."""
+        self.tight = np.zeros(boxes)
+        """The best score of its class that fits it tightly."""
+        self.rival, self.rival_row = np.zeros(boxes), np.zeros(boxes, np.int64)
+        """The best score on it of another class, which no other label accounts for."""
+        self.nearest, self.nearest_row = np.zeros(boxes), np.zeros(boxes, np.int64)
+        """The best score of its class that is nearer to it than to any other label of that class."""
+        self.fit = np.zeros(boxes)
+        """That detection's overlap with it."""
 
 
 def find_mistakes(
@@ -99,9 +96,8 @@ def find_mistakes(
 
 def _gather(index: Index, results: DetectionTable, of_class: Ints) -> tuple[_Evidence, list[Finding]]:
     """Hold each image's detections, which come best first, against its labels. Also return those without a label."""
-    scores, rows_of = np.zeros((6, len(index.boxes))), np.zeros((2, len(index.boxes)), np.int64)
-    evidence = _Evidence(*scores[:3], rows_of[0], *scores[3:5], rows_of[1], scores[5])
-    has_shape, missing = index.task.scored(index) & ~index.crowd, []
+    evidence, has_shape = _Evidence(len(index.boxes)), index.task.scored(index) & ~index.crowd
+    missing: list[Finding] = []
     for image, rows in groups(results.images):
         own, found = index.rows(image), results[rows]
         boxes, labels, crowd = index.boxes[own], index.labels[own], index.crowd[own]

@@ -98,7 +98,7 @@ def png(axes: Axes, key: Sequence[str] = ()) -> bytes:
     for number, line in enumerate(key):
         figure.text(0.16 / width, -_LINE_HEIGHT * number / height, line, va="top", **plain_text())
     area = Bbox.from_extents(0, -_LINE_HEIGHT * (len(key) + bool(key)), width, height)
-    options = {"dpi": _DPI, "facecolor": "white", "pil_kwargs": {"compress_level": 3}}
+    options: dict[str, Any] = {"dpi": _DPI, "facecolor": "white", "pil_kwargs": {"compress_level": 3}}
     FigureCanvasAgg(figure).print_figure(file, format="png", bbox_inches=area, **options)
     return file.getvalue()
 

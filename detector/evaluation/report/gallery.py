@@ -27,8 +27,8 @@ _MOST_MARKS = 300
 _PHOTO_SIDE, _CLOSE_UP_SIDE = 900, 256
 _CONTEXT = 1.8
 """A close-up is this many times as wide as its box."""
-_CAPTION_ROOM = 0.16, 0.045
-"""The width and height that a caption keeps to itself, as fractions of the photo."""
+_LETTER = 0.014, 0.045
+"""About the width and height of a caption's letter, as fractions of the photo."""
 _VERDICTS = {
     Kind.CLASS: "wrong class",
     Kind.LOCATION: "badly placed",
@@ -189,11 +189,15 @@ class _Marked:
 def _captioned(marks: Iterable[Mark]) -> list[Mark]:
     """Captions would bury a crowded photo, so only errors get one, and only where there is room."""
     result: list[Mark] = []
-    corners = np.empty((0, 2))
+    taken = np.empty((0, 4))
     for mark in marks:
-        free = (np.abs(corners - mark.box[:2]) >= _CAPTION_ROOM).any(axis=1).all()
-        if captioned := bool(free) and mark.style in ("false", "missed"):
-            corners = np.vstack([corners, mark.box[:2]])
+        (x1, y1, x2, _), width = mark.box, _LETTER[0] * len(f"{mark.name} 0.00")
+        left, lines = x1 if x1 <= 0.5 else x2 - width, np.ceil(width / (1 - x1 if x1 <= 0.5 else x2))
+        room = np.array(
+            [left, y1 - _LETTER[1] * (lines - 0.5), left + width, y1 + _LETTER[1] * (lines - 0.5)]
+        )
+        if captioned := mark.style in ("false", "missed") and not iou(taken, room).any():
+            taken = np.vstack([taken, room])
         result.append(replace(mark, captioned=captioned))
     return result
 

@@ -2,8 +2,9 @@
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from detector.datasets.index import Index, to_xywh
 from detector.evaluation.analysis.mistakes import Finding
@@ -19,7 +20,8 @@ _MOST_CROPS = 1000
 """They make a page of 10 to 30 MB."""
 
 
-class Case(NamedTuple):
+@dataclass(frozen=True)
+class Case:
     """A finding, with the labels and the detections whose rows it gives."""
 
     finding: Finding
