@@ -1,13 +1,11 @@
-"""A step's forward pass: the objective under mixed precision, compiled if asked, and spread over the ranks."""
+"""A step's forward pass: the objective under mixed precision, and spread over the ranks."""
 
 import inspect
 from collections.abc import Mapping
-from dataclasses import replace
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import pad
 from torch.nn.parallel import DistributedDataParallel
 
 from detector import distributed
@@ -22,47 +20,32 @@ from detector.models.architectures import OWN_BACKBONES
 from detector.models.blocks import eval_mode
 from detector.structures import Batch
 
-# Compiled code builds SimOTA's table of overlaps whole, so more crowded batches run uncompiled.
-_MAX_BOXES_COMPILED = 512
-
 
 class Forward(nn.Module):
     """Map a `Batch` to its loss terms. It holds the model too, in case the objective only refers to it."""
 
-    def __init__(
-        self, model: DetectionModel, objective: nn.Module, precision: Precision, compiled: bool = False
-    ) -> None:
+    def __init__(self, model: DetectionModel, objective: nn.Module, precision: Precision) -> None:
         super().__init__()
         self.model, self.objective, self.precision = model, objective, precision
-        self._compiled = torch.compile(self._terms) if compiled else None
 
     def forward(self, batch: Batch | None) -> dict[str, Tensor]:
         """Return the checked terms. Without a batch, return one that merely depends on the model's weights."""
         if batch is None:
             blank = next(self.model.parameters()).new_zeros(1, 3, MIN_SIDE, MIN_SIDE)
-            raw = self.model(blank)
-            return {"idle": torch.stack([each.sum() for each in (raw if self.model.branch else [raw])]).sum()}
-        if self._compiled is None or batch.targets.shape[1] > _MAX_BOXES_COMPILED:
-            return _checked(self._terms(batch))
-        # One graph then serves every size and number of boxes. torch would specialise on a length of 1.
-        columns = {name: getattr(batch, name) for name in ("targets", "certainty", "shapes")}
-        longer = {
-            name: pad(rows, (0, 0) * (rows.ndim - 2) + (0, 1))
-            for name, rows in columns.items()
-            if rows is not None
-        }
-        for tensor, axis in ((batch.images, 2), (batch.images, 3), *((rows, 1) for rows in longer.values())):
-            torch._dynamo.maybe_mark_dynamic(tensor, axis)
-        return _checked(self._compiled(replace(batch, **cast(Any, longer))))
-
-    def _terms(self, batch: Batch) -> dict[str, Tensor]:
+            return {"idle": output_sum(self.model, blank)}
         with autocast(batch.images.device, self.precision):
-            return self.objective(batch)
+            return _checked(self.objective(batch))
+
+
+def output_sum(model: DetectionModel, images: Tensor) -> Tensor:
+    """Return a scalar whose backward pass goes through the whole network."""
+    raw = model(images)
+    return torch.stack([each.sum() for each in (raw if model.branch else [raw])]).sum()
 
 
 def across_ranks(exp: Exp, model: DetectionModel, objective: nn.Module) -> nn.Module:
     """Return the run's `Forward`, with its gradients averaged over the ranks."""
-    forward = Forward(model, objective, exp.precision, exp.compile)
+    forward = Forward(model, objective, exp.precision)
     if distributed.world_size() == 1:
         return forward
     # Custom code may use a weight in some steps or modes only, so DDP must look at each step which it has used.

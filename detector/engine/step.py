@@ -11,6 +11,7 @@ from typing import NamedTuple, Self
 import torch
 from torch import Tensor
 
+from detector.engine.compiling import compile_units
 from detector.engine.forward import across_ranks
 from detector.engine.state import RunState
 from detector.losses.objective import pad_to_capacity
@@ -40,6 +41,8 @@ class TrainStep:
     def __init__(self, state: RunState) -> None:
         self._updater, self._meter, self._accumulate = state.updater, state.meter, state.exp.accumulate
         self._forward = across_ranks(state.exp, state.model, state.objective)
+        if state.exp.compile and not state.schedule.finished:
+            compile_units(state)
 
     def __call__(self, inputs: StepInputs) -> None:
         self._updater.begin()

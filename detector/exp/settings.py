@@ -386,7 +386,7 @@ class Settings:
     channels_last: bool = True
     """Keep weights and batches in the channels-last memory format. MPS never does."""
     compile: bool = False
-    """Run the network and the loss through `torch.compile`. It is meant for GPUs."""
+    """Fuse BatchNorm and SiLU with torch's compiler. It pays only in long runs."""
     num_threads: Device[Annotated[Count, Field(le=4096)]] = AUTO
     """torch's threads on each rank. On a CPU it decides the last bits, so a resumed run keeps it."""
     data_num_workers: Machine[Annotated[Natural, Field(le=1024)]] = AUTO

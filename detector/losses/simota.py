@@ -5,7 +5,6 @@ than (batch, boxes, anchors, classes). Every shape follows from the inputs' shap
 """
 
 from collections.abc import Callable
-from typing import cast
 
 import torch
 from torch import Tensor
@@ -87,7 +86,7 @@ def compact(mask: Tensor, most: int) -> tuple[Tensor, Tensor, Tensor]:
     No row may have over `most`. Returns the columns, padded to (batch, min(n, most)); which of them are real;
     and each column's place among them, (batch, n).
     """
-    size = cast(int, torch.sym_min(mask.shape[1], most))  # Unlike min, it does not make a graph specialise.
+    size = min(mask.shape[1], most)
     places = (mask.long().cumsum(1) - 1).masked_fill(~mask, size)
     columns = torch.arange(mask.shape[1], device=mask.device).expand_as(mask)
     found = places.new_full((len(mask), size + 1), -1).scatter_(1, places, columns)[:, :size]
@@ -108,8 +107,7 @@ def _dynamic_k(boxes: Tensor, predicted: Tensor, overlap: Callable[[Tensor, Tens
     """Return how many anchors each box takes: the sum of its best overlaps with the whole pool."""
     pairs = _PAIRS_AT_ONCE_ON_CPU if boxes.is_cpu else _PAIRS_AT_ONCE
     at_once = max(1, pairs // (predicted.shape[0] * predicted.shape[1]))
-    # A graph would have to be compiled for each number of pieces.
-    pieces = [boxes] if torch.compiler.is_compiling() else boxes.split(at_once, dim=1)
+    pieces = boxes.split(at_once, dim=1)
     best = min(MOST_ANCHORS_PER_BOX, predicted.shape[1])
     sums = [overlap(piece[:, :, None], predicted[:, None]).topk(best).values.sum(2) for piece in pieces]
     return torch.cat(sums, dim=1).floor().clamp(min=1)

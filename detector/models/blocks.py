@@ -35,6 +35,9 @@ def eval_mode(module: nn.Module) -> Iterator[None]:
 class ConvUnit(nn.Module):
     """Convolution, BatchNorm, activation."""
 
+    compiled: Callable[..., Tensor] | None = None
+    """With `compile=true`, what stands in for the last two in training."""
+
     def __init__(
         self, inputs: int, outputs: int, kernel: int, stride: int = 1, *, act: Activation, groups: int = 1
     ) -> None:
@@ -44,7 +47,13 @@ class ConvUnit(nn.Module):
         self.act = _ACTIVATIONS[act]()
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.act(self.bn(self.conv(x)))
+        return self.finish(self.conv(x))
+
+    def finish(self, x: Tensor) -> Tensor:
+        """Apply BatchNorm and the activation to the convolution's output."""
+        if self.compiled and self.training and self.bn.training:
+            return self.compiled(x, self.bn)
+        return self.act(self.bn(x))
 
     def fuse(self) -> None:
         """Fold BatchNorm's running statistics into the convolution, for inference."""
@@ -98,7 +107,7 @@ class Focus(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         unit = self.conv
-        return unit.act(unit.bn(conv2d(x, self._kernel(), unit.conv.bias, stride=2, padding=2)))
+        return unit.finish(conv2d(x, self._kernel(), unit.conv.bias, stride=2, padding=2))
 
     def fuse(self) -> None:
         """Rearrange the weights for good, so that an exported graph starts with a plain convolution."""
@@ -145,7 +154,7 @@ class CSPBlock(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         halves = [self.m(self.conv1(x)), self.conv2(x)]
-        if torch.is_autocast_enabled("cpu") and not torch.compiler.is_compiling():
+        if torch.is_autocast_enabled("cpu"):
             # Each half's gradient is a slice of the channels, on which SiLU's bf16 kernel is up to eight times slower.
             for half in halves:
                 if half.requires_grad:

@@ -73,8 +73,7 @@ def test_on_two_ranks_a_layer_used_only_in_training_learns_and_an_unused_one_is_
     assert training["objective"]["loss.scale"] != 0
 
 
-@pytest.mark.parametrize("ranks", [1, 2])
-def test_a_callback_finishes_the_run_with_that_epochs_weights_and_a_report(run, cli, tmp_path, ranks):
+def test_a_callback_finishes_the_run_on_all_ranks_with_that_epochs_weights_and_a_report(run, cli, tmp_path):
     body = """
         def get_callbacks(self):
             class Enough(detector.Callback):
@@ -84,23 +83,16 @@ def test_a_callback_finishes_the_run_with_that_epochs_weights_and_a_report(run, 
                     print("ended with", error)
             return [Enough()]
     """
-    words = run.words("max_epoch=9 eval_interval=1 report=true", body)
-    if ranks == 1:
-        result = cli(*words)
-        statuses, output = [result.returncode], result.stdout
-    else:
-        commands = Command.as_ranks(ranks, words, tmp_path)
-        statuses, output = [command.wait() for command in commands], commands[0].output
-    assert statuses == [0] * ranks, output
-    assert "ended with None" in output
+    ranks = Command.as_ranks(2, run.words("max_epoch=9 eval_interval=1 report=true", body), tmp_path)
+    assert [rank.wait() for rank in ranks] == [0, 0], ranks[0].output
+    assert "ended with None" in ranks[0].output
     assert run.checkpoint("best")["step"] == 6
     assert (run.folder / "report/index.html").exists()
 
     assert cli(*run.words("--resume max_epoch=9", body)).returncode == 0
     assert run.checkpoint()["step"] == 6
-    if ranks == 1:
-        assert cli(*run.words("--resume max_epoch=2 no_aug_epochs=1", body)).returncode == 0
-        assert run.checkpoint()["step"] == 12
+    assert cli(*run.words("--resume max_epoch=2 no_aug_epochs=1", body)).returncode == 0
+    assert run.checkpoint()["step"] == 12
 
 
 def test_the_distillation_example_learns_from_its_teacher(run, cli):

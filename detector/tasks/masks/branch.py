@@ -79,7 +79,7 @@ class MaskLoss(ShapeLoss):
 
 def _spread(positives: Positives, most: int) -> Positives:
     """Return at most so many of each image's positives, evenly spaced, with the weight of all."""
-    slots = torch.arange(torch.sym_min(positives.anchors.shape[1], most), device=positives.anchors.device)
+    slots = torch.arange(min(positives.anchors.shape[1], most), device=positives.anchors.device)
     count = positives.counts[:, None].clamp(min=most)
     anchors, objects, boxes, weights = (take(column, slots * count // most) for column in positives[:4])
     return Positives(anchors, objects, boxes, weights * count / most, positives.counts.clamp(max=most))
