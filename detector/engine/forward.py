@@ -32,15 +32,10 @@ class Forward(nn.Module):
         """Return the checked terms. Without a batch, return one that merely depends on the model's weights."""
         if batch is None:
             blank = next(self.model.parameters()).new_zeros(1, 3, MIN_SIDE, MIN_SIDE)
-            return {"idle": output_sum(self.model, blank)}
+            raw = self.model(blank)
+            return {"idle": torch.stack([each.sum() for each in (raw if self.model.branch else [raw])]).sum()}
         with autocast(batch.images.device, self.precision):
             return _checked(self.objective(batch))
-
-
-def output_sum(model: DetectionModel, images: Tensor) -> Tensor:
-    """Return a scalar whose backward pass goes through the whole network."""
-    raw = model(images)
-    return torch.stack([each.sum() for each in (raw if model.branch else [raw])]).sum()
 
 
 def across_ranks(exp: Exp, model: DetectionModel, objective: nn.Module) -> nn.Module:

@@ -27,7 +27,7 @@ def norm_silu(x: Tensor, norm: nn.BatchNorm2d) -> Tensor:
 
 class _NormSiLU(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor, norm: nn.BatchNorm2d) -> Tensor:
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor, norm: Any) -> Tensor:
         rows, weight = _as_rows(x), weight.detach()
         statistics = norm.running_mean, norm.running_var, norm.num_batches_tracked
         y, *saved = _run(
