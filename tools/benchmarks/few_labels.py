@@ -1,4 +1,4 @@
-"""What `foundation` and unlabelled photos gain where labels are few, against their targets.
+"""What `foundation` and unlabelled photos gain where labels are few.
 
     python tools/benchmarks/few_labels.py DATA [--tasks ...] [--seeds 0 1] [--jobs 2] [--output DIR] [key=value ...]
 
@@ -21,13 +21,11 @@ FOUNDATION = "foundation=facebook/dinov2-small"
 
 TASKS = {
     "plain": Task("aquarium", "input_size=224 max_epoch=6"),
-    "foundation": Task("aquarium", f"input_size=224 max_epoch=6 {FOUNDATION}", 0.28),
+    "foundation": Task("aquarium", f"input_size=224 max_epoch=6 {FOUNDATION}"),
     "quarter-plain": Task(QUARTER, "input_size=224 max_epoch=24"),
-    TEACHER: Task(QUARTER, f"input_size=224 max_epoch=24 {FOUNDATION}", 0.245),
-    "quarter-unlabelled": Task(
-        QUARTER, "input_size=224 max_epoch=50 unlabelled={rest} teacher={teacher}", 0.215
-    ),
-    "plain-30": Task("aquarium", "input_size=224 max_epoch=30", 0.28),
+    TEACHER: Task(QUARTER, f"input_size=224 max_epoch=24 {FOUNDATION}"),
+    "quarter-unlabelled": Task(QUARTER, "input_size=224 max_epoch=50 unlabelled={rest} teacher={teacher}"),
+    "plain-30": Task("aquarium", "input_size=224 max_epoch=30"),
 }
 
 

@@ -2,7 +2,7 @@
 
     python tools/benchmarks/gpu.py [--batch 32]
 
-The reference is measured if `compare.py` has installed it, or with --install-peer. It needs Linux, and ends
+The reference is measured if `speed.py` has installed it, or with --install-peer. It needs Linux, and ends
 within 8 minutes. The default recipe's speed, eager and compiled, is measured by tools/gpu_check.py.
 """
 

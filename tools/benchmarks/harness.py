@@ -1,4 +1,4 @@
-"""Setting up the peers, and running any side in a process of its own."""
+"""Setting up the peers, and running any side or command in a process of its own."""
 
 import json
 import os
@@ -19,6 +19,16 @@ import psutil
 HERE = Path(__file__).parent
 PEER_ENVIRONMENT = Path(os.environ.get("DETECTOR_PEERS") or HERE.parents[1] / ".venv-peer")
 """The folder that holds an environment for each peer."""
+
+Row = tuple[str, str, str, str]
+"""A line of the table of speed: the work, the baseline, ours, and the ratio."""
+
+
+class Cost(NamedTuple):
+    seconds: float
+    """Of CPU time, which depends little on what runs beside it."""
+    gigabytes: float
+    """The peak of resident memory."""
 
 
 class Peer(NamedTuple):
@@ -77,6 +87,18 @@ def measure(side: str, words: list[object], seconds: float = 900, memory: bool =
     if "first_step_at" in figures:
         figures["first_step_s"] = figures.pop("first_step_at") - started
     return figures | {"peak_mb": peak / 1e6}
+
+
+def detector(*words: object, code: Path = HERE.parents[1]) -> Cost:
+    """Run a command of the checkout `code` on one thread."""
+    command = [sys.executable, "-P", "-m", "detector", *map(str, words)]
+    environment = os.environ | {"OMP_NUM_THREADS": "1", "PYTHONPATH": str(code)}
+    process = subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
+    output = process.stdout.read()
+    _, status, usage = os.wait4(process.pid, 0)
+    if status:
+        sys.exit(output.decode())
+    return Cost(usage.ru_utime + usage.ru_stime, usage.ru_maxrss * 1024 / 1e9)
 
 
 def tree_memory(process: psutil.Process, kinds: tuple[str, ...] = ("Pss:",)) -> int:

@@ -1,10 +1,9 @@
-"""Our side of the comparison. Training and evaluation go through the same functions as the commands."""
+"""Our side of the comparison. Training goes through the same functions as the command."""
 
 import argparse
 import json
 import signal
 import tempfile
-import time
 from contextlib import suppress
 from pathlib import Path
 
@@ -22,9 +21,6 @@ from detector.exp import Exp, get_exp
 from detector.exp.parse import parse_overrides
 from detector.exp.resolve import resolve
 from detector.exp.start import Start
-from detector.losses import YOLOXLoss
-from detector.models.grid import Grid
-from detector.resources import default_threads
 from detector.runtime.session import session
 from detector.runtime.watchdog import Watchdog
 from detector.structures import Batch
@@ -55,16 +51,6 @@ def loading(args: argparse.Namespace) -> Figures:
         torch.set_num_threads(run.exp.num_threads)
         plan = Schedule(run.exp, sum(map(len, run.train.values())) // args.batch).plan
         return workloads.time_batches(TrainLoader(run.exp, run.train, CPU).host_batches(plan, 0), args)
-
-
-def loss(args: argparse.Namespace) -> Figures:
-    raw, targets = workloads.loss_inputs()
-    counts, criterion = torch.full((16,), 30), YOLOXLoss()
-    with session("cpu", None, Watchdog(Exp.stall_minutes)):
-        torch.set_num_threads(default_threads("cpu"))
-        return workloads.time_loss(
-            raw, lambda: sum(criterion(raw, targets, counts, Grid.of((640, 640), (8, 16, 32), CPU)).values())
-        )
 
 
 def training(args: argparse.Namespace) -> Figures:
@@ -101,14 +87,5 @@ def copy_when_needed(prefetcher: DataPrefetcher):
         yield map_tensors(lambda tensor: tensor.to(prefetcher.device), batch)
 
 
-def evaluation(args: argparse.Namespace) -> Figures:
-    exp = get_exp(name="nano").update(data_dir=args.data, test_conf=workloads.CONFIDENCE, device="cpu")
-    images = len(list(args.data.glob("val2017/*")))
-    evaluate = detector.evaluate  # Imported before the clock starts.
-    started = time.perf_counter()
-    results = evaluate(exp, args.weights)
-    return {"ms": 1000 * (time.perf_counter() - started) / images, "ap": results.ap}
-
-
 if __name__ == "__main__":
-    workloads.run_one(loading=loading, loss=loss, training=training, evaluation=evaluation)
+    workloads.run_one(loading=loading, training=training)

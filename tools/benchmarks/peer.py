@@ -1,27 +1,22 @@
 """The reference's side of the comparison, run in its own environment.
 
-Its trainer and evaluator need CUDA, so short loops here call its loader, model, loss, EMA and scorer.
+Its trainer needs CUDA, so a short loop here calls its loader, model, loss and EMA.
 """
 
 import argparse
-import contextlib
-import io
 import json
-import time
+import os
 from collections.abc import Callable
 
 import cv2
 import torch
 import workloads
-import yolox.evaluators  # It imports these two on first use, which must not be timed.
-import yolox.models  # noqa: F401
-from pycocotools.cocoeval import COCOeval
 from workloads import Figures
 from yolox.config import YoloxConfig
 from yolox.data import DataPrefetcher
-from yolox.utils import ModelEMA, postprocess
+from yolox.utils import ModelEMA
 
-# As its own train and eval commands do.
+# As its own train command does.
 cv2.setNumThreads(0)
 
 
@@ -35,32 +30,14 @@ def configuration(args: argparse.Namespace, model: str) -> YoloxConfig:
     if (converted := args.data / "annotations/instances_train.json").exists():  # By `detector convert`.
         config.train_ann, config.train_img_dir = converted.name, "images/train"
         config.num_classes = len(json.loads(converted.read_text())["categories"])
-    if args.workers is not None:
-        config.data_num_workers = args.workers
+    # Its default of four would crowd a small CPU.
+    config.data_num_workers = max(os.cpu_count() // 8, 1) if args.workers is None else args.workers
     return config
 
 
 def training_loader(args: argparse.Namespace, config: YoloxConfig) -> torch.utils.data.DataLoader:
     config.input_size = args.size, args.size
     return config.get_data_loader(args.batch, is_distributed=False)
-
-
-def loss(args: argparse.Namespace) -> Figures:
-    head = configuration(args, "s").get_model().head
-    raw, targets = workloads.loss_inputs()
-    cells = torch.cat(
-        [torch.cartesian_prod(*[torch.arange(640.0 / stride)] * 2).flip(1) for stride in head.strides]
-    )
-    strides = torch.cat([torch.full(((640 // stride) ** 2, 1), float(stride)) for stride in head.strides])
-
-    def total() -> torch.Tensor:
-        # Its loss takes decoded boxes, where ours decodes for itself.
-        boxes = torch.cat([raw[..., :2] + cells, raw[..., 2:4].exp()], dim=2) * strides
-        decoded = torch.cat([boxes, raw[..., 4:]], dim=2)
-        grid = [cells[None, :, 0]], [cells[None, :, 1]], [strides.T]
-        return head.get_losses(None, *grid, targets, decoded, [], dtype=raw.dtype)[0]
-
-    return workloads.time_loss(raw, total)
 
 
 def training(args: argparse.Namespace) -> Figures:
@@ -84,25 +61,5 @@ def training(args: argparse.Namespace) -> Figures:
             return clock.figures()
 
 
-@torch.no_grad()
-def evaluation(args: argparse.Namespace) -> Figures:
-    started = time.perf_counter()
-    config = configuration(args, "nano")
-    model = config.get_model().eval()
-    model.load_state_dict(torch.load(args.weights, weights_only=True)["model"])
-    evaluator, found = config.get_evaluator(args.batch, is_distributed=False), []
-    for images, _, sizes, ids in evaluator.dataloader:
-        outputs = postprocess(model(images), config.num_classes, workloads.CONFIDENCE, config.nmsthre)
-        found += evaluator.convert_to_coco_format(outputs, sizes, ids)
-    truth = evaluator.dataloader.dataset.coco
-    truth.dataset.setdefault("info", {})
-    with contextlib.redirect_stdout(io.StringIO()):
-        scorer = COCOeval(truth, truth.loadRes(found), "bbox")
-        scorer.evaluate()
-        scorer.accumulate()
-        scorer.summarize()
-    return {"ms": 1000 * (time.perf_counter() - started) / len(truth.imgs), "ap": scorer.stats[0]}
-
-
 if __name__ == "__main__":
-    workloads.run_one(loss=loss, training=training, evaluation=evaluation)
+    workloads.run_one(training=training)

@@ -1,4 +1,4 @@
-"""The accuracy of `recipe="auto"` on real datasets, against its targets.
+"""The accuracy of `recipe="auto"` on real datasets.
 
     python tools/benchmarks/recipes.py DATA [--tasks ...] [--seeds 0 1] [--jobs 2] [--output DIR] [key=value ...]
 
@@ -10,9 +10,7 @@ Finished runs are found again in the output folder, so the benchmark can be stop
 
 import argparse
 import json
-import os
 import shlex
-import subprocess
 import sys
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -26,20 +24,20 @@ import harness
 class Task(NamedTuple):
     data: str
     settings: str
-    target: float | None = None
     pretrained: bool = True
 
 
 TASKS = {
-    "football": Task("football", "max_epoch=10", 0.53),
+    "football": Task("football", "max_epoch=10"),
     "football-whole": Task("football", "max_epoch=10 train_on_crops=false"),
     "football-brief": Task("football", "max_epoch=5"),
     "football-brief-stride-4": Task("football", "max_epoch=5 strides=4,8,16,32"),
-    "road-signs": Task("road-signs", "input_size=192 max_epoch=8", 0.745),
-    "aquarium": Task("aquarium", "input_size=416 max_epoch=10", 0.345),
-    "bccd": Task("bccd", "input_size=416 max_epoch=10", 0.61),
-    "bccd-scratch": Task("bccd", "input_size=320 max_epoch=30", 0.58, pretrained=False),
-    "coco-tta": Task("coco", "--tta", 0.34),
+    "road-signs": Task("road-signs", "input_size=192 max_epoch=8"),
+    "road-signs-shared": Task("road-signs", "input_size=192 max_epoch=8 mosaic_window=32"),
+    "aquarium": Task("aquarium", "input_size=416 max_epoch=10"),
+    "bccd": Task("bccd", "input_size=416 max_epoch=10"),
+    "bccd-scratch": Task("bccd", "input_size=320 max_epoch=30", pretrained=False),
+    "coco-tta": Task("coco", "--tta"),
     "long": Task("bccd", "input_size=160 max_epoch=60"),
     "long-yolox": Task("bccd", "input_size=160 max_epoch=60 recipe=yolox"),
 }
@@ -63,26 +61,15 @@ def measure(name: str, task: Task, seed: int, args: argparse.Namespace) -> tuple
         ]
         if "max_epoch" in task.settings:
             words += ["batch_size=8", f"seed={seed}", "eval_interval=1000", *args.settings]
-            seconds = detector("train", *words, f"output_dir={folder}", "exp_name=run", "--overwrite")
+            cost = harness.detector("train", *words, f"output_dir={folder}", "exp_name=run", "--overwrite")
             ap = json.loads((folder / "run/metrics.jsonl").read_text().splitlines()[-1])["ap"]
         else:
-            seconds = detector("eval", *words, "--json", folder / "scores.json")
+            cost = harness.detector("eval", *words, "--json", folder / "scores.json")
             ap = json.loads((folder / "scores.json").read_text())["stats"][0]
-        result.write_text(json.dumps([ap, seconds]))
+        result.write_text(json.dumps([ap, cost.seconds]))
     ap, seconds = json.loads(result.read_text())
     print(f"{name}, seed {seed}: AP {ap:.4f} in {seconds:.0f} s", file=sys.stderr, flush=True)
     return ap, seconds
-
-
-def detector(*words: object) -> float:
-    """Run a command, and return its CPU seconds, which depend little on what runs beside it."""
-    command = [sys.executable, "-m", "detector", *map(str, words)]
-    process = subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
-    output = process.stdout.read()
-    _, status, usage = os.wait4(process.pid, 0)
-    if status:
-        sys.exit(output)
-    return usage.ru_utime + usage.ru_stime
 
 
 def main(
@@ -104,17 +91,11 @@ def main(
             name: [pool.submit(measure, name, tasks[name], seed, args) for seed in args.seeds]
             for name in args.tasks
         }
-    print(
-        harness.machine(),
-        "",
-        "| Task | Mean AP | Each seed | Target | CPU seconds |",
-        "|---" * 5 + "|",
-        sep="\n",
-    )
+    print(f"{harness.machine()}\n\n| Task | Mean AP | Each seed | CPU seconds |\n|---|---|---|---|")
     for name, results in runs.items():
         aps, seconds = zip(*(result.result() for result in results), strict=True)
         each = ", ".join(f"{ap:.3f}" for ap in aps)
-        print(f"| {name} | {fmean(aps):.3f} | {each} | {tasks[name].target or ''} | {fmean(seconds):.0f} |")
+        print(f"| {name} | {fmean(aps):.3f} | {each} | {fmean(seconds):.0f} |")
 
 
 if __name__ == "__main__":

@@ -10,11 +10,10 @@ Finished steps are found again in the output folder.
 
 import argparse
 import json
-import subprocess
-import sys
 from pathlib import Path
 from typing import NamedTuple
 
+import harness
 import numpy as np
 
 from detector.boxes import iou
@@ -92,13 +91,9 @@ def written(folder: Path, **splits: Index) -> Path:
     return folder
 
 
-def detector(*words: object) -> None:
-    subprocess.run([sys.executable, "-m", "detector", *map(str, words)], check=True, capture_output=True)
-
-
 def findings(run: Path, data: Path, split: str) -> list[dict]:
     if not (listed := data.with_suffix(".json")).exists():
-        detector("review", "-c", run, f"data_dir={data}", "--split", split, "--json", listed)
+        harness.detector("review", "-c", run, f"data_dir={data}", "--split", split, "--json", listed)
     return json.loads(listed.read_text())
 
 
@@ -128,7 +123,9 @@ def main() -> None:
     data, run = written(root / "data", train=train, val=clean["val"]), root / "nano"
     if not (run / "best_ckpt.pth").exists():
         model = "-n", "yolox-nano", "-c", args.weights
-        detector("train", *model, f"data_dir={data}", *TRAINING, f"output_dir={root}", "-expn", run.name)
+        harness.detector(
+            "train", *model, f"data_dir={data}", *TRAINING, f"output_dir={root}", "-expn", run.name
+        )
 
     rows = [["Found", "Planted", *(f"val, seed {seed}" for seed in args.seeds), "Planted", "train"]]
     top = findings(run, data, "train")[: len(in_training)]

@@ -1,7 +1,4 @@
-"""How long the commands keep a user waiting: for help, for one photo, and for a video.
-
-python tools/benchmarks/speed_commands.py DATA
-"""
+"""How long the commands keep a user waiting: for help, for one photo, and for a video."""
 
 import compileall
 import os
@@ -9,7 +6,6 @@ import resource
 import shutil
 import subprocess
 import sys
-import tempfile
 import time
 from collections.abc import Iterator
 from fractions import Fraction
@@ -17,6 +13,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import cv2
+import harness
 
 import detector
 from detector.inference.video import VideoWriter
@@ -61,8 +58,7 @@ class Finished(NamedTuple):
     output: str
 
 
-def rows(data: Path, folder: Path) -> Iterator[tuple[str, str, str, str]]:
-    """Yield the work, the baseline, ours, and the ratio."""
+def rows(data: Path, folder: Path) -> Iterator[harness.Row]:
     model, photo = data / "weights/yolox_nano.onnx", min((data / "coco/val2017").glob("*.jpg"))
     # As pip installs it, with bytecode.
     compileall.compile_dir(shutil.copytree(Path(detector.__file__).parent, folder / "detector"), quiet=1)
@@ -78,8 +74,8 @@ def rows(data: Path, folder: Path) -> Iterator[tuple[str, str, str, str]]:
         "A mistyped setting": least("-m", "detector", "train", "-n", "yolox-s", "max_epoc=3"),
         "`predict` on one photo, nano as ONNX": one_photo,
     }.items():
-        baseline = f"importing torch and torchvision: {torch.cpu:.2f} s"
-        yield f"{work}, CPU time", baseline, f"{ours.cpu:.2f} s", f"{ours.cpu / torch.cpu:.2f}"
+        baseline = f"Importing torch and torchvision: {torch.cpu:.2f} s"
+        yield work, baseline, f"{ours.cpu:.2f} s", f"{ours.cpu / torch.cpu:.2f}"
 
     video = pan_over(photo, folder / "pan.mp4")
     stages = [float(each) for each in python(folder, "-c", STAGES, model, video, alone=True).output.split()]
@@ -91,7 +87,7 @@ def rows(data: Path, folder: Path) -> Iterator[tuple[str, str, str, str]]:
     )
     yield (
         f"`predict` on 1080p video with its annotated copy, nano as ONNX, {CORES} cores",
-        f"what its stages' CPU times allow ({each}): {allowed:.1f} frames/s",
+        f"What its stages' CPU times allow ({each}): {allowed:.1f} frames/s",
         f"{rate:.1f} frames/s",
         f"{rate / allowed:.2f}",
     )
@@ -124,9 +120,3 @@ def pan_over(photo: Path, path: Path) -> Path:
         video.write(scene[number:, 3 * number :][:1080, :1920].copy(), number / 30, 1 / 30)
     video.close()
     return path
-
-
-if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as scratch:
-        for row in rows(Path(sys.argv[1]).resolve(), Path(scratch)):
-            print(*row, sep=" | ", flush=True)

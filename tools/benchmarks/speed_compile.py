@@ -14,6 +14,7 @@ from itertools import islice
 from pathlib import Path
 from statistics import median
 
+import harness
 import torch
 
 from detector.checkpoint import load_checkpoint
@@ -29,19 +30,19 @@ from detector.runtime.watchdog import Watchdog
 STEPS = 9
 
 
-def rows(data: Path, folder: Path) -> Iterator[tuple[str, str, str, str]]:
+def rows(data: Path, folder: Path) -> Iterator[harness.Row]:
     with tempfile.TemporaryDirectory(dir=folder) as cache:
         # torch keeps its precompiled headers under TMPDIR, whatever its cache is.
         cold = {"TMPDIR": cache, "TORCHINDUCTOR_CACHE_DIR": cache, "TORCHINDUCTOR_COMPILE_THREADS": "1"}
         command = [sys.executable, __file__, data]
         done = subprocess.run(command, env=os.environ | cold, stdout=subprocess.PIPE, check=True)
     first, eager, compiled = json.loads(done.stdout)
-    yield "`compile=true`, nano at 416, cold cache: CPU time to the first step", "", f"{first:.0f} s", ""
+    yield "`compile=true`, nano at 416, to the first step from a cold cache", "", f"{first:.0f} s", ""
     yield (
-        "Its later steps, against eager ones",
-        f"{1000 * eager:.0f} ms",
+        "… its later steps",
+        f"Eager {1000 * eager:.0f} ms",
         f"{1000 * compiled:.0f} ms",
-        f"{eager / compiled:.2f}",
+        f"{eager / compiled:.2f}× as fast",
     )
 
 

@@ -10,9 +10,9 @@ import recipes
 from recipes import Task
 
 TASKS = {
-    "rotated": Task("rotated-cars", "task=rotated input_size=416 max_epoch=10", 0.47),
-    "keypoints": Task("glue-tubes", "task=keypoints input_size=256 max_epoch=30", 0.45),
-    "masks": Task("car-parts", "task=masks input_size=256 max_epoch=10", 0.35),
+    "rotated": Task("rotated-cars", "task=rotated input_size=416 max_epoch=10"),
+    "keypoints": Task("glue-tubes", "task=keypoints input_size=256 max_epoch=30"),
+    "masks": Task("car-parts", "task=masks input_size=256 max_epoch=10"),
     "masks-as-boxes": Task("car-parts", "input_size=256 max_epoch=10"),
 }
 

@@ -7,15 +7,8 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 
 import torch
-from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
 
 Figures = dict[str, float]
-
-LOSS_REPEATS = 3
-CONFIDENCE = 0.001
-
-_HOST_READS = ("_local_scalar_dense", "nonzero", "masked_select")
 
 
 def time_batches(batches: Iterable[object], args: argparse.Namespace) -> Figures:
@@ -32,44 +25,6 @@ def time_batches(batches: Iterable[object], args: argparse.Namespace) -> Figures
         if args.in_trainer:
             layer(torch.ones(4, 3, 640, 640)).relu().sum().backward()
     return {"cpu_ms": 1000 * sum(seconds[args.warmup :]) / (args.steps * args.batch)}
-
-
-def loss_inputs() -> tuple[Tensor, Tensor]:
-    """Head outputs for 16 images at 640, as from a model in mid-training, and 30 boxes for each."""
-    torch.manual_seed(0)
-    raw = torch.randn(16, 8400, 85) + torch.tensor([0.5, 0.5, 1.5, 1.5] + [-4.0] * 81)
-    sides = 16 * 20 ** torch.rand(16, 30, 2)
-    centres = sides / 2 + torch.rand(16, 30, 2) * (640 - sides)
-    return raw.requires_grad_(), torch.cat([torch.randint(80, (16, 30, 1)), centres, sides], dim=2)
-
-
-def time_loss(raw: Tensor, loss: Callable[[], Tensor]) -> Figures:
-    with _Census() as census:
-        (value := loss()).backward()
-    started = time.perf_counter()
-    for _ in range(LOSS_REPEATS):
-        raw.grad = None
-        loss().backward()
-    milliseconds = 1000 * (time.perf_counter() - started) / LOSS_REPEATS
-    return {
-        "ms": milliseconds,
-        "operations": census.operations,
-        "host_reads": census.reads,
-        "loss": value.item(),
-    }
-
-
-class _Census(TorchDispatchMode):
-    operations = reads = 0
-
-    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        name = func.overloadpacket.__name__
-        masked = name in ("index", "index_put", "index_put_") and any(
-            index is not None and index.dtype == torch.bool for index in args[1]
-        )
-        self.operations += 1
-        self.reads += masked or name in _HOST_READS
-        return func(*args, **(kwargs or {}))
 
 
 class StepClock:
@@ -107,7 +62,6 @@ def run_one(**workloads: Callable[[argparse.Namespace], Figures]) -> None:
     parser.add_argument(
         "--data", type=Path, help="a folder with val2017/ and annotations/instances_val2017.json"
     )
-    parser.add_argument("--weights", type=Path)
     parser.add_argument("--model", default="s")
     parser.add_argument("--device", default="cpu")
     for name, default in {"size": 640, "batch": 4, "warmup": 1, "steps": 3, "workers": None}.items():

@@ -1,9 +1,4 @@
-"""The data layer: a sample's time beside Ultralytics', and the memory that frames of 8000×6000 take.
-
-    python tools/benchmarks/speed_data.py DATA_FOLDER
-
-DATA_FOLDER holds coco/, as compare.py wants it. It needs Linux.
-"""
+"""The peak memory of training on frames of 8000×6000, of caching them, and of checking them."""
 
 import re
 import subprocess
@@ -13,16 +8,14 @@ import time
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
-from statistics import median
 
-import compare
 import cv2
 import harness
 import numpy as np
 
 from detector.datasets.images.cache import reclaim_memory
 
-FRAME, CELL, ROUNDS = (6000, 8000), 400, 3
+FRAME, CELL = (6000, 8000), 400
 TRAIN = "-m detector train -n yolox-nano -b 8 cache=off device=cpu data_num_workers=0 print_interval=1 seed=0"
 FILL = f"""
 import sys
@@ -31,37 +24,7 @@ ImageStore(load_dataset(sys.argv[1]).splits["train"], {FRAME}, "ram")
 """
 
 
-def rows(data: Path, folder: Path) -> Iterator[tuple[str, str, str, str]]:
-    yield sample_row(data, folder)
-    yield from memory_rows(data, folder)
-
-
-def sample_row(data: Path, folder: Path) -> tuple[str, str, str, str]:
-    harness.install_peer("peer_ultralytics")
-    photos = compare.list_photos(data / "coco", folder / "photos")
-    words = [
-        *compare.LOADING.split(),
-        "--in-trainer",
-        "--data",
-        photos,
-        "--settings",
-        "recipe=auto",
-        "cache=off",
-    ]
-    rounds = [
-        [harness.measure(side, words)["cpu_ms"] for side in ("peer_ultralytics", "ours")]
-        for _ in range(ROUNDS)
-    ]
-    theirs, ours = np.median(rounds, axis=0)
-    return (
-        "A 640 sample with default augmentation, in the trainer, uncached",
-        f"Ultralytics {theirs:.1f} ms",
-        f"{ours:.1f} ms",
-        f"{median(peer / own for peer, own in rounds):.2f}× as fast",
-    )
-
-
-def memory_rows(data: Path, folder: Path) -> Iterator[tuple[str, str, str, str]]:
+def rows(data: Path, folder: Path) -> Iterator[harness.Row]:
     jpegs, pngs = frames(data, folder / "jpegs", ".jpg", 17), frames(data, folder / "pngs", ".png", 9)
     train = [*TRAIN.split(), f"data_dir={jpegs}", f"output_dir={folder}"]
     check = ["-m", "detector", "check", pngs, "--output", folder / "sheets"]
@@ -70,7 +33,7 @@ def memory_rows(data: Path, folder: Path) -> Iterator[tuple[str, str, str, str]]
         ("Filling the cache with 16 such frames, beyond the cache", ["-c", FILL, jpegs], "Cached 16 of"),
         ("`check` on nine such PNGs", check, "Look over"),
     ]:
-        yield f"{work}: peak memory", "", f"{peak_bytes(words, until) / 1e9:.2f} GB", ""
+        yield f"{work}, peak memory", "", f"{peak_bytes(words, until) / 1e9:.2f} GB", ""
     reclaim_memory()
 
 
@@ -102,9 +65,3 @@ def peak_bytes(words: list[object], until: str) -> int:
         if not re.search(until, output := Path(log.name).read_text()):
             raise RuntimeError(f"{words} failed:\n{output[-3000:]}")
     return peak
-
-
-if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as scratch:
-        for row in rows(Path(sys.argv[1]), Path(scratch)):
-            print(f"| {' | '.join(row)} |", flush=True)
