@@ -198,7 +198,8 @@ def test_on_cuda_it_gives_what_the_cpu_gives():
 
 
 @pytest.mark.skipif(
-    "DETECTOR_XLA_PYTHON" not in os.environ, reason="set DETECTOR_XLA_PYTHON to a Python with torch_xla"
+    "DETECTOR_XLA_PYTHON" not in os.environ,
+    reason="set DETECTOR_XLA_PYTHON to a Python with torch_xla 2.9 and detector",
 )
 def test_it_feeds_training_steps_on_xla(shapes):
     environment = os.environ | {"PJRT_DEVICE": "CPU", "PYTHONPATH": str(Path(__file__).parents[2])}
