@@ -1219,9 +1219,8 @@ def _open_ncnn(ncnn: ModuleType, path: Path, gpu: int | None, threads: int) -> S
     net.opt.use_fp16_packed = net.opt.use_fp16_storage = net.opt.use_fp16_arithmetic = False
     if net.load_param(str(path)) or net.load_model(str(path.with_suffix(".bin"))):
         raise ValueError("ncnn cannot read it.")
-    names = sorted(
-        name for name in net.output_names() if name.startswith("out")
-    )  # It lists every unread blob.
+    # It lists every unread blob.
+    names = sorted(name for name in net.output_names() if name.startswith("out"))
 
     def run(pixels: Array) -> list[Array]:
         with net.create_extractor() as extractor:

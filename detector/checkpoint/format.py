@@ -183,9 +183,8 @@ def load_checkpoint(path: str | Path) -> Checkpoint:
         stored = {key: content[key] for key in _STORED_AS_THEY_ARE}
         if "foundation" in content:
             stored["foundation"] = foundation = _restore_foundation(content["foundation"], path)
-            if not content["settings"].get(
-                "foundation"
-            ):  # It was a path, which deployable files leave behind.
+            # It was a path, which deployable files leave behind.
+            if not content["settings"].get("foundation"):
                 content["settings"] |= {"foundation": foundation.name}
         return Checkpoint(weights, path=path, **restore_model(content), **stored)
     except KeyError as error:

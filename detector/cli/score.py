@@ -146,9 +146,8 @@ def _load(args: argparse.Namespace) -> tuple[Dataset, list[Detections]]:
             return bool(read_detections(args.results, dataset.splits["val"]))
         return False
 
-    split = (
-        "val" if _is_lone_file(args.data) else args.split
-    )  # A lone file is one split, whatever it is called.
+    # A lone file is one split, whatever it is called.
+    split = "val" if _is_lone_file(args.data) else args.split
     dataset = images_to_score(read, split, holds_all_detections)
     if split is None and "all" in dataset.splits:  # They may be of a run that held out files by name.
         with splitting_by("name"), suppress(DataError):

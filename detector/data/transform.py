@@ -47,9 +47,8 @@ class TransformRunner:
         if original is not None and not np.array_equal(result.labels, original.labels):
             return original
         objects = result.objects.clipped(frame(shape))
-        if not np.allclose(
-            objects.boxes, result.boxes, atol=UNMOVED
-        ):  # Rounding is no reason to change a box's bits.
+        # Rounding is no reason to change a box's bits.
+        if not np.allclose(objects.boxes, result.boxes, atol=UNMOVED):
             result = replace(result, targets=objects.to_targets())
         kept = split_targets(result.targets)[1][:, 2:].min(axis=1) > MIN_BOX
         return replace(

@@ -90,9 +90,8 @@ class _Merged:
         if reason:
             self._list_unread(draft, [*fills, *new, *repeats, *conflicts], reason)
             for i in fills:
-                if (
-                    not gives_way or files[i] in self._unlabelled
-                ):  # A person's "nothing here" beats a prediction.
+                # A person's "nothing here" beats a prediction.
+                if not gives_way or files[i] in self._unlabelled:
                     detail = f"labelled in {draft.origins[i]}"
                     self.problems.append(Problem(Kind.FALSE_BACKGROUND, files[i], detail))
             return

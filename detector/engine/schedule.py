@@ -161,9 +161,8 @@ class TimeBudget:
         )
         # A run that ended at this very step would miss its decay and its final phase.
         least = schedule.step // schedule.steps_per_epoch + 1
-        if (
-            schedule.step < schedule.steps_per_epoch / 4
-        ):  # A few early steps alone never cut a run to one epoch.
+        # A few early steps alone never cut a run to one epoch.
+        if schedule.step < schedule.steps_per_epoch / 4:
             least += 1
         changed = schedule.fit_into_budget(
             pace, pace * self._validation_batches * _EVALUATION_OVER_TRAINING, least

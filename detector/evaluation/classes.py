@@ -59,9 +59,8 @@ def coinciding(index: Index) -> Ints:
         rows = rows[rows + step < len(order)]
         rows = rows[(owners[rows] == owners[rows + step]) & (boxes[rows + step, 0] <= reach[rows])]
         same = rows[iou(boxes[rows], boxes[rows + step]) > ONE_OBJECT_IOU]
-        if (
-            shapes is not None
-        ):  # Rotated boxes that cross have much the same upright box, yet NMS leaves both.
+        # Rotated boxes that cross have much the same upright box, yet NMS leaves both.
+        if shapes is not None:
             same = same[_nms_overlaps(objects, order[same], order[same + step]) > ONE_OBJECT_IOU]
         pairs.append(order[[same, same + step]])
     return np.hstack(pairs)

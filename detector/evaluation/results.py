@@ -181,10 +181,8 @@ class _Record(msgspec.Struct):
 def task_of_results(path: Path) -> TaskName:
     """Return the task that a results file is for, going by the shape that its first detection has."""
     first = None
-    with (
-        suppress(OSError, ValueError, RecursionError),
-        path.open("rb") as file,
-    ):  # The whole may take gigabytes.
+    # The whole may take gigabytes.
+    with suppress(OSError, ValueError, RecursionError), path.open("rb") as file:
         if (head := file.read(_HEAD_BYTES).decode(errors="replace").lstrip()).startswith("["):
             first, _ = json.JSONDecoder().raw_decode(head[1:].lstrip())
     first = first or next(iter(_load_records(path)), None)

@@ -36,9 +36,8 @@ def way_of(convolution, model):
 
 @pytest.mark.parametrize("level", [0, 1])
 def test_an_outlying_channel_is_found_wherever_it_lies_and_rescaled(tmp_path, level, monkeypatch):
-    monkeypatch.setattr(
-        quantize, "_MOST_KEPT_IN_FP32", 0
-    )  # With random weights, any layer may be worth sparing.
+    # With random weights, any layer may be worth sparing.
+    monkeypatch.setattr(quantize, "_MOST_KEPT_IN_FP32", 0)
     # With ReLU, a channel can be scaled up and its readers' weights down, and the network stays the same.
     model = model_with("relu", tmp_path)
     writer, reader = (unit.conv for unit in model.head.reg_convs[level])
@@ -146,6 +145,5 @@ def test_nano_keeps_its_ap_at_under_40_percent_of_its_size(real_data, tmp_path):
     model = detector.load(real_data / "weights/yolox_nano.pth", Nano().update(**settings))
     path = detector.export(model, tmp_path / "m.onnx", precision="int8", opset=13, score=False)
     assert size_of(path) < 0.4 * weights_size(model)
-    assert (
-        detector.evaluate(Exp().update(**settings), path).ap > 0.319 - 0.008
-    )  # YOLOX's own code scores 0.319.
+    # YOLOX's own code scores 0.319.
+    assert detector.evaluate(Exp().update(**settings), path).ap > 0.319 - 0.008

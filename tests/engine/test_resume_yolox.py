@@ -58,9 +58,8 @@ def test_a_yolox_run_goes_on_in_its_own_folder_and_loses_no_file(run, cli, class
         )
     for name in ("yolox_latest", "yolox_best"):
         assert (run.folder / f"{name}_ckpt.pth").read_bytes() == theirs
-    assert (
-        "The best AP was 0.00" in result.stderr
-    )  # What these weights score here, not the 0.9 that they claim.
+    # What these weights score here, not the 0.9 that they claim.
+    assert "The best AP was 0.00" in result.stderr
     assert (run.folder / "train_log.txt").read_text().startswith("their log")
 
 

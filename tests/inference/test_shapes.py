@@ -348,8 +348,7 @@ def test_a_sheet_of_predictions_shows_shapes_at_its_own_size(finder, tmp_path, t
     cv2.imwrite(tmp_path / "a.png", scene())
     store = ImageStore(Index.from_records(CLASSES, [Record(tmp_path / "a.png", SIZE)]), SIZE)
     sheet = prediction_sheet(store, [finder(task)(scene(BAR), channels="bgr")])
-    x, y = (points_of(BAR)[2] * sheet.shape[1] / SIZE[1]).astype(
-        int
-    )  # On a long side, and inside its upright box.
+    # On a long side, and inside its upright box.
+    x, y = (points_of(BAR)[2] * sheet.shape[1] / SIZE[1]).astype(int)
     assert sheet[y - 2 : y + 3, x - 2 : x + 3].any()
     assert not sheet[y - 25 : y - 10, x : x + 15].any()

@@ -56,9 +56,8 @@ def test_it_keeps_all_weights_and_starts_with_their_outputs(vit, backbone, logs)
     assert load_for_fine_tuning(model, Checkpoint(plain.state_dict()), CLASSES) == []
     assert not any("Not loaded" in line for line in logs)
     images = plain.pixels.convert(255 * torch.rand(2, 3, 64, 96))
-    with (
-        torch.no_grad()
-    ):  # In training mode, since without fitted statistics the output hardly depends on the input.
+    # In training mode, since without fitted statistics the output hardly depends on the input.
+    with torch.no_grad():
         torch.testing.assert_close(model(images), plain(images), atol=1e-2, rtol=0)
 
 

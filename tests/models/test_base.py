@@ -81,9 +81,8 @@ def test_the_example_resumes_to_the_same_bits(cli, shapes, tmp_path):
 
 @pytest.mark.parametrize(("form", "written"), [(None, "decoded"), ("nms", "nms")])
 def test_the_example_exports(trained, model, tmp_path, form, written):
-    model = model.with_options(
-        agnostic=False
-    )  # AP counts second-best classes, which a graph's NMS would drop.
+    # AP counts second-best classes, which a graph's NMS would drop.
+    model = model.with_options(agnostic=False)
     path = detector.export(model, tmp_path / "m.onnx", form=form, opset=17, score=False)
     exported = detector.load(path, device="cpu")
     assert exported.backend.metadata["form"] == written

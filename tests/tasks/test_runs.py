@@ -87,9 +87,8 @@ def test_a_new_run_has_the_task_of_its_weights_unless_given_another(taught, cli,
     assert run.settings()["task"] == "keypoints"
     assert "Not loaded" not in succeeds(cli(*other_run.words(f"{settings} task=masks"))).stderr
     assert other_run.checkpoint()["task"] == "masks"
-    assert (
-        other_run.settings()["lr"] > 2 * run.settings()["lr"]
-    )  # It knows the classes, but has a task to learn.
+    # It knows the classes, but has a task to learn.
+    assert other_run.settings()["lr"] > 2 * run.settings()["lr"]
     refuses(cli(*other_run.words(f"{settings} task=rotated --resume")), "task")
     refuses(cli("eval", "-c", run.folder, "task=masks"), "task=keypoints")
 

@@ -110,9 +110,8 @@ def measure_symmetry(indexes: Sequence[Index]) -> Symmetry:
     closeness, matched = matches(crops)
 
     def preference(changed: NDArray[np.float32]) -> float:
-        return 0.5 + float(np.sign((closeness - changed).round(5)).sum()) / (
-            2 * max(len(crops), 1)
-        )  # A tie counts half.
+        # A tie counts half.
+        return 0.5 + float(np.sign((closeness - changed).round(5)).sum()) / (2 * max(len(crops), 1))
 
     sharp = preference(matches(np.roll(crops, _SIDE // 2, axis=(1, 2)))[0]) >= _SHARP
     at_all_angles = all(index.task.lie_at_all_angles(index) for index in indexes)

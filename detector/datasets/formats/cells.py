@@ -42,9 +42,8 @@ def _box(item: object, row: dict[str, str], where: str) -> Box:
         return (), row | dict(zip(columns.CORNER_AND_SIZE, map(str, item), strict=True))
     if isinstance(item, dict):
         fields = {str(key): value for key, value in item.items()}
-        if isinstance(
-            inner := fields.pop("coordinates", None), dict
-        ):  # CreateML's, whose x, y are the centre.
+        # CreateML's, whose x, y are the centre.
+        if isinstance(inner := fields.pop("coordinates", None), dict):
             fields |= {f"c{key}" if key in ("x", "y") else str(key): value for key, value in inner.items()}
         values, found = list(fields.values()), columns.meanings(list(fields))
         cells = row | {meaning: str(values[at]) for meaning, at in found.items() if meaning != "image"}

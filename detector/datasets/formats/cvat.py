@@ -211,9 +211,8 @@ def _painted(shape: Element, where: str) -> Rings:
     """Trace a mask, which is coded row by row within its box, as runs of background and object in turn."""
     left, top, width, height = _numbers(shape, where, "left", "top", "width", "height")
     runs = [number(run, f"{where} rle") for run in shape.get("rle", "").split(",")]
-    if sum(runs) == (width + 1) * (
-        height + 1
-    ):  # The first versions with masks stated each side a pixel short.
+    # The first versions with masks stated each side a pixel short.
+    if sum(runs) == (width + 1) * (height + 1):
         width, height = width + 1, height + 1
     are_counts = all(each >= 0 and each.is_integer() for each in (*runs, width, height))
     if not (are_counts and 0 < sum(runs) == width * height <= _MOST_PIXELS):

@@ -32,10 +32,8 @@ def image_digests(index: Index) -> list[str]:
                 if index.reader and not index.is_file(i)
                 else index.path(i).read_bytes()
             )
-        except (
-            OSError,
-            DataError,
-        ):  # It is the same as itself only. Reading its pixels will say what is wrong.
+        except (OSError, DataError):
+            # It is the same as itself only. Reading its pixels will say what is wrong.
             content = ascii(index.files[i]).encode()
         return digest_of(content if isinstance(content, bytes) else content.tobytes())
 

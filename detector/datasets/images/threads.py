@@ -32,9 +32,8 @@ def map_within_budget(
             while jobs and (is_huge or held + needed > BUDGET or len(jobs) >= _AHEAD * threads):
                 held -= jobs[0][1]
                 yield jobs.popleft()[0].result()
-            if (
-                is_huge and not met_huge
-            ):  # It fits into none of the blocks that a step has freed, nor they into its.
+            # It fits into none of the blocks that a step has freed, nor they into its.
+            if is_huge and not met_huge:
                 release_freed_memory()
                 met_huge = True
             if is_huge or threads == 1:

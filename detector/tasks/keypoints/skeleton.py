@@ -109,9 +109,8 @@ class Skeleton:
         if len(sigmas) not in (0, 1, len(self)):
             raise DataError(f"keypoint_sigmas needs a value for each of the {self}, or just one for all.")
         flipped = self.of(self.names, self.edges, flip_idx) if flip_idx else self
-        usual = (
-            self.sigmas if flipped.names == self.names else flipped.sigmas
-        )  # It may show them to be COCO's.
+        # It may show them to be COCO's.
+        usual = self.sigmas if flipped.names == self.names else flipped.sigmas
         return replace(flipped, sigmas=(tuple(sigmas) * len(self))[: len(self)] or usual)
 
 
