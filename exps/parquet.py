@@ -70,12 +70,14 @@ class Exp(Nano):
         return Path.cwd() if self.url else super().find_data(splits)
 
     def get_data(self, folder, splits):
-        if str(folder) in self.extra_data:  # Such as corrected labels, in a format of files.
-            return super().get_data(folder, splits)
-        fs, top = fsspec.url_to_fs(self.url or str(folder))
+        is_extra = str(folder) in self.extra_data
+        source = str(folder) if is_extra or not self.url else self.url
+        fs, top = fsspec.url_to_fs(source)
         files = [path.removeprefix(top).lstrip("/") for path in fs.find(top) if path.endswith(".parquet")]
+        if is_extra and not files:  # Such as corrected labels, in a format of files.
+            return super().get_data(folder, splits)
         if not files:
-            raise DataError(f"There are no parquet files in {self.url or folder}.")
+            raise DataError(f"There are no parquet files in {source}.")
         shards = {
             split: [file for file in files if Path(file).name.startswith(split)]
             for split in ("train", "val", "test")

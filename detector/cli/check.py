@@ -119,6 +119,10 @@ def _read_experiment(args: argparse.Namespace) -> tuple[Dataset, Size]:
     folders = data_folders(exp, splits)
     if len(folders) > 1:
         raise SettingError(f"{args.exp_file} has several sources. Check each in turn, with data_dir=FOLDER.")
+    if exp.extra_data:
+        logger.info(
+            "Of extra_data, only the corrections to this dataset count here. Check each folder by itself."
+        )
     check_json_destination(args.json, folders)
     return read_folder(exp, folders[0], splits), exp.input_size
 

@@ -179,7 +179,13 @@ def _labelled(index: Index) -> _Mask:
 
 
 def _draws(index: Index) -> NDArray[np.float64]:
-    return np.array([_draw(fold(stem(name)).partition(".rf.")[0]) for name in index.names])
+    """Images from code go by their content, since their names may be mere row numbers."""
+    digests = index.digests or [""] * len(index)
+    keys = (
+        digest or fold(stem(name)).partition(".rf.")[0]
+        for name, digest in zip(index.names, digests, strict=True)
+    )
+    return np.array([*map(_draw, keys)])
 
 
 def _draws_by_group(draws: NDArray[np.float64], found: Groups) -> NDArray[np.float64]:

@@ -307,6 +307,15 @@ class Index:
         """Return the same images with only the boxes in the (boxes,) `mask`."""
         return self if mask.all() else self._with_rows(np.flatnonzero(mask), offsets_of(mask)[self.offsets])
 
+    def with_boxes_of(self, other: Index) -> Index:
+        """Return the same images, each with the boxes that it has in `other` after its own."""
+        both = join_indexes([self, other])
+        owners = both.owners() % len(self)
+        offsets = offsets_of(np.bincount(owners, minlength=len(self)))
+        rows = both._with_rows(np.argsort(owners, kind="stable"), offsets)
+        columns = {name: getattr(rows, name) for name in (*_BOX_COLUMNS, *_SHAPE_COLUMNS, "offsets")}
+        return replace(both.select(np.arange(len(self))), **columns)
+
     def with_classes(self, names: Sequence[str]) -> Index:
         """Relabel by name. Boxes of classes outside `names` are left out; new classes get unused ids."""
         if tuple(names) == self.classes:

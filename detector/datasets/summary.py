@@ -191,7 +191,9 @@ def overview(dataset: Dataset) -> list[str]:
         }
         line = f"  {split}: {_counted(len(index), 'image')}, {_counted(int((~index.crowd).sum()), 'box')}"
         line += "".join(f", {_counted(total, noun)}" for noun, total in extras.items() if total)
-        if split == "val" and dataset.held_out:
+        if split == "val" and dataset.fold:
+            line += "; fold {} of {}".format(*dataset.fold)
+        elif split == "val" and dataset.held_out:
             held_out = len(dataset.held_out_files())
             if held_out == len(index):
                 line += "; held out of train, as there is no separate validation split"

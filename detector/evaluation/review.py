@@ -66,6 +66,11 @@ def review(
     with session(exp.device, exp.dist_backend, watchdog) as place:
         candidate = Candidate.open(ckpt, exp, place.device, names, tile=tile, overlap=overlap, tta=tta)
         exp = candidate.exp
+        if dataset_dir is not None and exp.task not in ("boxes", *FORMATS[to].shapes):
+            raise SettingError(
+                f"{FORMATS[to].name} cannot hold the labels of task={exp.task}, so their corrections would lose "
+                "them. Choose another format, such as coco or cvat."
+            )
         report_dir = report_dir if exp.report else None
         everything, sources = load_images(exp, [candidate], split, hold_out)
         folders = [part for dataset in everything.values() for part in dataset.parts or [dataset]]
@@ -102,7 +107,8 @@ def _check_destinations(
         check_unchanged(Path(report_dir))
     if dataset_dir is not None:
         out = Path(dataset_dir)
-        check_outputs("The review", [out], lambda _: None, outside=[folder.root for folder in folders])
+        roots = [each.root for each in folders if not all(index.reader for index in each.splits.values())]
+        check_outputs("The review", [out], lambda _: None, outside=roots)
         check_outputs("The page", [Path(report_dir)] if report_dir else [], lambda _: None, outside=[out])
         prepare_destination(out)
 

@@ -173,7 +173,7 @@ def _with_new_images(exp: Exp, folders: list[Path]) -> list[Path]:
         if known:
             logger.info(
                 f"{folder}: {known:,} of {images:,} images are in earlier folders too. They stay in their splits "
-                "there, and take these labels unless they are unchanged pre-labels."
+                "there, and take these labels of this folder's classes, unless they are unchanged pre-labels."
             )
     return [folder for folder, (known, images) in counts.items() if known < images]
 
@@ -188,7 +188,7 @@ def _with_corrections(exp: Exp, folder: Path, dataset: Dataset) -> Dataset:
     own = {name: index.select(~among_earlier(index, earlier)) for name, index in dataset.splits.items()}
     dataset = replace(dataset, splits=own)
     for each in later:
-        dataset = corrected(dataset, _every_image(exp, folder), _every_image(exp, each))
+        dataset = corrected(dataset, _every_image(exp, folder), _every_image(exp, each), exp.task or "boxes")
     return dataset
 
 

@@ -228,11 +228,12 @@ def _keep_scale(exp: Exp, checkpoint: Checkpoint) -> None:
 
 
 def _keep_extra_data(exp: Exp, earlier: tuple[str, ...]) -> None:
-    """Folders are added to those of earlier rounds. An empty list drops those."""
+    """Folders are added after those of earlier rounds, whose order decides between corrections."""
     left_out = [folder for folder in earlier if folder not in exp.extra_data] if exp.extra_data else []
     for folder in left_out:
         if not Path(folder).exists():
             logger.warning(f"The weights were also trained on {folder}, which is no longer there.")
     if found := [folder for folder in left_out if Path(folder).exists()]:
-        derive(exp, extra_data=(*found, *exp.extra_data))
+        kept = [folder for folder in earlier if folder in (*found, *exp.extra_data)]
+        derive(exp, extra_data=tuple(dict.fromkeys([*kept, *exp.extra_data])))
         carry(exp, {"extra_data"})

@@ -105,14 +105,19 @@ def test_corrected_labels_replace_the_old_ones_and_every_image_stays_in_its_spli
 def test_every_task_is_reviewed_and_keeps_its_shapes(cli, small, tmp_path, task):
     checkpoint = write_task_checkpoint(tmp_path / "best_ckpt.pth", task)
     model, file = detector.load(checkpoint, device="cpu"), write_picture(tmp_path / "0.png")
-    found = model(file)[1:4]
+    found = model(file)[[1, 1, 2, 3]]  # A repeat is flagged, whatever the model is.
     record = Record(file, (90, 120), found.boxes, found.labels, **found.task.as_labels(found.shapes))
     index = Index.from_records(CLASSES, [record], skeleton=model.info.task.skeleton)
     data = f"data_dir={written(tmp_path / 'data', CLASSES, val=index)}"
 
     rows = review(cli, tmp_path, "-c", checkpoint, data)
-    assert rows[0]["kind"] == "missing"
+    assert {"missing", "repeated"} <= {row["kind"] for row in rows}
     assert "view drawn" in (tmp_path / "page/index.html").read_text()
+
+    if task != "rotated":
+        refused = cli("review", "-c", checkpoint, data, "--dataset", tmp_path / "out", "--to", "voc")
+        assert refused.returncode == 2
+        assert_told(refused.stderr, f"task={task}")
 
     # A model of boxes and of one class must not cost the labels anything that it does not look at.
     one_class = f"classes={CLASSES[found.labels[0]]}"

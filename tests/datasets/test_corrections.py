@@ -1,13 +1,17 @@
+from collections import Counter
 from pathlib import Path
 
 import cv2
+import numpy as np
 import pytest
 
-from detector.datasets import Record, load_dataset, load_records
+from detector.datasets import Dataset, Index, Record, load_dataset, load_records
 from detector.datasets.unchanged import record_prelabels
+from detector.datasets.write import write_dataset
+from detector.errors import DataError
 from detector.exp import Exp
 from detector.exp.data import load_sources
-from tests.datasets.footage import jpeg, photo, yolo
+from tests.datasets.footage import jpeg, photo, with_object, yolo
 
 CAT, DOG, EEL = range(3)
 
@@ -72,6 +76,72 @@ def test_a_correction_may_bring_a_new_class_but_a_folder_of_other_classes_replac
     (folder / "classes.txt").write_text("hat")
     [dataset] = load_sources(Exp().update(data_dir=data, extra_data=folder), ["train", "val"]).values()
     assert sum((~index.crowd & (index.labels == CAT)).sum() for index in dataset.splits.values()) >= 10
+
+
+def test_real_photos_that_come_back_stretched_and_compressed_are_all_known(real_data, tmp_path):
+    photos = {file.name: file.read_bytes() for file in sorted((real_data / "coco/val2017").iterdir())[:60]}
+    data = yolo(tmp_path / "data", photos)
+    stretched = {
+        name.replace(".jpg", "_jpg.rf.3fa3fa3fa3fa3fa3fa3fa3fa3fa3fa3f.jpg"): jpeg(
+            cv2.resize(cv2.imread(str(data / name)), (416, 416)), 75
+        )
+        for name in photos
+    }
+    after = labels(data, yolo(tmp_path / "back", stretched, lambda name: DOG))
+    assert after == relabelled(labels(data), **{Path(name).stem: "dog" for name in photos})
+
+
+def test_a_fixed_cameras_new_frames_are_no_corrections_but_its_old_ones_are(tmp_path):
+    def frames(day, contrast):
+        return {f"train/{day}_{i}.jpg": with_object(photo(0), 8 * i, 8, 4, contrast) for i in range(6)}
+
+    data = yolo(tmp_path / "data", frames("mon", 6) | {"val/other.jpg": photo(1)})
+    again = {name: jpeg(frame, 95) for name, frame in frames("mon", 6).items()}
+    for images, expected in (frames("tue", 12), {"cat": 6, "dog": 6}), (again, {"dog": 6}):
+        folder = yolo(tmp_path / str(len(expected)), images | {"val/new.jpg": photo(2)}, lambda name: DOG)
+        assert Counter(name for _, name in labels(data, folder)["train"]) == expected
+
+
+def one_photo(folder, side, classes, boxes, labels, **fields):
+    """Write a photo at this size, with boxes in hundredths of it."""
+    (file := folder.with_suffix(".jpg")).write_bytes(jpeg(cv2.resize(photo(0), (side, side))))
+    index = Index.from_records(
+        classes, [Record(file, (side, side), np.multiply(boxes, side / 100), labels, **fields)]
+    )
+    write_dataset(Dataset("", folder, classes, {"val": index}), folder, "coco", copy_images=True)
+    return folder
+
+
+def test_objects_that_a_correction_cannot_speak_of_stay_unless_it_has_a_box_on_them(tmp_path):
+    _, eel, relabelled_eel, crowd = boxes = [[5 + 20 * i, 10, 20 + 20 * i, 40] for i in range(4)]
+    data = one_photo(tmp_path / "data", 100, ("cat", "eel"), boxes, [0, 1, 1, 0], crowd=[0, 0, 0, 1])
+    fixed = one_photo(tmp_path / "fixed", 200, ("cat", "dog"), [relabelled_eel], [1])
+    index = load_sources(Exp().update(data_dir=data, extra_data=fixed), ["val"])["data"].splits["val"]
+    assert [index.classes[label] for label in index.labels] == ["dog", "eel", "cat"]
+    assert index.boxes == pytest.approx(2 * np.array([relabelled_eel, eel, crowd]))
+    assert index.crowd.tolist() == [False, False, True]
+
+
+@pytest.mark.parametrize("task", ["rotated", "keypoints", "masks"])
+def test_shapes_stay_with_their_objects_and_boxes_never_replace_them(tmp_path, task):
+    boxes, triangle = [[10, 10, 40, 40], [60, 60, 90, 90]], np.array([[10, 10], [40, 20], [20, 40]])
+
+    def written(name, side, classes, **shaped):
+        count = len(classes)
+        corners = [(triangle + 50 * i) * side / 100 for i in range(count)]
+        shapes = {"outlines": [[each] for each in corners], "keypoints": np.insert(corners, 2, 2, axis=2)}
+        return one_photo(tmp_path / name, side, classes, boxes[:count], range(count), **(shaped or shapes))
+
+    def scored(data, *extras):
+        sources = load_sources(Exp().update(data_dir=data, extra_data=extras, task=task), ["val"])
+        index = sources[data.name].splits["val"]
+        return index.keypoints if task == "keypoints" else index.outlines.points
+
+    data = written("data", 100, ("cat", "eel"))
+    expected = scored(written("large", 200, ("cat", "eel")))
+    assert scored(data, written("cats", 200, ("cat",))) == pytest.approx(expected, abs=0.02)
+    with pytest.raises(DataError, match=f"task={task} needs"):
+        scored(data, written("boxes", 100, ("cat",), outlines=None))
 
 
 def test_without_replace_labels_both_are_kept(data, tmp_path):

@@ -249,7 +249,9 @@ def test_bytes_in_a_record_end_a_run_with_a_short_error(run, cli):
     assert len(result.stderr) < 2000
 
 
-def test_the_parquet_example_trains_on_a_store_and_holds_images_out(run, shapes, rows, cli, tmp_path):
+def test_the_parquet_example_trains_on_a_store_and_holds_images_out(
+    run, shapes, rows, cli, tmp_path, monkeypatch
+):
     pa, pq = pytest.importorskip("pyarrow"), pytest.importorskip("pyarrow.parquet")
     classes = load_dataset(shapes).classes
     features = {"objects": {"feature": {"category": {"names": classes, "_type": "ClassLabel"}}}}
@@ -264,7 +266,7 @@ def test_the_parquet_example_trains_on_a_store_and_holds_images_out(run, shapes,
         table, metadata={"huggingface": json.dumps({"info": {"features": features}})}
     )
     (tmp_path / "hub/data").mkdir(parents=True)
-    pq.write_table(table, tmp_path / "hub/data/train-00000-of-00001.parquet", row_group_size=10)
+    pq.write_table(table, tmp_path / "hub/data/train-00000-of-00001.parquet", row_group_size=1)
     archive = shutil.make_archive(str(tmp_path / "store"), "zip", tmp_path / "hub")
     example = ["-f", ROOT / "exps/parquet.py"]
 
@@ -276,3 +278,10 @@ def test_the_parquet_example_trains_on_a_store_and_holds_images_out(run, shapes,
     info = detector.load(run.folder, device="cpu").info
     assert info.classes == classes
     assert len(info.lineage.trained) + len(info.lineage.validated) == len(rows)
+    assert 0 < len(info.lineage.validated) < len(rows) / 3
+
+    monkeypatch.chdir(tmp_path)
+    network = [word for word in words if word.startswith(("width", "depth"))]
+    flagged = "--dataset", "flagged", "--to", "cvat"
+    result = cli("review", "-c", run.folder, *example, f"url=zip://data::{archive}", *network, *flagged)
+    assert result.returncode == 0, result.stderr

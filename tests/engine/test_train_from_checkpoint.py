@@ -85,11 +85,20 @@ def test_extra_data_joins_formats_by_name_with_one_score_and_stable_hold_outs(
     assert "sources" not in run.rows("ap")[-1]
     assert f"{10 + 6 + len(held_out[0])} images at" in cli("eval", "-c", run.folder / "best_ckpt.pth").stderr
 
-    again = cli(
-        "train", "-c", run.folder / "best_ckpt.pth", *BRIEF, f"extra_data={second}", f"output_dir={tmp_path}"
-    )
-    assert again.returncode == 0, again.stderr
-    assert Run(run.data, tmp_path, "run_2").settings()["extra_data"] == [str(renamed_shapes), str(second)]
+    # Naming a folder again must not move it, since the later one's labels win.
+    for name, repeated in {"run_2": second, "run_3": renamed_shapes}.items():
+        again = cli(
+            "train",
+            "-c",
+            run.folder,
+            *BRIEF,
+            f"extra_data={repeated}",
+            f"output_dir={tmp_path}",
+            "-expn",
+            name,
+        )
+        assert again.returncode == 0, again.stderr
+        assert Run(run.data, tmp_path, name).settings()["extra_data"] == [str(renamed_shapes), str(second)]
 
 
 def test_detections_of_a_class_that_a_folder_does_not_label_are_not_scored_there(shapes, renamed_shapes):

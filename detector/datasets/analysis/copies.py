@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from detector.boxes import iou
 from detector.datasets.analysis.near_duplicates import candidates, signatures
 from detector.datasets.images.digests import image_digests
-from detector.datasets.images.thumbnails import Thumbnails, read_reduced, thumbnails
+from detector.datasets.images.thumbnails import read_reduced, thumbnails
 from detector.datasets.index import Index
 from detector.datasets.index_cache import cached_strings
 from detector.images import Image
@@ -40,9 +40,7 @@ def originals_of(index: Index, originals: Index) -> NDArray[np.int64]:
         return np.full(len(index), -1)
     positions = {digest: i for i, digest in enumerate(image_digests(originals))}
     found = np.array([positions.get(digest, -1) for digest in image_digests(index)])
-    suspects = {
-        i: original for i, original in _suspects(thumbnails(index), thumbnails(originals)) if found[i] < 0
-    }
+    suspects = {i: int(rows[0]) for i, rows in lookalikes(index, originals) if found[i] < 0}
     files = [file for i, original in suspects.items() for file in (index.files[i], originals.files[original])]
     lone = {i: _lone_boxes((index, i), (originals, original)) for i, original in suspects.items()}
 
@@ -62,14 +60,15 @@ def originals_of(index: Index, originals: Index) -> NDArray[np.int64]:
     return found
 
 
-def _suspects(images: Thumbnails, originals: Thumbnails) -> Iterator[tuple[int, int]]:
-    """Yield each image whose thumbnail is all but that of an original, with the closest such one."""
-    own, known = signatures(images), signatures(originals)
+def lookalikes(index: Index, originals: Index) -> Iterator[tuple[int, NDArray[np.int64]]]:
+    """Yield each image whose thumbnail is all but that of some originals, with those, the closest first."""
+    images, others = thumbnails(index), thumbnails(originals)
+    own, known = signatures(images), signatures(others)
     for i, rows in enumerate(candidates(own, known, _CANDIDATES)):
-        if len(rows := rows[known[rows] @ own[i] >= _SIMILARITY]):
-            differences = np.abs(originals[rows].astype(np.int16) - images[i]).max(axis=(1, 2))
-            if differences.min() <= _TOLERANCE:
-                yield i, int(rows[differences.argmin()])
+        rows = rows[known[rows] @ own[i] >= _SIMILARITY]
+        differences = np.abs(others[rows].astype(np.int16) - images[i]).max(axis=(1, 2))
+        if close := np.count_nonzero(differences <= _TOLERANCE):
+            yield i, rows[np.argsort(differences, kind="stable")[:close]]
 
 
 def _lone_boxes(*pair: tuple[Index, int]) -> list[list[float]]:

@@ -130,6 +130,11 @@ def independent_parts(index: Index) -> Labels:
     return np.unique(parts, return_inverse=True)[1]
 
 
+def plain_stem(name: str) -> str:
+    """Return what is left of an image's name in any labelling tool's export."""
+    return _ROBOFLOW.sub("", fold(stem(name)))
+
+
 def _originals(stems: Sequence[str]) -> list[str]:
     """Return the name of the photo that each image was made from, as `7` is for `7_flip` and `7_jpg.rf.3fa`.
 
