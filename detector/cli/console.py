@@ -25,7 +25,7 @@ _FLAGS = {
     "`exp`": "-f or -n",
     "`hold_out=True`": "--split val",
     "`format`": "--format",
-    "`images`": "--images",
+    "`images`": "--images (in an experiment: train_images=, val_images=)",
     "`names`": "--names",
     "`output`": "--output",
     "`overwrite=True`": "--overwrite",

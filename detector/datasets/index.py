@@ -350,7 +350,7 @@ class Index:
 
     def _with_skeleton(self, skeleton: Skeleton) -> Index:
         keypoints = np.zeros((len(self.boxes), len(skeleton), 3))
-        if self.skeleton is not None:
+        if self.skeleton:
             keypoints[:, self.skeleton.places_in(skeleton.names)] = self.keypoints
         return replace(self, keypoints=keypoints, skeleton=skeleton)
 

@@ -145,6 +145,11 @@ def _lost_shapes(dataset: Dataset, kept: Dataset, format: Format) -> list[str]:
     for what, has in {f"polygons and masks{beside}": _has_outline, "keypoints": _has_keypoints}.items():
         if lost := _count(dataset.splits, has) - _count(kept.splits, has):
             losses.append(f"{format.name} cannot hold {what}. Objects written without them: {lost:,}.")
+    outlined, objects = _count(kept.splits, _has_outline), _count(kept.splits, lambda index: ~index.crowd)
+    if not format.mixes_shapes and 0 < outlined < objects:
+        losses.append(
+            f"Objects without an outline are written as boxes, a mix that Ultralytics misreads: {objects - outlined:,}."
+        )
     if format.fits_rectangles and (fitted := _count(kept.splits, _has_polygon)):
         losses.append(
             f"{format.name} cannot hold polygons and masks. Written as their least rectangles: {fitted:,}."

@@ -59,6 +59,12 @@ class Prediction(Frame):
         """A BGR copy of the image with the detections drawn on it."""
         return self.detections.draw(self.image, channels="bgr")
 
+    @property
+    def to_label(self) -> Detections:
+        """The detections that make labels. A mask without a pixel makes none."""
+        found = self.detections
+        return found if found.masks is None else found[[i for i, mask in enumerate(found.masks) if mask.area]]
+
 
 def read_frames(
     sources: Sequence[Input], stride: int, pixel_range: PixelRange = "each"

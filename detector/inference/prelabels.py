@@ -53,7 +53,7 @@ class DatasetWriter(Writer):
 
     def write(self, prediction: Prediction) -> None:
         path = Path(prediction.source.location) if prediction.number is None else self._save_frame(prediction)
-        (height, width), found = prediction.image.shape[:2], prediction.detections
+        (height, width), found = prediction.image.shape[:2], prediction.to_label
         image_id = len(self._records) + 1
         self._records.append(
             Record(path, (height, width), labels=found.labels, image_id=image_id, **self._geometry(found))

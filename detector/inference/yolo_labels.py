@@ -38,7 +38,7 @@ class YoloWriter(Writer):
         return [file for file in path.glob("*.txt") if file.stem.isdecimal()]
 
     def write(self, prediction: Prediction) -> None:
-        found, path = prediction.detections, self.path_for(prediction.source)
+        found, path = prediction.to_label, self.path_for(prediction.source)
         if not self._has_names:
             with recorded(self._names_file):
                 write_bytes(self._names_file, self._names.encode(errors="backslashreplace"))

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from typing import get_args
 
 import torch
+from loguru import logger
 from torch import Tensor, nn
 
 from detector import devices
@@ -174,6 +175,7 @@ def _optimizer_pass(
 
 def check_compiler(device: torch.device) -> None:
     """Compile one line, which needs every tool that the network will need."""
+    logger.info("Trying torch's compiler. The first time takes up to a minute.")
     try:
         torch.compile(lambda x: x.sin() + 1)(torch.zeros(8, device=device))
     except (RuntimeError, ImportError) as error:

@@ -174,8 +174,8 @@ def detections(task):
     return Detections(scores=np.full(count, 0.9), labels=np.zeros(count, int), **shapes)
 
 
-def prelabelled(root, to, task):
-    found = detections(task)
+def prelabelled(root, to, task, found=None):
+    found = found or detections(task)
     source = Input("image", str(write(root, {"a.jpg": picture()}) / "a.jpg"), "a", "photos")
     writer = DatasetWriter(root / "round", to, ["cat"], [source], found.task)
     writer.write(
@@ -183,6 +183,15 @@ def prelabelled(root, to, task):
     )
     writer.finish()
     return load_dataset(root / "round", task=task).splits["train"]
+
+
+def test_an_empty_mask_makes_no_label_and_a_box_among_outlines_is_reported(tmp_path):
+    found = detections("masks")
+    found.masks[0] = Mask.from_array(np.zeros(SIZE, bool))
+    assert len(prelabelled(tmp_path, "yolo", "masks", found).boxes) == len(found) - 1
+    mixed = dataset_of(tmp_path, POSE_BOXES[:2], outlines=[[], trace(MASKS[1])])
+    [loss] = write_dataset(mixed, tmp_path / "mixed", "yolo", copy_images=False)
+    assert "Ultralytics" in loss
 
 
 def corrected(index):

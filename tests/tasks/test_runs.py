@@ -105,15 +105,38 @@ def test_another_skeleton_is_refused_in_training_and_in_evaluation(taught, cli, 
     assert run.settings()["flip_prob"] == 0
 
 
-@each_task
-def test_a_task_without_its_labels_is_refused(task, cli, run):
-    plain = shutil.copytree(run.data, run.root / "plain")
-    for file in plain.glob("annotations/*.json"):
+def with_boxes_alone(data, folder):
+    for file in shutil.copytree(data, folder).glob("annotations/*.json"):
         document = json.loads(file.read_text())
         kept = "id", "image_id", "category_id", "bbox"
         document["annotations"] = [{key: each[key] for key in kept} for each in document["annotations"]]
+        document["categories"] = [
+            {key: each[key] for key in ("id", "name")} for each in document["categories"]
+        ]
         file.write_text(json.dumps(document))
+    return folder
+
+
+@each_task
+def test_a_task_without_its_labels_is_refused(task, cli, run):
+    plain = with_boxes_alone(run.data, run.root / "plain")
     refuses(cli(*run.words(f"task={task}"), f"data_dir={plain}"), f"task={task} needs", "task=boxes")
+
+
+@pytest.mark.parametrize("task", ["keypoints", "masks"])
+def test_a_folder_of_boxes_is_trained_on_and_a_test_split_needs_no_labels(task, cli, run):
+    plain = with_boxes_alone(
+        draw_shapes(run.root / "drawn", train=4, val=2, size=64, seed=7), run.root / "plain"
+    )
+    succeeds(cli(*run.words(f"task={task} max_epoch=1 batch_size=13 extra_data={plain}")))
+    assert len(run.checkpoint()["lineage"]["trained"]) == 8 * (22 + 4)
+
+    file = plain / "annotations/instances_val.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | {"annotations": []}))
+    test = f"test_ann={file}", f"test_images={plain / 'val'}", "extra_data=none", "test_conf=1e-6"
+    succeeds(cli("eval", "-c", run.folder, "--test", "--results", run.root / "found.json", *test))
+    key = {"keypoints": "keypoints", "masks": "segmentation"}[task]
+    assert key in json.loads((run.root / "found.json").read_text())[0]
 
 
 def test_custom_code_that_would_ignore_the_shapes_is_refused(cli, run):
