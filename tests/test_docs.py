@@ -9,6 +9,7 @@ import shutil
 import sqlite3
 import sys
 from contextlib import closing
+from dataclasses import replace
 from importlib import import_module
 from pathlib import Path
 
@@ -16,6 +17,7 @@ import pytest
 import torch
 
 import detector
+from detector.checkpoint import load_checkpoint, save_checkpoint
 from detector.checkpoint.coco_classes import COCO_CLASSES
 from detector.datasets.synthetic import draw_shapes
 from detector.engine import train as training
@@ -32,6 +34,7 @@ SHORT = {
     "batch_size": 4,
     "data_num_workers": 0,
     "report": False,
+    "precision": "fp32",
 }
 
 # They need a network, a camera or eight GPUs, so only their flags are checked.
@@ -95,6 +98,8 @@ def furnish(home, released):
     )
 
     run = detector.train(S().update(data_dir=data, output_dir=home / "runs", exp_name="pets"))
+    # So brief a run finds nothing, and thus has no threshold of its own.
+    save_checkpoint(replace(load_checkpoint(run), confidence=0.3), run / "best_ckpt.pth")
     for other in ("runs/demo", "runs/mine", "runs/pets_2", "runs/yolox_s", "YOLOX_outputs/yolox_s"):
         (home / other).mkdir(parents=True)
         shutil.copy(run / "best_ckpt.pth", home / other)

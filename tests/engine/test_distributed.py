@@ -44,7 +44,7 @@ def witnessed(run, rank):
 
 def test_ranks_share_sizes_and_weights_but_no_samples(run):
     statuses, output = train_on(
-        2, run, "seed=none unrepeatable=true multiscale_interval=1 max_epoch=3", WITNESS
+        2, run, "seed=none unrepeatable=true multiscale_interval=1 max_epoch=3 no_aug_epochs=0", WITNESS
     )
     assert statuses == [0, 0], output
     mine, yours = witnessed(run, 0), witnessed(run, 1)

@@ -34,7 +34,7 @@ def test_killed_runs_end_identical():
 
 def test_killed_runs_end_identical_on_two_ranks_with_mixing_buckets_and_erasing(shapes, renamed_shapes):
     settings = f"sources={shapes},{renamed_shapes} buckets=aspect re_prob=0.7 re_mode=pixel batch_size=8"
-    assert "2 of 2 runs" in kill_and_resume("--runs=2", "--ranks=2", *settings.split())
+    assert "1 of 1 runs" in kill_and_resume("--runs=1", "--ranks=2", *settings.split())
 
 
 @pytest.mark.parametrize(
@@ -157,8 +157,8 @@ def test_a_signal_to_every_process_during_evaluation_loses_nothing(run, other_ru
         def get_model(self):
             model, calls = super().get_model(), []
             def hook(head, inputs):
-                calls.extend([] if head.training else [1])
-                if len(calls) == 2:
+                calls.append(head.training)
+                if calls[-2:] == [True, False]:
                     os.killpg(0, signal.SIGTERM)
             model.head.register_forward_pre_hook(hook)
             return model

@@ -74,7 +74,9 @@ def test_a_better_run_is_called_better_in_the_table_the_json_and_the_page(
 def test_an_export_and_a_loaded_detector_score_as_their_checkpoint(best, blurred, tmp_path):
     pytest.importorskip("onnxruntime")
     model = detector.load(best)
-    comparison = detector.compare([best, model, detector.export(model, tmp_path / "model.onnx"), blurred])
+    comparison = detector.compare(
+        [best, model, detector.export(model, tmp_path / "model.onnx", opset=17), blurred]
+    )
     assert [verdict.partition(":")[0] for verdict in comparison.verdicts()] == [
         "B scores the same as A",
         "C scores the same as A",

@@ -224,7 +224,7 @@ def test_data_that_a_run_read_with_its_own_code_is_not_read_without_it(large, ti
     sizes = {"width": 0.0625, "depth": 0.33, "input_size": 64, "batch_size": 2, "max_epoch": 1}
     quiet = {"output_dir": tmp_path, "report": False, "device": "cpu", "num_threads": 1}
     run = detector.train(OwnSplit().update(data_dir=large, **sizes, **quiet))
-    export = detector.export(detector.load(run), tmp_path / "model.onnx", score=False)
+    export = detector.export(detector.load(run), tmp_path / "model.onnx", opset=17, score=False)
     copy = shutil.copytree(large, tmp_path / "copy")
     for refused in (
         lambda: detector.evaluate(Exp(), run),

@@ -50,13 +50,18 @@ def test_the_choices_are_logged_and_reach_the_checkpoint_the_next_run_and_the_ex
     assert_told(log, "'foot_l'", "'foot_r'", "flip_prob=0;", "flip_prob=0.5")
 
     best = run.folder / "best_ckpt.pth"
-    export = detector.export(detector.load(best), tmp_path / "model.onnx")
+    export = detector.export(detector.load(best), tmp_path / "model.onnx", opset=17, score=False)
     for model in (detector.load(best), detector.load(export)):
         assert model.size == (320, 640)
         assert not model.options.tile
         assert not model.options.flips
 
-    assert cli("train", "-c", best, "max_epoch=1", "report=false", f"output_dir={tmp_path}").returncode == 0
+    assert (
+        cli(
+            "train", "-c", best, "max_epoch=1", "report=false", "precision=fp32", f"output_dir={tmp_path}"
+        ).returncode
+        == 0
+    )
     continued = Run(run.data, tmp_path, "run_2").settings()
     assert [continued[name] for name in ("train_on_crops", "test_size", "flip_prob")] == [True, [320, 640], 0]
 
@@ -99,7 +104,7 @@ def test_large_frames_are_tiled_in_validation_evaluation_prediction_and_exports(
     assert not any(name.startswith("val_") for name in validated)  # The loss is of whole images only.
 
     best = run.folder / "best_ckpt.pth"
-    export = detector.export(detector.load(best), tmp_path / "model.onnx")
+    export = detector.export(detector.load(best), tmp_path / "model.onnx", opset=17, score=False)
     for file in (best, export):
         model = detector.load(file, confidence=1e-6)
         found, asked = (model(run.data / "val/0.jpg", tile=tile) for tile in (None, 192))
