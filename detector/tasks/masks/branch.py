@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import interpolate, pixel_shuffle, softplus
+from torch.nn.functional import interpolate, pixel_shuffle
 
 from detector.models import Grid, YOLOXHead
 from detector.models.architectures import STRIDES
@@ -41,7 +41,11 @@ class MaskBranch(Branch):
         merged, *others = (features[level] for level in reversed(self._merged))
         for finer in others:
             merged = finer + interpolate(merged, scale_factor=2.0)
-        return self.predict(features), pixel_shuffle(self.prototypes(merged), 2)
+        packed = self.prototypes(merged)
+        if packed.requires_grad and torch.is_autocast_enabled("cpu") and not packed.is_contiguous():
+            # The shuffle's gradient has another layout, in which the bf16 kernels before it take twice as long.
+            packed.register_hook(lambda gradient: gradient.contiguous(memory_format=torch.channels_last))
+        return self.predict(features), pixel_shuffle(packed, 2)
 
     def decode(self, raw: Outputs, boxes: Tensor, grid: Grid) -> Outputs:
         """Return the boxes as they are, the coefficients, and the (batch, prototypes, height, width) prototypes."""
@@ -49,11 +53,7 @@ class MaskBranch(Branch):
 
     def signature(self, shapes: Outputs, boxes: Tensor, grid: Grid) -> Tensor:
         coefficients, prototypes = shapes
-        height, width = prototypes.shape[2:]
-        logits = (coefficients @ prototypes.flatten(2)).unflatten(2, (height, width))
-        x, y, across, down = (boxes / self._stride).unbind(2)
-        at_points = _sampler(y, down, height) @ logits @ _sampler(x, across, width).mT
-        return at_points.sigmoid().flatten(2) / (1.5 * TARGET_SIDE)
+        return _logits(coefficients, prototypes, boxes / self._stride).sigmoid().flatten(2) / (1.5 * TARGET_SIDE)
 
     def loss(self, raw: Outputs, truth: Tensor, grid: Grid) -> ShapeLoss:
         return MaskLoss(raw, truth, self._stride)
@@ -68,13 +68,12 @@ class MaskLoss(ShapeLoss):
 
     def terms(self, positives: Positives) -> dict[str, Tensor]:
         anchors, objects, boxes, weights, _ = _spread(positives, _MOST_ANCHORS)
-        height, width = self.prototypes.shape[2:]
-        logits = (take(self.coefficients, anchors) @ self.prototypes.flatten(2)).unflatten(2, (height, width))
-        x, y, across, down = (boxes / self.stride).unbind(2)
-        at_points = _sampler(y, down, height) @ logits @ _sampler(x, across, width).mT
+        at_points = _logits(take(self.coefficients, anchors), self.prototypes, boxes / self.stride)
         signs = take(self.truth, objects)
-        errors = (softplus(-signs * at_points) * signs.abs()).mean((2, 3))
-        return {"mask": _MASK_WEIGHT * (errors * weights).sum()}
+        # On a CPU, `logsigmoid` takes five times as long.
+        errors = -((signs * at_points).sigmoid() + 1e-30).log().mean((2, 3))
+        has_mask = signs[..., 0, 0].abs()
+        return {"mask": _MASK_WEIGHT * (errors * has_mask * weights).sum()}
 
 
 def _spread(positives: Positives, most: int) -> Positives:
@@ -83,6 +82,14 @@ def _spread(positives: Positives, most: int) -> Positives:
     count = positives.counts[:, None].clamp(min=most)
     anchors, objects, boxes, weights = (take(column, slots * count // most) for column in positives[:4])
     return Positives(anchors, objects, boxes, weights * count / most, positives.counts.clamp(max=most))
+
+
+def _logits(coefficients: Tensor, prototypes: Tensor, boxes: Tensor) -> Tensor:
+    """Return (batch, n, side, side) logits at the points of each box's grid. Boxes are in the prototypes' cells."""
+    height, width = prototypes.shape[2:]
+    logits = (coefficients @ prototypes.flatten(2)).unflatten(2, (height, width))
+    x, y, across, down = boxes.unbind(2)
+    return _sampler(y, down, height) @ logits @ _sampler(x, across, width).mT
 
 
 def _sampler(centres: Tensor, sides: Tensor, cells: int) -> Tensor:
