@@ -67,7 +67,7 @@ def _patch(pixels: Image, matrix: _Affine, size: Size) -> Patch:
     if hull != [x1, y1, x2, y2] or matrix[0, 1] or matrix[1, 0]:
         return Patch(_warp(pixels, matrix, x1, y1, (y2 - y1, x2 - x1)), (x1, y1, x2, y2))
     # A whole upright image on whole pixels: resized exactly as evaluation does it.
-    resized = np.asarray(cv2.resize(pixels, (x2 - x1, y2 - y1), interpolation=cv2.INTER_LINEAR))
+    resized = np.asarray(cv2.resize(pixels, (x2 - x1, y2 - y1), interpolation=cv2.INTER_LINEAR), np.uint8)
     if matrix[0, 0] < 0:
         cv2.flip(resized, 1, dst=resized)
     if matrix[1, 1] < 0:

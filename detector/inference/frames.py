@@ -8,6 +8,7 @@ from functools import cached_property
 from itertools import groupby
 from pathlib import Path
 
+import numpy as np
 from loguru import logger
 
 from detector.datasets.images.pictures import read_picture
@@ -63,7 +64,7 @@ class Prediction(Frame):
     def to_label(self) -> Detections:
         """The detections that make labels. A mask without a pixel makes none."""
         found = self.detections
-        return found if found.masks is None else found[[i for i, mask in enumerate(found.masks) if mask.area]]
+        return found if found.masks is None else found[np.flatnonzero([mask.area for mask in found.masks])]
 
 
 def read_frames(

@@ -53,7 +53,9 @@ class MaskBranch(Branch):
 
     def signature(self, shapes: Outputs, boxes: Tensor, grid: Grid) -> Tensor:
         coefficients, prototypes = shapes
-        return _logits(coefficients, prototypes, boxes / self._stride).sigmoid().flatten(2) / (1.5 * TARGET_SIDE)
+        return _logits(coefficients, prototypes, boxes / self._stride).sigmoid().flatten(2) / (
+            1.5 * TARGET_SIDE
+        )
 
     def loss(self, raw: Outputs, truth: Tensor, grid: Grid) -> ShapeLoss:
         return MaskLoss(raw, truth, self._stride)
