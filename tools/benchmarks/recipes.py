@@ -33,7 +33,6 @@ TASKS = {
     "football-brief": Task("football", "max_epoch=5"),
     "football-brief-stride-4": Task("football", "max_epoch=5 strides=4,8,16,32"),
     "road-signs": Task("road-signs", "input_size=192 max_epoch=8"),
-    "road-signs-shared": Task("road-signs", "input_size=192 max_epoch=8 mosaic_window=32"),
     "aquarium": Task("aquarium", "input_size=416 max_epoch=10"),
     "bccd": Task("bccd", "input_size=416 max_epoch=10"),
     "bccd-scratch": Task("bccd", "input_size=320 max_epoch=30", pretrained=False),
