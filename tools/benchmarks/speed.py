@@ -13,7 +13,7 @@ from pathlib import Path
 
 import harness
 
-TOPICS = ("peers", "tasks", "training", "compile", "frames", "commands", "export")
+TOPICS = ("peers", "tasks", "compile", "commands", "export", "frames", "training")
 """Each is a module `speed_TOPIC`, whose `rows(data, folder)` yields the work, the baseline, ours and the ratio."""
 
 

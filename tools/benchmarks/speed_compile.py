@@ -16,6 +16,7 @@ from statistics import median
 
 import harness
 import torch
+from loguru import logger
 
 from detector.checkpoint import load_checkpoint
 from detector.engine.step import StepInputs, TrainStep
@@ -47,6 +48,7 @@ def rows(data: Path, folder: Path) -> Iterator[harness.Row]:
 
 
 def measure(data: Path) -> tuple[float, float, float]:
+    logger.disable("detector")
     start, cpu = Start(weights=load_checkpoint(data / "weights/yolox_nano.pth")), torch.device("cpu")
     exp = Nano().update(data_dir=data / "aquarium", input_size=416, batch_size=8, seed=0, cache="off")
     exp.update(multiscale_range=0, num_threads=1, data_num_workers=0)
