@@ -135,8 +135,10 @@ def _write_flagged(exp: Exp, folders: Sequence[Dataset], files: Sequence[str], o
     paths = [] if exp.has_custom_data() else folders_in(settings_of(exp))
     datasets = [*(load_with_shapes(partial(read, path)) for path in paths), *folders]
     index = join_indexes([index for dataset in datasets for index in dataset.splits.values()])
-    first = {file: i for i, file in reversed([*enumerate(index.files)])}
-    index = index.select([first[file] for file in files])
+    # The first entry of a file has every shape. A fuller one has the old objects that stayed beside its corrections.
+    ranked = np.argsort(-np.diff(index.offsets), kind="stable").tolist()
+    fullest = {index.files[i]: i for i in reversed(ranked)}
+    index = index.select([fullest[file] for file in files])
     for loss in write_dataset(Dataset(to, out, index.classes, {"all": index}), out, to, copy_images=True):
         logger.warning(loss)
     logger.info(

@@ -43,7 +43,7 @@ def _of_auto(exp: Exp, stats: recipes.DataStats) -> Iterator[tuple[tuple[str, ..
         yield ("max_epoch",), "the published length"
     room = "the device's memory" if exp.auto_batch else f"{stats.images:,} images"
     yield ("batch_size",), f"for {room}, which makes {steps // exp.max_epoch:,} steps an epoch"
-    is_short = stats.images * exp.max_epoch < recipes.LONG_RUN_SAMPLES
+    is_short = recipes.is_short(exp, stats)
     if any(is_given(exp, name) for name in ("basic_lr_per_img", "milestones", "min_lr_ratio")):
         yield _OPTIMISER, "to go with the settings that were given"
     else:

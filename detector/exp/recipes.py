@@ -88,7 +88,7 @@ def choose(exp: Settings, stats: DataStats) -> Choices:
     if exp.recipe == "auto":
         yield from _implied_by_given_settings(exp)
         yield {"max_epoch": run_length(exp, stats)}
-        if _is_short(exp, stats):
+        if is_short(exp, stats):
             yield from _short_run(exp, stats)
         yield from _long_run(exp, stats)
         yield {"mosaic_window": _mosaic_window(exp, stats), "box_voting": True, "antialias": True}
@@ -128,7 +128,7 @@ def peak_learning_rate(exp: Settings, stats: DataStats) -> float:
         return 0.01 / 64 * exp.batch_size
     if exp.optimizer_type == "adamw":
         # 0.004 was tuned for long runs at a batch of 256. Short ones need it at any batch.
-        scale = 1 if _is_short(exp, stats) else math.sqrt(exp.batch_size / 256)
+        scale = 1 if is_short(exp, stats) else math.sqrt(exp.batch_size / 256)
         return (0.001 if stats.pretrained else 0.004) * scale
     # Muon's steps have a fixed size, so more of them, or wider layers, call for smaller ones.
     steps = total_steps(exp, stats)
@@ -315,7 +315,8 @@ def _mosaic_window(exp: Settings, stats: DataStats) -> int:
     return 32 if 32 * stats.image_bytes / stats.images <= WINDOW_BYTES else max(exp.batch_size, 4)
 
 
-def _is_short(exp: Settings, stats: DataStats) -> bool:
+def is_short(exp: Settings, stats: DataStats) -> bool:
+    """Whether `auto` follows its rules for few steps."""
     return stats.images * exp.max_epoch < LONG_RUN_SAMPLES
 
 

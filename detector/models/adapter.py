@@ -110,10 +110,8 @@ class Injection(nn.Module):
 
     def __init__(self, widths: Mapping[int, int]) -> None:
         super().__init__()
-        for (
-            stride,
-            width,
-        ) in widths.items():  # In a fine map, each quarter of a token gets features of its own.
+        # In a fine map, each quarter of a token gets features of its own.
+        for stride, width in widths.items():
             self.add_module(LEVELS[stride], _zero_conv(_CHANNELS, 4 * width if stride < 16 else width))
 
     def forward(self, maps: Sequence[Tensor], features: Tensor) -> tuple[Tensor, ...]:

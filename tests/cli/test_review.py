@@ -101,6 +101,20 @@ def test_corrected_labels_replace_the_old_ones_and_every_image_stays_in_its_spli
     assert dataset.splits["val"].labels.tolist() == [2, 2, 0]
 
 
+def test_a_second_review_writes_the_objects_that_stayed_beside_corrections(cli, small, tmp_path):
+    file, box = write_picture(tmp_path / "0.png"), [10, 10, 50, 50]
+    old = Index.from_records(CLASSES, [Record(file, (90, 120), [box, [70, 10, 110, 50]], [0, 1])])
+    new = Index.from_records(CLASSES[:1], [Record(file, (90, 120), [box, box], 0)])
+    data, fixed = (
+        written(tmp_path / "data", CLASSES, val=old),
+        written(tmp_path / "fixed", CLASSES[:1], val=new),
+    )
+    out = "--dataset", tmp_path / "out", "--to", "coco"
+    review(cli, tmp_path, "-c", small.path, f"data_dir={data}", f"extra_data={fixed}", *out)
+    [flagged] = load_dataset(tmp_path / "out").splits.values()
+    assert [flagged.classes[label] for label in flagged.labels] == [CLASSES[0], CLASSES[0], CLASSES[1]]
+
+
 @pytest.mark.parametrize("task", TASKS)
 def test_every_task_is_reviewed_and_keeps_its_shapes(cli, small, tmp_path, task):
     checkpoint = write_task_checkpoint(tmp_path / "best_ckpt.pth", task)
