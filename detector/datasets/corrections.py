@@ -43,6 +43,8 @@ def corrected(dataset: Dataset, whole: Index, later: Index, task: str) -> Datase
             f"task={task} needs {task_named(task).needs}. {dataset.root} has them, but its corrections do not, and "
             f"would replace them: {some_of(new.files, 3)}. Correct those in a format that holds them, such as COCO's."
         )
+    if old.difficult.any() and not later.difficult.any():
+        new = _still_difficult(new, old)
     new = _completed(new, old, knows_crowds=bool(later.crowd.any()))
     classes = join_classes([dataset.classes, [new.classes[label] for label in np.unique(new.labels)]])
     splits = {
@@ -87,9 +89,20 @@ def _completed(new: Index, old: Index, knows_crowds: bool) -> Index:
         return new
     new = turned(new)
     old = resized(turned(old.keep_boxes(unspoken)), new.sizes)
-    overlaps = (iou(old.boxes[old.rows(i), None], new.boxes[new.rows(i)]) for i in range(len(new)))
-    is_free = np.concatenate([(each <= ONE_OBJECT_IOU).all(axis=1) for each in overlaps])
-    return new.with_boxes_of(old.keep_boxes(is_free))
+    return new.with_boxes_of(old.keep_boxes(~_coinciding(old, new)))
+
+
+def _still_difficult(new: Index, old: Index) -> Index:
+    """Most formats cannot mark a box as difficult, and unmarked it would be scored."""
+    new = turned(new)
+    difficult = resized(turned(old.keep_boxes(old.difficult)), new.sizes)
+    return replace(new, difficult=_coinciding(new, difficult))
+
+
+def _coinciding(index: Index, other: Index) -> NDArray[np.bool_]:
+    """Return which boxes of `index` lie on one that the same image has in `other`."""
+    overlaps = (iou(index.boxes[index.rows(i), None], other.boxes[other.rows(i)]) for i in range(len(index)))
+    return np.concatenate([(each > ONE_OBJECT_IOU).any(axis=1) for each in overlaps])
 
 
 def _replaced(index: Index, corrections: Index, of_digests: Sequence[str]) -> Index:

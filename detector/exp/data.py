@@ -187,8 +187,10 @@ def _with_corrections(exp: Exp, folder: Path, dataset: Dataset) -> Dataset:
         later = later[position + 1 :]
     own = {name: index.select(~among_earlier(index, earlier)) for name, index in dataset.splits.items()}
     dataset = replace(dataset, splits=own)
-    for each in later:
-        dataset = corrected(dataset, _every_image(exp, folder), _every_image(exp, each), exp.task or "boxes")
+    if later:
+        whole = _every_image(exp, folder)
+        for each in later:
+            dataset = corrected(dataset, whole, _every_image(exp, each), exp.task or "boxes")
     return dataset
 
 

@@ -122,6 +122,15 @@ def test_objects_that_a_correction_cannot_speak_of_stay_unless_it_has_a_box_on_t
     assert index.crowd.tolist() == [False, False, True]
 
 
+def test_a_difficult_box_stays_so_unless_the_corrections_mark_their_own(tmp_path):
+    boxes = [[10, 10, 40, 40], [60, 60, 90, 90]]
+    data = one_photo(tmp_path / "data", 100, ("cat",), boxes, 0, difficult=[1, 0])
+    for name, marks, expected in ("plain", [0, 0], [True, False]), ("marked", [0, 1], [False, True]):
+        fixed = one_photo(tmp_path / name, 200, ("cat",), boxes, 0, difficult=marks)
+        index = load_sources(Exp().update(data_dir=data, extra_data=fixed), ["val"])["data"].splits["val"]
+        assert index.difficult.tolist() == expected
+
+
 @pytest.mark.parametrize("task", ["rotated", "keypoints", "masks"])
 def test_shapes_stay_with_their_objects_and_boxes_never_replace_them(tmp_path, task):
     boxes, triangle = [[10, 10, 40, 40], [60, 60, 90, 90]], np.array([[10, 10], [40, 20], [20, 40]])
